@@ -1,0 +1,1 @@
+"""Prompts, pairs, spans, their tokens, and the files that they come from."""

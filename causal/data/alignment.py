@@ -1,0 +1,86 @@
+"""Which token of one prompt stands for which token of another."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from causal.data.lines import Ints, Track
+
+if TYPE_CHECKING:
+    from causal.data.encoding import Encoder
+    from causal.data.prompts import Prompts
+
+
+def align(run: Track, source: Track) -> Ints:
+    """For each position of `run`, its partner in `source`, or -1.
+
+    Prompts of equal length pair index by index. Otherwise named spans pair first, and within
+    each span or stretch between spans, the common prefix pairs from the left and the rest
+    from the right. Tokens after the prompts pair in order.
+    """
+    partner = np.full(len(run.ids), -1, dtype=np.int64)
+    after = min(len(run.continuation), len(source.continuation))
+    partner[run.prompt : run.prompt + after] = source.prompt + np.arange(after)
+    if run.prompt == source.prompt:
+        partner[: run.prompt] = np.arange(run.prompt)
+        return partner
+    taken = np.zeros(source.prompt, dtype=bool)
+
+    def pair(start: int, stop: int, other_start: int, other_stop: int) -> None:
+        mine = [i for i in range(start, stop) if partner[i] < 0]
+        theirs = [j for j in range(other_start, other_stop) if not taken[j]]
+        same = [run.ids[i] == source.ids[j] for i, j in zip(mine, theirs, strict=False)]
+        common = [*same, False].index(False)
+        left = zip(mine[:common], theirs[:common], strict=True)
+        right = zip(mine[common:][::-1], theirs[common:][::-1], strict=False)
+        for i, j in (*left, *right):
+            partner[i], taken[j] = j, True
+
+    shared = [(*run.spans[name], *source.spans[name]) for name in run.spans if name in source.spans]
+    for span in sorted(shared, key=lambda span: span[1] - span[0] + span[3] - span[2]):
+        pair(*span)
+    # Leftovers of a span stay unpaired: they must not pair with tokens outside it.
+    in_span = np.zeros(len(run.ids), dtype=bool)
+    for start, stop, other_start, other_stop in shared:
+        in_span[start:stop] = taken[other_start:other_stop] = True
+    leftover = in_span & (partner < 0)
+    partner[leftover] = 0
+    at, other_at = 0, 0
+    for start, stop, other_start, other_stop in sorted(shared):
+        if start >= at and other_start >= other_at:
+            pair(at, start, other_at, other_start)
+        if other_stop >= other_at:
+            at, other_at = max(at, stop), other_stop
+    pair(at, run.prompt, other_at, source.prompt)
+    partner[leftover] = -1
+    return partner
+
+
+def first_difference(run: Track, source: Track, partner: Ints) -> int:
+    """The first position whose left context, itself included, is not its partner's."""
+    for position, other in enumerate(partner.tolist()):
+        if other != position or run.ids[position] != source.ids[position]:
+            return position
+    return len(run.ids)
+
+
+def alignment_frame(encoder: Encoder, clean: Prompts, corrupt: Prompts) -> pd.DataFrame:
+    rows = []
+    examples = (encoder.examples(side, read=False) for side in (clean, corrupt))
+    for line, other in zip(*examples, strict=True):
+        mine, theirs = line.tracks[0], other.tracks[0]
+        tokens, other_tokens = encoder.show(mine.ids), encoder.show(theirs.ids)
+        partner = align(mine, theirs).tolist()
+        alone = [j for j in range(len(theirs.ids)) if j not in partner]
+        for i, j in enumerate(partner):
+            while alone and alone[0] < j:
+                rows.append((line.example, None, None, alone[0], other_tokens[alone.pop(0)]))
+            paired = (j, other_tokens[j]) if j >= 0 else (None, None)
+            rows.append((line.example, i, tokens[i], *paired))
+        rows += [(line.example, None, None, j, other_tokens[j]) for j in alone]
+    columns = ["example", "clean_position", "clean_token", "corrupt_position", "corrupt_token"]
+    frame = pd.DataFrame(rows, columns=columns)
+    return frame.astype({"clean_position": "Int64", "corrupt_position": "Int64"})

@@ -1,0 +1,284 @@
+"""Turns prompts into the tokens that one model runs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+from causal.data.fields import Answer, Span, Text
+from causal.data.lines import Line, Track, teacher_forced
+from causal.errors import CausalError, unknown, warn
+
+if TYPE_CHECKING:
+    from causal.data.prompts import Prompts
+
+Task = Literal["decoder", "masked", "classifier", "seq2seq"]
+
+
+class Reader(Protocol):
+    """Anything that carries an encoder; in practice a `Model`."""
+
+    @property
+    def encoder(self) -> Encoder: ...
+
+
+@dataclass
+class Tokenised:
+    """A prompt's tokens, and the characters of the user's text that each covers."""
+
+    ids: list[int]
+    offsets: list[Span] | None
+    text: str | None = None
+
+
+@dataclass
+class Encoder:
+    """A tokenizer, with what else is needed to know how the model reads its input."""
+
+    tokenizer: Any
+    task: Task
+    vocabulary: int
+    context: int | None = None
+    labels: Mapping[int, str] = field(default_factory=dict)
+    decoder_start: tuple[int, ...] = ()
+    bos_id: int | None = None
+    # Whether a classifier reads its last token, as a causal one does, or its first.
+    pools_last: bool = False
+
+    @property
+    def generates(self) -> bool:
+        return self.task in ("decoder", "seq2seq")
+
+    def lines(self, prompts: Prompts, *, advise: bool = True) -> list[Line]:
+        """Every sequence that scoring these prompts runs."""
+        return teacher_forced(self.examples(prompts, advise=advise), self.generates)
+
+    def examples(self, prompts: Prompts, *, read: bool = True, advise: bool = True) -> list[Line]:
+        """One line per example, without teacher forcing. `read=False` needs no readout."""
+        if prompts.prefix is not None and self.task != "seq2seq":
+            raise CausalError("prefix= starts an encoder-decoder's output. Put it in the prompt.")
+        seen: Counter[tuple[int, ...]] = Counter()
+        notes: list[str] = []
+        lines = []
+        for index in range(len(prompts)):
+            try:
+                line = self._example(prompts, index, read, notes)
+            except CausalError as error:
+                raise CausalError(f"Example {index} ({prompts.text[index]!r:.70}): {error}") from None
+            ids = line.tracks[0].ids
+            lines.append(replace(line, repeat=seen[ids]) if seen[ids] else line)
+            seen[ids] += 1
+        if notes and advise:
+            warn(notes[0] + (f" ({len(notes) - 1} more like it.)" if len(notes) > 1 else ""))
+        return lines
+
+    def show(self, ids: Sequence[int]) -> list[str]:
+        """Tokens as text."""
+        if self.tokenizer is None:
+            return [str(token) for token in ids]
+        shown = []
+        for token, piece in zip(ids, self.tokenizer.convert_ids_to_tokens(list(ids)), strict=True):
+            text = self.tokenizer.decode([token], clean_up_tokenization_spaces=False)
+            # SentencePiece drops a lone token's leading space.
+            spaced = (piece or "").startswith("▁") and not text.startswith(" ")
+            shown.append(" " + text if spaced else text)
+        return shown
+
+    def tokenise(self, text: Text, bos: bool | None = None, chat: bool = False) -> Tokenised:
+        if isinstance(text, str):
+            tokens = self._chat(text) if chat else self._call(text, special=True)
+        elif chat:
+            raise CausalError("chat=True needs text, but the prompt is token ids.")
+        else:
+            tokens = Tokenised(self._checked(text), [(i, i + 1) for i in range(len(text))])
+        self._settle_bos(tokens, bos)
+        return tokens
+
+    def _example(self, prompts: Prompts, index: int, read: bool, notes: list[str]) -> Line:
+        text = prompts.text[index]
+        tokens = self.tokenise(text, prompts.bos, prompts.chat)
+        ids = tuple(tokens.ids)
+        if not ids:
+            raise CausalError("it has no tokens. Give it text, or remove it.")
+        spans = {
+            name: _token_range(name, span, text, tokens)
+            for name, column in prompts.spans.items()
+            if (span := column[index]) is not None
+        }
+        tracks = [Track(ids, len(ids), self.readout(ids, read), spans)]
+        before = tokens.text
+        if self.task == "seq2seq":
+            prefix = prompts.prefix[index] if prompts.prefix else ""
+            start = self.decoder_start + (self._piece(prefix) if prefix else ())
+            tracks.append(Track(start, len(start), (len(start) - 1,)))
+            before = prefix if isinstance(prefix, str) else None
+        found: list[str] = []
+        answer, foil = (
+            self._target(column[index], before, tracks[-1], found) if column and read else ()
+            for column in (prompts.answer, prompts.foil)
+        )
+        notes += [f"Example {index}: {note}" for note in found[:1]]
+        forced = max(len(answer), len(foil), 1) - 1 if self.generates else 0
+        longest = max(len(ids), len(tracks[-1].ids) + forced)
+        if self.context is not None and longest > self.context:
+            raise CausalError(
+                f"it needs {longest} tokens, past the model's context length of {self.context}. "
+                "Shorten it."
+            )
+        template = prompts.template[index] if prompts.template else None
+        return Line(index, tuple(tracks), answer, foil, template)
+
+    def _call(self, text: str, special: bool) -> Tokenised:
+        if self.tokenizer is None:
+            raise CausalError(
+                "the model has no tokenizer. Give token ids, or use causal.load(..., tokenizer=)."
+            )
+        offsets = getattr(self.tokenizer, "is_fast", False)
+        found = self.tokenizer(
+            text, add_special_tokens=special, return_offsets_mapping=offsets, verbose=False
+        )
+        ids = self._checked(found["input_ids"])
+        return Tokenised(ids, list(found["offset_mapping"]) if offsets else None, text)
+
+    def _piece(self, text: Text) -> tuple[int, ...]:
+        return tuple(self._call(text, False).ids if isinstance(text, str) else self._checked(text))
+
+    def _checked(self, ids: Sequence[int]) -> list[int]:
+        for token in ids:
+            if not 0 <= token < self.vocabulary:
+                raise CausalError(
+                    f"token id {token} is outside the vocabulary (0..{self.vocabulary - 1}). "
+                    "Use this model's own tokenizer."
+                )
+        return list(ids)
+
+    def _chat(self, text: str) -> Tokenised:
+        if getattr(self.tokenizer, "chat_template", None) is None:
+            raise CausalError("the tokenizer has no chat template. Drop chat=True.")
+
+        def render(content: str) -> str:
+            turn = [{"role": "user", "content": content}]
+            return str(
+                self.tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
+            )
+
+        rendered = render(text)
+        tokens = self._call(rendered, special=False)
+        # Templates may trim the turn, and their own words may repeat it.
+        start = rendered.find(text.strip(), render("\ue000").find("\ue000"))
+        shift = start - (len(text) - len(text.lstrip()))
+        if tokens.offsets is None or start < 0:
+            tokens.offsets = None
+        else:
+            tokens.offsets = [(a - shift, b - shift) for a, b in tokens.offsets]
+        return tokens
+
+    def _settle_bos(self, tokens: Tokenised, bos: bool | None) -> None:
+        if self.bos_id is None:
+            if bos:
+                raise CausalError("bos=True, but the model has no BOS token. Leave bos unset.")
+            return
+        leading = next((i for i, t in enumerate(tokens.ids) if t != self.bos_id), len(tokens.ids))
+        if tokens.text is None and bos is None:
+            return  # Token ids are run exactly as given.
+        wanted = min(leading, 1) if bos is None else int(bos)
+        tokens.ids = [self.bos_id] * wanted + tokens.ids[leading:]
+        if tokens.offsets is not None:
+            tokens.offsets = [(0, 0)] * wanted + tokens.offsets[leading:]
+
+    def readout(self, ids: tuple[int, ...], read: bool) -> tuple[int, ...]:
+        if self.task == "masked":
+            mask = getattr(self.tokenizer, "mask_token_id", None)
+            masks = tuple(i for i, token in enumerate(ids) if token == mask)
+            if read and mask is None:
+                raise CausalError(
+                    "a masked language model is read at its mask token, which only a tokenizer "
+                    "can name. Use causal.load(..., tokenizer=)."
+                )
+            if read and not masks:
+                raise CausalError(f"it has nothing to predict. Put {self.tokenizer.mask_token} in.")
+            return masks
+        if self.task == "seq2seq":
+            return ()
+        return (len(ids) - 1,) if self.task == "decoder" or self.pools_last else (0,)
+
+    def _target(
+        self, value: Answer, before: str | None, track: Track, notes: list[str]
+    ) -> tuple[int, ...]:
+        if self.task == "classifier":
+            return (self._label(value),)
+        if isinstance(value, str):
+            ids = self._continuation(value, before, notes)
+            unknown_id = self.tokenizer.unk_token_id
+            if not ids or (unknown_id in ids and self.tokenizer.unk_token not in value):
+                raise CausalError(
+                    f"{value!r} is unknown to the tokenizer ({self.show(ids)}). Use another word."
+                )
+        else:
+            ids = self._piece((value,) if isinstance(value, int) else value)
+        if self.task == "masked" and len(ids) > len(track.readout):
+            raise CausalError(
+                f"{value!r} has {len(ids)} tokens, {self.show(ids)}, but the prompt has "
+                f"{len(track.readout)} mask(s). Add masks, or use another word."
+            )
+        return ids
+
+    def _continuation(self, value: str, before: str | None, notes: list[str]) -> tuple[int, ...]:
+        ids = self._piece(value)
+        if not before:
+            return ids
+        merged = False
+        if self.task == "masked":
+            before = before.partition(self.tokenizer.mask_token)[0]
+            glued = before.endswith(" ") and value[0].isalnum()
+        else:
+            head, joined = self._piece(before), self._piece(before + value)
+            merged = joined[: len(head)] != head
+            new_word = value[0].isalpha() or (value[0].isdigit() and before[-1].isalpha())
+            # Scripts from U+0E00 on (Thai, CJK) put no spaces between words.
+            glued = new_word and value[0] < "\u0e00"
+            glued = glued and (before[-1].isalnum() or before[-1] in ",.:;?!")
+            ids = ids if merged else joined[len(head) :]
+            if before.endswith(" ") and head != self._piece(before.rstrip(" ")):
+                notes.append(
+                    f"the prompt ends in a space, so the model sees {self.show(head[-3:])} and is "
+                    f"scored on {self.show(ids)}. Drop the space and use {' ' + value.lstrip()!r}."
+                )
+        if glued and ids != self._piece(" " + value):
+            notes.append(
+                f"{value!r} has no leading space, so it is scored as {self.show(ids)}, glued to "
+                f"the word before it. You probably mean {' ' + value!r}."
+            )
+        elif merged:
+            notes.append(
+                f"{value!r} would merge with the prompt's last token, so it is tokenised alone, "
+                f"as {self.show(ids)}. End the prompt on a token boundary."
+            )
+        return ids
+
+    def _label(self, value: Answer) -> int:
+        by_name = {name.lower(): index for index, name in self.labels.items()}
+        by_name |= {name: index for index, name in self.labels.items()}
+        by_name = {str(index): index for index in self.labels} | by_name
+        if isinstance(value, int) and value in self.labels:
+            return value
+        if isinstance(value, str):
+            for name in (value, value.strip().lower()):
+                if name in by_name:
+                    return by_name[name]
+        raise unknown("label", value, self.labels.values())
+
+
+def _token_range(name: str, span: Span, text: Text, tokens: Tokenised) -> Span:
+    if tokens.offsets is None:
+        raise CausalError("spans need character offsets, which only a fast tokenizer gives.")
+    start, stop = span
+    if isinstance(text, str) and (piece := text[start:stop]).strip():
+        # A space at the edge belongs to the neighbouring token.
+        start, stop = stop - len(piece.lstrip()), start + len(piece.rstrip())
+    inside = [i for i, (a, b) in enumerate(tokens.offsets) if a < stop and b > start]
+    if not inside:
+        raise CausalError(f"span {name!r} covers no token. Widen it.")
+    return inside[0], inside[-1] + 1

@@ -1,0 +1,175 @@
+"""Checks the fields of `Prompts` and brings each to one value per example."""
+
+from collections.abc import Iterable, Mapping
+from numbers import Integral
+from string import Formatter
+from typing import Any
+
+from causal.errors import CausalError
+
+Text = str | tuple[int, ...]
+Answer = str | int | tuple[int, ...]
+Span = tuple[int, int]
+
+RESERVED_POSITIONS = ("readout", "prompt", "generated")
+
+
+def plain(value: Any) -> Any:
+    """Arrays, tensors and columns as Python lists."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, set | frozenset):
+        raise CausalError("A set has no order, so it cannot give one value per example. Use a list.")
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes | tuple | Mapping):
+        return [item.tolist() if hasattr(item, "tolist") else item for item in value]
+    return value
+
+
+def _is_ids(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(
+        isinstance(item, Integral) and not isinstance(item, bool) for item in value
+    )
+
+
+class One:
+    """A single value that would otherwise be taken for a list of them."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def texts(value: Any, may_be_empty: bool = False) -> list[Text] | One:
+    value = plain(value)
+    single = not isinstance(value, list | tuple) or _is_ids(value)
+    checked: list[Text] = []
+    for index, text in enumerate([value] if single else value):
+        if not isinstance(text, str) and not _is_ids(text):
+            raise CausalError(
+                f"Example {index}: a prompt is a string or a list of token ids, not {text!r:.80}."
+            )
+        if len(text) == 0 and not may_be_empty:
+            raise CausalError(f"Example {index} is an empty prompt. Give it text, or remove it.")
+        checked.append(text if isinstance(text, str) else tuple(map(int, text)))
+    return One(checked[0]) if single else checked
+
+
+def answers(name: str, column: list[Any] | None) -> list[Answer] | None:
+    if column is None:
+        return None
+    checked: list[Answer] = []
+    for index, value in enumerate(column):
+        if isinstance(value, Integral) and not isinstance(value, bool):
+            checked.append(int(value))
+        elif (isinstance(value, str) or _is_ids(value)) and len(value):
+            checked.append(value if isinstance(value, str) else tuple(map(int, value)))
+        else:
+            raise CausalError(
+                f"Example {index}: the {name} is {value!r}. Give text, a token id or a label."
+            )
+    return checked
+
+
+def broadcast(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Repeat single values to the length of the lists, which must agree."""
+    values = {name: plain(value) for name, value in given.items()}
+    lengths = {name: len(v) for name, v in values.items() if isinstance(v, list | tuple)}
+    if len(set(lengths.values())) > 1 or 0 in lengths.values():
+        counts = ", ".join(f"{name} has {length}" for name, length in lengths.items())
+        raise CausalError(
+            f"The lists differ in length or are empty: {counts}. "
+            "Give each field one value, or one per example."
+        )
+    n = max(lengths.values(), default=1)
+
+    def repeat(value: Any) -> list[Any]:
+        if isinstance(value, list | tuple):
+            return list(value)
+        return [value.value if isinstance(value, One) else value] * n
+
+    return {name: None if value is None else repeat(value) for name, value in values.items()}
+
+
+def spans(name: str, value: Any) -> Any:
+    if not isinstance(name, str) or name in RESERVED_POSITIONS:
+        raise CausalError(f"A span cannot be called {name!r}. Choose another name, as a string.")
+    single = value is None or isinstance(value, range) or (_is_ids(value) and len(value) == 2)
+    return One(value) if single else value
+
+
+def side_of(span: Any, side: str) -> Any:
+    """The clean or corrupt half of a span that is given as a `(clean, corrupt)` tuple."""
+    if isinstance(span, list):
+        return [side_of(item, side) for item in span]
+    if isinstance(span, tuple) and len(span) == 2 and not _is_ids(span):
+        return span[side == "corrupt"]
+    return span
+
+
+def locate(name: str, column: list[Any], prompts: list[Text]) -> list[Span | None]:
+    """Each example's span as a range of its prompt."""
+    return [
+        None if span is None else locate_one(f"Example {index}: span {name!r}", span, text)
+        for index, (span, text) in enumerate(zip(column, prompts, strict=True))
+    ]
+
+
+def locate_one(where: str, span: Any, text: Text) -> Span:
+    if isinstance(span, str):
+        if not isinstance(text, str):
+            raise CausalError(f"{where} is text, but the prompt is token ids. Give (start, stop).")
+        start = text.find(span)
+        if start < 0:
+            raise CausalError(
+                f"{where} ({span!r}) does not occur in {text!r}. Correct it; if it differs "
+                "within a pair, give it as a tuple (clean, corrupt)."
+            )
+        if text.rfind(span) != start:
+            raise CausalError(
+                f"{where} ({span!r}) occurs more than once in {text!r}. Give a character "
+                f"range instead, such as {(start, start + len(span))} for the first."
+            )
+        return start, start + len(span)
+    bounds = (span.start, span.stop) if isinstance(span, range) else span
+    if not (_is_ids(bounds) and len(bounds) == 2 and 0 <= bounds[0] < bounds[1] <= len(text)):
+        raise CausalError(
+            f"{where} is {span!r}. Give a substring, or (start, stop) within 0..{len(text)}."
+        )
+    return int(bounds[0]), int(bounds[1])
+
+
+def names(template: Any) -> list[str]:
+    """The fields of one template or several."""
+    templates = [template] if isinstance(template, str) else dict.fromkeys(template)
+    found = (name for text in templates for _, name, _, _ in Formatter().parse(text))
+    return [name for name in dict.fromkeys(found) if name is not None]
+
+
+def fill(template: Any, values: Mapping[str, Any]) -> tuple[list[str], Any, dict[str, Any]]:
+    """Templates, filled texts and spans. A field's second use is the span `name2`, and so on."""
+    wanted = names(template)
+    if set(wanted) != set(values):
+        raise CausalError(
+            f"The template has the fields {wanted}, but values came for {list(values)}. "
+            "Name every field, as in '{subject}', and give each a value."
+        )
+    full = broadcast({"": template, **values})
+    filled: list[str] = []
+    found: dict[str, list[Span | None]] = {}
+    for index, pattern in enumerate(full[""]):
+        text, uses = "", dict.fromkeys(wanted, 0)
+        for literal, name, spec, _ in Formatter().parse(pattern):
+            text += literal
+            if name is None:
+                continue
+            piece = format(full[name][index], spec or "")
+            uses[name] += 1
+            label = name if uses[name] == 1 else f"{name}{uses[name]}"
+            if label != name and label in wanted:
+                raise CausalError(f"The repeat of {name!r} clashes with {label!r}. Rename one.")
+            column = found.setdefault(label, [None] * len(full[""]))
+            column[index] = (len(text), len(text) + len(piece)) if piece else None
+            text += piece
+        filled.append(text)
+    if len(filled) == 1:
+        return full[""], filled[0], {name: column[0] for name, column in found.items()}
+    return full[""], filled, found

@@ -1,0 +1,256 @@
+"""`Prompts` and `Pairs`: what the user wants run, before any tokenizer has seen it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pandas as pd
+
+from causal.data import fields, files
+from causal.data.alignment import alignment_frame
+from causal.data.fields import Answer, Span, Text
+from causal.errors import CausalError
+
+if TYPE_CHECKING:
+    from causal.data.encoding import Reader
+
+
+class Prompts:
+    """Prompts, with the answer that each should give and its rival.
+
+        Prompts(["The capital of France is", "The capital of Peru is"], [" Paris", " Lima"])
+
+    Each field takes one value, or a list with one per example.
+
+    Args:
+        text: A string or a list of token ids.
+        answer: A continuation, a token id, or a classifier's label (name or index).
+        foil: The answer's rival.
+        spans: Names for parts of the prompt: a substring that occurs once, or a
+            `(start, stop)` range of characters (of tokens, if the prompt is token ids).
+        data: Columns that follow slicing and reach a custom metric.
+        bos: Force a leading BOS token on or off. By default the tokenizer decides.
+        chat: Send each prompt as a user's turn through the chat template.
+        prefix: The text that an encoder-decoder's output starts with.
+    """
+
+    def __init__(
+        self,
+        text: Any,
+        answer: Any = None,
+        foil: Any = None,
+        *,
+        spans: Mapping[str, Any] | None = None,
+        data: Mapping[str, Any] | pd.DataFrame | None = None,
+        bos: bool | None = None,
+        chat: bool = False,
+        prefix: Any = None,
+    ) -> None:
+        if foil is not None and answer is None:
+            raise CausalError("A foil needs an answer to be compared with. Pass answer= too.")
+        given = {"text": fields.texts(text), "answer": answer, "foil": foil}
+        given["prefix"] = None if prefix is None else fields.texts(prefix, may_be_empty=True)
+        spans, data = dict(spans or {}), dict({} if data is None else data)
+        given |= {f"spans[{name!r}]": fields.spans(name, span) for name, span in spans.items()}
+        given |= {f"data[{name!r}]": column for name, column in data.items()}
+        full = fields.broadcast(given)
+        self.text: list[Text] = full["text"]
+        self.answer: list[Answer] | None = fields.answers("answer", full["answer"])
+        self.foil: list[Answer] | None = fields.answers("foil", full["foil"])
+        self.prefix: list[Text] | None = full["prefix"]
+        self.spans: dict[str, list[Span | None]] = {
+            name: fields.locate(name, full[f"spans[{name!r}]"], self.text) for name in spans
+        }
+        self.data: dict[str, list[Any]] = {name: full[f"data[{name!r}]"] for name in data}
+        self.template: list[str] | None = None
+        self.bos, self.chat = bos, chat
+
+    @classmethod
+    def from_template(
+        cls, template: Any, values: Mapping[str, Any] | None = None, /, **options: Any
+    ) -> Self:
+        """Fill in a template, or one per example. Each field becomes a span.
+
+            Prompts.from_template("The capital of {country} is", country=["France", "Peru"])
+
+        Fields come as keywords or in `values`. Other keywords go to `Prompts`.
+        """
+        values = dict(values or {})
+        values |= {name: options.pop(name) for name in fields.names(template) if name in options}
+        templates, texts, spans = fields.fill(template, values)
+        prompts = cls(texts, spans=spans | dict(options.pop("spans", None) or {}), **options)
+        prompts.template = templates * (len(prompts) // len(templates))
+        return prompts
+
+    @classmethod
+    def read(cls, source: Any, *, columns: Mapping[str, str] | None = None, **options: Any) -> Self:
+        """Read a CSV, TSV, JSON Lines or xlsx file, a DataFrame or a Hugging Face dataset.
+
+        The columns are `text` (or `prompt`) and optionally `answer`, `foil`, `prefix` and
+        `span:NAME`; the others become `data`. `columns={"text": "sentence"}` names yours.
+        `sheet=` and `encoding=` describe the file; other keywords go to `Prompts`.
+        """
+        return cls(**files.read_fields(source, ("text",), columns, options))
+
+    def replace(self, **changes: Any) -> Prompts:
+        """A copy with other `answer`, `foil`, `data` or further constructor arguments."""
+        names = ("text", "answer", "foil", "spans", "data", "bos", "chat", "prefix")
+        prompts = Prompts(**{name: getattr(self, name) for name in names} | changes)
+        prompts.template = None if "text" in changes else self.template
+        return prompts
+
+    def __len__(self) -> int:
+        return len(self.text)
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, selection: Any) -> Self:
+        chosen = np.atleast_1d(np.arange(len(self))[selection]).tolist()
+        if not chosen:
+            raise CausalError(f"[{selection!r}] selects none of the {len(self)} examples.")
+        subset = copy.copy(self)
+        for name in ("text", "answer", "foil", "prefix", "template"):
+            if (column := getattr(self, name)) is not None:
+                setattr(subset, name, [column[i] for i in chosen])
+        for name in ("spans", "data"):
+            columns = getattr(self, name).items()
+            setattr(subset, name, {key: [column[i] for i in chosen] for key, column in columns})
+        return subset
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row per example."""
+        columns = {name: getattr(self, name) for name in ("text", "answer", "foil", "prefix")}
+        present = {name: column for name, column in columns.items() if column is not None}
+        return pd.DataFrame(present | {k: v for k, v in self.data.items() if k not in present})
+
+    def __repr__(self) -> str:
+        return f"Prompts({len(self)} examples, first {self.text[0]!r}, spans {list(self.spans)})"
+
+
+class Pairs:
+    """Clean prompts, each with a corrupt twin.
+
+        Pairs("The capital of France is", "The capital of Peru is", " Paris", " Lima")
+
+    `answer` is what the clean prompt should give. The options are those of `Prompts`. A span
+    that differs between the twins is a tuple: `spans={"country": ("France", "Peru")}`.
+    `clean` and `corrupt` may also be `Prompts`, which keep their own spans.
+    """
+
+    def __init__(
+        self,
+        clean: Any,
+        corrupt: Any,
+        answer: Any = None,
+        foil: Any = None,
+        *,
+        spans: Mapping[str, Any] | None = None,
+        data: Mapping[str, Any] | pd.DataFrame | None = None,
+        bos: bool | None = None,
+        chat: bool = False,
+        prefix: Any = None,
+    ) -> None:
+        shared = {"answer": answer, "foil": foil, "data": data, "bos": bos, "prefix": prefix}
+        shared = {name: value for name, value in shared.items() if value is not None}
+        if chat:
+            shared["chat"] = chat
+        texts = fields.broadcast(
+            {
+                name: side.text if isinstance(side, Prompts) else fields.texts(side)
+                for name, side in (("clean", clean), ("corrupt", corrupt))
+            }
+            | {"answer": answer, "foil": foil}
+        )
+
+        def build(side: Any, name: str) -> Prompts:
+            own = {key: fields.side_of(span, name) for key, span in (spans or {}).items()}
+            if isinstance(side, Prompts):
+                return side.replace(spans=side.spans | own, **shared)
+            return Prompts(texts[name], spans=own, **shared)
+
+        self.clean = build(clean, "clean")
+        shared |= {name: getattr(self.clean, name) for name in ("answer", "foil", "data")}
+        self.corrupt = build(corrupt, "corrupt")
+
+    @classmethod
+    def from_template(
+        cls, template: Any, clean: Mapping[str, Any], corrupt: Mapping[str, Any], **options: Any
+    ) -> Self:
+        """Fill in a template twice. `corrupt` needs only the fields that change.
+
+        Pairs.from_template("The {job} said that", {"job": ["nurse", "judge"]}, {"job": "man"})
+        """
+        common = {name: options.pop(name) for name in fields.names(template) if name in options}
+        both = {f"clean[{name!r}]": value for name, value in (common | dict(clean)).items()}
+        both |= {f"corrupt[{name!r}]": value for name, value in corrupt.items()}
+        templates = fields.broadcast({"template": template, **both})["template"]
+        return cls(
+            Prompts.from_template(templates, {**common, **clean}),
+            Prompts.from_template(templates, {**common, **clean, **corrupt}),
+            **options,
+        )
+
+    @classmethod
+    def read(cls, source: Any, *, columns: Mapping[str, str] | None = None, **options: Any) -> Self:
+        """Like `Prompts.read`, with the columns `clean` and `corrupt` in place of `text`.
+
+        `corrupt span:NAME` gives a span's text where it differs in the corrupt prompt.
+        """
+        return cls(**files.read_fields(source, ("clean", "corrupt"), columns, options))
+
+    @property
+    def answer(self) -> list[Answer] | None:
+        return self.clean.answer
+
+    @property
+    def foil(self) -> list[Answer] | None:
+        return self.clean.foil
+
+    @property
+    def data(self) -> dict[str, list[Any]]:
+        return self.clean.data
+
+    def alignment(self, model: Reader) -> pd.DataFrame:
+        """Which clean token pairs with which corrupt one. An unpaired token has no partner."""
+        return alignment_frame(model.encoder, self.clean, self.corrupt)
+
+    def __len__(self) -> int:
+        return len(self.clean)
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, selection: Any) -> Self:
+        subset = copy.copy(self)
+        subset.clean, subset.corrupt = self.clean[selection], self.corrupt[selection]
+        return subset
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row per pair."""
+        frame = self.clean.to_frame().rename(columns={"text": "clean"})
+        frame.insert(1, "corrupt", pd.Series(self.corrupt.text))
+        return frame
+
+    def __repr__(self) -> str:
+        first = f"{self.clean.text[0]!r} / {self.corrupt.text[0]!r}"
+        return f"Pairs({len(self)} examples, first {first}, spans {list(self.clean.spans)})"
+
+
+def as_prompts(value: Any) -> Prompts:
+    """A bare string or list serves as `Prompts`, and `Pairs` as their clean prompts."""
+    if isinstance(value, Pairs):
+        return value.clean
+    return value if isinstance(value, Prompts) else Prompts(value)
+
+
+def require_pairs(value: Any, verb: str) -> Pairs:
+    if not isinstance(value, Pairs):
+        raise CausalError(
+            f"{verb} needs a clean and a corrupt prompt, but got {type(value).__name__}. "
+            "Pass causal.Pairs(clean, corrupt, answer, foil)."
+        )
+    return value

@@ -1,0 +1,3 @@
+from typing import Any, TypedDict
+class Resources(TypedDict, total=False):
+    memory: Any

@@ -1,0 +1,47 @@
+"""The library's one exception and one warning."""
+
+import difflib
+import inspect
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+_PACKAGE = str(Path(__file__).parent)
+
+
+class CausalError(ValueError):
+    """Input that cannot be used. The message names the cause and the fix."""
+
+
+class CausalWarning(UserWarning):
+    """The call went on, but its result may not mean what was intended."""
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, however deep the call is."""
+    frame, level, user_level = inspect.currentframe(), 1, 2
+    while frame is not None:
+        if frame.f_code.co_filename.startswith(_PACKAGE):
+            user_level = level + 1
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, CausalWarning, stacklevel=user_level)
+
+
+def unknown(what: str, value: object, options: Iterable[object]) -> CausalError:
+    """The error for a name that is not among `options`, with the closest one suggested."""
+    known = list(options)
+    close = difflib.get_close_matches(str(value), [str(option) for option in known], n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    listed = ", ".join(map(repr, known[:30])) + (", ..." if len(known) > 30 else "")
+    return CausalError(f"Unknown {what} {value!r}.{hint} Choose from: {listed or '(none)'}.")
+
+
+def check_choice(what: str, value: object, options: Iterable[object]) -> None:
+    known = list(options)
+    if value not in known:
+        raise unknown(what, value, known)
+
+
+def check_count(what: str, value: int, least: int = 1) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise CausalError(f"{what} must be a whole number of at least {least}, not {value!r}.")

@@ -1,0 +1,221 @@
+"""What happens to a tensor as it passes a point. Every engine runs these same actions."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from causal.data.lines import Array, Ints, Line
+from causal.errors import CausalError
+from causal.hooks.anatomy import Point
+from causal.hooks.plumbing import Stop, to_device
+from causal.hooks.positions import NEVER
+from causal.hooks.regions import Region, Rows, encode, with_features
+
+# (the selected values, their rows, their slots) -> the new values
+Rule = Callable[[Tensor, Rows, Ints], Tensor]
+
+
+class Passing:
+    """A tensor at a point. It is copied on the first write, as others may hold the original."""
+
+    def __init__(self, values: Tensor, rows: Rows) -> None:
+        self.values = self.original = values
+        self.rows = rows
+
+    def write(self, index: Tensor, new: Tensor) -> None:
+        if self.rows.scores is not None:
+            # No edit may let a token attend to padding or to what its mask hides.
+            new = torch.where(_visible(self.rows.scores[index]), new, self.values[index])
+        if self.values is self.original:
+            self.values = self.values.clone(memory_format=torch.contiguous_format)
+        self.values.index_copy_(0, index, new.to(self.values.dtype))
+
+
+def _visible(scores: Tensor) -> Tensor:
+    return scores > torch.finfo(scores.dtype).min / 2
+
+
+class Action:
+    """Attributes:
+    triggers: Whether it can make a run differ from the baseline on its own.
+    """
+
+    point: Point
+    triggers = True
+
+    def apply(self, passing: Passing, mine: Ints) -> None:
+        """Act on the rows `mine`."""
+        raise NotImplementedError
+
+    @property
+    def first(self) -> Ints:
+        """For each line, the first position that it can change."""
+        raise NotImplementedError
+
+
+@dataclass
+class Part:
+    """A region, what it becomes, and (if later than its first position) where that can matter."""
+
+    region: Region
+    rule: Rule
+    first: Callable[[], Ints] | None = None
+
+
+class Write(Action):
+    """One edit at one point. Where its parts overlap, the overlap is edited once."""
+
+    def __init__(self, parts: Sequence[Part], triggers: bool = True) -> None:
+        self.parts, self.point, self.triggers = parts, parts[0].region.point, triggers
+        self.fired = False
+        self.edit: object = None
+
+    @cached_property
+    def first(self) -> Ints:
+        firsts = [part.first() if part.first else part.region.positions.first for part in self.parts]
+        return np.minimum.reduce(firsts)
+
+    @property
+    def present(self) -> Array:
+        return np.logical_or.reduce([part.region.positions.present for part in self.parts])
+
+    def apply(self, passing: Passing, mine: Ints) -> None:
+        found = []
+        for part in self.parts:
+            hits, slots = part.region.positions.locate(passing.rows.line[mine], passing.rows.position[mine])
+            if len(hits):
+                index = to_device(mine[hits], passing.values.device)
+                found.append((part, passing.rows[mine[hits]], slots, index, passing.values[index]))
+        for count, (part, rows, slots, index, before) in enumerate(found):
+            current = passing.values[index] if count else before
+            passing.write(index, _edited(part, rows, slots, before, current))
+            self.fired = True
+
+
+def _edited(part: Part, rows: Rows, slots: Ints, before: Tensor, current: Tensor) -> Tensor:
+    region, features = part.region, part.region.site.features
+    values = encode(features, before)
+    old = region.take(values, rows)
+    new = part.rule(old, rows, slots).to(old).expand_as(old)
+    start = values if features is not None else current
+    after = region.put(start, new, rows)
+    for kept in region.kept:
+        hits = np.unique(kept.positions.locate(rows.line, rows.position)[0])
+        index = to_device(hits, after.device)
+        restored = kept.put(after[index], kept.take(start[index], rows[hits]), rows[hits])
+        after = after.index_copy(0, index, restored)
+    return after if features is None else with_features(features, current, values, after)
+
+
+class Mask(Write):
+    """`Block`: its parts zero the weights to be masked, and the rest are renormalised."""
+
+    def __init__(self, parts: Sequence[Part], lines: Sequence[Line]) -> None:
+        super().__init__(parts)
+        self.lines = lines
+
+    def apply(self, passing: Passing, mine: Ints) -> None:
+        assert passing.rows.scores is not None
+        rows, index = passing.rows[mine], to_device(mine, passing.values.device)
+        weights, scores = passing.values[index], passing.rows.scores[index]
+        marks = Passing(torch.ones_like(weights), rows)
+        super().apply(marks, np.arange(len(mine)))
+        if marks.values is marks.original:
+            return
+        # Unedited weights are taken from the scores, since the ones left may have underflowed.
+        logs = weights.float().clamp_min(1e-37).log().masked_fill(weights <= 0, -torch.inf)
+        exact = scores.to(torch.promote_types(scores.dtype, torch.float32)).log_softmax(-1)
+        logs = torch.where(weights == passing.original[index], exact, logs)
+        logs = logs.masked_fill((marks.values == 0) | ~_visible(scores), -torch.inf)
+        touched = (marks.values == 0).any(-1, keepdim=True)
+        empty = (logs.isneginf().all(-1, keepdim=True) & touched).flatten(1).any(1)
+        if empty.any():
+            row = int(empty.nonzero()[0])
+            raise CausalError(
+                f"Example {self.lines[rows.line[row]].example}: Block({self.parts[0].region.site}) "
+                f"leaves position {rows.position[row]} nothing to attend to in layer "
+                f"{self.point.layer}. Leave it a key, or leave it out of position=."
+            )
+        renormalised = torch.where(touched, logs, 0).softmax(-1).to(weights.dtype)
+        passing.write(index, torch.where(touched, renormalised, weights))
+
+
+class Recorder(Action):
+    """Copies a region into `values`, `[line, slot, head, unit]`, and holds on to nothing else."""
+
+    triggers = False
+
+    def __init__(self, region: Region, project: bool = False) -> None:
+        self.region, self.point, self.project = region, region.point, project
+        self.filled = np.zeros(region.positions.table.shape, dtype=bool)
+        self._values: Tensor | None = None
+
+    @property
+    def values(self) -> Tensor:
+        if self._values is None:
+            return torch.zeros(len(self.filled), *self.region.shape)
+        return self._values
+
+    @property
+    def first(self) -> Ints:
+        return np.full(len(self.filled), NEVER)
+
+    def apply(self, passing: Passing, mine: Ints) -> None:
+        region = self.region
+        hits, slots = region.positions.locate(passing.rows.line[mine], passing.rows.position[mine])
+        if not len(hits):
+            return
+        rows, device = passing.rows[mine[hits]], passing.values.device
+        values = passing.values[to_device(mine[hits], device)]
+        values = region.take(encode(region.site.features, values), rows)
+        if self.project and region.subspace is not None:
+            values = region.subspace.project(values)
+        if self._values is None:
+            self._values = values.new_zeros(len(self.filled), *region.shape)
+        self._values[to_device(rows.line, values.device), to_device(slots, values.device)] = values
+        self.filled[rows.line, slots] = True
+
+
+class Program:
+    """The actions of one forward pass.
+
+    Args:
+        shared: Actions on every row.
+        variants: For a stacked batch, each owner's further actions.
+        stop: End the pass after this point.
+    """
+
+    def __init__(
+        self,
+        shared: Iterable[Action] = (),
+        variants: Sequence[Iterable[Action]] = (),
+        stop: Point | None = None,
+    ) -> None:
+        self.shared: dict[Point, list[Action]] = defaultdict(list)
+        self.own: dict[Point, list[tuple[int, Action]]] = defaultdict(list)
+        self.stop = stop
+        for action in shared:
+            self.shared[action.point].append(action)
+        for owner, actions in enumerate(variants):
+            for action in actions:
+                self.own[action.point].append((owner, action))
+        self.points = {*self.shared, *self.own}
+
+    def visit(self, point: Point, values: Tensor, rows: Rows, shared: bool = True) -> Tensor:
+        passing = Passing(values, rows)
+        for action in self.shared.get(point, ()) if shared else ():
+            action.apply(passing, np.arange(len(rows)))
+        for owner, action in self.own.get(point, ()):
+            mine = np.flatnonzero(rows.owner == owner)
+            if len(mine):
+                action.apply(passing, mine)
+        if point == self.stop:
+            raise Stop
+        return passing.values

@@ -1,0 +1,161 @@
+"""What a model is made of: its stacks of blocks, and where each kind of site is tapped."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from torch import nn
+
+from causal.errors import CausalError, unknown
+from causal.hooks.sites import KINDS_WITHOUT_LAYERS, Site
+
+
+class Point(NamedTuple):
+    """One tensor of a forward pass. `layer` is a module's path for the kind `module`."""
+
+    stack: str | None
+    kind: str
+    layer: int | str | None
+
+    @property
+    def track(self) -> int:
+        """Which of a line's tracks its rows belong to."""
+        from_encoder = self.stack == "cross" and self.kind in ("k", "v")
+        return 0 if self.stack == "encoder" or from_encoder else -1
+
+    @property
+    def key_track(self) -> int:
+        return 0 if self.stack in ("encoder", "cross") else -1
+
+
+@dataclass(frozen=True)
+class Tap:
+    """How to reach a point.
+
+    Attributes:
+        side: `input` and `output` are a module's. `shared` is an input that a skip connection
+            also holds, so it is changed in place. `attention` is inside the registered
+            attention function, and `softmax` inside a module that does not use one.
+        time: Its place in the order of execution.
+        scale: A multiplier that the block applies after the module.
+        within: Set where the module serves two stacks: the one that is meant.
+    """
+
+    module: nn.Module
+    side: Literal["input", "output", "shared", "attention", "softmax"]
+    time: int
+    width: int
+    heads: int = 1
+    scale: float = 1.0
+    within: nn.Module | None = None
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A linear layer of a block, and the activation that directly follows it, if any."""
+
+    module: nn.Module
+    end: int
+    reads_encoder: bool = False
+    activation: nn.Module | None = None
+
+
+@dataclass
+class Layer:
+    """One block. `attention` is set if it calls the registered attention function."""
+
+    module: nn.Module
+    start: int
+    end: int
+    returns_tuple: int
+    projections: list[Projection] = field(default_factory=list)
+    attention: nn.Module | None = None
+    attention_time: int = 0
+    parallel: bool = False
+    # Whether the stream passes from block to block by addition alone.
+    additive: bool = False
+
+
+@dataclass
+class Stack:
+    """`owner` is the module that takes token ids and runs these layers."""
+
+    name: str | None
+    owner: nn.Module
+    layers: list[Layer]
+
+
+@dataclass
+class Anatomy:
+    """Attributes:
+    missing: Why a point does not exist.
+    causal: Whether the model is one stack in which no token sees a later one.
+    """
+
+    name: str
+    stacks: list[Stack] = field(default_factory=list)
+    taps: dict[Point, Tap] = field(default_factory=dict)
+    missing: dict[Point, str] = field(default_factory=dict)
+    causal: bool = False
+    rotates: bool = False
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [layer for stack in self.stacks for layer in stack.layers]
+
+    def depth(self, stack: str | None) -> int:
+        return len(self.stacks[0 if stack == "encoder" else -1].layers)
+
+    def stack_of(self, site: Site) -> str | None:
+        if len(self.stacks) == 2:
+            if site.stack is None:
+                raise CausalError(
+                    f"{self.name} is an encoder-decoder, so {site} needs stack='encoder', "
+                    "'decoder' or 'cross'."
+                )
+            return site.stack
+        if site.stack not in (None, "decoder" if self.causal else "encoder"):
+            raise CausalError(f"{self.name} has no {site.stack!r} stack. Drop stack= from {site}.")
+        return None
+
+    def points(self, site: Site) -> list[Point]:
+        """The tensors that a site selects, layer by layer."""
+        stack = self.stack_of(site)
+        if self.rotates and vars(site).get("_unrotated"):
+            raise CausalError(
+                f"hook_{site.kind} comes before {self.name}'s rotary embedding, and the site "
+                f"{site.kind!r} after it. Use hook_rot_{site.kind}."
+            )
+        if site.kind in KINDS_WITHOUT_LAYERS:
+            wanted = [Point(stack, site.kind, site.path)]
+        else:
+            depth = self.depth(stack)
+            layers = indices(site, "layer", depth)
+            wanted = [Point(stack, site.kind, layer) for layer in layers or range(depth)]
+        absent = [point for point in wanted if point not in self.taps]
+        if absent and site.kind == "module":
+            paths = [p.layer for p in self.taps if p.kind == "module" and p.stack == stack]
+            raise unknown("path (of a module with one output vector per token)", site.path, paths)
+        if absent:
+            reason = self.missing.get(absent[0], f"the {stack!r} stack has no such part")
+            have = [p.layer for p in self.taps if p[:2] == (stack, site.kind)]
+            fix = f"Use layer={have}." if have else "Use another kind of site."
+            raise CausalError(f"{self.name} has no {site}: {reason}. {fix}")
+        return wanted
+
+
+def indices(site: Site, axis: str, size: int) -> list[int] | None:
+    """A selector's indices, counted from 0; `None` for all."""
+    selector = getattr(site, axis)
+    if selector is None:
+        return None
+    chosen = selector if isinstance(selector, tuple) else (selector,)
+    for index in chosen:
+        if not -size <= index < size:
+            shared = axis == "head" and site.kind in ("k", "v")
+            raise CausalError(
+                f"{site}: {axis} {index} is out of range. There are {size} "
+                f"{'key/value ' * shared}{axis}s here, so use 0 to {size - 1}."
+            )
+    return list(dict.fromkeys(index % size for index in chosen))

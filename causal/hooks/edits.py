@@ -1,0 +1,192 @@
+"""Edits: what a site becomes. They are immutable values, applied in the order given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from causal.errors import CausalError, check_choice, check_count
+from causal.hooks.sites import Site, as_sites
+
+
+class Where(NamedTuple):
+    """The example and position of each row that `Apply` hands to its function."""
+
+    example: Tensor
+    position: Tensor
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Edit:
+    """What every edit has: a site, or a list of sites that stands for their union."""
+
+    site: Any
+
+    def __post_init__(self) -> None:
+        sites = as_sites(self.site)
+        vars(self).update(site=sites[0] if len(sites) == 1 else sites)
+        self._check()
+
+    def _check(self) -> None:
+        """Validate the edit's own fields."""
+
+    @property
+    def sites(self) -> tuple[Site, ...]:
+        return self.site if isinstance(self.site, tuple) else (self.site,)
+
+    def _at(self, sites: tuple[Site, ...]) -> Self:
+        """The same edit at other sites."""
+        moved = object.__new__(type(self))
+        vars(moved).update(vars(self), site=sites)
+        return moved
+
+    def _identity(self) -> tuple[Any, ...]:
+        rest = (getattr(self, field.name) for field in fields(self)[1:])
+        simple = (v if isinstance(v, str | int | float) else ("object", id(v)) for v in rest)
+        return (type(self), self.sites, *simple)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Edit) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __repr__(self) -> str:
+        shown = [repr(self.sites[0] if len(self.sites) == 1 else list(self.sites))]
+        for field in fields(self)[1:]:
+            value = getattr(self, field.name)
+            if isinstance(value, Tensor) and value.ndim:
+                text = f"<{' x '.join(map(str, value.shape))}>"
+            elif callable(value):
+                text = getattr(value, "__name__", type(value).__name__)
+            else:
+                text = f"{value.item() if isinstance(value, Tensor) else value!r:.120}"
+            shown.append(f"{field.name}={text}")
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Zero(Edit):
+    """The site becomes zero; with `directions`, they are projected out.
+
+    Zero is rarely a value that the model has seen, so `Mean` or `Patch` is often the fairer test.
+    """
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Mean(Edit):
+    """The site becomes its mean over the prompts `over`.
+
+    `per="position"` averages position by position, within a template where both sets of
+    prompts come from templates. `per="token"` pools all tokens of those prompts.
+    """
+
+    over: Any
+    per: str = "position"
+
+    def _check(self) -> None:
+        check_choice("per=", self.per, ("position", "token"))
+        if self.per == "token" and any(site.kind == "pattern" for site in self.sites):
+            raise CausalError("Rows of a pattern differ in length. Use per='position'.")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Patch(Edit):
+    """The site takes its value on the `source` prompts: one prompt, or one per example."""
+
+    source: Any
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Set(Edit):
+    """The site becomes `value`, which broadcasts against the shape of `run[site]`."""
+
+    value: Any
+
+    def _check(self) -> None:
+        vars(self).update(value=_tensor(self.value))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Add(Edit):
+    """The site gains `vector`, which broadcasts against the shape of `run[site]`."""
+
+    vector: Any
+
+    def _check(self) -> None:
+        vars(self).update(vector=_tensor(self.vector))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Noise(Edit):
+    """The site gains Gaussian noise, fixed by `seed`, the prompt's tokens and the position."""
+
+    std: float
+    seed: int = 0
+
+    def _check(self) -> None:
+        vars(self).update(std=float(self.std))
+        check_count("seed=", self.seed, least=0)
+        if not 0 <= self.std < float("inf"):
+            raise CausalError(f"std is a standard deviation, so it cannot be {self.std}.")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Block(Edit):
+    """Attention knockout: these weights are masked before the softmax, so rows still sum to 1."""
+
+    def _check(self) -> None:
+        if any(site.kind != "pattern" for site in self.sites):
+            raise CausalError(
+                "Block masks attention weights. Give it Site('pattern', position=..., key=...)."
+            )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Apply(Edit):
+    """The site becomes `function(rows, where)`.
+
+    `rows` is `[n, (head,) unit]`, and `where` has each row's `example` and `position`. The
+    function must treat each row on its own: which rows come together is up to the engine.
+    """
+
+    function: Callable[[Tensor, Where], Tensor]
+
+    def _check(self) -> None:
+        if not callable(self.function):
+            raise CausalError("Apply takes a function (rows, where) -> rows. For a value, use Set.")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Freeze(Edit):
+    """Inside a sweep, the site keeps its value from the baseline run."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Relay(Edit):
+    """Inside a sweep, the site takes the value that it receives in a run with the edits `via`."""
+
+    via: tuple[Edit, ...]
+
+
+def as_edits(value: Any) -> tuple[Edit, ...]:
+    if isinstance(value, Edit):
+        return (value,)
+    if value is None:
+        return ()
+    if isinstance(value, Iterable) and not isinstance(value, str | Tensor):
+        return tuple(edit for item in value for edit in as_edits(item))
+    raise CausalError(f"Expected an edit such as Zero(site), or a list of them, not {value!r:.80}.")
+
+
+def _tensor(value: Any) -> Tensor:
+    try:
+        # Python floats are doubles; rounding them here would spoil a float64 model.
+        tensor = torch.as_tensor(value, dtype=None if hasattr(value, "dtype") else torch.float64)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise CausalError(f"Expected a number, array or tensor, not {value!r:.80}.") from error
+    return tensor

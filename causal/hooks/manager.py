@@ -1,0 +1,163 @@
+"""`HookManager`: sites and edits on any `torch.nn.Module`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from causal.data.lines import Line, Track
+from causal.errors import CausalError, unknown
+from causal.hooks.actions import Program
+from causal.hooks.anatomy import Anatomy, Point, Tap
+from causal.hooks.edits import Edit, Mean, Patch, Set, as_edits
+from causal.hooks.plumbing import first_tensor, frozen, output_hook, swap_first
+from causal.hooks.record import Recording, recorders_for, stacked
+from causal.hooks.regions import Rows
+from causal.hooks.rules import Binder
+from causal.hooks.scope import Scope
+from causal.hooks.sites import Site, as_sites
+
+
+class ModuleRun(Recording):
+    """A module's `output`, and its recorded sites."""
+
+    def __init__(self, output: Any, values: dict[Site, Tensor]) -> None:
+        super().__init__(values)
+        self.output = output
+
+
+class HookManager:
+    """Edits and records the outputs of any module's submodules.
+
+        hooks = HookManager(net)
+        with hooks.edit(Zero(Site("module", path="lstm", unit=3, position=-1))):
+            net(tokens)
+
+    A submodule's leading output tensor is read as `[example, position, unit]` or
+    `[example, unit]`; one with `batch_first=False` as `[position, example, unit]`. The source
+    of a `Patch` or `Mean` is an input for the module, or a tuple of its arguments.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        if not isinstance(module, nn.Module):
+            raise CausalError(f"HookManager wraps a torch.nn.Module, not {type(module).__name__}.")
+        self.module = module
+
+    @contextmanager
+    def edit(self, *edits: Any) -> Iterator[None]:
+        """Edit every call of the module inside the block. It nests."""
+        with self._tapped(self._settled(as_edits(edits)), (), {}):
+            yield
+
+    def run(self, *args: Any, edits: Any = (), record: Any = (), **kwargs: Any) -> ModuleRun:
+        """Call the module with dropout off. Gradients flow to edits, not to its weights."""
+        sites, values = as_sites(record) if record else (), dict[Site, Tensor]()
+        with frozen(list(self.module.modules())):
+            with self._tapped(self._settled(as_edits(edits)), sites, values):
+                return ModuleRun(self.module(*args, **kwargs), values)
+
+    def _settled(self, edits: Sequence[Edit]) -> list[Edit]:
+        """The edits, with each `Patch` and `Mean` turned into the values that it sets."""
+        settled: list[Edit] = []
+        for edit in edits:
+            if not isinstance(edit, Patch | Mean):
+                settled.append(edit)
+                continue
+            source = edit.source if isinstance(edit, Patch) else edit.over
+            pooled = isinstance(edit, Mean) and edit.per == "token"
+            spans = [site for site in edit.sites if site.directions is not None]
+            if len(spans) > 1:
+                raise CausalError(f"{edit}: stack the directions into one site, [k, d].")
+            read = [
+                site._narrow(without=(), position=None if pooled else site.position)
+                for site in edit.sites
+            ]
+            with torch.no_grad():
+                run = self.run(*(source if isinstance(source, tuple) else (source,)), record=read)
+            for site, recorded in zip(edit.sites, read, strict=True):
+                value = run[recorded]
+                if isinstance(edit, Mean):
+                    units = value.shape[-1:] if not isinstance(site.unit, int) else ()
+                    value = value.reshape(-1, *units).mean(0) if pooled else value.mean(0)
+                settled.append(Set(site, value))
+        return settled
+
+    @contextmanager
+    def _tapped(
+        self, edits: Sequence[Edit], record: Sequence[Site], values: dict[Site, Tensor]
+    ) -> Iterator[None]:
+        modules = dict(self.module.named_modules(remove_duplicate=False))
+        sites = [*(site for edit in edits for site in edit.sites), *record]
+        for site in sites:
+            if site.kind != "module":
+                raise CausalError(
+                    f"A bare module has no {site.kind!r}. Use Site('module', path=...), or "
+                    "causal.load for a Hugging Face model."
+                )
+            if site.path not in modules:
+                raise unknown("path", site.path, modules)
+        paths = list(dict.fromkeys(str(site.path) for site in sites))
+        called: set[str] = set()
+
+        def visit(path: str, module: nn.Module, args: Any, output: Any) -> Any:
+            mine = [tuple(site for site in edit.sites if site.path == path) for edit in edits]
+            here = [edit._at(own) for edit, own in zip(edits, mine, strict=True) if own]
+            wanted = [site for site in record if site.path == path]
+            if path in called and wanted:
+                raise CausalError(f"{path!r} runs more than once, so it has no one value to record.")
+            called.add(path)
+            return _edit_output(path, module, output, here, wanted, values)
+
+        def check(*_: Any) -> None:
+            if silent := [path for path in paths if path not in called]:
+                raise CausalError(f"{silent[0]!r} was never called, so its site does nothing.")
+
+        with ExitStack() as stack:
+            for path in paths:
+                stack.enter_context(output_hook(modules[path], partial(visit, path)))
+            stack.enter_context(self.module.register_forward_hook(check))
+            yield
+
+
+def _edit_output(
+    path: str,
+    module: nn.Module,
+    output: Any,
+    edits: Sequence[Edit],
+    record: Sequence[Site],
+    values: dict[Site, Tensor],
+) -> Any:
+    tensor = first_tensor(output)
+    packed = isinstance(output, tuple) and isinstance(output[0], PackedSequence)
+    if tensor is None or packed or tensor.ndim not in (2, 3):
+        raise CausalError(
+            f"{path!r} does not return a padded [example, (position,) unit] tensor. Tap another."
+        )
+    flat = tensor.ndim == 2
+    time_first = not flat and getattr(module, "batch_first", True) is False
+    grid = tensor[:, None] if flat else tensor.transpose(0, 1) if time_first else tensor
+    n, length, width = grid.shape
+
+    def placed(site: Site) -> Site:
+        if flat and site.position is not None:
+            raise CausalError(f"{path!r} returns [example, unit]. Drop position= from {site}.")
+        return site._narrow(position=0) if flat else site
+
+    point = Point(None, "module", path)
+    anatomy = Anatomy(type(module).__name__, taps={point: Tap(module, "output", 0, width)})
+    track = Track((0,) * length, length, (length - 1,))
+    scope = Scope(anatomy, [Line(example, (track,), repeat=example) for example in range(n)])
+    actions = Binder(scope, n).bind(edit._at(tuple(map(placed, edit.sites))) for edit in edits)
+    recorders = {site: recorders_for(scope, placed(site))[placed(site)] for site in record}
+    program = Program([*actions, *(r for own in recorders.values() for r in own)])
+    rows = Rows(np.arange(n).repeat(length), np.tile(np.arange(length), n))
+    edited = program.visit(point, grid.reshape(-1, 1, width), rows).reshape(grid.shape)
+    values |= {site: stacked(own) for site, own in recorders.items()}
+    return swap_first(output, edited[:, 0] if flat else edited.transpose(0, 1) if time_first else edited)

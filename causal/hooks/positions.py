@@ -1,0 +1,111 @@
+"""Resolves `position=` and `key=` against each example's own tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from causal.data.lines import Ints, Line, Track
+from causal.errors import CausalError, unknown
+from causal.hooks.sites import Cell, SpanToken
+
+NEVER = 1 << 40
+
+
+class Positions:
+    """What one selector picks on each line.
+
+    `table[line, slot]` is a position, or -1. Slots are the position axis of `run[site]`.
+    """
+
+    def __init__(self, table: Ints, single: bool) -> None:
+        self.table, self.single = table, single
+        self.width: int = table.shape[1]
+        self.first = np.where(table >= 0, table, NEVER).min(axis=1)
+        self.present = self.first < NEVER
+
+    def locate(self, line: Ints, position: Ints) -> tuple[Ints, Ints]:
+        """Which of these rows are picked, and each one's slot."""
+        rows, slots = np.nonzero((self.table[line] == position[:, None]) & (position[:, None] >= 0))
+        return rows, slots
+
+    def within(self, part: Positions) -> Positions:
+        """The positions that `part` also picks, in their own slots."""
+        shared = (self.table[:, :, None] == part.table[:, None, :]).any(axis=2)
+        return Positions(np.where(shared, self.table, -1), self.single)
+
+
+def resolve(selector: Any, lines: Sequence[Line], track: int, lenient: bool) -> Positions:
+    """`lenient` lets a line lack a position: in a sweep, or before it has been generated."""
+    assert not isinstance(selector, Cell)
+    items = selector if isinstance(selector, tuple) else (selector,)
+    picked: list[list[int]] = []
+    for line in lines:
+        tokens = line.tracks[track]
+        try:
+            picked.append([p for item in items for p in _pick(item, tokens, lenient)])
+        except CausalError as error:
+            raise CausalError(f"Example {line.example}: {error}") from None
+    if not lenient:
+        _check_reach(items, lines, track)
+    table = np.full((len(lines), max(1, *map(len, picked))), -1, dtype=np.int64)
+    for row, positions, line in zip(table, picked, lines, strict=True):
+        row[: len(positions)] = positions
+        row[row >= len(line.tracks[track].ids)] = -1
+    one_readout = selector == "readout" and table.shape[1] == 1
+    return Positions(table, isinstance(selector, int | SpanToken) or one_readout)
+
+
+def _pick(item: Any, track: Track, lenient: bool) -> Sequence[int]:
+    if item is None:
+        return range(len(track.ids))
+    if item == "prompt":
+        return range(track.prompt)
+    if item == "generated":
+        return range(track.prompt, len(track.ids))
+    if item == "readout":
+        if not track.readout:
+            raise CausalError("nothing is read from these tokens. Select by index or span.")
+        return track.readout
+    if isinstance(item, int):
+        if item < -track.prompt and not lenient:
+            raise CausalError(_too_short(item, track.prompt))
+        return (item if item >= 0 else max(track.prompt + item, -1),)
+    name = item.span if isinstance(item, SpanToken) else item
+    if name not in track.spans:
+        if lenient:
+            return ()
+        error = unknown("span", name, [*track.spans, "readout", "prompt", "generated"])
+        raise CausalError(f"{error} Name spans with Prompts(..., spans={{{name!r}: 'its text'}}).")
+    span = range(*track.spans[name])
+    if not isinstance(item, SpanToken):
+        return span
+    if -len(span) <= item.index < len(span):
+        return (span[item.index],)
+    if lenient:
+        return ()
+    raise CausalError(f"span {name!r} has {len(span)} token(s), so {item} is outside it. Use 0 or -1.")
+
+
+def _check_reach(items: Sequence[Any], lines: Sequence[Line], track: int) -> None:
+    """An example needs a position on one of its lines, not on all."""
+    longest: dict[int, int] = {}
+    for line in lines:
+        longest[line.example] = max(longest.get(line.example, 0), len(line.tracks[track].ids))
+    furthest = max((item for item in items if isinstance(item, int)), default=0)
+    for example, length in longest.items():
+        if furthest >= length:
+            raise CausalError(f"Example {example}: {_too_short(furthest, length)}")
+    if "generated" in items and not any(line.tracks[track].continuation for line in lines):
+        raise CausalError(
+            "No token is run after the prompt, so position='generated' selects nothing. Use it "
+            "with model.generate or an answer of several tokens; the last prompt token is -1."
+        )
+
+
+def _too_short(position: int, length: int) -> str:
+    return (
+        f"position {position} is outside its {length} tokens. Count from the end, or name a span."
+    )

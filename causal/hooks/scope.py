@@ -1,0 +1,156 @@
+"""Resolves sites against a list of lines."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from causal.data.lines import Line
+from causal.errors import CausalError
+from causal.hooks.actions import Recorder
+from causal.hooks.anatomy import Anatomy, Point, indices
+from causal.hooks.positions import Positions, resolve
+from causal.hooks.regions import Region, Subspace, encode
+from causal.hooks.sites import KINDS_WITH_HEADS, KINDS_WITHOUT_LAYERS, Cell, Site
+
+
+class Scope:
+    """Some lines of a call, and the sites resolved on them so far.
+
+    Args:
+        lenient: Let lines lack positions. A call checks its sites once, strictly, on all its
+            lines; the scopes of its chunks and generation steps are lenient.
+    """
+
+    def __init__(self, anatomy: Anatomy, lines: Sequence[Line], lenient: bool = False) -> None:
+        self.anatomy, self.lines, self.lenient = anatomy, lines, lenient
+        self.examples = np.array([line.example for line in lines])
+        self._positions: dict[Any, Positions] = {}
+        self._subspaces: dict[int, tuple[Any, Subspace]] = {}
+        self._features: dict[tuple[int, int], int] = {}
+
+    def positions(self, selector: Any, track: int, lenient: bool = False) -> Positions:
+        key = (selector, track, lenient)
+        if key not in self._positions:
+            if isinstance(selector, Cell):
+                part = self.positions(selector.part, track, lenient=True)
+                self._positions[key] = self.positions(selector.whole, track, lenient).within(part)
+            else:
+                self._positions[key] = resolve(selector, self.lines, track, lenient or self.lenient)
+        return self._positions[key]
+
+    def region(self, site: Site, point: Point, lenient: bool = False) -> Region:
+        tap = self.anatomy.taps[point]
+        width = tap.width if site.features is None else self._count_features(site, tap.width)
+        try:
+            positions = self.positions(site.position, point.track, lenient)
+            pattern = site.kind == "pattern"
+            keys = self.positions(site.key, point.key_track, lenient) if pattern else None
+        except CausalError as error:
+            raise CausalError(f"{site}: {error}") from None
+        heads, units = indices(site, "head", tap.heads), indices(site, "unit", width)
+        kept = [part for part in site.without if point in self.anatomy.points(part)]
+        if any(part.features is not site.features for part in kept):
+            raise CausalError(f"{site} leaves out features of another autoencoder. Use the same one.")
+        return Region(
+            site,
+            point,
+            positions,
+            tap.heads,
+            width,
+            None if heads is None else np.array(heads),
+            None if units is None else np.array(units),
+            keys,
+            self._subspace(site, width),
+            tuple(self.disjoint(kept, point, merge_units=True)) if kept else (),
+        )
+
+    def by_point(self, sites: Iterable[Site]) -> dict[Point, list[Site]]:
+        grouped = defaultdict(list)
+        for site in sites:
+            for point in self.anatomy.points(site):
+                grouped[point].append(site)
+        return grouped
+
+    def disjoint(self, sites: Sequence[Site], point: Point, merge_units: bool) -> list[Region]:
+        """Regions that can be edited one after another to give the sites' union.
+
+        Directions at the same place become one span, since projections do not commute.
+        """
+        if len(sites) == 1:
+            return [self.region(sites[0], point)]
+        groups: dict[Any, list[Site]] = defaultdict(list)
+        for site in dict.fromkeys(sites):
+            spans = site.directions is not None
+            place = (site.position, site.key, site.head, site.without, id(site.features), spans)
+            merges = spans or (merge_units and site.unit is not None)
+            groups[place if merges else site].append(site)
+        regions = [self.region(_merged(group), point) for group in groups.values()]
+        for index, region in enumerate(regions):
+            if region.subspace is not None or region.site.features is not None:
+                for other in regions[:index] + regions[index + 1 :]:
+                    if _overlap(region, other):
+                        raise CausalError(
+                            f"{region.site} and {other.site} overlap but do not share a basis, so "
+                            "their union is not defined. Give each its own edit."
+                        )
+        return regions
+
+    def recorders(self, site: Site, project: bool = False) -> list[Recorder]:
+        return [Recorder(self.region(site, p), project) for p in self.anatomy.points(site)]
+
+    def _subspace(self, site: Site, width: int) -> Subspace | None:
+        directions = site.directions
+        if directions is None:
+            return None
+        if directions.shape[-1] != width:
+            raise CausalError(f"{site}: its vectors have {width} units. Give directions as wide.")
+        if id(directions) not in self._subspaces:
+            self._subspaces[id(directions)] = (directions, Subspace(directions))
+        return self._subspaces[id(directions)][1]
+
+    def _count_features(self, site: Site, width: int) -> int:
+        key = (id(site.features), width)
+        if key not in self._features:
+            try:
+                with torch.no_grad():
+                    self._features[key] = encode(site.features, torch.ones(1, 1, width)).shape[-1]
+            except RuntimeError as error:
+                raise CausalError(
+                    f"{site}: the autoencoder cannot encode vectors of {width} units ({error}). "
+                    "Use one that was trained on this site."
+                ) from error
+        return self._features[key]
+
+
+def axes(region: Region) -> dict[str, bool]:
+    """The five axes that values are held in, and whether `run[site]` shows each."""
+    site = region.site
+    last = region.keys.single if region.keys is not None else isinstance(site.unit, int)
+    return {
+        "example": True,
+        "layer": site.kind not in KINDS_WITHOUT_LAYERS and not isinstance(site.layer, int),
+        "position": not region.positions.single,
+        "head": site.kind in KINDS_WITH_HEADS and not isinstance(site.head, int),
+        "key" if region.keys is not None else "unit": not last,
+    }
+
+
+def _merged(sites: list[Site]) -> Site:
+    if len(sites) == 1:
+        return sites[0]
+    if sites[0].directions is not None:
+        rows = [torch.atleast_2d(site.directions).cpu().double() for site in sites]
+        return sites[0]._narrow(directions=torch.cat(rows))
+    units = (u for site in sites for u in np.atleast_1d(site.unit).tolist())
+    return sites[0]._narrow(unit=tuple(dict.fromkeys(units)))
+
+
+def _overlap(one: Region, other: Region) -> bool:
+    if one.heads is not None and other.heads is not None and not np.isin(one.heads, other.heads).any():
+        return False
+    return bool(one.positions.within(other.positions).present.any())

@@ -1,0 +1,272 @@
+"""`Site`: where in a model an edit or a record applies."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any, TypeAlias
+
+import torch
+
+from causal.data.fields import plain
+from causal.errors import CausalError, check_choice, unknown
+from causal.hooks.lens import before_rotation, parse_hook_name
+
+KINDS = (
+    "embed", "resid_pre", "q", "k", "v", "pattern", "head", "attn_out", "resid_mid",
+    "neuron", "mlp_out", "resid_post", "module",
+)  # fmt: skip
+KINDS_WITH_HEADS = ("q", "k", "v", "pattern", "head")
+KINDS_WITHOUT_LAYERS = ("embed", "module")
+STACKS = ("encoder", "decoder", "cross")
+
+
+@dataclass(frozen=True)
+class SpanToken:
+    """One token of a span, written `("subject", -1)`."""
+
+    span: str
+    index: int
+
+    def __repr__(self) -> str:
+        return repr((self.span, self.index))
+
+
+@dataclass(frozen=True)
+class Cell:
+    """The part of a position selector that one cell of a sweep covers.
+
+    Unlike a selector that the user wrote, it may be missing from an example.
+    """
+
+    whole: Any
+    part: Any
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Site:
+    """A set of activations: the product of its selectors.
+
+        Site("head", 9, head=9, position=-1)
+
+    A selector is an int, a list or a range, and `None` means all. A list of sites is their
+    union, and serves wherever a site does; so do a kind alone and a TransformerLens hook name.
+
+    Args:
+        kind: `embed`, `resid_pre`, `resid_mid`, `resid_post`, `attn_out`, `mlp_out`, `head`,
+            `q`, `k`, `v`, `pattern`, `neuron`, or `module` together with `path`.
+        layer: Blocks, counted from 0.
+        head: Attention heads. `k` and `v` count key/value heads.
+        unit: Coordinates of the last axis: neurons, stream dimensions or features.
+        position: An index into the example's own tokens (negative from the end of its
+            prompt), a span's name, `("subject", -1)`, `"readout"`, `"prompt"` or `"generated"`.
+        key: For `pattern`, the positions attended to.
+        directions: `[k, d]` or `[d]`. An edit is confined to their span.
+        features: A sparse autoencoder with `encode` and `decode`. An edit acts on its
+            features, and the reconstruction error is kept.
+        stack: `"encoder"`, `"decoder"` or `"cross"`; required on an encoder-decoder.
+        path: For `module`, the name of the submodule whose output is meant.
+        without: Sites to leave out; see `complement`.
+    """
+
+    kind: str
+    layer: Any = None
+    _: KW_ONLY
+    head: Any = None
+    unit: Any = None
+    position: Any = None
+    key: Any = None
+    directions: Any = None
+    features: Any = None
+    stack: str | None = None
+    path: str | None = None
+    without: Any = ()
+
+    def __post_init__(self) -> None:
+        settled: dict[str, Any] = {}
+        if self.kind not in KINDS:
+            named = parse_hook_name(self.kind) if isinstance(self.kind, str) else None
+            if named is None:
+                raise unknown("kind of site", self.kind, KINDS)
+            if self.layer is not None:
+                raise CausalError(f"{self.kind!r} already names its layer. Drop layer=.")
+            vars(self).update(kind=named[0], layer=named[1], _unrotated=before_rotation(self.kind))
+        settled |= {axis: _indices(axis, getattr(self, axis)) for axis in ("layer", "head", "unit")}
+        settled |= {axis: _positions(axis, getattr(self, axis)) for axis in ("position", "key")}
+        settled["directions"] = _directions(self.directions)
+        settled["without"] = as_sites(self.without) if self.without else ()
+        vars(self).update(settled)
+        self._check()
+
+    def _check(self) -> None:
+        kind = self.kind
+        check_choice("stack", self.stack, (None, *STACKS))
+        allowed = {
+            "layer": kind not in KINDS_WITHOUT_LAYERS,
+            "head": kind in KINDS_WITH_HEADS,
+            "key": kind == "pattern",
+            "path": kind == "module",
+        } | dict.fromkeys(("unit", "directions", "features"), kind != "pattern")
+        for name, fits in allowed.items():
+            if getattr(self, name) is not None and not fits:
+                hint = " Its last axis is selected with key=." if kind == "pattern" else ""
+                raise CausalError(f"A {kind!r} site has no {name}. Drop {name}=.{hint}")
+        if kind == "module" and self.path is None:
+            raise CausalError("A 'module' site needs path=, a name from named_modules().")
+        if self.directions is not None and (self.unit is not None or self.features is not None):
+            raise CausalError("directions= spans the whole vector. Drop unit= and features=.")
+        if self.features is not None and not all(
+            callable(getattr(self.features, method, None)) for method in ("encode", "decode")
+        ):
+            raise CausalError("features= takes a sparse autoencoder with encode and decode.")
+
+    def replace(self, **selectors: Any) -> Site:
+        """A copy with other selectors."""
+        changed = copy.copy(self)
+        checked = Site(self.kind, **{"path": self.path} | selectors)
+        vars(changed).update({name: getattr(checked, name) for name in selectors})
+        changed._check()
+        return changed
+
+    def _narrow(self, **selectors: Any) -> Site:
+        """`replace` for selectors that are already checked; sweeps make one per cell."""
+        changed = object.__new__(Site)
+        vars(changed).update(vars(self), **selectors)
+        return changed
+
+    def _identity(self) -> tuple[Any, ...]:
+        where = (self.kind, self.layer, self.head, self.unit, self.position, self.key)
+        shape = None if self.directions is None else self.directions.shape
+        return (*where, self.stack, self.path, self.without, id(self.features), shape)
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Site) or self._identity() != other._identity():
+            return False
+        return self.directions is other.directions or bool(
+            (self.directions.cpu() == other.directions.cpu()).all()
+        )
+
+    def __repr__(self) -> str:
+        shown = [repr(self.kind)]
+        for name, value in self._selectors().items():
+            if name == "directions":
+                value = f"<{' x '.join(map(str, value.shape))}>"
+            elif name == "features":
+                value = f"<{type(value).__name__}>"
+            else:
+                value = repr(list(value) if isinstance(value, tuple) else value)
+            shown.append(value if name == "layer" else f"{name}={value}")
+        return f"Site({', '.join(shown)})"
+
+    def _selectors(self) -> dict[str, Any]:
+        given = {field.name: getattr(self, field.name) for field in fields(self)[1:]}
+        given["without"] = self.without or None
+        return {name: value for name, value in given.items() if value is not None}
+
+
+SiteLike: TypeAlias = "Site | str | Iterable[Site | str]"
+
+
+def as_sites(value: Any) -> tuple[Site, ...]:
+    if isinstance(value, Site):
+        return (value,)
+    if isinstance(value, str):
+        return (Site(value),)
+    if not isinstance(value, Iterable) or isinstance(value, torch.Tensor | Mapping):
+        raise CausalError(f"Expected a Site, a kind's name or a list of them, not {value!r:.80}.")
+    sites = tuple(site for item in value for site in as_sites(item))
+    if not sites:
+        raise CausalError("The list of sites is empty, so nothing would happen. Add a site.")
+    return sites
+
+
+def complement(sites: SiteLike, within: SiteLike | None = None) -> list[Site]:
+    """Everything in `within` except `sites`: by default, all else of the same kinds.
+
+    Zero(complement([Site("head", 9, head=9), Site("head", 10, head=0, position=-1)]))
+    """
+    kept = as_sites(sites)
+    wholes = (Site(s.kind, stack=s.stack, path=s.path, features=s.features) for s in kept)
+    universe = tuple(dict.fromkeys(wholes)) if within is None else as_sites(within)
+    if strangers := {site.kind for site in kept} - {site.kind for site in universe}:
+        raise CausalError(f"within= has no site of kind {sorted(strangers)} to leave out. Add one.")
+    return [
+        whole._narrow(without=whole.without + tuple(s for s in kept if s.kind == whole.kind))
+        for whole in universe
+    ]
+
+
+def site_to_json(site: Site) -> dict[str, Any]:
+    """A site as plain data. An autoencoder is not stored, only its class's name."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, Site):
+            return site_to_json(value)
+        if isinstance(value, SpanToken):
+            return {"span": value.span, "index": value.index}
+        return [convert(item) for item in value] if isinstance(value, tuple) else plain(value)
+
+    selectors = site._selectors()
+    if "features" in selectors:
+        selectors["features"] = type(site.features).__name__
+    return {"kind": site.kind} | {name: convert(value) for name, value in selectors.items()}
+
+
+def site_from_json(stored: Mapping[str, Any], features: Any = None) -> Site:
+    def convert(value: Any) -> Any:
+        if isinstance(value, dict):
+            return site_from_json(value, features) if "kind" in value else SpanToken(**value)
+        return [convert(item) for item in value] if isinstance(value, list) else value
+
+    selectors = {name: convert(value) for name, value in stored.items()}
+    if "features" in selectors:
+        if features is None:
+            raise CausalError(f"The {stored['features']} was not saved. Pass it as features=.")
+        selectors["features"] = features
+    return Site(**selectors)
+
+
+def _is_int(value: Any) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool)
+
+
+def _indices(axis: str, value: Any) -> int | tuple[int, ...] | None:
+    value = plain(value)
+    if value is None or _is_int(value):
+        return value
+    if isinstance(value, list | tuple) and value and all(_is_int(plain(item)) for item in value):
+        return tuple(dict.fromkeys(map(int, value)))
+    raise CausalError(f"{axis}= takes an int, or a non-empty list or range, not {value!r:.80}.")
+
+
+def _positions(axis: str, value: Any, nested: bool = False) -> Any:
+    value = plain(value)
+    if _is_int(value) or isinstance(value, str | SpanToken) or (value is None and not nested):
+        return value
+    if isinstance(value, tuple) and [type(plain(item)) for item in value] == [str, int]:
+        return SpanToken(value[0], int(value[1]))
+    if isinstance(value, list | tuple) and value and not nested:
+        return tuple(dict.fromkeys(_positions(axis, item, nested=True) for item in value))
+    raise CausalError(
+        f"{axis}= takes an index, a span's name, (name, index), or a non-empty list of them, "
+        f"not {value!r:.80}."
+    )
+
+
+def _directions(value: Any) -> torch.Tensor | None:
+    if value is None:
+        return None
+    if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
+        value = torch.stack(list(value))
+    directions = torch.as_tensor(value)
+    if not directions.is_floating_point():
+        directions = directions.float()
+    if directions.ndim not in (1, 2) or directions.numel() == 0:
+        raise CausalError(f"directions= must be [d] or [k, d], not {list(directions.shape)}.")
+    if not (directions.isfinite().all() and directions.ne(0).any(-1).all()):
+        raise CausalError("A direction is zero or not finite, so it points nowhere. Remove it.")
+    return directions

@@ -1,0 +1,153 @@
+"""What is read from a run. Pass a name, or a function `(logits[n, vocab], data) -> [n]`.
+
+| name | value |
+|---|---|
+| `logit_diff` | log p(answer) - log p(foil); the default with a foil |
+| `logprob` | log p(answer); the default with an answer alone |
+| `kl` | KL(clean run, this run) at the readout; the default with neither |
+| `prob`, `prob_diff` | p(answer), and p(answer) - p(foil) |
+| `foil_odds` | p(foil) / p(answer), each a geometric mean over its tokens |
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from causal.data.encoding import Encoder
+from causal.data.lines import Ints, Line, Reads
+from causal.data.prompts import Prompts
+from causal.errors import CausalError, unknown
+from causal.hooks.plumbing import to_device
+
+# From the summed log-probabilities of answer and foil, and their numbers of tokens.
+_FORMULAS: dict[str, Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]] = {
+    "logit_diff": lambda answer, foil, n, m: answer - foil,
+    "logprob": lambda answer, foil, n, m: answer,
+    "prob": lambda answer, foil, n, m: answer.exp(),
+    "prob_diff": lambda answer, foil, n, m: answer.exp() - foil.exp(),
+    "foil_odds": lambda answer, foil, n, m: (foil / m - answer / n).exp(),
+}
+_NEED_FOIL = ("logit_diff", "prob_diff", "foil_odds")
+NAMES = (*_FORMULAS, "kl")
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A metric that has been checked against the prompts whose `data` it carries."""
+
+    name: str
+    function: Callable[[Tensor, Mapping[str, Any]], Any] | None
+    data: Mapping[str, Sequence[Any]]
+
+    @property
+    def scores_tokens(self) -> bool:
+        return self.function is None and self.name != "kl"
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.function is None and self.name == "kl"
+
+
+def choose_metric(metric: Any, prompts: Prompts, encoder: Encoder) -> Metric:
+    if callable(metric):
+        return Metric(getattr(metric, "__name__", type(metric).__name__), metric, prompts.data)
+    if encoder.task == "classifier" and not encoder.labels:
+        raise CausalError(
+            "This model's outputs are not one distribution over classes. Read them with a "
+            "function: metric=lambda logits, data: logits[:, 0]."
+        )
+    if metric is None:
+        metric = "logit_diff" if prompts.foil else "logprob" if prompts.answer else "kl"
+    if metric not in NAMES:
+        raise unknown("metric", metric, NAMES)
+    if metric != "kl" and prompts.answer is None or metric in _NEED_FOIL and prompts.foil is None:
+        lacking = "answer= and foil=" if metric in _NEED_FOIL else "answer="
+        raise CausalError(f"The metric {metric!r} needs {lacking}. Add to the prompts, or use 'kl'.")
+    return Metric(metric, None, {})
+
+
+class Scorer:
+    """Computes a metric on some lines in two steps, so that reads can come from different runs.
+
+    `terms` reduces each read's logits to two numbers; `combine` makes examples' values of them.
+
+    Attributes:
+        vocabulary: The only tokens whose logits are needed, if so few will do.
+        reference: For KL, the clean run's logits at each read.
+    """
+
+    def __init__(self, metric: Metric, lines: Sequence[Line], narrow: bool = False) -> None:
+        self.metric = metric
+        self.reads = reads = Reads(lines, only_first=not metric.scores_tokens)
+        self.examples = np.array([line.example for line in lines])[reads.line]
+        self.tokens = np.stack([reads.answer, reads.foil], axis=1)
+        self.vocabulary: Ints | None = None
+        self.reference: Tensor | None = None
+        # Where answer and foil are read from the same logits, their normaliser cancels.
+        self.raw = metric.scores_tokens and metric.name == "logit_diff" and self.tokens.min() >= 0
+        if narrow and self.raw:
+            self.vocabulary, columns = np.unique(self.tokens, return_inverse=True)
+            self.tokens = columns.reshape(-1, 2)
+
+    def terms(self, logits: Tensor, reads: Ints | None = None) -> Tensor:
+        reads = np.arange(len(self.reads)) if reads is None else reads
+        logits, device = logits.to(torch.promote_types(logits.dtype, torch.float32)), logits.device
+        if self.metric.scores_tokens:
+            tokens = to_device(self.tokens[reads], device)
+            picked = logits.gather(1, tokens.clamp_min(0))
+            picked = picked if self.raw else picked - logits.logsumexp(-1, keepdim=True)
+            return picked.masked_fill(tokens < 0, 0)
+        if self.metric.function is not None:
+            values = self._custom(logits, self.examples[reads])
+        else:
+            assert self.reference is not None
+            clean = self.reference[to_device(reads, device)].to(logits).log_softmax(-1)
+            gaps = (clean - logits.log_softmax(-1)).masked_fill(clean.isneginf(), 0)
+            values = (clean.exp() * gaps).sum(-1)
+        values = values.masked_fill(to_device(~self.reads.first[reads], device), 0)
+        return torch.stack([values, torch.zeros_like(values)], dim=1)
+
+    def combine(self, terms: Tensor) -> Tensor:
+        """`[..., read, 2]` to `[..., example]`."""
+        if terms.device.type != "mps":
+            terms = terms.double()
+        index, n = to_device(self.reads.example, terms.device), self.reads.n_examples
+        sums = terms.new_zeros(*terms.shape[:-2], n, 2).index_add(-2, index, terms)
+        if not self.metric.scores_tokens:
+            return sums[..., 0]
+        counts = terms.new_zeros(n, 2).index_add(0, index, to_device(self.tokens >= 0, terms.device).to(terms))
+        return _FORMULAS[self.metric.name](*sums.unbind(-1), *counts.unbind(-1))
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        return self.combine(self.terms(logits))
+
+    def _custom(self, logits: Tensor, examples: Ints) -> Tensor:
+        assert self.metric.function is not None
+        data = _Columns(self.metric.data, examples.tolist(), logits.device)
+        values = torch.as_tensor(self.metric.function(logits, data))
+        if values.shape != logits.shape[:1]:
+            raise CausalError(
+                f"The metric {self.metric.name} returned shape {list(values.shape)} for "
+                f"{len(logits)} rows of logits. Return one number per row; do not average."
+            )
+        return values.to(logits)
+
+
+class _Columns(dict[str, Any]):
+    """Some rows of `data`: a tensor for a column of numbers, otherwise a list."""
+
+    def __init__(self, data: Mapping[str, Sequence[Any]], rows: list[int], device: torch.device):
+        for name, column in data.items():
+            values = [column[row] for row in rows]
+            numeric = all(isinstance(value, Real) for value in values)
+            self[name] = torch.tensor(values).to(device, non_blocking=True) if numeric else values
+
+    def __missing__(self, name: str) -> Any:
+        raise unknown("data column", name, self)

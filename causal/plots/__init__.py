@@ -1,0 +1,1 @@
+"""Figures and pages. Only this package knows matplotlib, and it is imported on first use."""

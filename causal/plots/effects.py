@@ -1,0 +1,116 @@
+"""Heat maps and bar charts of a sweep."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import matplotlib
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+
+from causal.plots.canvas import DIVERGING, NEGATIVE, POSITIVE, Picture, canvas, label
+from causal.results import statistics
+
+_MOST_TICKS, _MOST_PANELS, _MOST_COLUMNS = 40, 16, 256
+
+
+def draw_effects(effect: xr.DataArray, title: str, quantity: str) -> Picture:
+    """Bars for one axis, a heat map for two, and a panel of heat maps for more."""
+    swept = [dim for dim in effect.dims[:-1] if effect.sizes[dim] > 1]
+    if len(swept) < 2:
+        return _bars(effect, swept[0] if swept else None, title, quantity)
+    mean = effect.mean("example").squeeze()
+    # Positions read best along the bottom, and panels along the shortest other axis.
+    swept.sort(key=lambda dim: (dim in ("position", "span", "role"), dim != "site"))
+    swept[:-1] = sorted(swept[:-1], key=lambda dim: effect.sizes[dim]) if len(swept) > 2 else swept[:-1]
+    outer, mean = swept[:-2], mean.transpose(*swept)
+    panels = {
+        ", ".join(f"{d} {label(mean[d].to_numpy()[i])}" for d, i in zip(outer, at, strict=True)): mean[at]
+        for at in np.ndindex(*mean.shape[:-2])
+    }
+    if len(panels) > _MOST_PANELS:
+        largest = sorted(panels, key=lambda name: -float(abs(panels[name]).fillna(0).max()))
+        title += f" (the {_MOST_PANELS} strongest of {len(panels)} panels)"
+        panels = {name: panels[name] for name in panels if name in largest[:_MOST_PANELS]}
+    return heat_maps(panels, title, quantity)
+
+
+def heat_maps(
+    panels: Mapping[str, xr.DataArray], title: str, quantity: str, signed: bool = True
+) -> Picture:
+    """Two-dimensional arrays side by side on one colour scale, centred on zero if signed."""
+    first = next(iter(panels.values()))
+    columns = min(len(panels), 4)
+    rows = math.ceil(len(panels) / columns)
+    width = min(max(3.2, 0.28 * first.shape[1] + 1), 9 if columns == 1 else 4.5)
+    height = min(max(2.4, 0.24 * first.shape[0] + 1), 8 if rows == 1 else 3.5)
+    values = np.concatenate([panel.to_numpy().ravel() for panel in panels.values()])
+    limit = float(abs(values[np.isfinite(values)]).max(initial=0)) or 1
+    colours = matplotlib.colormaps[DIVERGING if signed else "Blues"].with_extremes(bad="#bbbbbb")
+    with canvas(max(columns * width + 1.4, 6.2), rows * height + 0.9) as figure:
+        grid = figure.subplots(rows, columns, squeeze=False).ravel()
+        for axes, (name, panel) in zip(grid, panels.items(), strict=False):
+            image = axes.imshow(
+                _pooled(panel.to_numpy()), cmap=colours, vmin=-limit * signed, vmax=limit,
+                aspect="auto", interpolation="nearest",
+                extent=(-0.5, panel.shape[1] - 0.5, panel.shape[0] - 0.5, -0.5),
+            )  # fmt: skip
+            _ticks(axes.yaxis, panel, panel.dims[0])
+            _ticks(axes.xaxis, panel, panel.dims[1])
+            if panel.shape[1] > _MOST_COLUMNS:
+                axes.set_xlabel(f"{axes.get_xlabel()} (largest of each bin)")
+            axes.set_title(name)
+        for axes in grid[len(panels) :]:
+            axes.set_visible(False)
+        figure.colorbar(image, ax=list(grid), label=quantity)
+        figure.suptitle(title)
+    return figure
+
+
+def _pooled(values: np.ndarray) -> np.ndarray:
+    """With more cells than pixels, plain sampling would drop the few that matter."""
+    for axis in (0, 1):
+        if values.shape[axis] > _MOST_COLUMNS:
+            bins = np.array_split(values, _MOST_COLUMNS, axis)
+            largest = (np.nan_to_num(abs(b)).argmax(axis, keepdims=True) for b in bins)
+            picked = [np.take_along_axis(b, i, axis) for b, i in zip(bins, largest, strict=True)]
+            values = np.concatenate(picked, axis)
+    return values
+
+
+def _ticks(axis: Any, array: xr.DataArray, dim: Any) -> None:
+    names, title = [label(value) for value in array[dim].to_numpy()], str(dim)
+    if dim == "position" and "token" in array.coords:
+        tokens = array["token"].to_numpy()
+        names = [f"{label(token, 16)} ({name})" for token, name in zip(tokens, names, strict=True)]
+        title = array["token"].attrs.get("title", "token (position)")
+    step = 1 if len(names) <= _MOST_TICKS else math.ceil(len(names) / 12)
+    slanted = axis.axis_name == "x" and max(map(len, names)) > 4
+    style = {"rotation": 60, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
+    axis.set_ticks(range(0, len(names), step), names[::step], **style)
+    axis.set_label_text(title)
+
+
+def _bars(effect: xr.DataArray, dim: Any, title: str, quantity: str) -> Picture:
+    values = effect.to_numpy().reshape(-1, effect.sizes["example"])
+    mean, (low, high) = statistics.mean(values), statistics.bootstrap(values)
+    places, colours = np.arange(len(mean)), np.where(mean < 0, NEGATIVE, POSITIVE)
+    with canvas(min(max(6.2, 0.3 * len(mean)), 10), 4) as figure:
+        axes: Axes = figure.subplots()
+        if len(mean) > _MOST_COLUMNS:
+            axes.vlines(places, 0, np.nan_to_num(mean), colors=colours.tolist(), linewidth=0.8)
+        else:
+            axes.bar(places, mean, color=colours)
+            axes.vlines(places, low, high, color="black", linewidth=1)
+        intervals = len(mean) <= _MOST_COLUMNS and values.shape[1] > 1
+        axes.axhline(0, color="black", linewidth=0.6)
+        axes.set_ylabel(quantity + "\n(lines: 95% interval)" * intervals)
+        if dim is None:
+            axes.set(xticks=[], xlim=(-2, 2))
+        else:
+            _ticks(axes.xaxis, effect, dim)
+        figure.suptitle(title)
+    return figure

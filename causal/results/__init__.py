@@ -1,0 +1,1 @@
+"""Labelled results, their statistics, and how they are saved."""

@@ -1,0 +1,95 @@
+"""What every result has: a dataset, a record of how it was made, a picture and a file."""
+
+from __future__ import annotations
+
+import base64
+import html
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import pandas as pd
+import xarray as xr
+
+from causal.errors import CausalError
+from causal.results.storage import PathLike, atomic, read_netcdf, write_netcdf
+
+if TYPE_CHECKING:
+    from causal.plots.canvas import Picture
+
+_KINDS: dict[str, type[Result]] = {}
+
+
+class Shown:
+    """Anything that has a picture and a table, and shows both in a notebook."""
+
+    def to_frame(self) -> pd.DataFrame:
+        raise NotImplementedError
+
+    def _draw(self) -> Picture:
+        raise NotImplementedError
+
+    def _table(self) -> pd.DataFrame:
+        return self.to_frame().head(10)
+
+    def _title(self) -> str:
+        return type(self).__name__
+
+    def _notes(self) -> list[str]:
+        return []
+
+    def plot(self, path: PathLike | None = None) -> Picture:
+        """A matplotlib figure, also written to `path` if one is given."""
+        return written(self._draw(), path)
+
+    def __repr__(self) -> str:
+        table = self._table().to_string(index=False, float_format="{:.4g}".format)
+        return "\n".join([self._title(), table, *self._notes()])
+
+    def _repr_html_(self) -> str:
+        picture = base64.b64encode(self._draw()._repr_png_()).decode()
+        table = self._table().to_html(index=False, border=0, float_format="{:.4g}".format)
+        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._notes())
+        return (
+            '<div class="tex2jax_ignore mathjax_ignore"><div style="display:flex;flex-wrap:wrap;'
+            f'gap:1.5em;align-items:center"><img alt="{html.escape(self._title())}" '
+            f'style="max-width:100%" src="data:image/png;base64,{picture}">{table}</div>{notes}</div>'
+        )
+
+
+def written(picture: Picture, path: PathLike | None) -> Picture:
+    if path is not None:
+        content = picture.render(str(path).rpartition(".")[2])
+        with atomic(path) as temporary:
+            temporary.write_bytes(content)
+    return picture
+
+
+class Result(Shown):
+    """Attributes:
+    dataset: Every number, as an `xarray.Dataset`.
+    info: How it was made: model, revision, dtype, special tokens, edits, metric, versions.
+    """
+
+    # Its name in saved files, which must never change.
+    kind: ClassVar[str]
+
+    def __init_subclass__(cls, kind: str) -> None:
+        cls.kind, _KINDS[kind] = kind, cls
+
+    def __init__(self, dataset: xr.Dataset, info: dict[str, Any]) -> None:
+        self.dataset, self.info = dataset, info
+
+    def to_frame(self) -> pd.DataFrame:
+        """Every number, in long form."""
+        return self.dataset.to_dataframe().reset_index()
+
+    def save(self, path: PathLike) -> None:
+        """Write a netCDF file, whole or not at all, that `load_result` reads."""
+        write_netcdf(path, self.kind, self.dataset, self.info)
+
+
+def load_result(path: PathLike) -> Any:
+    """Read back a result that was written with `.save(path)`."""
+    kind, dataset, info = read_netcdf(path)
+    if kind not in _KINDS:
+        raise CausalError(f"{path} holds a {kind!r} result, which this causal lacks. Upgrade.")
+    return _KINDS[kind](dataset, info)

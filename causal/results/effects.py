@@ -1,0 +1,152 @@
+"""`Effects`: what a sweep returns."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from causal.data.lines import Array, Ints
+from causal.errors import CausalError, check_count, warn
+from causal.hooks.cells import Grid
+from causal.hooks.sites import Site, SpanToken, site_from_json, site_to_json
+from causal.results import statistics
+from causal.results.base import Result
+
+if TYPE_CHECKING:
+    from causal.plots.canvas import Picture
+
+
+class Effects(Result, kind="effects"):
+    """A metric for every cell of a sweep and every example."""
+
+    # The sweep's own grid, which still holds any autoencoder.
+    _grid: Grid | None = None
+
+    @property
+    def edited(self) -> xr.DataArray:
+        """The edited run's metric, `(*by, "example")`. NaN where a cell does not exist."""
+        return self.dataset["edited"]
+
+    @property
+    def baseline(self) -> xr.DataArray:
+        """The metric of each example without the swept edit."""
+        return self.dataset["baseline"]
+
+    @property
+    def effect(self) -> xr.DataArray:
+        """`edited - baseline`, for each example."""
+        if "effect" in self.dataset:
+            return self.dataset["effect"]
+        return (self.edited - self.baseline).rename("effect")
+
+    @property
+    def by(self) -> tuple[str, ...]:
+        return tuple(map(str, self.edited.dims[:-1]))
+
+    @property
+    def recovery(self) -> xr.DataArray:
+        """Mean effect over mean (source run - baseline): 1 is the whole gap between the pair."""
+        if "source" not in self.dataset:
+            raise CausalError("recovery compares the two prompts of a pair. Sweep over Pairs.")
+        gap = (self.dataset["source"] - self.baseline).where(self.edited.notnull()).mean("example")
+        flat = abs(gap) <= 1e-5 * float(abs(self.baseline).mean())
+        if flat.any():
+            warn("Clean and corrupt score the same, so there is no gap to recover: recovery is NaN.")
+        return (self.effect.mean("example") / gap.where(~flat)).rename("recovery")
+
+    def interval(self, level: float = 0.95, *, samples: int = 2000, seed: int = 0) -> xr.Dataset:
+        """The mean `effect` of each cell, with `low` and `high` from a bootstrap over examples."""
+        values = self._values()
+        if values.shape[1] < 2:
+            warn("An interval over examples needs at least two of them, so it is NaN.")
+        low, high = statistics.bootstrap(values, level, samples, seed)
+        columns = {"effect": statistics.mean(values), "low": low, "high": high}
+        return xr.Dataset({name: self._per_cell(column) for name, column in columns.items()})
+
+    def p_values(self, *, correct: bool = True, samples: int = 2000, seed: int = 0) -> xr.DataArray:
+        """Permutation p-values for "the mean effect is zero", corrected for the number of cells."""
+        p = statistics.sign_flip_p(self._values(), correct, samples, seed)
+        return self._per_cell(p).rename("p")
+
+    def top(self, k: int = 10) -> pd.DataFrame:
+        """The `k` cells of largest mean effect, by magnitude: a column per axis, and `effect`."""
+        cells = self._ranked(k)
+        at = np.unravel_index(cells, self.edited.shape[:-1]) if self.by else ()
+        columns = {axis: self.dataset[axis].to_numpy()[i] for axis, i in zip(self.by, at, strict=True)}
+        return pd.DataFrame(columns | {"effect": statistics.mean(self._values()[cells])})
+
+    def sites(self, k: int = 10, *, features: Any = None) -> list[Site]:
+        """The cells of `top(k)` as sites. A loaded result needs its autoencoder as `features`."""
+        return self._sites_of(self._ranked(k), features)
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row per cell and example, with `edited`, `baseline` and `effect`."""
+        frame = self.dataset.assign(effect=self.effect).to_dataframe([*self.by, "example"])
+        return frame.reset_index()
+
+    def _sites_of(self, cells: Ints, features: Any = None) -> list[Site]:
+        if "grid" not in self.info:
+            raise CausalError("These variants are lists of edits, not sites. Use top() for labels.")
+        grid = self._grid or _grid_from_json(self.info["grid"], features)
+        return [site for cell in cells.tolist() for site in grid.cell(cell, public=True)]
+
+    def _values(self) -> Array:
+        return self.effect.to_numpy().reshape(-1, self.dataset.sizes["example"])
+
+    def _per_cell(self, values: Array) -> xr.DataArray:
+        return self.edited.isel(example=0, drop=True).copy(data=values.reshape(self.edited.shape[:-1]))
+
+    def _ranked(self, k: int) -> Ints:
+        check_count("k", k)
+        size = abs(statistics.mean(self._values()))
+        order = np.argsort(-size, kind="stable")
+        return order[~np.isnan(size[order])][:k]
+
+    def _table(self) -> pd.DataFrame:
+        table = self.top(8)
+        if self.dataset.sizes["example"] > 1:
+            table["95% low"], table["95% high"] = statistics.bootstrap(self._values()[self._ranked(8)])
+        return table
+
+    def _title(self) -> str:
+        n = self.dataset.sizes["example"]
+        return f"{self.info['title']}\n{self.info['model']}, {n} example{'s' * (n != 1)}"
+
+    def _quantity(self) -> str:
+        return str(self.info.get("quantity") or f"mean change in {self.info['metric']}")
+
+    def _draw(self) -> Picture:
+        from causal.plots.effects import draw_effects
+
+        return draw_effects(self.effect, self._title(), self._quantity())
+
+
+def grid_to_json(grid: Grid) -> dict[str, Any]:
+    def stored(parts: Any) -> list[Any]:
+        return [asdict(part) if isinstance(part, SpanToken) else part for part in parts]
+
+    return {
+        "sites": [site_to_json(site) for site in grid.sites],
+        "parts": {axis: stored(parts) for axis, parts in grid.parts.items()},
+        # Listed only where a site covers less than the whole axis.
+        "has": [
+            {a: stored(sorted(own[a], key=str)) for a, n in zip(grid.by, grid.shape, strict=True) if len(own[a]) < n}
+            for own in grid.has
+        ],
+    }
+
+
+def _grid_from_json(stored: dict[str, Any], features: Any) -> Grid:
+    def parts(axes: dict[str, Any]) -> dict[str, list[Any]]:
+        return {
+            axis: [SpanToken(**part) if isinstance(part, dict) else part for part in own]
+            for axis, own in axes.items()
+        }
+
+    whole = parts(stored["parts"])
+    sites = [site_from_json(site, features) for site in stored["sites"]]
+    return Grid(sites, whole, [whole | parts(own) for own in stored["has"]])

@@ -1,0 +1,90 @@
+"""Writing files whole or not at all, and the version that each stored format carries."""
+
+from __future__ import annotations
+
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from causal.errors import CausalError
+
+PathLike = str | os.PathLike[str]
+NETCDF_VERSION = 1
+
+
+@contextmanager
+def atomic(path: PathLike) -> Iterator[Path]:
+    """A temporary file that takes the place of `path` only if the block succeeds."""
+    target = Path(path).expanduser()
+    temporary = target.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield temporary
+        with temporary.open("rb+") as written:
+            os.fsync(written.fileno())
+        temporary.replace(target)
+    except OSError as error:
+        raise CausalError(
+            f"Cannot write {target}: {error.strerror or error}. Free some space or choose another "
+            "place; files written before are unharmed."
+        ) from error
+    finally:
+        if temporary.exists():
+            temporary.unlink()
+
+
+def check_version(path: PathLike, found: Any, newest: int) -> None:
+    if not str(found).isdigit():
+        raise CausalError(f"{path} has no format version, so causal did not save it.")
+    if int(found) > newest:
+        raise CausalError(
+            f"{path} has format version {found}, and this causal reads up to {newest}. Upgrade."
+        )
+
+
+def objects(values: Any) -> np.ndarray:
+    """A one-dimensional array of labels, whatever they are."""
+    return np.fromiter(values, dtype=object, count=len(values))
+
+
+def write_netcdf(path: PathLike, kind: str, dataset: xr.Dataset, info: dict[str, Any]) -> None:
+    stored = dataset.copy()
+    for name, variable in dataset.variables.items():
+        if variable.dtype.kind in "OUT":
+            items = variable.to_numpy().ravel().tolist()
+            if not all(isinstance(item, str) and item.isprintable() for item in items):
+                # netCDF holds neither NUL characters nor labels such as tuples.
+                encoded = objects([json.dumps(item, default=repr) for item in items])
+                stored[name] = (variable.dims, encoded.reshape(variable.shape), {"json": 1})
+    stored.attrs = {"format_version": NETCDF_VERSION, "kind": kind, "info": json.dumps(info)}
+    content = stored.to_netcdf(engine="h5netcdf")
+    with atomic(path) as temporary:
+        temporary.write_bytes(content)
+
+
+def read_netcdf(path: PathLike) -> tuple[str, xr.Dataset, dict[str, Any]]:
+    try:
+        dataset = xr.load_dataset(Path(path).expanduser(), engine="h5netcdf", decode_times=False)
+    except (OSError, ValueError) as error:
+        raise CausalError(
+            f"Cannot read {path} as a saved result ({error}). Give a file written by .save()."
+        ) from error
+    check_version(path, dataset.attrs.get("format_version"), NETCDF_VERSION)
+    for name, variable in list(dataset.variables.items()):
+        if variable.attrs.get("json"):
+            items = [_tuples(json.loads(item)) for item in variable.to_numpy().ravel().tolist()]
+            dataset[name] = (variable.dims, objects(items).reshape(variable.shape))
+    kind, info = dataset.attrs["kind"], json.loads(dataset.attrs["info"])
+    dataset.attrs = {}
+    return kind, dataset, info
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value

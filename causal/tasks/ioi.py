@@ -1,0 +1,78 @@
+"""Indirect object identification, the task of Wang et al. (2022)."""
+
+import random
+
+from causal.data.prompts import Pairs
+from causal.errors import check_choice, check_count
+
+# Each name, place and item is one token after a space for GPT-2, Pythia and SmolLM2.
+NAMES = """Adam Alice Andrew Anna Ben Charles Daniel David Edward Elizabeth Emily Emma Eric Frank
+George Hannah Harry Helen Henry Jack James Jane Jennifer John Kate Kevin Laura Lisa Lucy Mark
+Martin Mary Michael Paul Peter Rachel Robert Ruth Sam Sarah Simon Susan Thomas Tom""".split()
+PLACES = "market library station beach museum park airport kitchen theater lake".split()
+ITEMS = "book ticket letter key pencil sandwich map coin towel camera".split()
+
+# {first} and {second} are the two names, and {S2} the repeated one. The first four have 14 tokens.
+TEMPLATES = (
+    "When {first} and {second} arrived at the {place}, {S2} handed a {item} to",
+    "After {first} and {second} walked to the {place}, {S2} gave a {item} to",
+    "While {first} and {second} waited at the {place}, {S2} passed a {item} to",
+    "Once {first} and {second} got to the {place}, {S2} offered a {item} to",
+    "Before {first} and {second} left the {place}, {S2} gave a {item} to",
+    "Yesterday {first} and {second} met at the {place}, and {S2} handed a {item} to",
+    "As {first} and {second} were leaving the {place}, {S2} decided to lend a {item} to",
+    "Later, {first} and {second} spent an hour at the {place}. {S2} brought a {item} to",
+)
+
+# The heads that Wang et al. found in GPT-2 small: each class's position, and its (layer, head)s.
+CIRCUIT: dict[str, tuple[str, tuple[tuple[int, int], ...]]] = {
+    "previous token": ("S1+1", ((2, 2), (4, 11))),
+    "duplicate token": ("S2", ((0, 1), (0, 10), (3, 0))),
+    "induction": ("S2", ((5, 5), (5, 8), (5, 9), (6, 9))),
+    "S-inhibition": ("END", ((7, 3), (7, 9), (8, 6), (8, 10))),
+    "name mover": ("END", ((9, 6), (9, 9), (10, 0))),
+    "negative name mover": ("END", ((10, 7), (11, 10))),
+    "backup name mover": (
+        "END",
+        ((9, 0), (9, 7), (10, 1), (10, 2), (10, 6), (10, 10), (11, 2), (11, 9)),
+    ),
+}
+
+
+def ioi(n: int, seed: int = 0, *, corruption: str = "swap", ragged: bool = False) -> Pairs:
+    """Pairs like "When Mary and John arrived at the park, John handed a book to" (" Mary").
+
+    The spans are `IO`, `S1`, `S1+1`, `S2`, `END`, `place` and `item`. Half of the examples name
+    the indirect object first, and `data["order"]` says which.
+
+    Args:
+        n: How many pairs.
+        seed: Fixes the draw. A larger `n` extends a smaller one.
+        corruption: `"swap"` makes the second subject the other name; `"abc"` puts three fresh
+            names in the three slots.
+        ragged: Use all templates, of 13 to 17 GPT-2 tokens, instead of those with 14.
+    """
+    check_count("n", n)
+    check_choice("corruption", corruption, ("swap", "abc"))
+    draw = random.Random(seed)
+    templates, clean, corrupt = [], [], []
+    for index in range(n):
+        template = draw.choice(TEMPLATES if ragged else TEMPLATES[:4]).removesuffix("to") + "{END}"
+        first, second = ("{IO}", "{S1}") if index % 2 == 0 else ("{S1}", "{IO}")
+        template = template.replace("{first}", first).replace("{second}", second)
+        before, after = template.split("{S1}")
+        following = after.split()[0]
+        templates.append(f"{before}{{S1}}{after.replace(following, '{S1+1}', 1)}")
+        indirect, subject, *fresh = draw.sample(NAMES, 5)
+        rest = {"place": draw.choice(PLACES), "item": draw.choice(ITEMS), "S1+1": following, "END": "to"}
+        clean.append({"IO": indirect, "S1": subject, "S2": subject} | rest)
+        names = fresh if corruption == "abc" else (indirect, subject, indirect)
+        corrupt.append(dict(zip(("IO", "S1", "S2"), names, strict=True)) | rest)
+    return Pairs.from_template(
+        templates,
+        {field: [row[field] for row in clean] for field in clean[0]},
+        {field: [row[field] for row in corrupt] for field in clean[0]},
+        answer=[" " + row["IO"] for row in clean],
+        foil=[" " + row["S1"] for row in clean],
+        data={"order": ["ABBA" if index % 2 == 0 else "BABA" for index in range(n)]},
+    )
