@@ -69,7 +69,9 @@ def choose_metric(metric: Any, prompts: Prompts, encoder: Encoder) -> Metric:
         raise unknown("metric", metric, NAMES)
     if metric != "kl" and prompts.answer is None or metric in _NEED_FOIL and prompts.foil is None:
         lacking = "answer= and foil=" if metric in _NEED_FOIL else "answer="
-        raise CausalError(f"The metric {metric!r} needs {lacking}. Add to the prompts, or use 'kl'.")
+        raise CausalError(
+            f"The metric {metric!r} needs {lacking}. Add to the prompts, or use 'kl'."
+        )
     return Metric(metric, None, {})
 
 
@@ -122,7 +124,9 @@ class Scorer:
         sums = terms.new_zeros(*terms.shape[:-2], n, 2).index_add(-2, index, terms)
         if not self.metric.scores_tokens:
             return sums[..., 0]
-        counts = terms.new_zeros(n, 2).index_add(0, index, to_device(self.tokens >= 0, terms.device).to(terms))
+        counts = terms.new_zeros(n, 2).index_add(
+            0, index, to_device(self.tokens >= 0, terms.device).to(terms)
+        )
         return _FORMULAS[self.metric.name](*sums.unbind(-1), *counts.unbind(-1))
 
     def __call__(self, logits: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import version
@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from causal.data.encoding import Encoder
-from causal.data.lines import Reads
-from causal.data.prompts import as_prompts
+from causal.data.lines import Line, Reads
+from causal.data.prompts import Prompts, as_prompts
 from causal.errors import CausalError
 from causal.hooks import lens
 from causal.hooks.edits import as_edits
@@ -161,7 +161,7 @@ class Model:
     def _sources(self) -> Sources:
         return Sources(self._network, self._network.loan.frames)
 
-    def _describe(self) -> dict[str, Any]:
+    def _describe(self, prompts: Prompts, lines: Sequence[Line]) -> dict[str, Any]:
         """What a result records about the model that made it."""
         config = self.hf.config
         packages = {"causal": "causal-hooks", "torch": "torch", "transformers": "transformers"}
@@ -170,9 +170,16 @@ class Model:
             "revision": getattr(config, "_commit_hash", None),
             "dtype": str(self.hf.dtype).removeprefix("torch."),
             "device": str(self._network.device),
+            "special_tokens": self._special_tokens(lines),
+            "bos": prompts.bos,
+            "chat": prompts.chat,
             "model_edits": [repr(edit) for frame in self._network.loan.frames for edit in frame],
             "versions": {name: _version(package) for name, package in packages.items()},
         }
+
+    def _special_tokens(self, lines: Sequence[Line]) -> list[str]:
+        special = set(() if self.tokenizer is None else self.tokenizer.all_special_ids)
+        return self.encoder.show([token for token in lines[0].tracks[0].ids if token in special])
 
     def __repr__(self) -> str:
         name = self.hf.config.name_or_path or type(self.hf).__name__
@@ -222,7 +229,9 @@ def load(
     return Model(Network(source, tokenizer))
 
 
-def _load_by_name(name: str, tokenizer: Any, device: Any, dtype: Any, options: dict[str, Any]) -> Model:
+def _load_by_name(
+    name: str, tokenizer: Any, device: Any, dtype: Any, options: dict[str, Any]
+) -> Model:
     import transformers
 
     origin = (name, options | {"device": device, "dtype": dtype})

@@ -12,7 +12,7 @@ import xarray as xr
 from causal.data.prompts import Pairs, Prompts, as_prompts, require_pairs
 from causal.engine.jobs import Job, Listed
 from causal.engine.measure import measure
-from causal.engine.options import Resources
+from causal.engine.options import Resources, may_dry_run
 from causal.errors import CausalError, check_choice
 from causal.hooks.edits import Edit, Mean, Patch, Zero, as_edits
 from causal.hooks.sites import SiteLike
@@ -38,6 +38,7 @@ def score(model: Model, prompts: Any, edits: Any = (), *, metric: Any = None) ->
     return xr.DataArray(measured.baseline, coords, name=measured.info["metric"])
 
 
+@may_dry_run
 def sweep(
     model: Model,
     prompts: Any,
@@ -68,6 +69,7 @@ def sweep(
     return Effects(dataset, measured.info | {"title": "Edited variants", "variants": described})
 
 
+@may_dry_run
 def patch(
     model: Model,
     pairs: Pairs,
@@ -111,13 +113,16 @@ def patching_job(
     model: Model, pairs: Pairs, site: SiteLike, by: Any, mode: str, metric: Any, edits: Any
 ) -> tuple[Layout, Job]:
     check_choice("mode", mode, DIRECTIONS)
-    run, source = (pairs.corrupt, pairs.clean) if mode == "denoise" else (pairs.clean, pairs.corrupt)
+    run, source = (
+        (pairs.corrupt, pairs.clean) if mode == "denoise" else (pairs.clean, pairs.corrupt)
+    )
     layout = Layout(model, run, site, by)
     variants = Cells(layout.grid, Patch(layout.sites, source))
     clean = source if mode == "denoise" else None
     return layout, Job(run, variants, metric, as_edits(edits), source, clean)
 
 
+@may_dry_run
 def ablate(
     model: Model,
     prompts: Any,
@@ -169,7 +174,9 @@ def ablate(
 
 def _draw(model: Model, prompts: Prompts, pool: Prompts, seed: int) -> Prompts:
     """Another prompt for each example, of the same length where there is one."""
-    if len(pool) == len(prompts) and all(a != b for a, b in zip(prompts.text, pool.text, strict=True)):
+    if len(pool) == len(prompts) and all(
+        a != b for a, b in zip(prompts.text, pool.text, strict=True)
+    ):
         return pool
     mine, theirs = (model.encoder.examples(own, read=False) for own in (prompts, pool))
     chosen = []

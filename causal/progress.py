@@ -3,12 +3,11 @@
 from typing import Any
 
 
-def progress_bar(total: int, progress: bool | None, label: str = "", unit: str = "run") -> Any:
+def progress_bar(
+    total: int, progress: bool | None, label: str = "", unit: str = "run", done: int = 0
+) -> Any:
     """By default it appears only once the work has taken two seconds."""
     from tqdm.auto import tqdm
 
-    delay = 2 if progress is None else 0
-    return tqdm(
-        total=total, desc=label, unit=unit, disable=progress is False, delay=delay, leave=bool(progress),
-        smoothing=0.05,
-    )  # fmt: skip
+    shown = {"disable": progress is False, "delay": 0 if progress else 2, "leave": bool(progress)}
+    return tqdm(total=total, initial=done, desc=label, unit=unit, smoothing=0.05, **shown)

@@ -34,6 +34,10 @@ class Cells:
         # One site each: sites that are never edited together need no common basis.
         return [self.edit._at((site,)) for site in self.grid.cover]
 
+    @property
+    def identity(self) -> Any:
+        return self.grid.sites, self.grid.by, self.grid.parts, self.edit, self.only
+
     def __len__(self) -> int:
         return len(self.grid if self.only is None else self.only)
 
@@ -56,7 +60,11 @@ class Layout:
         """The sites, briefly, for a title."""
         kinds = ", ".join(dict.fromkeys(site.kind for site in self.sites))
         only = repr(self.sites[0])
-        return only if len(self.sites) == 1 and self.sites[0]._selectors() and len(only) < 45 else kinds
+        return (
+            only
+            if len(self.sites) == 1 and self.sites[0]._selectors() and len(only) < 45
+            else kinds
+        )
 
     def coords(self) -> dict[str, Any]:
         coords: dict[str, Any] = dict(self.grid.coords)
@@ -72,7 +80,9 @@ class Layout:
     def _tokens(self, part: Any, track: int) -> list[int]:
         positions = self.scope.positions(part, track, lenient=True).table[:, 0]
         lines: Sequence[Line] = self.scope.lines
-        return [line.tracks[track].ids[p] for line, p in zip(lines, positions, strict=True) if p >= 0]
+        return [
+            line.tracks[track].ids[p] for line, p in zip(lines, positions, strict=True) if p >= 0
+        ]
 
     def effects(self, measured: Measured, cls: Any = Effects, **info: Any) -> Any:
         info |= {"site": [repr(site) for site in self.sites], "grid": grid_to_json(self.grid)}

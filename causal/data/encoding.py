@@ -66,7 +66,9 @@ class Encoder:
             try:
                 line = self._example(prompts, index, read, notes)
             except CausalError as error:
-                raise CausalError(f"Example {index} ({prompts.text[index]!r:.70}): {error}") from None
+                raise CausalError(
+                    f"Example {index} ({prompts.text[index]!r:.70}): {error}"
+                ) from None
             ids = line.tracks[0].ids
             lines.append(replace(line, repeat=seen[ids]) if seen[ids] else line)
             seen[ids] += 1

@@ -19,7 +19,9 @@ def plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, set | frozenset):
-        raise CausalError("A set has no order, so it cannot give one value per example. Use a list.")
+        raise CausalError(
+            "A set has no order, so it cannot give one value per example. Use a list."
+        )
     if isinstance(value, Iterable) and not isinstance(value, str | bytes | tuple | Mapping):
         return [item.tolist() if hasattr(item, "tolist") else item for item in value]
     return value

@@ -55,7 +55,9 @@ def read_fields(
         return renamed.get(key, "" if usual in renamed.values() else usual)
 
     wanted = list(dict.fromkeys([*required, *renamed.values()]))
-    table = read_table(source, wanted, role, options.pop("sheet", None), options.pop("encoding", None))
+    table = read_table(
+        source, wanted, role, options.pop("sheet", None), options.pop("encoding", None)
+    )
     found: dict[str, Any] = {}
     data: dict[str, Any] = {}
     spans: dict[str, list[Any]] = {}
@@ -103,9 +105,7 @@ def read_table(
         cells = [[fields.plain(cell) for cell in row] for row in frame.itertuples(index=False)]
         candidates = [Table("The table", [], [(-1, list(frame.columns)), *enumerate(cells)])]
     headed = [
-        (table, at)
-        for table in candidates
-        if (at := _header_row(table, wanted, role)) is not None
+        (table, at) for table in candidates if (at := _header_row(table, wanted, role)) is not None
     ]
     if not headed:
         first = next((cells for _, cells in candidates[0].rows if not all(map(_blank, cells))), [])
@@ -168,7 +168,9 @@ def _json_lines(path: Path, text: str) -> Table:
         try:
             record = json.loads(line)
         except json.JSONDecodeError as error:
-            raise CausalError(f"{path}, row {number}: not JSON ({error.msg}). Correct it.") from None
+            raise CausalError(
+                f"{path}, row {number}: not JSON ({error.msg}). Correct it."
+            ) from None
         if not isinstance(record, dict):
             raise CausalError(f"{path}, row {number}: write one JSON object per line.")
         records.append((number, record))
@@ -239,7 +241,9 @@ def _below_header(table: Table, at: int) -> Table:
         if cells == raw or all(_blank(cell) or not str(cell).strip() for cell in cells):
             continue
         # Cells left of the first name are an index, as pandas writes one.
-        stray = [c for i, c in enumerate(cells) if i > named[0] and i not in named and not _blank(c)]
+        stray = [
+            c for i, c in enumerate(cells) if i > named[0] and i not in named and not _blank(c)
+        ]
         if stray:
             raise table.error(
                 number,

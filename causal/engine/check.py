@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from causal.data.lines import Array, Line
-from causal.engine.chunk import Chunk, Strategy, flattened, values_of
+from causal.engine.budget import Limits, is_out_of_memory
+from causal.engine.chunk import Chunk, Strategy, flattened
 from causal.engine.jobs import Job, Listed
 from causal.errors import CausalError, warn
 from causal.hooks import packing, suffix
@@ -29,16 +30,20 @@ def prepared(network: Network, strategy: Strategy, reorder: bool) -> AbstractCon
     return packing.packed(network, reorder) if strategy.packed else nullcontext()
 
 
-def choose(network: Network, job: Job, metric: Metric, lines: Sequence[Line], engine: str) -> Strategy:
+def points_of(network: Network, edits: Sequence[Edit]) -> set[Point]:
+    sites = (site for edit in flattened(edits) for site in edit.sites)
+    return {point for site in sites for point in network.anatomy.points(site)}
+
+
+def choose(
+    network: Network, job: Job, metric: Metric, lines: Sequence[Line], engine: str
+) -> Strategy:
     if engine == "plain":
         return PLAIN
-
-    def points_of(edits: Sequence[Edit]) -> set[Point]:
-        sites = (site for edit in flattened(edits) for site in edit.sites)
-        return {point for site in sites for point in network.anatomy.points(site)}
-
-    swept = points_of(job.variants.cover)
-    held = points_of([*job.held, *(edit for frame in network.loan.frames for edit in frame)])
+    swept = points_of(network, job.variants.cover)
+    held = points_of(
+        network, [*job.held, *(edit for frame in network.loan.frames for edit in frame)]
+    )
     candidates = tuple(_candidates(network, swept | held))
     sample = _sample(lines, network.may_pad)
     if not metric.scores_tokens:
@@ -93,7 +98,9 @@ def _scramble(rows: Tensor, where: Where) -> Tensor:
 def _trials(points: set[Point]) -> list[list[Edit]]:
     """A drastic edit of each kind of site in a middle layer, and one in the last."""
     by_kind: dict[Any, list[Point]] = {}
-    for point in sorted(points, key=lambda p: (str(p[:2]), p.layer if isinstance(p.layer, int) else 0)):
+    for point in sorted(
+        points, key=lambda p: (str(p[:2]), p.layer if isinstance(p.layer, int) else 0)
+    ):
         by_kind.setdefault(point[:2], []).append(point)
     chosen = [own[(len(own) - 1) // 2] for own in by_kind.values()]
     chosen += [own[-1] for own in by_kind.values()][:1]
@@ -104,11 +111,13 @@ def _trials(points: set[Point]) -> list[list[Edit]]:
 def _first_to_agree(
     network: Network, job: Job, metric: Metric, lines: list[Line], candidates: Sequence[Strategy]
 ) -> tuple[Strategy, str]:
+    limits = Limits(network.batch_tokens, network.batch_tokens)
+
     def values(strategy: Strategy) -> Array:
         with prepared(network, strategy, reorder=False):
-            chunk = Chunk(Sources(network, ()), job, metric, lines, strategy)
-            pieces = chunk.pieces(range(len(job.variants)), network.batch_tokens)
-            return np.concatenate([chunk.baseline.cpu().numpy()[None], *map(values_of, pieces)])
+            chunk = Chunk(Sources(network, ()), job, metric, lines, strategy, limits)
+            edited = (piece.values for piece in chunk.pieces(range(len(job.variants))))
+            return torch.cat([chunk.baseline[None], *edited]).cpu().numpy()
 
     expected = values(PLAIN)
     eps = torch.finfo(network.hf.dtype).eps
@@ -118,9 +127,9 @@ def _first_to_agree(
     for strategy in candidates:
         try:
             got = values(strategy)
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # Whatever a model's own code raises rules this way out.
+            if is_out_of_memory(error):
+                raise
             reason = f"its code raised {type(error).__name__}: {error}"
             continue
         if np.allclose(got, expected, rtol=0, atol=slack, equal_nan=True):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from causal.data.lines import Array, Ints, Line
+from causal.engine.budget import Limits
 from causal.engine.jobs import Job
 from causal.hooks.actions import Action, Program, Recorder, Write
 from causal.hooks.anatomy import Point
@@ -22,9 +23,6 @@ from causal.hooks.rules import Release
 from causal.hooks.sources import Sources, whole_site
 from causal.hooks.suffix import SuffixRunner
 from causal.metrics import Metric, Scorer
-
-# Rows of logits held at once when the whole vocabulary is read.
-_LOGIT_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -67,9 +65,15 @@ class Chunk:
     """Makes the source and baseline runs at once; `pieces` then runs the variants."""
 
     def __init__(
-        self, sources: Sources, job: Job, metric: Metric, lines: Sequence[Line], strategy: Strategy
+        self,
+        sources: Sources,
+        job: Job,
+        metric: Metric,
+        lines: Sequence[Line],
+        strategy: Strategy,
+        limits: Limits,
     ) -> None:
-        self.job, self.lines, self.network = job, lines, sources.network
+        self.job, self.lines, self.network, self.limits = job, lines, sources.network, limits
         self.run = run = sources.open(lines, len(job.prompts), lenient=True)
         self.scorer = Scorer(metric, lines, strategy.engine == "fast" and self.network.narrows)
         self.example = np.cumsum([not line.spare for line in lines]) - 1
@@ -100,6 +104,14 @@ class Chunk:
         self.terms = self.scorer.terms(logits)
         self.baseline = self.scorer.combine(self.terms)
         self.source_values = None if self.source is None else self.scorer(self.source)
+        self.noise = self._noise(logits) if self.network.hf.dtype.itemsize < 4 else None
+
+    def _noise(self, logits: Tensor) -> Tensor:
+        """How far the metric moves when each logit is off by about its last bit."""
+        generator, step = torch.Generator().manual_seed(0), torch.finfo(self.network.hf.dtype).eps
+        shakes = 1 + step * torch.randn(4, *logits.shape, generator=generator).to(logits.device)
+        moved = torch.stack([self.scorer(logits.float() * shake) for shake in shakes])
+        return (moved - self.baseline).square().mean(0).sqrt()
 
     def _unedited_runs(self) -> Tensor | None:
         """Set the reference for KL, and give the source's logits."""
@@ -115,14 +127,14 @@ class Chunk:
                 scorer.reference = self.run.execute((), scorer.reads)
         return source
 
-    def pieces(self, indices: Iterable[int], rows: int) -> Iterator[Piece]:
-        """Run these variants, stacked into batches of at most about `rows` rows."""
+    def pieces(self, indices: Iterable[int]) -> Iterator[Piece]:
+        """Run these variants, stacked into batches."""
         batch: list[_Bound] = []
         filled = 0
         for index in indices:
             variant = self._bind(index)
             cost = self._cost(variant)
-            if batch and filled + cost > rows:
+            if batch and filled + cost > self.limits.rows:
                 yield self._run(batch)
                 batch, filled = [], 0
             batch.append(variant)
@@ -176,7 +188,9 @@ class Chunk:
             terms[index] = self.scorer.terms(logits, reads)
         return terms
 
-    def _changed(self, variants: list[Sequence[Action]], read: bool) -> Iterator[tuple[Ints, Ints, Tensor]]:
+    def _changed(
+        self, variants: list[Sequence[Action]], read: bool
+    ) -> Iterator[tuple[Ints, Ints, Tensor]]:
         lines, starts = zip(*map(self._starts, variants), strict=True)
         owner = np.arange(len(variants)).repeat([len(own) for own in lines])
         if not len(owner):
@@ -188,7 +202,7 @@ class Chunk:
             yield from self.runner.run(program, items, vocabulary)
         elif self.runner is not None:
             owners, reads, stream = self.runner.run(program, items)
-            step = _LOGIT_ROWS if vocabulary is None else max(1, len(reads))
+            step = self.limits.logit_rows if vocabulary is None else max(1, len(reads))
             for start in range(0, len(reads) if read else 0, step):
                 part = slice(start, start + step)
                 yield owners[part], reads[part], self.network.read(stream[part], vocabulary)
@@ -197,7 +211,3 @@ class Chunk:
         taps = self.network.anatomy.taps
         points = (action.point for action in actions if action.triggers)
         return min(points, key=lambda point: taps[point].time, default=None)
-
-
-def values_of(piece: Piece) -> Array:
-    return np.where(piece.present, piece.values.to("cpu", torch.float64).numpy(), np.nan)

@@ -18,6 +18,10 @@ class Variants(Protocol):
     def cover(self) -> Sequence[Edit]:
         """Edits that between them name every site and source that a variant does."""
 
+    @property
+    def identity(self) -> Any:
+        """Values that between them fix every variant."""
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int) -> Sequence[Edit] | None:
@@ -33,6 +37,10 @@ class Listed:
     @property
     def cover(self) -> Sequence[Edit]:
         return list(dict.fromkeys(edit for edits in self.variants for edit in edits))
+
+    @property
+    def identity(self) -> Any:
+        return self.variants
 
     def __len__(self) -> int:
         return len(self.variants)

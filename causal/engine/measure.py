@@ -1,57 +1,154 @@
-"""The engine's entry: check a job, cut it into chunks, run them, and gather the values."""
+"""The engine's entry: check some jobs, run what is left of them, and gather the values."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from typing import Any, Unpack
 
-import numpy as np
-import torch
-
-from causal.data.lines import Line, batches
-from causal.engine.check import choose, prepared
-from causal.engine.chunk import Chunk, flattened, values_of
+from causal.engine.budget import chunks, require_room
+from causal.engine.checkpoint import Checkpoint, Record
+from causal.engine.chunk import flattened
+from causal.engine.fingerprint import digest, hooks_digest, model_digest
 from causal.engine.jobs import Job, Measured
-from causal.errors import check_choice, warn
-from causal.metrics import choose_metric
+from causal.engine.options import Estimate, Estimated, Resources
+from causal.engine.remote import as_executor, distribute
+from causal.engine.table import Table
+from causal.engine.work import Task, Work
+from causal.errors import check_choice
+from causal.hooks.sources import Sources
 from causal.model import Model
 from causal.progress import progress_bar
 
-ROWS = 1024
+# An executor gets at least this many tasks, where there are examples enough.
+FEWEST_TASKS = 32
 
 
-def measure(model, jobs, *a, **k):
-    return [_m(model, j, *a) for j in jobs]
-def _m(model: Model, job: Job, engine: str = "auto", progress: bool | None = None) -> Measured:
+def measure(
+    model: Model,
+    jobs: Sequence[Job],
+    engine: str = "auto",
+    progress: bool | None = None,
+    **resources: Unpack[Resources],
+) -> list[Measured]:
     check_choice("engine", engine, ("auto", "fast", "plain"))
-    network, n = model._network, len(job.prompts)
-    with network.borrowed(), torch.no_grad():
-        metric = choose_metric(job.metric, job.prompts, network.encoder)
-        lines = network.encoder.lines(job.prompts)
-        sources = model._sources()
-        sources.open(lines, n).bind([*job.held, *flattened(job.variants.cover)])
-        strategy = choose(network, job, metric, lines, engine)
-        edited = np.full((len(job.variants), n), np.nan)
-        baseline, source = np.full(n, np.nan), np.full(n, np.nan)
-        with prepared(network, strategy, True), progress_bar(edited.size, progress) as bar:
-            for own in chunks(lines, ROWS, network.may_pad):
-                examples = [line.example for line in own if not line.spare]
-                chunk = Chunk(sources, job, metric, own, strategy)
-                baseline[examples] = chunk.baseline.cpu().numpy()
-                if chunk.source_values is not None:
-                    source[examples] = chunk.source_values.cpu().numpy()
-                for piece in chunk.pieces(range(len(job.variants)), ROWS):
-                    edited[np.ix_(piece.variants, examples)] = values_of(piece)
-                    bar.update(piece.present.size)
-    info = model._describe() | {"metric": metric.name, "engine": strategy.engine, "s": repr(strategy)}
-    return Measured(edited, baseline, None if job.source is None else source, info)
+    check_resources(resources)
+    network, sources, memory = model._network, model._sources(), resources.get("memory")
+    executor = None if resources.get("executor") is None else as_executor(resources["executor"])
+    variants, examples = sum(len(job.variants) for job in jobs), len(jobs[0].prompts)
+    require_room(
+        variants * examples,
+        f"{variants:,} variants x {examples:,} examples",
+        "Sweep fewer axes with by=, a part of the site, or a slice of the examples at a time.",
+    )
+    with network.borrowed():
+        works = [Work(sources, job, engine, memory) for job in jobs]
+        for work in works:
+            # Bad sites and spans are refused now, whichever chunk they are in.
+            edits = [*work.job.held, *flattened(work.job.variants.cover)]
+            sources.open(work.lines, len(work.job.prompts)).bind(edits)
+        if resources.get("dry_run"):
+            raise Estimated(_estimate(works, variants, examples))
+        checkpoint = None
+        if (folder := resources.get("checkpoint")) is not None:
+            checkpoint = Checkpoint(folder, _identity(model, works))
+            checkpoint.claim()
+
+    tables = [Table(len(job.variants), len(job.prompts)) for job in jobs]
+    for record in checkpoint.records() if checkpoint else ():
+        tables[int(record["job"])].fill(record)
+    tasks = [tables[number].tasks(number, work.lines) for number, work in enumerate(works)]
+    total = sum(table.size for table in tables)
+    with ExitStack() as stack:
+        if executor is None:
+            stack.enter_context(network.borrowed())
+            records = _locally(works, tasks, checkpoint)
+        else:
+            small = [piece for w, own in zip(works, tasks, strict=True) for piece in _split(w, own)]
+            records = distribute(model, _Service(jobs, engine, memory), small, executor, checkpoint)
+        stack.enter_context(closing(records))
+        bar = stack.enter_context(progress_bar(total, progress, done=sum(t.filled for t in tables)))
+        for record in records:
+            bar.update(tables[int(record["job"])].fill(record))
+    return [t.measured(w.job, _info(model, w)) for t, w in zip(tables, works, strict=True)]
 
 
-def chunks(lines: Sequence[Line], tokens: int, pad: bool) -> Iterator[list[Line]]:
-    by_example: dict[int, list[Line]] = {}
-    for line in lines:
-        by_example.setdefault(line.example, []).append(line)
-    groups = list(by_example.values())
-    sizes = [max(line.lengths for line in own) for own in groups]
-    for batch in batches(sizes, tokens, pad, [len(own) for own in groups]):
-        yield [line for index in sorted(batch) for line in groups[index]]
+def check_resources(resources: Any) -> None:
+    for name in resources:
+        check_choice("argument", name, Resources.__annotations__)
+
+
+def _locally(
+    works: list[Work], tasks: list[list[Task]], checkpoint: Checkpoint | None
+) -> Generator[Record, None, None]:
+    try:
+        for work, own in zip(works, tasks, strict=True):
+            with closing(work.run(own)) as records:
+                for record in records:
+                    if checkpoint is not None:
+                        checkpoint.add(record)
+                    yield record
+    finally:
+        if checkpoint is not None:
+            checkpoint.flush()
+
+
+def _split(work: Work, tasks: list[Task]) -> list[Task]:
+    tokens = min(work.limits.tokens, sum(task.tokens for task in tasks) // FEWEST_TASKS)
+    pad = work.network.may_pad
+    return [replace(task, lines=own) for task in tasks for own in chunks(task.lines, tokens, pad)]
+
+
+@dataclass
+class _Service:
+    jobs: Sequence[Job]
+    engine: str
+    memory: Any
+    works: dict[int, Work] = field(default_factory=dict)
+
+    def run(
+        self, sources: Sources, task: Task, done: Sequence[Record]
+    ) -> Generator[Record, None, None]:
+        job = self.jobs[task.job]
+        if task.job not in self.works:
+            self.works[task.job] = Work(sources, job, self.engine, self.memory)
+        tasks = [task]
+        if done:
+            table = Table(len(job.variants), len(job.prompts))
+            for record in done:
+                table.fill(record)
+            tasks = table.tasks(task.job, task.lines, task.variants)
+        return self.works[task.job].run(tasks)
+
+
+def _estimate(works: list[Work], variants: int, examples: int) -> Estimate:
+    seconds = sum(work.seconds(number) for number, work in enumerate(works))
+    result, strategy = 8 * variants * examples, works[0].strategy
+    assert strategy is not None
+    peak = max(work.limits.peak for work in works) + result
+    return Estimate(variants, examples, peak, result, seconds, strategy.engine)
+
+
+def model_identity(model: Model) -> dict[str, str]:
+    network = model._network
+    return {
+        "model": model_digest(network),
+        "set of hooks or model.edit": digest([hooks_digest(network), network.loan.frames]),
+    }
+
+
+def _identity(model: Model, works: list[Work]) -> dict[str, str]:
+    jobs = [work.job for work in works]
+    return model_identity(model) | {
+        "data set": digest([(w.lines, w.job.source, w.job.clean, w.metric.data) for w in works]),
+        "metric": digest([work.metric.function or work.metric.name for work in works]),
+        "site or edit": digest([(job.held, job.variants.identity) for job in jobs]),
+    }
+
+
+def _info(model: Model, work: Work) -> dict[str, Any]:
+    return model._describe(work.job.prompts, work.lines) | {
+        "metric": work.metric.name,
+        "edits": [repr(edit) for edit in work.job.held],
+    }

@@ -79,7 +79,9 @@ class Write(Action):
 
     @cached_property
     def first(self) -> Ints:
-        firsts = [part.first() if part.first else part.region.positions.first for part in self.parts]
+        firsts = [
+            part.first() if part.first else part.region.positions.first for part in self.parts
+        ]
         return np.minimum.reduce(firsts)
 
     @property
@@ -89,7 +91,9 @@ class Write(Action):
     def apply(self, passing: Passing, mine: Ints) -> None:
         found = []
         for part in self.parts:
-            hits, slots = part.region.positions.locate(passing.rows.line[mine], passing.rows.position[mine])
+            hits, slots = part.region.positions.locate(
+                passing.rows.line[mine], passing.rows.position[mine]
+            )
             if len(hits):
                 index = to_device(mine[hits], passing.values.device)
                 found.append((part, passing.rows[mine[hits]], slots, index, passing.values[index]))

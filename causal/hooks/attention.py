@@ -79,7 +79,9 @@ def uses_interface(module: nn.Module) -> bool:
     return _eager_function(type(module)) is not None
 
 
-def _dispatch(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> Any:
+def _dispatch(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any
+) -> Any:
     mask = rest[0] if rest else options.pop("attention_mask", None)
     call = Attention(module, q, k, v, mask, options)
     return _handlers.get(module, Attention.compute)(call)

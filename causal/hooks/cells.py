@@ -21,7 +21,10 @@ def default_axes(sites: Sequence[Site]) -> tuple[str, ...]:
     def of(kind: str) -> tuple[str, ...]:
         if kind in KINDS_WITHOUT_LAYERS:
             return ("position",)
-        return ("layer", "head" if kind in KINDS_WITH_HEADS else "unit" if kind == "neuron" else "position")
+        return (
+            "layer",
+            "head" if kind in KINDS_WITH_HEADS else "unit" if kind == "neuron" else "position",
+        )
 
     defaults = {of(site.kind) for site in sites}
     return defaults.pop() if len(defaults) == 1 else ("site",)
@@ -67,7 +70,9 @@ class Grid:
         coords = dict(self.parts)
         if "site" in coords:
             names = [repr(site) for site in self.sites]
-            coords["site"] = [n if names.count(n) == 1 else f"{n} #{i}" for i, n in enumerate(names)]
+            coords["site"] = [
+                n if names.count(n) == 1 else f"{n} #{i}" for i, n in enumerate(names)
+            ]
         if any(isinstance(part, SpanToken) for part in coords.get("position", ())):
             coords["position"] = [repr(part) for part in coords["position"]]
         return coords
@@ -147,5 +152,7 @@ def _parts(scope: Scope, site: Site, axis: str, number: int) -> list[Any]:
     parts: list[Any] = []
     for item in items:
         table = scope.positions(item, track).table
-        parts += [item] if isinstance(item, int | SpanToken) else np.unique(table[table >= 0]).tolist()
+        parts += (
+            [item] if isinstance(item, int | SpanToken) else np.unique(table[table >= 0]).tolist()
+        )
     return list(dict.fromkeys(parts))

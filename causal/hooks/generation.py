@@ -71,4 +71,7 @@ def _padded(rows: list[tuple[int, ...]], pad: int, left: bool) -> dict[str, torc
         return torch.nn.utils.rnn.pad_sequence(values, True, fill, "left" if left else "right")
 
     ids = [torch.tensor(row) for row in rows]
-    return {"input_ids": stack(ids, pad), "attention_mask": stack(list(map(torch.ones_like, ids)), 0)}
+    return {
+        "input_ids": stack(ids, pad),
+        "attention_mask": stack(list(map(torch.ones_like, ids)), 0),
+    }

@@ -110,7 +110,9 @@ class Live:
     def _generate(self, generate: Any, *args: Any, **kwargs: Any) -> Any:
         ids = args[0] if args else kwargs.get("inputs", kwargs.get("input_ids"))
         if not isinstance(ids, Tensor):
-            raise CausalError("Inside model.edit, generate needs input_ids to count positions from.")
+            raise CausalError(
+                "Inside model.edit, generate needs input_ids to count positions from."
+            )
         mask = kwargs.get("attention_mask")
         pad = kwargs.get("pad_token_id", self.network.hf.generation_config.pad_token_id)
         if mask is None and pad is not None and len(ids) > 1 and bool((ids == pad).any()):
@@ -118,7 +120,11 @@ class Live:
         tracks = [self._tracks(ids, mask)]
         if self.network.encoder.task == "seq2seq":
             start = kwargs.get("decoder_input_ids")
-            start = ids.new_tensor([self.network.encoder.decoder_start] * len(ids)) if start is None else start
+            start = (
+                ids.new_tensor([self.network.encoder.decoder_start] * len(ids))
+                if start is None
+                else start
+            )
             tracks.append(self._tracks(start, kwargs.get("decoder_attention_mask")))
         prompts = self._begin(tracks, generating=True)
         try:
@@ -190,7 +196,9 @@ class Live:
         elif self.prompts is None or len(self.prompts.lines) != len(ids):
             raise CausalError("Run the encoder inside the same model.edit block as the decoder.")
         else:
-            self._begin([([line.tracks[0] for line in self.prompts.lines], self.prompts.pads[0]), found])
+            self._begin(
+                [([line.tracks[0] for line in self.prompts.lines], self.prompts.pads[0]), found]
+            )
 
     def _after(self, owner: Any, args: Any, output: Any) -> None:
         assert self.prompts is not None
@@ -253,4 +261,6 @@ class Live:
         offset = self.prompts.pads[track][line] - first
         position = np.arange(steps) - offset[:, None]
         real = (position >= 0) & (position < self._lengths[point.track][line, None])
-        return Rows(line.repeat(steps), np.where(real, position, -1).ravel(), None, offset.repeat(steps))
+        return Rows(
+            line.repeat(steps), np.where(real, position, -1).ravel(), None, offset.repeat(steps)
+        )

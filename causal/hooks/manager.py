@@ -111,7 +111,9 @@ class HookManager:
             here = [edit._at(own) for edit, own in zip(edits, mine, strict=True) if own]
             wanted = [site for site in record if site.path == path]
             if path in called and wanted:
-                raise CausalError(f"{path!r} runs more than once, so it has no one value to record.")
+                raise CausalError(
+                    f"{path!r} runs more than once, so it has no one value to record."
+                )
             called.add(path)
             return _edit_output(path, module, output, here, wanted, values)
 
@@ -160,4 +162,6 @@ def _edit_output(
     rows = Rows(np.arange(n).repeat(length), np.tile(np.arange(length), n))
     edited = program.visit(point, grid.reshape(-1, 1, width), rows).reshape(grid.shape)
     values |= {site: stacked(own) for site, own in recorders.items()}
-    return swap_first(output, edited[:, 0] if flat else edited.transpose(0, 1) if time_first else edited)
+    return swap_first(
+        output, edited[:, 0] if flat else edited.transpose(0, 1) if time_first else edited
+    )

@@ -93,6 +93,18 @@ class Network:
             finally:
                 self.loan.depth -= 1
 
+    @contextmanager
+    def batching(self, tokens: int) -> Iterator[None]:
+        before, self.batch_tokens = self.batch_tokens, tokens
+        try:
+            yield
+        finally:
+            self.batch_tokens = before
+
+    def use_tokenizer(self, tokenizer: Any) -> None:
+        self.encoder = make_encoder(self.hf, tokenizer)
+        self.encoder.pools_last = self.anatomy.causal
+
     def _examine(self, modules: list[nn.Module]) -> None:
         with plumbing.without_hooks(modules), torch.no_grad():
             inputs = probe_inputs(self.hf, self.encoder, self.device)
@@ -233,7 +245,9 @@ class Network:
         if not trims:
             return pick(logits)
         if logits.shape[:2] != (len(where[0]), 1):
-            raise CausalError(f"{self.anatomy.name} does not get its logits from its output embedding.")
+            raise CausalError(
+                f"{self.anatomy.name} does not get its logits from its output embedding."
+            )
         return logits[:, 0]
 
 

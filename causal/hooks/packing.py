@@ -79,7 +79,9 @@ def packed(network: Network, reorder: bool) -> Iterator[None]:
 
     The copies last as long as this context, so a sweep always sees the current weights.
     """
-    pairs = [(p.module, p.activation) for layer in network.anatomy.layers for p in layer.projections]
+    pairs = [
+        (p.module, p.activation) for layer in network.anatomy.layers for p in layer.projections
+    ]
     with ExitStack() as stack:
         for module, activation in [*pairs, (network.hf.get_output_embeddings(), None)]:
             if (weight := _weight(module)) is not None:

@@ -86,7 +86,9 @@ def _pick(item: Any, track: Track, lenient: bool) -> Sequence[int]:
         return (span[item.index],)
     if lenient:
         return ()
-    raise CausalError(f"span {name!r} has {len(span)} token(s), so {item} is outside it. Use 0 or -1.")
+    raise CausalError(
+        f"span {name!r} has {len(span)} token(s), so {item} is outside it. Use 0 or -1."
+    )
 
 
 def _check_reach(items: Sequence[Any], lines: Sequence[Line], track: int) -> None:

@@ -26,7 +26,9 @@ def stacked(recorders: Sequence[Recorder]) -> Tensor:
     """`[example, layer, position, head, unit]`, less the axes that the site drops."""
     values = [recorder.values for recorder in recorders]
     if len({tensor.shape for tensor in values}) > 1:
-        raise CausalError(f"{recorders[0].region.site} differs in size by layer. Record each apart.")
+        raise CausalError(
+            f"{recorders[0].region.site} differs in size by layer. Record each apart."
+        )
     device = values[0].device
     joined = torch.stack([tensor.to(device) for tensor in values], dim=1)
     shown = axes(recorders[0].region).values()

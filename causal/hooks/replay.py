@@ -71,7 +71,9 @@ class ReplayRunner:
         self.widths = np.max([line.lengths for line in lines], axis=0).tolist()
         self.outputs: dict[nn.Module, Any] = {}
 
-    def baseline(self, program: Program, where: tuple[Ints, Ints], vocabulary: Ints | None) -> Tensor:
+    def baseline(
+        self, program: Program, where: tuple[Ints, Ints], vocabulary: Ints | None
+    ) -> Tensor:
         modules = {module for point in self.joins for module in self._skipped(point)}
         with keeping_outputs(modules, self.outputs):
             everyone = np.arange(len(self.lines))

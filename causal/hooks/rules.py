@@ -126,9 +126,13 @@ class Binder:
             return self._noise[key]
 
         def rule(old: Tensor, rows: Rows, slots: Ints) -> Tensor:
-            draws = [draw(*row) for row in zip(rows.line.tolist(), rows.position.tolist(), strict=True)]
+            draws = [
+                draw(*row) for row in zip(rows.line.tolist(), rows.position.tolist(), strict=True)
+            ]
             width = max(drawn.shape[1] for drawn in draws)
-            noise = np.stack([np.pad(d, ((0, 0), (0, width - d.shape[1]))) for d in draws] if keys else draws)
+            noise = np.stack(
+                [np.pad(d, ((0, 0), (0, width - d.shape[1]))) for d in draws] if keys else draws
+            )
             selected = region.take(torch.from_numpy(noise), Rows(rows.line, rows.position))
             return old + (edit.std * selected).to(old)
 
@@ -144,7 +148,9 @@ class Binder:
             new = edit.function(given, Where(*(to_device(a, old.device) for a in where)))
             if not isinstance(new, Tensor) or new.shape != given.shape:
                 got = list(new.shape) if isinstance(new, Tensor) else type(new).__name__
-                raise CausalError(f"{edit} returned {got}. Return rows like its input, {list(given.shape)}.")
+                raise CausalError(
+                    f"{edit} returned {got}. Return rows like its input, {list(given.shape)}."
+                )
             return new.reshape(old.shape).to(old)
 
         def rule(old: Tensor, rows: Rows, slots: Ints) -> Tensor:

@@ -55,7 +55,9 @@ class Scope:
         heads, units = indices(site, "head", tap.heads), indices(site, "unit", width)
         kept = [part for part in site.without if point in self.anatomy.points(part)]
         if any(part.features is not site.features for part in kept):
-            raise CausalError(f"{site} leaves out features of another autoencoder. Use the same one.")
+            raise CausalError(
+                f"{site} leaves out features of another autoencoder. Use the same one."
+            )
         return Region(
             site,
             point,
@@ -151,6 +153,10 @@ def _merged(sites: list[Site]) -> Site:
 
 
 def _overlap(one: Region, other: Region) -> bool:
-    if one.heads is not None and other.heads is not None and not np.isin(one.heads, other.heads).any():
+    if (
+        one.heads is not None
+        and other.heads is not None
+        and not np.isin(one.heads, other.heads).any()
+    ):
         return False
     return bool(one.positions.within(other.positions).present.any())

@@ -45,7 +45,9 @@ class Sources:
     def examples(self, prompts: Any) -> list[Line]:
         if _key(prompts) not in self._examples:
             given = as_prompts(prompts)
-            examples = self.network.encoder.examples(given, read=given.answer is not None, advise=False)
+            examples = self.network.encoder.examples(
+                given, read=given.answer is not None, advise=False
+            )
             self._examples[_key(prompts)] = (prompts, examples)
         return self._examples[_key(prompts)][1]
 
@@ -76,7 +78,9 @@ class Run:
         self, sources: Sources, scope: Scope, n_examples: int, earlier: Run | None = None
     ) -> None:
         self.network, self.scope = sources.network, scope
-        self.donors: Donors = earlier.donors if earlier else Donors(sources, scope.lines, n_examples)
+        self.donors: Donors = (
+            earlier.donors if earlier else Donors(sources, scope.lines, n_examples)
+        )
         self.binder = Binder(scope, n_examples, self.donors)
         self.outer: Run | None = None
         self.ambient: list[Write] = []
@@ -185,7 +189,10 @@ class Donor:
         if self.key in self.sources.warned:
             return
         point, everyone = region.point, np.arange(len(self.lines))
-        uneven = [a.tracks[0].prompt != b.tracks[0].prompt for a, b in zip(self.into, self.lines, strict=True)]
+        uneven = [
+            a.tracks[0].prompt != b.tracks[0].prompt
+            for a, b in zip(self.into, self.lines, strict=True)
+        ]
         if any(uneven) and (point.stack != "decoder"):
             self.sources.warned.add(self.key)
             at = uneven.index(True)
@@ -257,10 +264,14 @@ class Average:
         names = [lines[index].template if self.templates else None for index in line.tolist()]
         groups = np.array([self.templates.get(n, -2) if n else -1 for n in names], dtype=np.int64)
         counts = np.pad(self.counts, ((0, 0), (0, 1)))
-        lacking = (groups == -2) | (counts[groups.clip(-1), slots.clip(max=counts.shape[1] - 1)] == 0)
+        lacking = (groups == -2) | (
+            counts[groups.clip(-1), slots.clip(max=counts.shape[1] - 1)] == 0
+        )
         if lacking.any():
             at = int(lacking.argmax())
-            what = f"its template {names[at]!r}" if groups[at] == -2 else f"its position {slots[at]}"
+            what = (
+                f"its template {names[at]!r}" if groups[at] == -2 else f"its position {slots[at]}"
+            )
             raise CausalError(
                 f"Example {lines[line[at]].example}: no prompt of over= has {what}, so there is "
                 "no mean to put there. Add such prompts, select other positions, or use per='token'."
@@ -283,10 +294,14 @@ class Average:
             recorders = [Recorder(run.scope.region(self.site, point)) for point in points]
             run.execute(recorders)
             for recorder in recorders:
-                values = recorder.values.to(torch.promote_types(recorder.values.dtype, torch.float32))
+                values = recorder.values.to(
+                    torch.promote_types(recorder.values.dtype, torch.float32)
+                )
                 weights = self.members[:, batch, None] * self.counted[batch, : values.shape[1]]
                 spec = "gns,nshu->ghu" if self.pooled else "gns,nshu->gshu"
-                total = torch.einsum(spec, to_device(weights, torch.device("cpu")).to(values), values)
+                total = torch.einsum(
+                    spec, to_device(weights, torch.device("cpu")).to(values), values
+                )
                 total = total[:, None] if self.pooled else total
                 sums[recorder.point] = _padded_sum(sums.get(recorder.point), total)
         counts = self.counts.sum(1, keepdims=True) if self.pooled else self.counts

@@ -94,7 +94,9 @@ class SuffixRunner:
         self.mixed: dict[int, Tensor] = {}
         self.outputs: dict[nn.Module, Any] = {}
 
-    def baseline(self, program: Program, where: tuple[Ints, Ints], vocabulary: Ints | None) -> Tensor:
+    def baseline(
+        self, program: Program, where: tuple[Ints, Ints], vocabulary: Ints | None
+    ) -> Tensor:
         everyone = np.arange(len(self.lines))
         mixed = {p.layer for p in self.joins if self._after_attention(p) and p.kind != "resid_post"}
         modules = {m for p in self.joins if p.kind != "resid_post" for m in self._reusable(p)}
@@ -106,7 +108,9 @@ class SuffixRunner:
 
         def keep_attention(index: int, wires: Wires, call: Attention) -> Any:
             point = Point(None, "pattern", index)
-            q, k, v = (wires.heads(point._replace(kind=kind), getattr(call, kind)) for kind in "qkv")
+            q, k, v = (
+                wires.heads(point._replace(kind=kind), getattr(call, kind)) for kind in "qkv"
+            )
             # Position before head is how rows are laid out, and frees a fused projection.
             kept_k, kept_v = (tensor.transpose(1, 2).contiguous() for tensor in (k, v))
             self.attentions[index] = replace(call, q=q.new_empty(0), k=kept_k, v=kept_v)
@@ -127,7 +131,9 @@ class SuffixRunner:
                     stack.enter_context(
                         layer.module.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
                     )
-                    stack.enter_context(handling(layer.attention, partial(keep_attention, index, wires)))
+                    stack.enter_context(
+                        handling(layer.attention, partial(keep_attention, index, wires))
+                    )
                 stack.enter_context(output_hook(self.layers[-1].module, keep_output))
                 stack.enter_context(keeping_outputs(modules, self.outputs))
                 yield
@@ -153,7 +159,9 @@ class SuffixRunner:
                 groups = [self._block(index, layer, _joined(groups))] if groups else []
                 for point, part in here:
                     if point.kind == "resid_post":
-                        groups.append(self._leaving(point, program, self._entering(index + 1, part)))
+                        groups.append(
+                            self._leaving(point, program, self._entering(index + 1, part))
+                        )
                     elif point.kind != "resid_pre":
                         groups.append(self._block(index, layer, self._entering(index, part), point))
         del self.wires
@@ -230,7 +238,9 @@ class SuffixRunner:
         read = self._read_rows(group.rows)
         with suppress(Stop):
             self._call(index, group, join, keys_only)
-        return self._call(index, group[read], join, partial(self._attend_reads, index, segments, read))
+        return self._call(
+            index, group[read], join, partial(self._attend_reads, index, segments, read)
+        )
 
     def _call(self, index: int, group: _Group, join: Point | None, attend: Any) -> _Group:
         layer, rows = self.layers[index], group.rows
@@ -266,7 +276,9 @@ class SuffixRunner:
         """Give each segment its keys and values: the baseline's, then its own."""
         cached = self.attentions[index]
         for kind in "kv":
-            fresh = self.wires.heads(Point(None, kind, index), getattr(call, kind))[0].transpose(0, 1)
+            fresh = self.wires.heads(Point(None, kind, index), getattr(call, kind))[0].transpose(
+                0, 1
+            )
             for segment in segments:
                 tensor = _cut(fresh, segment, len(segments))
                 if segment.start:
@@ -299,7 +311,9 @@ class SuffixRunner:
             segment.k = segment.v = None
         return _in_order(pieces, [segment.index.ravel() for segment in segments]), None
 
-    def _attend_reads(self, index: int, segments: list[_Segment], read: Ints, call: Attention) -> Any:
+    def _attend_reads(
+        self, index: int, segments: list[_Segment], read: Ints, call: Attention
+    ) -> Any:
         queries, masks = self._queries(index, call), self.attentions[index].mask
         pieces, places = [], []
         for segment in segments:

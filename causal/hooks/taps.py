@@ -111,7 +111,9 @@ class Wires:
         values = rearrange(tensor, "b h t u -> (b t) h u")
         rows = self.layout(point, len(values)) if rows is None else rows
         edited = self.program.visit(point, values, rows)
-        return tensor if edited is values else rearrange(edited, "(b t) h u -> b h t u", b=len(tensor))
+        return (
+            tensor if edited is values else rearrange(edited, "(b t) h u -> b h t u", b=len(tensor))
+        )
 
     def mix(self, point: Point, call: Attention, rows: Rows | None = None) -> Any:
         """Compute attention, passing its weights through the program."""
@@ -140,4 +142,6 @@ class Wires:
                 rows = replace(rows, key_offset=offsets.repeat(weights.shape[2]))
         scores = rearrange(scores, "b h q k -> (b q) h k")
         edited = self.program.visit(point, values, replace(rows, scores=scores))
-        return weights if edited is values else rearrange(edited, "(b q) h k -> b h q k", b=batch)
+        if edited is values:
+            return weights
+        return rearrange(edited, "(b q) h k -> b h q k", b=batch).contiguous()

@@ -93,7 +93,9 @@ def make_encoder(hf: Any, tokenizer: Any) -> Encoder:
         start = (first,) if forced is None else (first, forced)
     bos = getattr(config if tokenizer is None else tokenizer, "bos_token_id", None)
     labels = dict(config.id2label) if task == "classifier" else {}
-    if task == "classifier" and (len(labels) < 2 or config.problem_type == "multi_label_classification"):
+    if task == "classifier" and (
+        len(labels) < 2 or config.problem_type == "multi_label_classification"
+    ):
         # Such logits are not a distribution over classes; only a custom metric reads them rightly.
         labels = {}
     vocabulary = hf.get_input_embeddings().weight.shape[0]

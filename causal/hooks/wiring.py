@@ -25,7 +25,9 @@ _UNCONFIRMED = "no module's output could be confirmed as what the block adds to 
 
 def discover(model: nn.Module, inputs: dict[str, Any]) -> Anatomy:
     trace = watch(model, inputs)
-    token_ids = [inputs[name].cpu() for name in ("input_ids", "decoder_input_ids") if name in inputs]
+    token_ids = [
+        inputs[name].cpu() for name in ("input_ids", "decoder_input_ids") if name in inputs
+    ]
     anatomy = Anatomy(type(model).__name__)
     anatomy.rotates = any("rotary" in path for path, _ in model.named_modules())
     found = _block_lists(model, trace)
@@ -36,7 +38,9 @@ def discover(model: nn.Module, inputs: dict[str, Any]) -> Anatomy:
         )
     names = (None,) if len(found) == 1 else ("encoder", "decoder")
     for name, blocks, ids in zip(names, found, token_ids, strict=True):
-        owner = [c for c in trace.calls if blocks[0].inside(c) and hasattr(c.module, "base_model")][-1]
+        owner = [c for c in trace.calls if blocks[0].inside(c) and hasattr(c.module, "base_model")][
+            -1
+        ]
         reader = _StackReader(anatomy, trace, name, ids)
         layers = [reader.block(index, block) for index, block in enumerate(blocks)]
         reader.embedding(owner)
@@ -98,7 +102,9 @@ class _StackReader:
                 assert call.output is not None
                 within = None if call.only_call else owner.module
                 width = call.output.shape[-1]
-                self.anatomy.taps[point] = Tap(call.module, "output", call.end, width, within=within)
+                self.anatomy.taps[point] = Tap(
+                    call.module, "output", call.end, width, within=within
+                )
                 return
 
     def modules(self, owner: Call) -> None:
@@ -184,7 +190,9 @@ class _StackReader:
         return sorted(calls, key=lambda call: -call.end)
 
     def _find_sum(self, stream: Tensor, since: int) -> _Sum | None:
-        readers: list[Call | None] = [c for c in self.inner if c.start > since and self._wide(c.input)]
+        readers: list[Call | None] = [
+            c for c in self.inner if c.start > since and self._wide(c.input)
+        ]
         for reader in [*readers, None]:
             total = self.call.output if reader is None else reader.input
             assert total is not None

@@ -25,10 +25,14 @@ def draw_effects(effect: xr.DataArray, title: str, quantity: str) -> Picture:
     mean = effect.mean("example").squeeze()
     # Positions read best along the bottom, and panels along the shortest other axis.
     swept.sort(key=lambda dim: (dim in ("position", "span", "role"), dim != "site"))
-    swept[:-1] = sorted(swept[:-1], key=lambda dim: effect.sizes[dim]) if len(swept) > 2 else swept[:-1]
+    swept[:-1] = (
+        sorted(swept[:-1], key=lambda dim: effect.sizes[dim]) if len(swept) > 2 else swept[:-1]
+    )
     outer, mean = swept[:-2], mean.transpose(*swept)
     panels = {
-        ", ".join(f"{d} {label(mean[d].to_numpy()[i])}" for d, i in zip(outer, at, strict=True)): mean[at]
+        ", ".join(
+            f"{d} {label(mean[d].to_numpy()[i])}" for d, i in zip(outer, at, strict=True)
+        ): mean[at]
         for at in np.ndindex(*mean.shape[:-2])
     }
     if len(panels) > _MOST_PANELS:

@@ -55,7 +55,9 @@ class Effects(Result, kind="effects"):
         gap = (self.dataset["source"] - self.baseline).where(self.edited.notnull()).mean("example")
         flat = abs(gap) <= 1e-5 * float(abs(self.baseline).mean())
         if flat.any():
-            warn("Clean and corrupt score the same, so there is no gap to recover: recovery is NaN.")
+            warn(
+                "Clean and corrupt score the same, so there is no gap to recover: recovery is NaN."
+            )
         return (self.effect.mean("example") / gap.where(~flat)).rename("recovery")
 
     def interval(self, level: float = 0.95, *, samples: int = 2000, seed: int = 0) -> xr.Dataset:
@@ -74,9 +76,23 @@ class Effects(Result, kind="effects"):
 
     def top(self, k: int = 10) -> pd.DataFrame:
         """The `k` cells of largest mean effect, by magnitude: a column per axis, and `effect`."""
+        top = self._top(k)
+        if (faint := int((top["effect"].abs() < self.info.get("noise", 0)).sum())) > 0:
+            warn(f"{faint} of these {len(top)} effects are below {self._noise()}.")
+        return top
+
+    def _noise(self) -> str:
+        return f"the rounding noise of {self.info['dtype']}, about {self.info['noise']:.2g}"
+
+    def _notes(self) -> list[str]:
+        return [f"Trust no effect below {self._noise()}."] if "noise" in self.info else []
+
+    def _top(self, k: int) -> pd.DataFrame:
         cells = self._ranked(k)
         at = np.unravel_index(cells, self.edited.shape[:-1]) if self.by else ()
-        columns = {axis: self.dataset[axis].to_numpy()[i] for axis, i in zip(self.by, at, strict=True)}
+        columns = {
+            axis: self.dataset[axis].to_numpy()[i] for axis, i in zip(self.by, at, strict=True)
+        }
         return pd.DataFrame(columns | {"effect": statistics.mean(self._values()[cells])})
 
     def sites(self, k: int = 10, *, features: Any = None) -> list[Site]:
@@ -98,7 +114,9 @@ class Effects(Result, kind="effects"):
         return self.effect.to_numpy().reshape(-1, self.dataset.sizes["example"])
 
     def _per_cell(self, values: Array) -> xr.DataArray:
-        return self.edited.isel(example=0, drop=True).copy(data=values.reshape(self.edited.shape[:-1]))
+        return self.edited.isel(example=0, drop=True).copy(
+            data=values.reshape(self.edited.shape[:-1])
+        )
 
     def _ranked(self, k: int) -> Ints:
         check_count("k", k)
@@ -107,9 +125,11 @@ class Effects(Result, kind="effects"):
         return order[~np.isnan(size[order])][:k]
 
     def _table(self) -> pd.DataFrame:
-        table = self.top(8)
+        table = self._top(8)
         if self.dataset.sizes["example"] > 1:
-            table["95% low"], table["95% high"] = statistics.bootstrap(self._values()[self._ranked(8)])
+            table["95% low"], table["95% high"] = statistics.bootstrap(
+                self._values()[self._ranked(8)]
+            )
         return table
 
     def _title(self) -> str:
@@ -134,7 +154,11 @@ def grid_to_json(grid: Grid) -> dict[str, Any]:
         "parts": {axis: stored(parts) for axis, parts in grid.parts.items()},
         # Listed only where a site covers less than the whole axis.
         "has": [
-            {a: stored(sorted(own[a], key=str)) for a, n in zip(grid.by, grid.shape, strict=True) if len(own[a]) < n}
+            {
+                a: stored(sorted(own[a], key=str))
+                for a, n in zip(grid.by, grid.shape, strict=True)
+                if len(own[a]) < n
+            }
             for own in grid.has
         ],
     }

@@ -64,7 +64,12 @@ def ioi(n: int, seed: int = 0, *, corruption: str = "swap", ragged: bool = False
         following = after.split()[0]
         templates.append(f"{before}{{S1}}{after.replace(following, '{S1+1}', 1)}")
         indirect, subject, *fresh = draw.sample(NAMES, 5)
-        rest = {"place": draw.choice(PLACES), "item": draw.choice(ITEMS), "S1+1": following, "END": "to"}
+        rest = {
+            "place": draw.choice(PLACES),
+            "item": draw.choice(ITEMS),
+            "S1+1": following,
+            "END": "to",
+        }
         clean.append({"IO": indirect, "S1": subject, "S2": subject} | rest)
         names = fresh if corruption == "abc" else (indirect, subject, indirect)
         corrupt.append(dict(zip(("IO", "S1", "S2"), names, strict=True)) | rest)

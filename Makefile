@@ -1,0 +1,32 @@
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo test test-slow lint docs notebooks
+
+demo: $(READY)
+	$(BIN)/causal patch --model gpt2 --task ioi --site head --plot heads.png
+
+test: $(READY)
+	$(BIN)/pytest -n 2 -m "not slow"
+
+# Notebooks, the manual's examples, installs and the longer reproductions.
+test-slow: $(READY)
+	$(BIN)/pytest -m slow
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
+
+# Runs the notebooks and saves their outputs.
+notebooks: $(READY)
+	$(BIN)/python -m tests.notebooks notebooks/*.ipynb
+
+$(READY): pyproject.toml constraints.txt
+	python3 -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@

@@ -1,0 +1,124 @@
+"""Digests of what decides a result, the same in any process on any machine."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import types
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from causal.hooks.network import Network
+from causal.model import Model
+
+# Settings that differ between copies of one model and leave its numbers alone.
+_INCIDENTAL = ("transformers_version", "architectures", "dtype", "use_cache")
+_LIBRARIES = ("torch", "numpy", "scipy", "pandas", "transformers", "causal")
+
+
+def digest(value: Any) -> str:
+    """Of data by its content, and of a function by its code and the values that it uses."""
+    return _Digester()(value)
+
+
+def model_digest(network: Network) -> str:
+    config = network.hf.config.to_dict()
+    kept = {k: v for k, v in config.items() if not k.startswith("_") and k not in _INCIDENTAL}
+    weights = {name: _checksum(tensor) for name, tensor in _weights(network.hf)}
+    return digest([type(network.hf).__name__, kept, weights])
+
+
+def hooks_digest(network: Network) -> str:
+    """Of the user's own torch hooks. Call it while the model is borrowed."""
+    tables = ((m._forward_pre_hooks, m._forward_hooks) for m in network.hf.modules())
+    return digest([[list(table.values()) for table in own] for own in tables])
+
+
+def _weights(hf: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for path, module in hf.named_modules():
+        for name, tensor in module.named_parameters(recurse=False):
+            offloaded: Any = getattr(module, "_hf_hook", None)
+            yield f"{path}.{name}", offloaded.weights_map[name] if tensor.is_meta else tensor
+
+
+def _checksum(tensor: Tensor) -> Any:
+    """Exact sums of the bits by row and by column, made on the tensor's own device."""
+    whole = {1: torch.int8, 2: torch.int16}.get(tensor.itemsize, torch.int32)
+    bits = torch.atleast_2d(tensor.detach()).flatten(1).contiguous().view(whole)
+    return str(tensor.dtype), bits.sum(0, dtype=whole), bits.sum(1, dtype=whole)
+
+
+class _Digester:
+    def __init__(self) -> None:
+        # Objects are kept, so that no id is reused.
+        self.seen: dict[int, tuple[Any, str]] = {}
+
+    def __call__(self, value: Any) -> str:
+        if value is None or isinstance(value, str | bytes | int | float | np.generic | range):
+            return repr(value)
+        if id(value) not in self.seen:
+            self.seen[id(value)] = (value, "cycle")
+            content = self._content(value)
+            if not isinstance(content, bytes):
+                content = "\0".join(map(self, content)).encode(errors="surrogatepass")
+            self.seen[id(value)] = (value, hashlib.sha256(content).hexdigest()[:32])
+        return self.seen[id(value)][1]
+
+    def _content(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            raw = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+            return f"{value.dtype}{value.shape}".encode() + raw.tobytes()
+        if isinstance(value, np.ndarray):
+            return [value.shape, value.tolist() if value.dtype.hasobject else value.tobytes()]
+        if isinstance(value, Mapping):
+            return sorted(self(item) for item in value.items())
+        if isinstance(value, set | frozenset):
+            return sorted(map(self, value))
+        if isinstance(value, list | tuple):
+            return value
+        if isinstance(value, Model):
+            return [model_digest(value._network)]
+        if isinstance(value, nn.Module):
+            return [type(value).__name__, value.state_dict()]
+        if callable(value) or isinstance(value, types.CodeType | types.ModuleType):
+            return self._code(value)
+        return _state(value)
+
+    def _code(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):
+            return [value.co_code, value.co_consts, value.co_names]
+        if isinstance(value, functools.partial):
+            return [value.func, value.args, value.keywords]
+        if isinstance(value, types.MethodType):
+            return [value.__func__, value.__self__]
+        if isinstance(value, types.FunctionType):
+            captured = [cell.cell_contents for cell in value.__closure__ or ()]
+            if (value.__module__ or "").partition(".")[0] in _LIBRARIES:
+                return [value.__qualname__, captured]
+            used = {name: value.__globals__.get(name) for name in _names(value.__code__)}
+            return [value.__code__, value.__defaults__, value.__kwdefaults__, captured, used]
+        if hasattr(value, "__name__"):
+            return [value.__name__]
+        return [type(value).__call__, *_state(value)]
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
+
+
+def _state(value: Any) -> list[Any]:
+    if is_dataclass(value):
+        return [type(value).__name__, *(getattr(value, field.name) for field in fields(value))]
+    if hasattr(value, "to_numpy"):
+        return [value.to_numpy()]
+    public = {k: v for k, v in getattr(value, "__dict__", {}).items() if not k.startswith("_")}
+    # An address in a default repr would differ from one process to the next.
+    return [type(value).__name__, public or repr(value).partition(" at 0x")[0]]

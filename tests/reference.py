@@ -1,0 +1,116 @@
+"""Hand-written Hugging Face hooks on one unpadded sequence. Nothing here imports `causal`."""
+
+from contextlib import ExitStack
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import eager_mask
+
+# Blocks, attention, its output projection, the down projection, and the two branches' ends.
+_LLAMA = ("model.layers", "self_attn", "self_attn.o_proj", "mlp.down_proj")
+_POST_NORMS = ("post_attention_layernorm", "post_feedforward_layernorm")
+PATHS = {
+    "gpt2": ("transformer.h", "attn", "attn.c_proj", "mlp.c_proj"),
+    "gpt_neox": ("gpt_neox.layers", "attention", "attention.dense", "mlp.dense_4h_to_h"),
+    "opt": ("model.decoder.layers", "self_attn", "self_attn.out_proj", "fc2"),
+    "gemma2": (*_LLAMA, *_POST_NORMS),
+    "olmo2": (*_LLAMA, *_POST_NORMS),
+}
+_inside = {}
+
+
+def _attention(module, q, k, v, attention_mask, scaling=None, softcap=None, **_):
+    def through(kind, tensor):
+        return _inside[module](kind, tensor[0].transpose(0, 1)).transpose(0, 1)[None]
+
+    q, k, v = through("q", q), through("k", k), through("v", v)
+    k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in (k, v))
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scaling is None else scaling)
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    weights = through("pattern", (scores + attention_mask).softmax(-1))
+    return (weights @ v).transpose(1, 2).contiguous(), weights
+
+
+AttentionInterface.register("by_hand", _attention)
+AttentionMaskInterface.register("by_hand", eager_mask)
+
+
+def forward(hf, ids, change=None):
+    """The logits `[position, vocab]`, and each `(kind, layer)`'s tensor `[position, (head,) unit]`.
+
+    `change(kind, layer, tensor, seen)` may write into the tensor.
+    """
+    blocks, attention, out, down, *ends = PATHS.get(hf.config.model_type, _LLAMA)
+    attn_end, mlp_end = ends or (out, down)
+    seen, heads = {}, hf.config.num_attention_heads
+
+    def visit(kind, layer, tensor):
+        tensor = tensor.clone()
+        if change is not None:
+            change(kind, layer, tensor, seen)
+        seen[kind, layer] = tensor
+        return tensor
+
+    def shaped(kind, layer, tensor):
+        rows = (
+            tensor.reshape(len(ids), heads, -1) if kind == "head" else tensor.reshape(len(ids), -1)
+        )
+        rows = visit(kind, layer, rows)
+        if kind == "attn_out":
+            # Whatever changes the stream here can be made by the branch instead.
+            middle = seen["resid_pre", layer] + rows
+            rows = rows + (visit("resid_mid", layer, middle) - middle)
+        return rows.reshape(tensor.shape)
+
+    def before(module, kind, layer):
+        return module.register_forward_pre_hook(lambda _, a: (shaped(kind, layer, a[0]), *a[1:]))
+
+    def after(module, kind, layer):
+        return module.register_forward_hook(lambda _, a, output: shaped(kind, layer, output))
+
+    with ExitStack() as stack:
+        stack.callback(hf.set_attn_implementation, hf.config._attn_implementation)
+        hf.set_attn_implementation("by_hand")
+        stack.enter_context(after(hf.get_input_embeddings(), "embed", None))
+        for layer, block in enumerate(hf.get_submodule(blocks)):
+            part = block.get_submodule
+            _inside[part(attention)] = lambda kind, tensor, layer=layer: visit(kind, layer, tensor)
+            for hook in (
+                before(block, "resid_pre", layer),
+                before(part(out), "head", layer),
+                after(part(attn_end), "attn_out", layer),
+                before(part(down), "neuron", layer),
+                after(part(mlp_end), "mlp_out", layer),
+                after(block, "resid_post", layer),
+            ):
+                stack.enter_context(hook)
+        return hf(torch.tensor([list(ids)]), use_cache=False).logits[0], seen
+
+
+def logprob(hf, prompt, answer, change=None):
+    answer = [answer] if isinstance(answer, int) else list(answer)
+    logits = forward(hf, [*prompt, *answer[:-1]], change)[0][len(prompt) - 1 :]
+    return logits.log_softmax(-1)[range(len(answer)), answer].sum()
+
+
+@torch.no_grad()
+def logit_diff(hf, prompt, answer, foil, change=None):
+    return float(logprob(hf, prompt, answer, change) - logprob(hf, prompt, foil, change))
+
+
+@torch.no_grad()
+def patched(hf, prompt, source, answer, foil, *cells):
+    """The logit difference with each `(kind, layer, index)` copied from the source's run."""
+    total = 0.0
+    for sign, tokens in ((1, answer), (-1, foil)):
+        tokens = [tokens] if isinstance(tokens, int) else list(tokens)
+        values = forward(hf, [*source, *tokens[:-1]])[1]
+
+        def change(kind, layer, tensor, seen, values=values):
+            for cell in cells:
+                if cell[:2] == (kind, layer):
+                    tensor[cell[2]] = values[kind, layer][cell[2]]
+
+        total += sign * float(logprob(hf, prompt, tokens, change))
+    return total
