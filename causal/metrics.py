@@ -5,6 +5,7 @@
 | `logit_diff` | log p(answer) - log p(foil); the default with a foil |
 | `logprob` | log p(answer); the default with an answer alone |
 | `kl` | KL(clean run, this run) at the readout; the default with neither |
+| `logit` | the answer's raw logit |
 | `prob`, `prob_diff` | p(answer), and p(answer) - p(foil) |
 | `foil_odds` | p(foil) / p(answer), each a geometric mean over its tokens |
 """
@@ -30,6 +31,7 @@ from causal.hooks.plumbing import to_device
 _FORMULAS: dict[str, Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]] = {
     "logit_diff": lambda answer, foil, n, m: answer - foil,
     "logprob": lambda answer, foil, n, m: answer,
+    "logit": lambda answer, foil, n, m: answer,
     "prob": lambda answer, foil, n, m: answer.exp(),
     "prob_diff": lambda answer, foil, n, m: answer.exp() - foil.exp(),
     "foil_odds": lambda answer, foil, n, m: (foil / m - answer / n).exp(),
@@ -93,10 +95,11 @@ class Scorer:
         self.vocabulary: Ints | None = None
         self.reference: Tensor | None = None
         # Where answer and foil are read from the same logits, their normaliser cancels.
-        self.raw = metric.scores_tokens and metric.name == "logit_diff" and self.tokens.min() >= 0
+        cancels = metric.name in ("logit_diff", "foil_odds") and self.tokens.min() >= 0
+        self.raw = metric.scores_tokens and (cancels or metric.name == "logit")
         if narrow and self.raw:
-            self.vocabulary, columns = np.unique(self.tokens, return_inverse=True)
-            self.tokens = columns.reshape(-1, 2)
+            self.vocabulary, columns = np.unique(self.tokens.clip(0), return_inverse=True)
+            self.tokens = np.where(self.tokens >= 0, columns.reshape(-1, 2), -1)
 
     def terms(self, logits: Tensor, reads: Ints | None = None) -> Tensor:
         reads = np.arange(len(self.reads)) if reads is None else reads

@@ -113,7 +113,7 @@ class Encoder:
         before = tokens.text
         if self.task == "seq2seq":
             prefix = prompts.prefix[index] if prompts.prefix else ""
-            start = self.decoder_start + (self._piece(prefix) if prefix else ())
+            start = self.decoder_start + (self.piece(prefix) if prefix else ())
             tracks.append(Track(start, len(start), (len(start) - 1,)))
             before = prefix if isinstance(prefix, str) else None
         found: list[str] = []
@@ -144,7 +144,7 @@ class Encoder:
         ids = self._checked(found["input_ids"])
         return Tokenised(ids, list(found["offset_mapping"]) if offsets else None, text)
 
-    def _piece(self, text: Text) -> tuple[int, ...]:
+    def piece(self, text: Text) -> tuple[int, ...]:
         return tuple(self._call(text, False).ids if isinstance(text, str) else self._checked(text))
 
     def _checked(self, ids: Sequence[int]) -> list[int]:
@@ -219,7 +219,7 @@ class Encoder:
                     f"{value!r} is unknown to the tokenizer ({self.show(ids)}). Use another word."
                 )
         else:
-            ids = self._piece((value,) if isinstance(value, int) else value)
+            ids = self.piece((value,) if isinstance(value, int) else value)
         if self.task == "masked" and len(ids) > len(track.readout):
             raise CausalError(
                 f"{value!r} has {len(ids)} tokens, {self.show(ids)}, but the prompt has "
@@ -228,7 +228,7 @@ class Encoder:
         return ids
 
     def _continuation(self, value: str, before: str | None, notes: list[str]) -> tuple[int, ...]:
-        ids = self._piece(value)
+        ids = self.piece(value)
         if not before:
             return ids
         merged = False
@@ -236,19 +236,19 @@ class Encoder:
             before = before.partition(self.tokenizer.mask_token)[0]
             glued = before.endswith(" ") and value[0].isalnum()
         else:
-            head, joined = self._piece(before), self._piece(before + value)
+            head, joined = self.piece(before), self.piece(before + value)
             merged = joined[: len(head)] != head
             new_word = value[0].isalpha() or (value[0].isdigit() and before[-1].isalpha())
             # Scripts from U+0E00 on (Thai, CJK) put no spaces between words.
             glued = new_word and value[0] < "\u0e00"
             glued = glued and (before[-1].isalnum() or before[-1] in ",.:;?!")
             ids = ids if merged else joined[len(head) :]
-            if before.endswith(" ") and head != self._piece(before.rstrip(" ")):
+            if before.endswith(" ") and head != self.piece(before.rstrip(" ")):
                 notes.append(
                     f"the prompt ends in a space, so the model sees {self.show(head[-3:])} and is "
                     f"scored on {self.show(ids)}. Drop the space and use {' ' + value.lstrip()!r}."
                 )
-        if glued and ids != self._piece(" " + value):
+        if glued and ids != self.piece(" " + value):
             notes.append(
                 f"{value!r} has no leading space, so it is scored as {self.show(ids)}, glued to "
                 f"the word before it. You probably mean {' ' + value!r}."

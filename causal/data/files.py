@@ -36,6 +36,11 @@ class Table:
     def column(self, index: int) -> list[Any]:
         return [cells[index] for _, cells in self.rows]
 
+    def texts(self, name: str) -> list[str]:
+        """A column that must be filled, whatever the case of its name."""
+        index = [_key(own) for own in self.header].index(_key(name))
+        return [str(value) for value in _filled(self, name, self.column(index), False)]
+
     def error(self, number: int, cause: str) -> CausalError:
         return CausalError(f"{self.origin}, row {number}: {cause}")
 
@@ -132,6 +137,27 @@ def read_text(path: Path, encoding: str | None = None) -> str:
             "encoding= (such as 'cp1252' or 'utf-16')."
         ) from None
     return text
+
+
+def read_json(path: str | os.PathLike[str], kind: type = list) -> Any:
+    try:
+        content = json.loads(read_text(Path(path).expanduser()))
+    except json.JSONDecodeError as error:
+        raise CausalError(
+            f"{path}, row {error.lineno}: not JSON ({error.msg}). Correct it."
+        ) from None
+    if not isinstance(content, kind) or not content:
+        raise CausalError(f"{path} must hold a JSON {kind.__name__} with content. Check the file.")
+    return content
+
+
+def read_records(path: str | os.PathLike[str], names: Sequence[str]) -> list[dict[str, Any]]:
+    """A JSON list of objects, each of which has text under these names."""
+    records: list[dict[str, Any]] = read_json(path)
+    for number, record in enumerate(records, 1):
+        if not isinstance(record, dict) or not all(isinstance(record.get(n), str) for n in names):
+            raise CausalError(f"{path}, record {number}: give it the text fields {list(names)}.")
+    return records
 
 
 def _candidates(path: Path, sheet: str | None, encoding: str | None) -> list[Table]:

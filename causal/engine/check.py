@@ -48,7 +48,9 @@ def choose(
     sample = _sample(lines, network.may_pad)
     if not metric.scores_tokens:
         metric = Metric("summary", _summary, {})
-    elif metric.name != "logit_diff":
+    elif metric.name == "foil_odds":
+        metric = replace(metric, name="logit_diff")
+    elif metric.name not in ("logit_diff", "logit"):
         metric = replace(metric, name="logprob")
     # Position-dependent code can hide in short prompts, so longer ones are checked anew.
     size = max(6, int(np.log2(max(sum(line.lengths) for line in sample))))

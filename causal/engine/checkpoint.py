@@ -7,7 +7,7 @@ import json
 import time
 import uuid
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -71,6 +71,16 @@ class Checkpoint:
             except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile):
                 continue
             yield from found.values()
+
+    def keeping(self, records: Generator[Record, None, None]) -> Generator[Record, None, None]:
+        """Pass records on, and write them; after an interrupt too."""
+        try:
+            for record in records:
+                self.add(record)
+                yield record
+        finally:
+            records.close()
+            self.flush()
 
     def add(self, record: Record, writer: str = "") -> None:
         self._waiting.append(record)

@@ -142,6 +142,10 @@ class Chunk:
         if batch:
             yield self._run(batch)
 
+    def values(self, variants: list[Sequence[Action]]) -> Tensor:
+        """`[variant, example]`, for variants that are actions already."""
+        return self.scorer.combine(self._terms(variants))
+
     def _bind(self, index: int) -> _Bound:
         edits, binder = self.job.variants[index], self.run.binder
         actions = binder.bind(edits or ())

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from causal.errors import CausalError
 from causal.hooks.network import Network
 from causal.model import Model
 
@@ -31,6 +32,26 @@ def model_digest(network: Network) -> str:
     kept = {k: v for k, v in config.items() if not k.startswith("_") and k not in _INCIDENTAL}
     weights = {name: _checksum(tensor) for name, tensor in _weights(network.hf)}
     return digest([type(network.hf).__name__, kept, weights])
+
+
+def signature(network: Network) -> dict[str, Any]:
+    """A few weights from all over the model, which survive a change of dtype or device."""
+    tensors = [tensor for _, tensor in _weights(network.hf) if tensor.ndim > 1]
+    chosen = tensors[:: max(1, len(tensors) // 16)]
+    values = [tensor[len(tensor) // 2].flatten()[:4].float().tolist() for tensor in chosen]
+    return {"dtype": str(network.hf.dtype), "values": [value for own in values for value in own]}
+
+
+def require_same_model(one: Mapping[str, Any], other: Mapping[str, Any], what: str) -> None:
+    """Each is a record with a `model` and its `signature`."""
+    mine, theirs = one["signature"], other["signature"]
+    slack = 1e-6 if mine["dtype"] == theirs["dtype"] else 1e-2
+    alike = one.get("shape") == other.get("shape") and len(mine["values"]) == len(theirs["values"])
+    if not alike or not np.allclose(mine["values"], theirs["values"], slack, 1e-7):
+        raise CausalError(
+            f"This {what} belongs to another model: {one['model']}, whose weights are not those of "
+            f"the {other['model']} given. Load that model, or make the {what} anew."
+        )
 
 
 def hooks_digest(network: Network) -> str:

@@ -63,7 +63,8 @@ def measure(
     with ExitStack() as stack:
         if executor is None:
             stack.enter_context(network.borrowed())
-            records = _locally(works, tasks, checkpoint)
+            records = _locally(works, tasks)
+            records = records if checkpoint is None else checkpoint.keeping(records)
         else:
             small = [piece for w, own in zip(works, tasks, strict=True) for piece in _split(w, own)]
             records = distribute(model, _Service(jobs, engine, memory), small, executor, checkpoint)
@@ -79,19 +80,9 @@ def check_resources(resources: Any) -> None:
         check_choice("argument", name, Resources.__annotations__)
 
 
-def _locally(
-    works: list[Work], tasks: list[list[Task]], checkpoint: Checkpoint | None
-) -> Generator[Record, None, None]:
-    try:
-        for work, own in zip(works, tasks, strict=True):
-            with closing(work.run(own)) as records:
-                for record in records:
-                    if checkpoint is not None:
-                        checkpoint.add(record)
-                    yield record
-    finally:
-        if checkpoint is not None:
-            checkpoint.flush()
+def _locally(works: list[Work], tasks: list[list[Task]]) -> Generator[Record, None, None]:
+    for work, own in zip(works, tasks, strict=True):
+        yield from work.run(own)
 
 
 def _split(work: Work, tasks: list[Task]) -> list[Task]:

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, ParamSpec, TypedDict, TypeVar
 
 from causal.engine.budget import readable
@@ -28,6 +29,12 @@ class Resources(TypedDict, total=False):
     checkpoint: PathLike | None
     executor: Any
     dry_run: bool
+
+
+def stage(resources: Resources, name: str) -> Resources:
+    """For one of several sweeps in a method. Each keeps its work in its own subfolder."""
+    folder = resources.get("checkpoint")
+    return resources if folder is None else resources | {"checkpoint": Path(folder, name)}
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from causal.data.lines import Array, Ints, Line
+from causal.data.lines import Ints, Line
 from causal.engine.budget import (
     Limits,
     budget_of,
@@ -25,6 +24,7 @@ from causal.engine.check import choose, points_of, prepared
 from causal.engine.checkpoint import Record
 from causal.engine.chunk import Chunk, Piece, Strategy
 from causal.engine.jobs import Job
+from causal.engine.passes import fetched
 from causal.errors import CausalError
 from causal.hooks.sources import Sources
 from causal.metrics import choose_metric
@@ -99,21 +99,21 @@ class Work:
         assert self.strategy is not None
         chunk = Chunk(self.sources, self.job, self.metric, task.lines, self.strategy, self.limits)
         pieces: list[Piece] = []
-        fetched, left = time.monotonic(), len(task.variants)
+        last, left = time.monotonic(), len(task.variants)
         for piece in chunk.pieces(task.variants.tolist()):
             pieces.append(piece)
             left -= len(piece.variants)
-            if left and time.monotonic() - fetched > _SECONDS_BETWEEN_FETCHES:
+            if left and time.monotonic() - last > _SECONDS_BETWEEN_FETCHES:
                 yield self._record(task, chunk, pieces)
                 task.variants = task.variants[-left:]
-                pieces, fetched = [], time.monotonic()
+                pieces, last = [], time.monotonic()
         yield self._record(task, chunk, pieces)
 
     def _record(self, task: Task, chunk: Chunk, pieces: list[Piece]) -> Record:
         examples = np.array(examples_of(task.lines))
         values, present = np.empty((0, len(examples))), np.empty((0, len(examples)), bool)
         if pieces:
-            values = _fetched(torch.cat([piece.values for piece in pieces]))
+            values = fetched(torch.cat([piece.values for piece in pieces]))
             present = np.concatenate([piece.present for piece in pieces])
         absent = np.full(len(examples), np.nan)
         return {
@@ -122,9 +122,9 @@ class Work:
             "examples": examples,
             "values": values,
             "present": present,
-            "baseline": _fetched(chunk.baseline),
-            "source": absent if chunk.source_values is None else _fetched(chunk.source_values),
-            "noise": absent if chunk.noise is None else _fetched(chunk.noise),
+            "baseline": fetched(chunk.baseline),
+            "source": absent if chunk.source_values is None else fetched(chunk.source_values),
+            "noise": absent if chunk.noise is None else fetched(chunk.noise),
             "fast": np.array(chunk.runner is not None),
         }
 
@@ -143,7 +143,3 @@ class Work:
         return (
             per_chunk * Task(number, self.lines, sample).tokens / Task(number, lines, sample).tokens
         )
-
-
-def _fetched(values: Tensor) -> Array:
-    return values.cpu().double().numpy()

@@ -32,13 +32,13 @@ class Passing:
     def write(self, index: Tensor, new: Tensor) -> None:
         if self.rows.scores is not None:
             # No edit may let a token attend to padding or to what its mask hides.
-            new = torch.where(_visible(self.rows.scores[index]), new, self.values[index])
+            new = torch.where(visible(self.rows.scores[index]), new, self.values[index])
         if self.values is self.original:
             self.values = self.values.clone(memory_format=torch.contiguous_format)
         self.values.index_copy_(0, index, new.to(self.values.dtype))
 
 
-def _visible(scores: Tensor) -> Tensor:
+def visible(scores: Tensor) -> Tensor:
     return scores > torch.finfo(scores.dtype).min / 2
 
 
@@ -137,7 +137,7 @@ class Mask(Write):
         logs = weights.float().clamp_min(1e-37).log().masked_fill(weights <= 0, -torch.inf)
         exact = scores.to(torch.promote_types(scores.dtype, torch.float32)).log_softmax(-1)
         logs = torch.where(weights == passing.original[index], exact, logs)
-        logs = logs.masked_fill((marks.values == 0) | ~_visible(scores), -torch.inf)
+        logs = logs.masked_fill((marks.values == 0) | ~visible(scores), -torch.inf)
         touched = (marks.values == 0).any(-1, keepdim=True)
         empty = (logs.isneginf().all(-1, keepdim=True) & touched).flatten(1).any(1)
         if empty.any():

@@ -59,6 +59,12 @@ class Trace:
     mixings: list[Mixing] = field(default_factory=list)
 
 
+def same(a: Tensor | None, b: Tensor | None) -> bool:
+    if a is None or b is None or a.numel() != b.numel():
+        return False
+    return torch.equal(a.flatten(), b.flatten().to(a.dtype))
+
+
 def watch(model: nn.Module, inputs: dict[str, Any]) -> Trace:
     trace, clock = Trace(), itertools.count(step=10)
     running: list[Call] = []

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from causal.errors import CausalError
 from causal.hooks.anatomy import Anatomy, Layer, Point, Projection, Stack, Tap
-from causal.hooks.probe import Call, Mixing, Trace, watch
+from causal.hooks.probe import Call, Mixing, Trace, same, watch
 
 _UNCONFIRMED = "no module's output could be confirmed as what the block adds to the stream"
 
@@ -64,12 +64,6 @@ def _block_lists(model: nn.Module, trace: Trace) -> list[list[Call]]:
     return sorted(lists, key=lambda calls: calls[0].start)
 
 
-def _same(a: Tensor | None, b: Tensor | None) -> bool:
-    if a is None or b is None or a.numel() != b.numel():
-        return False
-    return torch.equal(a.flatten(), b.flatten().to(a.dtype))
-
-
 def _misfit(total: Tensor, terms: Sequence[Tensor]) -> float:
     """How far `total` is from the sum of `terms`, in units of rounding error."""
     parts = [term.flatten().double() for term in terms]
@@ -98,7 +92,7 @@ class _StackReader:
         self.anatomy.missing[point] = "no embedding table reads its token ids"
         for call in self.trace.calls:
             table = isinstance(call.module, nn.Embedding)
-            if table and call.inside(owner) and _same(call.input, self.ids):
+            if table and call.inside(owner) and same(call.input, self.ids):
                 assert call.output is not None
                 within = None if call.only_call else owner.module
                 width = call.output.shape[-1]
@@ -156,7 +150,7 @@ class _StackReader:
 
     def _projection(self, linear: Call) -> Projection:
         after = next((call for call in self.inner if call.start > linear.end), None)
-        follows = after and after.only_call and _same(after.input, linear.output)
+        follows = after and after.only_call and same(after.input, linear.output)
         bare = after and not list(after.module.parameters())
         activation = after.module if after and follows and bare else None
         return Projection(linear.module, linear.end, not self._per_token(linear.input), activation)
@@ -199,7 +193,7 @@ class _StackReader:
             added = total.flatten().double() - stream.flatten().double()
             fits = []
             for call in self._outputs(since):
-                if (reader is not None and call.end > reader.start) or _same(call.output, total):
+                if (reader is not None and call.end > reader.start) or same(call.output, total):
                     continue
                 assert call.output is not None
                 branch = call.output.flatten().double()
@@ -207,7 +201,7 @@ class _StackReader:
                 # Rounding lets a fitted multiplier win narrowly, so it must win clearly.
                 for scale, handicap in ((1.0, 0.0), (fitted, 1.0)):
                     misfit = _misfit(total, (stream, scale * branch)) + handicap
-                    if abs(scale) > 1e-3 and not _same(total, stream) or not branch.any():
+                    if abs(scale) > 1e-3 and not same(total, stream) or not branch.any():
                         fits.append((misfit, len(fits), _Sum(call, scale, total, reader)))
             if fits and min(fits)[0] < 3:
                 return min(fits)[2]
@@ -244,11 +238,11 @@ class _StackReader:
                 self._tap("resid_mid", middle, stack)
             found = following
         self._branch("mlp_out", found)
-        layer.additive &= _same(found.total, self.call.output)
+        layer.additive &= same(found.total, self.call.output)
 
     def _parallel(self, layer: Layer, out: Call) -> None:
         assert self.call.input is not None and self.call.output is not None
-        attention = next((c for c in self._outputs(out.end) if _same(c.output, out.output)), None)
+        attention = next((c for c in self._outputs(out.end) if same(c.output, out.output)), None)
         for mlp in self._outputs(0) if attention else ():
             assert attention is not None and attention.output is not None and mlp.output is not None
             if _misfit(self.call.output, (self.call.input, attention.output, mlp.output)) < 3:

@@ -42,6 +42,14 @@ def draw_effects(effect: xr.DataArray, title: str, quantity: str) -> Picture:
     return heat_maps(panels, title, quantity)
 
 
+def draw_parts(parts: Mapping[str, xr.DataArray], title: str, quantity: str) -> Picture:
+    """Several effects of the same cells, on one scale."""
+    joined = xr.concat(list(parts.values()), "part").assign_coords(part=list(parts))
+    if sum(size > 1 for size in joined.shape[1:-1]) != 2:
+        return draw_effects(joined, title, quantity)
+    return heat_maps({k: v.mean("example").squeeze() for k, v in parts.items()}, title, quantity)
+
+
 def heat_maps(
     panels: Mapping[str, xr.DataArray], title: str, quantity: str, signed: bool = True
 ) -> Picture:

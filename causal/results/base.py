@@ -78,6 +78,10 @@ class Result(Shown):
     def __init__(self, dataset: xr.Dataset, info: dict[str, Any]) -> None:
         self.dataset, self.info = dataset, info
 
+    def _title(self) -> str:
+        n = self.dataset.sizes.get("example", self.info.get("examples"))
+        return f"{self.info['title']}\n{self.info['model']}, {n} example{'s' * (n != 1)}"
+
     def to_frame(self) -> pd.DataFrame:
         """Every number, in long form."""
         return self.dataset.to_dataframe().reset_index()

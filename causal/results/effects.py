@@ -58,7 +58,7 @@ class Effects(Result, kind="effects"):
             warn(
                 "Clean and corrupt score the same, so there is no gap to recover: recovery is NaN."
             )
-        return (self.effect.mean("example") / gap.where(~flat)).rename("recovery")
+        return ((self.edited - self.baseline).mean("example") / gap.where(~flat)).rename("recovery")
 
     def interval(self, level: float = 0.95, *, samples: int = 2000, seed: int = 0) -> xr.Dataset:
         """The mean `effect` of each cell, with `low` and `high` from a bootstrap over examples."""
@@ -125,16 +125,15 @@ class Effects(Result, kind="effects"):
         return order[~np.isnan(size[order])][:k]
 
     def _table(self) -> pd.DataFrame:
-        table = self._top(8)
+        table = self._top(self._shown_rows())
         if self.dataset.sizes["example"] > 1:
             table["95% low"], table["95% high"] = statistics.bootstrap(
-                self._values()[self._ranked(8)]
+                self._values()[self._ranked(len(table))]
             )
         return table
 
-    def _title(self) -> str:
-        n = self.dataset.sizes["example"]
-        return f"{self.info['title']}\n{self.info['model']}, {n} example{'s' * (n != 1)}"
+    def _shown_rows(self) -> int:
+        return 8
 
     def _quantity(self) -> str:
         return str(self.info.get("quantity") or f"mean change in {self.info['metric']}")

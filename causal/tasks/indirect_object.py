@@ -25,7 +25,7 @@ TEMPLATES = (
 )
 
 # The heads that Wang et al. found in GPT-2 small: each class's position, and its (layer, head)s.
-CIRCUIT: dict[str, tuple[str, tuple[tuple[int, int], ...]]] = {
+IOI_HEADS: dict[str, tuple[str, tuple[tuple[int, int], ...]]] = {
     "previous token": ("S1+1", ((2, 2), (4, 11))),
     "duplicate token": ("S2", ((0, 1), (0, 10), (3, 0))),
     "induction": ("S2", ((5, 5), (5, 8), (5, 9), (6, 9))),

@@ -1,0 +1,136 @@
+"""Patching sweeps beside their peers: python -m benchmarks.patching"""
+
+import numpy as np
+import torch
+
+import causal
+from benchmarks import peers
+from benchmarks.common import bridge_for, flops, ids_of, load, main, peak_flops, seconds
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SWEEPS = {
+    "layer x head, subject swapped": ("head", "swap"),
+    "layer x position, subject swapped": ("resid_pre", "swap"),
+    "layer x head, three fresh names": ("head", "abc"),
+}
+
+
+def ours(model, pairs, kind, repeats):
+    time, result = seconds(lambda: causal.patch(model, pairs, kind, progress=False), repeats)
+    return time, result.edited.mean("example").to_numpy()
+
+
+def scaled(cell, expected, repeats):
+    """A peer's time for the whole sweep from one cell's, as each is a whole forward pass."""
+    at = (expected.shape[0] // 2, expected.shape[1] - 1)
+    cell(*at)
+    time, value = seconds(lambda: cell(*at), repeats)
+    assert abs(value - expected[at]) < 0.05 * max(1, abs(value)), (value, expected[at])
+    return time * expected.size
+
+
+@torch.no_grad()
+def headline(args):
+    bridge, other, rate = bridge_for(args), load(args), peak_flops(args)
+    for name, (kind, corruption) in SWEEPS.items():
+        model, pairs = load(args), causal.tasks.ioi(8, corruption=corruption)
+        model.run(pairs)
+        first, _ = ours(model, pairs, kind, 1)
+        time, values = ours(model, pairs, kind, args.repeats)
+        lens, theirs = seconds(
+            lambda m=model, p=pairs, k=kind: peers.transformer_lens_sweep(m, bridge, p, k),
+            args.repeats,
+        )
+        needed = flops(lambda m=model, p=pairs, k=kind: causal.patch(m, p, k, progress=False))
+        yield {
+            "sweep": name,
+            "causal s": time,
+            "first call s": first,
+            "TransformerLens s": lens,
+            "ratio": lens / time,
+            "largest difference": np.abs(values - theirs.cpu().float().numpy()).max(),
+            "hooks ratio": scaled(peers.hooks(model, pairs, kind), values, 9) / time,
+            "nnsight ratio": scaled(peers.nnsight(other, pairs, kind), values, 9) / time,
+            "share of limit": needed / rate / time,
+        }
+
+
+@torch.no_grad()
+def larger(args):
+    """TransformerLens is scaled from one cell here, and ours is timed once."""
+    short = causal.tasks.ioi(8)
+    filler = "The weather had been mild all week, so the streets were very busy. " * 9
+    long = causal.Pairs(
+        *([filler + t for t in side.text] for side in (short.clean, short.corrupt)),
+        short.answer,
+        short.foil,
+    )
+    for name, pairs in (
+        (SMOL, short),
+        (args.model, causal.tasks.ioi(80, ragged=True)),
+        (args.model, long),
+    ):
+        model, bridge = load(args, name), bridge_for(args, name)
+        for kind in ("head", "resid_pre"):
+            causal.patch(model, pairs[:2], causal.Site(kind, 0, position=-1), progress=False)
+            time, values = ours(model, pairs, kind, 1)
+            shortest = int(ids_of(model, pairs.clean)[1].min()) + 1
+            common = values if kind == "head" else values[:, :shortest]
+            cell = peers.transformer_lens(model, bridge, pairs, kind)
+            lens = scaled(cell, common, args.repeats) * values.size / common.size
+            size = f"{len(pairs)} x {ids_of(model, pairs.clean)[0].shape[1]}"
+            yield {
+                "model": name,
+                "pairs x tokens": size,
+                "site": kind,
+                "causal s": time,
+                "TransformerLens s": lens,
+                "ratio": lens / time,
+            }
+
+
+@torch.no_grad()
+def one_pass(args):
+    """`model.run` with one edit, against the bare model keeping the same logits."""
+    model, pairs = load(args), causal.tasks.ioi(8)
+    ids, edit = ids_of(model, pairs.clean)[0], causal.Zero(causal.Site("head", 9, head=9))
+    calls = (
+        lambda: model.hf(ids, logits_to_keep=1, use_cache=False),
+        lambda: model.run(pairs, edit),
+    )
+    bare, edited = np.median([[seconds(call, 1)[0] for call in calls] for _ in range(40)], axis=0)
+    yield {"bare s": bare, "model.run s": edited, "ratio": edited / bare}
+
+
+def encoders(args):
+    """The fast engine against the plain one, on four heads of each layer."""
+    words = ["good", "great", "superb", "lovely", "clever", "moving", "funny", "warm"]
+    reviews = [f"the film that we saw last night was {word} from start to end" for word in words]
+    twins = [text.replace(word, "dull") for text, word in zip(reviews, words, strict=True)]
+    masked = ([f"{text}, so it was [MASK]." for text in side] for side in (reviews, twins))
+    german = (
+        [f"translate English to German: {text}" for text in side] for side in (reviews, twins)
+    )
+    translations = causal.Pairs(*german)
+    for name, pairs, stack in (
+        ("bert-base-uncased", causal.Pairs(*masked, "good", "bad"), None),
+        (
+            "distilbert-base-uncased-finetuned-sst-2-english",
+            causal.Pairs(reviews, twins, 1, 0),
+            None,
+        ),
+        ("t5-small", translations, "encoder"),
+        ("t5-small", translations, "cross"),
+    ):
+        model, site = load(args, name), causal.Site("head", head=range(4), stack=stack)
+        times = {}
+        for engine in ("fast", "fast", "plain"):
+            options = {"engine": engine, "progress": False}
+            times[engine], _ = seconds(
+                lambda m=model, p=pairs, s=site, o=options: causal.ablate(m, p, s, **o), 1
+            )
+        yield {"model": name, "stack": stack, **times, "ratio": times["plain"] / times["fast"]}
+
+
+if __name__ == "__main__":
+    main(__doc__, one_pass, encoders, larger, headline)

@@ -1,0 +1,351 @@
+"""`Circuit`: a set of edges."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import networkx as nx
+import numpy as np
+import pandas as pd
+
+from causal.circuits.evaluation import bench_for, faithfulness_of
+from causal.data.files import read_json
+from causal.data.lines import Array
+from causal.data.prompts import Pairs, as_prompts
+from causal.engine.fingerprint import require_same_model, signature
+from causal.errors import CausalError, check_count
+from causal.hooks.graph import EdgeGraph
+from causal.hooks.inlets import edge_graph
+from causal.hooks.sites import Site, as_sites
+from causal.model import Model, require_model
+from causal.results.base import Shown
+from causal.results.storage import PathLike, atomic, check_version
+
+if TYPE_CHECKING:
+    from causal.plots.canvas import Picture
+    from causal.plots.explorer import Page
+
+VERSION = 1
+
+
+def model_record(model: Model) -> dict[str, Any]:
+    network = require_model(model)._network
+    name = model.hf.config.name_or_path or type(model.hf).__name__
+    return {"model": name, "signature": signature(network), "shape": asdict(edge_graph(network))}
+
+
+class Circuit(Shown):
+    """Edges of one model. `|`, `&` and `-` give unions, intersections and differences.
+
+    Senders are `"embed"`, heads such as `"a5.8"` and MLPs such as `"m5"`. Receivers are
+    `"a5.8.q"`, `"a5.8.k"`, `"a5.8.v"`, `"m5"` and `"logits"`; keys and values that heads share
+    are `"a5.kv2.k"` and `"a5.kv2.v"`.
+
+    Attributes:
+        info: How it was made. After `find_circuit`, `info["faithfulness"]` is that on held-out pairs.
+    """
+
+    def __init__(self, kept: Array, scores: Array | None, info: dict[str, Any]) -> None:
+        self._graph, self._kept, self.info = EdgeGraph(**info["shape"]), kept, info
+        self._scores = np.where(kept, np.nan if scores is None else scores, np.nan)
+
+    @classmethod
+    def from_edges(cls, model: Model, edges: Iterable[tuple[str, str]]) -> Circuit:
+        """From `(sender, receiver)` names, such as `("a9.9", "logits")`. Nothing is pruned."""
+        info = model_record(model)
+        graph = EdgeGraph(**info["shape"])
+        kept = np.zeros(len(graph), bool)
+        kept[[graph.edge(*edge) for edge in edges]] = True
+        return cls(kept, None, info)
+
+    @classmethod
+    def from_heads(cls, model: Model, heads: Any, mlps: Iterable[int] | None = None) -> Circuit:
+        """Every edge among the embedding, these heads, these MLPs (by default all) and the logits.
+
+        Heads are `(layer, head)` tuples, names or sites.
+        """
+        info = model_record(model)
+        graph = EdgeGraph(**info["shape"])
+        names = [
+            name
+            for head in ([heads] if isinstance(heads, Site | str) else heads)
+            for name in _heads(model, head)
+        ]
+        names += [f"m{layer}" for layer in (range(graph.n_layers) if mlps is None else mlps)]
+        nodes = np.isin(np.arange(len(graph.senders)), [0, *map(graph.node, names)])
+        hears = graph.feeds[:, nodes].any(1)
+        hears[-1] = True
+        return cls((hears[:, None] & nodes)[graph.exists], None, info)
+
+    def __len__(self) -> int:
+        return int(self._kept.sum())
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Circuit) or self._graph != other._graph:
+            return False
+        return np.array_equal(self._kept, other._kept)
+
+    def __or__(self, other: Circuit) -> Circuit:
+        return self._combined(other, np.logical_or)
+
+    def __and__(self, other: Circuit) -> Circuit:
+        return self._combined(other, np.logical_and)
+
+    def __sub__(self, other: Circuit) -> Circuit:
+        return self._combined(other, np.greater)
+
+    def _combined(self, other: Circuit, operation: Any) -> Circuit:
+        require_same_model(self.info, other.info, "circuit")
+        scores = np.where(np.isnan(self._scores), other._scores, self._scores)
+        return self._with(operation(self._kept, other._kept), scores)
+
+    def _with(self, kept: Array, scores: Array) -> Circuit:
+        # Figures measured on these edges say nothing about others.
+        return Circuit(kept, scores, {k: self.info[k] for k in ("model", "signature", "shape")})
+
+    def pruned(self) -> Circuit:
+        """Without the edges that lie on no path from the embedding to the logits."""
+        return self._with(self._graph.pruned(self._kept), self._scores)
+
+    def to_frame(self) -> pd.DataFrame:
+        """`sender`, `receiver` and `score` of each edge, strongest first."""
+        edges = np.flatnonzero(self._kept)
+        edges = edges[np.argsort(-abs(self._scores[edges]), kind="stable")]
+        receiver, sender = (own[edges] for own in self._graph.ends)
+        names = {
+            "sender": np.array(self._graph.senders)[sender],
+            "receiver": np.array(self._graph.receivers)[receiver],
+        }
+        return pd.DataFrame(names | {"score": self._scores[edges]})
+
+    @property
+    def edges(self) -> list[tuple[str, str]]:
+        """`(sender, receiver)` names, strongest first."""
+        frame = self.to_frame()
+        return list(zip(frame["sender"], frame["receiver"], strict=True))
+
+    @property
+    def heads(self) -> list[tuple[int, int]]:
+        """The `(layer, head)` of each head that sends along an edge."""
+        places = (divmod(sender - 1, self._graph.n_heads + 1) for sender in self._nodes())
+        return [place for place in places if place[1] < self._graph.n_heads]
+
+    def sites(self) -> list[Site]:
+        """The heads as sites."""
+        return [Site("head", layer, head=head) for layer, head in self.heads]
+
+    def _nodes(self) -> list[int]:
+        return [int(s) for s in np.unique(self._graph.ends[1][self._kept]) if s]
+
+    @property
+    def graph(self) -> nx.MultiDiGraph:
+        """Heads and MLPs as nodes. An edge's key is its receiver, and `input` is q, k or v.
+
+        An edge to keys or values that heads share goes to the first of them in the circuit, and
+        its `heads` lists them all.
+        """
+        shape, graph, sending = self._graph, nx.MultiDiGraph(), set(self._nodes())
+        rows = {name: row for row, name in enumerate(shape.receivers)}
+        for sender, receiver, score in self.to_frame().itertuples(index=False):
+            fed = np.flatnonzero(shape.feeds[rows[receiver]]).tolist()
+            names = [shape.senders[n] for n in [n for n in fed if n in sending] or fed] or [
+                "logits"
+            ]
+            data: dict[str, Any] = {} if np.isnan(score) else {"score": float(score)}
+            if receiver.startswith("a"):
+                data |= {"input": receiver[-1], "heads": " ".join(names)}
+            graph.add_edge(sender, names[0], receiver, **data)
+        for name, data in graph.nodes(data=True):
+            kind = {"a": "head", "m": "mlp"}.get(name[0], name)
+            layer = {"embed": -1, "logits": shape.n_layers}.get(name)
+            data.update(
+                kind=kind, layer=int(name[1:].partition(".")[0]) if layer is None else layer
+            )
+        return graph
+
+    def faithfulness(
+        self,
+        model: Model,
+        pairs: Pairs,
+        metric: Any = None,
+        *,
+        to: str = "resample",
+        over: Any = None,
+        engine: str = "auto",
+        memory: Any = None,
+        progress: bool | None = None,
+    ) -> float:
+        """(circuit - no edges) / (all edges - no edges), each a mean over the pairs.
+
+        Other edges carry their sender's output on the corrupt twin. With `to="mean"` they carry
+        its mean, position by position, over the prompts `over` (by default the corrupt ones).
+        """
+        options = {"to": to, "over": over, "engine": engine, "memory": memory, "progress": progress}
+        return float(self._measured(model, pairs, metric, [self._kept], **options)[0])
+
+    def completeness(
+        self,
+        model: Model,
+        pairs: Pairs,
+        metric: Any = None,
+        *,
+        subsets: int | Mapping[str, Iterable[Any]] = 10,
+        seed: int = 0,
+        **options: Any,
+    ) -> pd.DataFrame:
+        """Knock the same nodes out of the circuit and of the model, and compare (Wang et al.).
+
+        `subsets` is a number of random ones, or `{label: nodes}`. A large `incompleteness`, in
+        units of faithfulness, means that the model has a backup which the circuit lacks. The
+        options are those of `faithfulness`.
+        """
+        if not isinstance(subsets, Mapping):
+            check_count("subsets", subsets)
+            draw, names = (
+                np.random.default_rng(seed),
+                [self._graph.senders[n] for n in self._nodes()],
+            )
+            drawn = ([name for name in names if draw.random() < 0.2] for _ in range(subsets))
+            subsets = {" ".join(own) or "none": own for own in drawn}
+        rests = [self._without(nodes) for nodes in subsets.values()]
+        values = self._measured(
+            model, pairs, metric, [*(self._kept & r for r in rests), *rests], **options
+        )
+        mine, whole = values.reshape(2, -1)
+        return pd.DataFrame(
+            {
+                "removed": list(subsets),
+                "circuit": mine,
+                "model": whole,
+                "incompleteness": abs(mine - whole),
+            }
+        )
+
+    def minimality(
+        self,
+        model: Model,
+        pairs: Pairs,
+        metric: Any = None,
+        *,
+        groups: Iterable[Iterable[Any]] = (),
+        **options: Any,
+    ) -> pd.DataFrame:
+        """How much faithfulness moves when each head or MLP is knocked out of the circuit.
+
+        A node in one of `groups` is also tried with the rest of its group gone, which exposes a
+        backup, and the larger change counts. The options are those of `faithfulness`.
+        """
+        names = [self._graph.senders[node] for node in self._nodes()]
+        sets = [frozenset(self._graph.senders[self._graph.node(n)] for n in own) for own in groups]
+        contexts = {n: [frozenset[str](), *(own - {n} for own in sets if n in own)] for n in names}
+        removed = list({k for n, own in contexts.items() for c in own for k in (c, c | {n})})
+        values = self._measured(
+            model, pairs, metric, [self._kept & self._without(k) for k in removed], **options
+        )
+        f = dict(zip(removed, values, strict=True))
+        scores = [max(abs(f[c | {name}] - f[c]) for c in contexts[name]) for name in names]
+        frame = pd.DataFrame({"node": names, "minimality": scores})
+        return frame.sort_values("minimality", ascending=False, ignore_index=True)
+
+    def _without(self, nodes: Iterable[Any]) -> Array:
+        return ~np.isin(self._graph.ends[1], [self._graph.node(node) for node in nodes])
+
+    def _measured(
+        self,
+        model: Model,
+        pairs: Pairs,
+        metric: Any,
+        circuits: list[Array],
+        progress: bool | None = None,
+        **options: Any,
+    ) -> Array:
+        require_same_model(self.info, model_record(model), "circuit")
+        with bench_for(model, pairs, metric, **options) as bench:
+            return faithfulness_of(bench, circuits, progress).mean(1)
+
+    def save(self, path: PathLike) -> None:
+        """Write JSON, which `Circuit.load` reads."""
+        edges = [
+            [s, r, None if np.isnan(x) else x]
+            for s, r, x in self.to_frame().itertuples(index=False)
+        ]
+        content = {"format_version": VERSION, "kind": "circuit", "info": self.info, "edges": edges}
+        with atomic(path) as temporary:
+            temporary.write_text(json.dumps(content), encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: PathLike, model: Model | None = None) -> Circuit:
+        """Read a saved circuit. It is an error if `model` is not the one that it was made on."""
+        content = read_json(path, dict)
+        check_version(path, content.get("format_version"), VERSION)
+        try:
+            graph = EdgeGraph(**content["info"]["shape"])
+            kept, scores = np.zeros(len(graph), bool), np.full(len(graph), np.nan)
+            for sender, receiver, score in content["edges"]:
+                kept[graph.edge(sender, receiver)], scores[graph.edge(sender, receiver)] = (
+                    True,
+                    score,
+                )
+        except (KeyError, TypeError, ValueError) as error:
+            raise CausalError(
+                f"{path} is not a whole circuit ({error}). Give a file written by .save()."
+            ) from None
+        if model is not None:
+            require_same_model(content["info"], model_record(model), "circuit")
+        return cls(kept, scores, content["info"])
+
+    def to_graphml(self, path: PathLike) -> None:
+        """Export `graph` for Gephi, Cytoscape and the like."""
+        with atomic(path) as temporary:
+            nx.write_graphml(self.graph, temporary)
+
+    def explore(self, model: Model | None = None, prompts: Any = None) -> Page:
+        """An interactive page that needs no network: show it in a notebook, or `.save(path)`.
+
+        With a model and prompts, a head also shows its attention on the first prompt.
+        """
+        from causal.plots.explorer import explorer
+
+        graph, tokens, patterns = self.graph, [], {}
+        if (model is None) != (prompts is None):
+            raise CausalError(
+                "Attention patterns need both the model and prompts. Give both or neither."
+            )
+        if model is not None:
+            require_same_model(self.info, model_record(model), "circuit")
+            first = as_prompts(prompts)[0].replace(answer=None, foil=None)
+            heads = [name for name, kind in graph.nodes(data="kind") if kind == "head"]
+            places = {name: tuple(map(int, name[1:].split("."))) for name in heads}
+            sites = {
+                name: Site("pattern", layer, head=head) for name, (layer, head) in places.items()
+            }
+            run, tokens = model.run(first, record=list(sites.values())), model.tokens(first)
+            patterns = {name: run[site][0].float().cpu().numpy() for name, site in sites.items()}
+        return explorer(graph, self._title(), self._legend(), tokens, patterns)
+
+    def _title(self) -> str:
+        title = f"Circuit in {self.info['model']}: {len(self):,} edges, {len(self.heads)} heads"
+        if "faithfulness" in self.info:
+            title += f"\nfaithfulness {self.info['faithfulness']:.2f} on {self.info['held_out']} held-out pairs"
+        return title
+
+    def _legend(self) -> str:
+        return f"ablating it {{}} {self.info.get('metric', 'the metric')}"
+
+    def _draw(self) -> Picture:
+        from causal.plots.circuits import draw_circuit
+
+        return draw_circuit(self.graph, self._title(), self._legend())
+
+
+def _heads(model: Model, head: Any) -> list[Any]:
+    if not isinstance(head, Site):
+        return [head]
+    (site,) = as_sites(head)
+    if site.kind != "head" or set(site._selectors()) - {"layer", "head"}:
+        raise CausalError(f"A circuit holds whole heads at all positions, not {site}.")
+    chosen = range(model.n_heads) if site.head is None else np.atleast_1d(site.head).tolist()
+    return [(point.layer, one) for point in model._network.anatomy.points(site) for one in chosen]

@@ -1,0 +1,192 @@
+"""The smallest circuit that can be found at a wanted faithfulness."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+
+from causal.circuits.circuit import Circuit
+from causal.circuits.evaluation import bench_for, faithfulness_of, require_gap
+from causal.circuits.ranking import best
+from causal.circuits.scoring import METHODS, score_edges
+from causal.data.lines import Array
+from causal.data.prompts import Pairs, require_pairs
+from causal.engine.edges import Bench
+from causal.engine.options import Resources
+from causal.engine.training import HardConcrete, Multiplier, endlessly, hold_out, train
+from causal.errors import CausalError, check_choice, check_count, warn
+from causal.model import Model
+from causal.progress import progress_bar
+
+
+def find_circuit(
+    model: Model,
+    pairs: Pairs,
+    faithfulness: float = 0.9,
+    *,
+    method: str = "eap-ig",
+    held_out: float | Pairs = 0.25,
+    threshold: float | None = None,
+    candidates: int | None = None,
+    steps: int = 300,
+    seed: int = 0,
+    metric: Any = None,
+    engine: str = "auto",
+    progress: bool | None = None,
+    **resources: Unpack[Resources],
+) -> Circuit:
+    """Search for few edges that keep this share of the gap between clean and corrupt.
+
+        circuit = causal.find_circuit(model, causal.tasks.ioi(100))
+        circuit.info["faithfulness"]    # on pairs that the search never saw
+
+    Args:
+        method: `"eap"`, `"eap-ig"` or `"exact"` keeps the fewest top-scoring edges that suffice.
+            `"acdc"` removes edges one by one, from the logits down (Conmy et al. 2023).
+            `"mask"` learns a gate for each edge, and tends to find the smallest circuits.
+        held_out: The share of the pairs kept for the final measurement, or other pairs.
+        threshold: For ACDC, one pass that removes an edge if |1 - faithfulness| rises by less
+            than this, whatever is left. By default, passes with a rising threshold stop at
+            the wanted faithfulness.
+        candidates: ACDC and masks start from this many of EAP-IG's top edges: by default twice
+            and ten times as many as suffice. The number of all edges gives the methods as published.
+        steps: Of training a mask.
+        **resources: As in `patch`. All but `memory` apply to the scoring of edges.
+    """
+    check_choice("method", method, (*METHODS, "acdc", "mask"))
+    check_count("steps", steps)
+    if not 0 < faithfulness <= 1:
+        raise CausalError(f"faithfulness is a share such as 0.9, not {faithfulness}.")
+    if threshold is not None and method != "acdc":
+        raise CausalError("threshold= belongs to method='acdc'. Drop it, or use that method.")
+    fitted, unseen = hold_out(require_pairs(pairs, "find_circuit"), held_out, seed)
+    ranker = method if method in METHODS else "eap-ig"
+    scores = score_edges(
+        model, fitted, ranker, metric, engine=engine, progress=progress, **resources
+    )
+    if resources.get("dry_run"):
+        return scores  # type: ignore[return-value]
+    values, options = (
+        scores.dataset["score"].to_numpy(),
+        {"engine": engine, "memory": resources.get("memory")},
+    )
+    with (
+        bench_for(model, fitted, metric, **options) as bench,
+        progress_bar(0, progress, "search", "circuit") as bar,
+    ):
+        known: dict[bytes, float] = {}
+
+        def measured(kept: Array) -> float:
+            key = np.packbits(kept).tobytes()
+            if key not in known:
+                known[key] = float(faithfulness_of(bench, [kept], keep=True).mean())
+                bar.update()
+            return known[key]
+
+        def fewest(priority: Array) -> int:
+            return _fewest(
+                lambda n: measured(best(bench.graph, priority, n)) >= faithfulness, len(values)
+            )
+
+        enough = fewest(abs(values))
+        kept = best(bench.graph, abs(values), enough)
+        if method == "acdc":
+            start = best(bench.graph, abs(values), candidates or 2 * enough)
+            start = start if candidates or measured(start) >= faithfulness else kept
+            kept = _acdc(bench, start, measured, faithfulness, threshold)
+        elif method == "mask":
+            start = best(bench.graph, abs(values), candidates or 10 * enough)
+            gap = require_gap(scores.info["clean"], scores.info["corrupt"])
+            priority = _learned(bench, start, gap, faithfulness, steps, seed, progress)
+            learned = best(bench.graph, priority, fewest(priority))
+            kept = min(learned, kept, key=np.sum)
+        own = {
+            "method": method,
+            "seed": seed,
+            "wanted": faithfulness,
+            "fitted_faithfulness": measured(kept),
+        }
+    circuit = Circuit(kept, values, scores.info | own | {"held_out": len(unseen)})
+    circuit.info["faithfulness"] = found = circuit.faithfulness(
+        model, unseen, metric, progress=progress, **options
+    )
+    if threshold is None and found < faithfulness - 0.1:
+        warn(
+            f"Faithfulness is {own['fitted_faithfulness']:.2f} on the {len(fitted)} pairs searched "
+            f"but {found:.2f} on the {len(unseen)} held out. Use more pairs."
+        )
+    return circuit
+
+
+def _fewest(suffices: Callable[[int], bool], most: int) -> int:
+    """Faithfulness need not rise with size, so sizes are tried upwards before they are halved."""
+    low, high = 0, min(8, most)
+    while high < most and not suffices(high):
+        low, high = high, min(most, high + high // 2)
+    while high - low > max(1, high // 50):
+        middle = (low + high) // 2
+        low, high = (low, middle) if suffices(middle) else (middle, high)
+    return high
+
+
+def _acdc(
+    bench: Bench,
+    kept: Array,
+    measured: Callable[[Array], float],
+    wanted: float,
+    threshold: float | None,
+) -> Array:
+    allowed = 1 - wanted
+    for limit in (allowed / 50, allowed / 10) if threshold is None else (threshold,):
+        for edge in np.flatnonzero(kept)[::-1]:
+            if kept[edge]:
+                fewer = bench.graph.pruned(kept & (np.arange(len(kept)) != edge))
+                rise = abs(1 - measured(fewer)) - abs(1 - measured(kept))
+                if rise < limit and (threshold is not None or measured(fewer) >= wanted):
+                    kept = fewer
+    return kept
+
+
+def _learned(
+    bench: Bench,
+    start: Array,
+    gap: float,
+    wanted: float,
+    steps: int,
+    seed: int,
+    progress: bool | None,
+) -> Array:
+    """Each edge's gate logit, after minimising their number under the constraint."""
+    gates, multiplier = HardConcrete(), Multiplier(rate=15 / steps, value=float(start.sum()) / 5)
+    logits = torch.full((int(start.sum()),), 3.0, requires_grad=True)
+    optimiser, generator = (
+        torch.optim.Adam([logits], 60 / steps),
+        torch.Generator().manual_seed(seed),
+    )
+    where = tuple(torch.from_numpy(own[start]) for own in bench.graph.ends)
+    batches = endlessly(
+        bench.chunks(tokens=10 * max(line.lengths[0] for line in bench.lines)), seed
+    )
+    allowed = max(1 - wanted, 0.01)
+
+    @torch.enable_grad()
+    def step(number: int) -> dict[str, float]:
+        trial = bench.kept(next(batches))
+        cut = torch.ones(bench.graph.exists.shape).index_put(
+            where, 1 - gates.sample(logits, generator)
+        )
+        lost = (trial.clean.mean() - trial.partly(cut).mean().cpu()) / gap
+        size = gates.log_open(logits).exp().sum()
+        optimiser.zero_grad()
+        (size + multiplier.value * lost.clamp_min(0)).backward()
+        optimiser.step()
+        multiplier.update(lost.item() / allowed - 1)
+        return {"edges": size.item(), "faithfulness": 1 - lost.item()}
+
+    train(steps, step, progress)
+    priority = np.full(len(start), -np.inf)
+    priority[start] = logits.detach().numpy()
+    return priority

@@ -1,0 +1,99 @@
+"""What learned masks share: Hard Concrete gates, a constraint's multiplier, and the step loop."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from causal.data.lines import Ints
+from causal.errors import CausalError, warn
+from causal.progress import progress_bar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class HardConcrete:
+    """Gates that can be exactly shut, and yet have gradients (Louizos et al. 2018)."""
+
+    temperature: float = 2 / 3
+    low: float = -0.1
+    high: float = 1.1
+
+    def sample(self, logits: Tensor, generator: torch.Generator) -> Tensor:
+        noise = torch.rand(logits.shape, generator=generator).logit(1e-6).to(logits)
+        soft = torch.sigmoid((logits + noise) / self.temperature)
+        return (self.low + soft * (self.high - self.low)).clamp(0, 1)
+
+    def log_open(self, logits: Tensor) -> Tensor:
+        """The log-probability that a gate is not shut."""
+        shift = self.temperature * math.log(-self.low / self.high)
+        return torch.nn.functional.logsigmoid(logits - shift)
+
+
+@dataclass
+class Multiplier:
+    """A Lagrange multiplier. It moves by factors, so the loss's scale needs no tuning."""
+
+    rate: float
+    value: float = 1.0
+
+    def update(self, excess: float) -> None:
+        """`excess` is the constraint's violation as a share of its allowance."""
+        moved = self.value * math.exp(self.rate * max(-1, min(1, excess)))
+        self.value = max(1e-6, min(1e6, moved))
+
+
+def train(
+    steps: int, step: Callable[[int], Mapping[str, float]], progress: bool | None
+) -> pd.DataFrame:
+    """The history of what each step reports. An interrupt ends training and keeps it."""
+    rows = []
+    try:
+        with progress_bar(steps, progress, "training", "step") as bar:
+            for number in range(steps):
+                rows.append({"step": number, **step(number)})
+                if not all(map(math.isfinite, rows[-1].values())):
+                    raise CausalError(
+                        f"Training is not finite: {rows[-1]}. Load the model in float32."
+                    )
+                bar.update()
+    except KeyboardInterrupt:
+        if not rows:
+            raise
+        warn(
+            f"Training was interrupted after {len(rows)} of {steps} steps. What it learned is kept."
+        )
+    return pd.DataFrame(rows)
+
+
+def endlessly(items: Sequence[T], seed: int) -> Iterator[T]:
+    """Each item once, in a new order, over and over."""
+    generator = np.random.default_rng(seed)
+    while True:
+        yield from (items[index] for index in generator.permutation(len(items)))
+
+
+def split(n: int, share: float, seed: int) -> tuple[Ints, Ints]:
+    """The examples to fit on, and those held out."""
+    if not 0 < share < 1:
+        raise CausalError(f"held_out is a share between 0 and 1, or examples, not {share!r}.")
+    if n < 2:
+        raise CausalError("Holding examples out takes at least two. Add more.")
+    order, count = np.random.default_rng(seed).permutation(n), min(n - 1, max(1, round(n * share)))
+    return np.sort(order[count:]), np.sort(order[:count])
+
+
+def hold_out(examples: Any, held_out: Any, seed: int) -> tuple[Any, Any]:
+    """`held_out` is a share of the examples, or other examples."""
+    if not isinstance(held_out, int | float):
+        return examples, held_out
+    fitted, held = split(len(examples), held_out, seed)
+    return examples[fitted], examples[held]

@@ -1,0 +1,79 @@
+"""An edit turned on by degrees: one gate for each cell of a grid, which gradients reach."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from causal.data.lines import Ints
+from causal.hooks.actions import Part, Write
+from causal.hooks.cells import Grid
+from causal.hooks.edits import Edit
+from causal.hooks.plumbing import to_device
+from causal.hooks.regions import Region, Rows
+from causal.hooks.sites import Site
+from causal.hooks.sources import Run
+
+_ORDER = ("site", "direction", "layer", "position", "head", "unit")
+
+
+def gated(run: Run, grid: Grid, edit: Edit, gates: Tensor) -> list[Write]:
+    """Each cell moves `gates[line, *cell]` of the way from its value to the edit's."""
+    by = ["position" if axis == "span" else axis for axis in grid.by]
+    present = [by.index(axis) + 1 for axis in _ORDER if axis in by]
+    sizes = [grid.shape[by.index(axis)] if axis in by else 1 for axis in _ORDER]
+    gates = gates.permute(0, *present).reshape(len(gates), *sizes)
+    actions = []
+    for number, direction, site in _sites(grid):
+        by_layer = gates[:, number * ("site" in by), direction].unbind(1)
+        for action in run.bind([edit._at((site,))]):
+            (part,) = action.parts
+            layer = grid.parts["layer"].index(action.point.layer) if "layer" in by else 0
+            own = _per_token(run, grid, number, part.region, by_layer[layer])
+            actions.append(Write([_scaled(part, own)]))
+    return actions
+
+
+def _sites(grid: Grid) -> Iterator[tuple[int, int, Site]]:
+    for number, site in enumerate(grid.sites):
+        if "direction" not in grid.by:
+            yield number, 0, site
+            continue
+        for direction, row in enumerate(torch.atleast_2d(site.directions)):
+            yield number, direction, site._narrow(directions=row)
+
+
+def _per_token(run: Run, grid: Grid, number: int, region: Region, gates: Tensor) -> Tensor:
+    """`[line, part, head, unit]` to `[line, position, head, unit]`, as the region selects."""
+    for dim, axis, chosen, size in (
+        (2, "head", region.heads, region.n_heads),
+        (3, "unit", region.units, region.n_units),
+    ):
+        if axis in grid.by:
+            places = {part: place for place, part in enumerate(grid.parts[axis])}
+            index = np.array([places[i] for i in (range(size) if chosen is None else chosen)])
+            gates = gates.index_select(dim, to_device(index, gates.device))
+    along = next((axis for axis in ("position", "span") if axis in grid.by), None)
+    if along is None:
+        return gates
+    track, lines = region.point.track, run.scope.lines
+    everywhere = np.arange(max(line.lengths[track] for line in lines))
+    member = np.zeros((len(lines), len(everywhere), gates.shape[1]), dtype=np.float32)
+    for place, part in enumerate(grid.parts[along]):
+        if part in grid.has[number][along]:
+            table = run.scope.positions(part, track, lenient=True).table
+            member[..., place] = (table[..., None] == everywhere).any(1)
+    return torch.einsum("ltp,lphu->lthu", torch.from_numpy(member).to(gates), gates)
+
+
+def _scaled(part: Part, gates: Tensor) -> Part:
+    def rule(old: Tensor, rows: Rows, slots: Ints) -> Tensor:
+        where = (rows.line, rows.position * (gates.shape[1] > 1))
+        share = gates[tuple(to_device(index, gates.device) for index in where)]
+        return old + share.to(old) * (part.rule(old, rows, slots).to(old) - old)
+
+    return replace(part, rule=rule)

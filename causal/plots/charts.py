@@ -1,0 +1,73 @@
+"""Line and scatter charts."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.ticker import MaxNLocator
+
+from causal.plots.canvas import NEUTRAL, SERIES, Picture, canvas, label
+from causal.results import statistics
+
+
+def draw_lines(
+    series: Mapping[str, xr.DataArray],
+    labels: tuple[str, str],
+    title: str,
+    levels: Mapping[str, float] | None = None,
+    log: bool | None = None,
+) -> Picture:
+    """Each array along its first dim. With examples, their mean and its 95% interval."""
+    with canvas(6.4, 4) as figure:
+        plot_lines(figure.subplots(), series, labels, levels, log)
+        figure.suptitle(title)
+    return figure
+
+
+def plot_lines(
+    axes: Any,
+    series: Mapping[str, xr.DataArray],
+    labels: tuple[str, str],
+    levels: Mapping[str, float] | None = None,
+    log: bool | None = None,
+) -> None:
+    styles = itertools.cycle(itertools.product(("-", "--", ":"), SERIES))
+    lines, names = [], [*series, *(levels or {})]
+    for array, (style, colour) in zip(series.values(), styles, strict=False):
+        x, y = array[array.dims[0]].to_numpy(), array.to_numpy()
+        if y.ndim == 2:
+            axes.fill_between(x, *statistics.bootstrap(y), color=colour, alpha=0.15, linewidth=0)
+            y = statistics.mean(y)
+        lines += axes.plot(x, y, style, color=colour, marker="o" * (len(x) < 40), markersize=3)
+    for level, style in zip((levels or {}).values(), ("--", ":", "-."), strict=False):
+        lines.append(axes.axhline(level, color=NEUTRAL, linestyle=style, linewidth=1))
+    if log or (log is None and len(x) < 40 and x.min() > 0 and x.max() / x.min() > 50):
+        axes.set_xscale("log")
+        axes.xaxis.set_major_formatter(lambda value, _: f"{value:g}")
+        axes.xaxis.set_minor_formatter(lambda value, _: "")
+    elif x.dtype.kind == "i":
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set(xlabel=labels[0], ylabel=labels[1])
+    axes.legend(lines, [label(name) for name in names], fontsize=8)
+
+
+def draw_against(
+    x: Any, y: Any, names: Sequence[str], labels: tuple[str, str], title: str
+) -> Picture:
+    """A scatter around the line y = x, with the outermost points named."""
+    x, y = np.asarray(x), np.asarray(y)
+    with canvas(6.2, 5) as figure:
+        axes = figure.subplots()
+        axes.axline((0, 0), slope=1, color=NEUTRAL, linewidth=0.8, linestyle="--", label="equal")
+        axes.scatter(x, y, s=14, color=SERIES[0])
+        for index in np.argsort(-np.hypot(x, y))[:8]:
+            place = {"xytext": (4, 3), "textcoords": "offset points", "size": 8}
+            axes.annotate(label(names[index]), (x[index], y[index]), **place)  # type: ignore[arg-type]
+        axes.set(xlabel=labels[0], ylabel=labels[1])
+        axes.legend()
+        figure.suptitle(title)
+    return figure

@@ -1,0 +1,175 @@
+"""What `mediate`, `select_mediators` and `self_repair` return."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from causal.data.lines import Array
+from causal.errors import CausalError, check_count, warn
+from causal.hooks.cells import Grid
+from causal.hooks.sites import Site
+from causal.results import statistics
+from causal.results.base import Result
+from causal.results.effects import Effects
+
+if TYPE_CHECKING:
+    from causal.plots.canvas import Picture
+
+
+def scaled(value: Any, base: Any, scale: str) -> Any:
+    return (value - base) / base if scale == "relative" else value - base
+
+
+def check_scale(scale: str, base: Array) -> None:
+    if scale == "relative" and (base == 0).any():
+        raise CausalError(
+            "scale='relative' divides by the clean metric, which is 0. Use 'difference'."
+        )
+    if scale == "relative" and (base < 0).any():
+        warn(
+            "scale='relative' divides by the clean metric, which is negative for some examples "
+            "and flips their signs. It suits positive metrics such as 'foil_odds' and 'prob'."
+        )
+
+
+class _Parts(Result, kind=""):
+    """Several effects of the same cells, of which the first ranks them."""
+
+    _grid: Grid | None = None
+    _names: tuple[str, ...]
+
+    def _part(self, name: str, edited: xr.DataArray) -> Effects:
+        data, relative = self.dataset, self.info.get("scale") == "relative"
+        dataset = xr.Dataset(
+            {"edited": edited, "baseline": data["baseline"], "source": data["source"]}
+        )
+        dataset["effect"] = scaled(edited, data["baseline"], self.info.get("scale", ""))
+        quantity = f"mean {'relative ' * relative}change in {self.info['metric']}"
+        info = self.info | {"title": f"{self.info['title']}: {name}", "quantity": quantity}
+        if edited.ndim < data["edited"].ndim:
+            del info["grid"]
+        effects = Effects(dataset, info)
+        effects._grid = self._grid
+        return effects
+
+    def top(self, k: int = 10) -> pd.DataFrame:
+        """The `k` strongest cells, with the mean of each kind of effect."""
+        lead: Effects = getattr(self, self._names[0])
+        table, cells = lead._top(k).drop(columns="effect"), lead._ranked(k)
+        for name in self._names:
+            values = getattr(self, name)._values()
+            table[name] = statistics.mean(values[cells % len(values)])
+        return table
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row per cell and example, with each kind of effect."""
+        parts = xr.Dataset({name: getattr(self, name).effect for name in self._names})
+        return parts.to_dataframe(self.dataset["edited"].dims).reset_index()
+
+    def _table(self) -> pd.DataFrame:
+        return self.top(8)
+
+
+class Mediation(_Parts, kind="mediation"):
+    """Four `Effects`, which satisfy total = direct + indirect + interaction."""
+
+    _names = ("indirect", "direct", "interaction", "total")
+
+    @property
+    def total(self) -> Effects:
+        """Of the whole treatment. It has no cells, only examples."""
+        return self._part("total effect", self.dataset["source"])
+
+    @property
+    def indirect(self) -> Effects:
+        """Of the mediator alone taking its treated value."""
+        return self._part("indirect effect", self.dataset["edited"])
+
+    @property
+    def direct(self) -> Effects:
+        """Of the treatment with the mediator held at its untreated value."""
+        return self._part("direct effect", self.dataset["held"])
+
+    @property
+    def interaction(self) -> Effects:
+        """What the other two leave of the total: zero where effects add."""
+        data = self.dataset
+        rest = -data["edited"] - data["held"] + data["source"] + 2 * data["baseline"]
+        return self._part("interaction", rest)
+
+    def _draw(self) -> Picture:
+        from causal.plots.effects import draw_parts
+
+        total = self.total.effect
+        parts = {
+            "indirect": self.indirect.effect,
+            "total - direct": -(self.direct.effect - total),
+            "interaction": self.interaction.effect,
+        }
+        title = f"{self._title()}; total effect {float(total.mean()):.3g}"
+        return draw_parts(parts, title, self.indirect._quantity())
+
+
+class SelfRepair(_Parts, kind="self_repair"):
+    """Three `Effects`, which satisfy total = direct + repair."""
+
+    _names = ("direct", "total", "repair")
+
+    @property
+    def total(self) -> Effects:
+        """With everything downstream free to respond."""
+        return self._part("total effect", self.dataset["edited"])
+
+    @property
+    def direct(self) -> Effects:
+        """With all other heads and MLPs frozen."""
+        return self._part("direct effect", self.dataset["held"])
+
+    @property
+    def repair(self) -> Effects:
+        """The response of everything downstream. It repairs where it opposes `direct`."""
+        data = self.dataset
+        return self._part("downstream response", data["edited"] - data["held"] + data["baseline"])
+
+    def _draw(self) -> Picture:
+        from causal.plots.charts import draw_against
+
+        table = self.top(self.dataset["edited"].size)
+        names = [".".join(map(str, row)) for row in table[list(self.direct.by)].to_numpy().tolist()]
+        metric = self.info["metric"]
+        labels = (f"direct effect on {metric}", f"total effect on {metric}")
+        return draw_against(table["direct"], table["total"], names, labels, self._title())
+
+
+class Selection(Effects, kind="selection"):
+    """The joint indirect effect of a growing set of mediators, over `("size", "example")`."""
+
+    @property
+    def effect(self) -> xr.DataArray:
+        """On the scale that was asked for."""
+        effect: xr.DataArray = scaled(self.edited, self.baseline, self.info["scale"])
+        return effect.rename("effect")
+
+    def sites(self, k: int = 10, *, features: Any = None) -> list[Site]:
+        """The first `k` mediators chosen."""
+        check_count("k", k)
+        return self._sites_of(np.array(self.info["order"][:k]), features)
+
+    def _table(self) -> pd.DataFrame:
+        return self.effect.mean("example").to_dataframe().reset_index().head(12)
+
+    def _draw(self) -> Picture:
+        from causal.plots.charts import draw_lines
+
+        total = scaled(self.dataset["source"], self.baseline, self.info["scale"])
+        relative = "relative " * (self.info["scale"] == "relative")
+        return draw_lines(
+            {"joint indirect effect": self.effect},
+            ("mediators", f"mean {relative}change in {self.info['metric']}"),
+            self._title(),
+            {"total effect": float(total.mean())},
+        )

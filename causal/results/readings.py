@@ -1,0 +1,50 @@
+"""What the logit lens and direct logit attribution return."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import pandas as pd
+import xarray as xr
+
+from causal.results.base import Result
+from causal.results.effects import Effects
+
+if TYPE_CHECKING:
+    from causal.plots.canvas import Picture
+
+
+class Contributions(Effects, kind="contributions"):
+    """`effect` is what each cell adds to the logit `baseline`, and `edited` is the remainder."""
+
+    @property
+    def effect(self) -> xr.DataArray:
+        """`baseline - edited`, for each example."""
+        return (-(self.edited - self.baseline)).rename("effect")
+
+
+class Lens(Result, kind="lens"):
+    """The readout of each layer's stream."""
+
+    @property
+    def scores(self) -> xr.DataArray:
+        """The metric at the readout, `(layer, example)`."""
+        return self.dataset["scores"]
+
+    @property
+    def prediction(self) -> xr.DataArray:
+        """The likeliest token, `(layer, position, example)`."""
+        return self.dataset["prediction"]
+
+    @property
+    def probability(self) -> xr.DataArray:
+        """The probability of `prediction`."""
+        return self.dataset["probability"]
+
+    def _table(self) -> pd.DataFrame:
+        return self.scores.mean("example").rename(self.info["metric"]).to_dataframe().reset_index()
+
+    def _draw(self) -> Picture:
+        from causal.plots.lens import draw_lens
+
+        return draw_lens(self.dataset, self._title(), self.info["metric"])

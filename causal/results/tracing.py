@@ -1,0 +1,67 @@
+"""What `trace` returns."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import xarray as xr
+
+from causal.data.lines import Ints
+from causal.errors import CausalError
+from causal.hooks.sites import Site
+from causal.results.effects import Effects
+from causal.results.storage import objects
+
+if TYPE_CHECKING:
+    from causal.plots.canvas import Picture
+
+
+def widened(site: Site, window: int, depth: int) -> Site:
+    """The site over its window of layers, as in the authors' code rather than their appendix."""
+    start = site.layer - window // 2
+    layers = tuple(range(max(start, 0), min(start + window, depth)))
+    return site if window == 1 else site._narrow(layer=layers)
+
+
+class Trace(Effects, kind="trace"):
+    """`baseline` is the noised run and `edited` the restored one, each a mean over the draws."""
+
+    @property
+    def total(self) -> xr.DataArray:
+        """The clean run's metric less the noised run's, for each example."""
+        return (self.dataset["source"] - self.baseline).rename("total")
+
+    def by_role(self) -> Effects:
+        """Effects over `(layer, role, example)`, which line up across prompts of any length.
+
+        A role with several tokens is their mean. A one-token span is both first and last.
+        """
+        data, span = self.dataset, self.info["span"]
+        if "first" not in data or data["position"].dtype.kind != "i":
+            raise CausalError("Roles need the span's own stack, swept over its tokens by index.")
+        at, first, last = data["position"] % data["length"], data["first"], data["last"]
+        end = data["length"] - 1
+        roles = {
+            f"first {span} token": at == first,
+            f"middle {span} tokens": (at > first) & (at < last),
+            f"last {span} token": at == last,
+            "first following token": at == last + 1,
+            "further tokens": (at > last + 1) & (at < end),
+            "last token": at == end,
+        }
+        edited = xr.concat(
+            [self.edited.where(own).mean("position") for own in roles.values()], "role"
+        )
+        edited = edited.assign_coords(role=objects(roles)).transpose("layer", "role", "example")
+        info = {name: value for name, value in self.info.items() if name != "grid"}
+        return Effects(data[["baseline", "source"]].assign(edited=edited), info)
+
+    def _sites_of(self, cells: Ints, features: Any = None) -> list[Site]:
+        sites = super()._sites_of(cells, features)
+        return [widened(site, self.info["window"], self.info["depth"]) for site in sites]
+
+    def _draw(self) -> Picture:
+        several = self.dataset.sizes["example"] > 1 and "first" in self.dataset
+        if several and self.dataset["position"].dtype.kind == "i":
+            return self.by_role()._draw()
+        return super()._draw()

@@ -1,0 +1,113 @@
+"""Subject-verb agreement (Finlayson et al. 2021), and BLiMP's minimal pairs."""
+
+import random
+from collections.abc import Mapping, Sequence
+
+from causal.data.files import read_table
+from causal.data.prompts import Pairs, Prompts
+from causal.errors import CausalError, check_choice, check_count
+from causal.results.storage import PathLike
+
+STRUCTURES = {
+    "simple": "The {subject}",
+    "one_distractor": "The {subject} {adverb}",
+    "two_distractors": "The {subject} {adverb} and {adverb_2}",
+    "across_pp": "The {subject} {preposition} the {attractor}",
+    "across_rc": "The {subject} that the {attractor} {verb}",
+    "within_rc": "The {attractor} that the {subject}",
+}
+_PEOPLE = """author doctor judge lawyer student officer poet writer sailor player neighbor tourist
+manager artist nurse pilot farmer dancer teacher singer""".split()
+_THINGS = "table door window tree house bridge gate wall desk fence".split()
+_VERBS = "know like see help follow trust visit meet need remember want thank love hate".split()
+_WORDS: dict[str, Sequence[str]] = {
+    "noun": [f"{word} {word}s" for word in _PEOPLE[:14]],
+    "noun2": [f"{word} {word}s" for word in _PEOPLE[14:]],
+    "prepnoun": [f"{word} {word}s" for word in _THINGS],
+    "verb": [f"{word}s {word}" for word in _VERBS[:9]],
+    "verb2": [f"{word}s {word}" for word in _VERBS[9:]],
+    "prep": ["by", "near", "under"],
+    "adv1": ["quietly", "clearly", "often"],
+    "adv2": ["happily", "truly", "gladly"],
+}
+
+
+def agreement(
+    n: int,
+    seed: int = 0,
+    *,
+    structure: str = "simple",
+    attractor: str = "singular",
+    words: Mapping[str, Sequence[str]] | None = None,
+) -> Pairs:
+    """Pairs like "The author" (" knows", not " know"), corrupted to "The authors".
+
+    Args:
+        structure: A key of `STRUCTURES`. Its fields are the spans.
+        attractor: The number of the other noun, `"singular"` or `"plural"`.
+        words: Lists to use in place of ours, named and written like Finlayson et al.'s files:
+            `noun`, `noun2`, `prepnoun`, `verb`, `verb2` ("singular plural"), `prep`, `adv1`, `adv2`.
+    """
+    check_count("n", n)
+    check_choice("structure", structure, STRUCTURES)
+    check_choice("attractor", attractor, ("singular", "plural"))
+    for name in words or ():
+        check_choice("word list", name, _WORDS)
+    lists, draw, number = _WORDS | dict(words or {}), random.Random(seed), attractor == "plural"
+    subject, other = {"within_rc": ("noun2", "noun"), "across_pp": ("noun", "prepnoun")}.get(
+        structure, ("noun", "noun2")
+    )
+    drawn = [{name: draw.choice(own).split() for name, own in lists.items()} for _ in range(n)]
+
+    def column(name: str, form: int = 0) -> list[str]:
+        return [row[name][form] for row in drawn]
+
+    values = {
+        "subject": column(subject), "attractor": column(other, number), "verb": column("verb2", number),
+        "preposition": column("prep"), "adverb": column("adv1"), "adverb_2": column("adv2"),
+    }  # fmt: skip
+    template = STRUCTURES[structure]
+    return Pairs.from_template(
+        template,
+        {name: own for name, own in values.items() if f"{{{name}}}" in template},
+        {"subject": column(subject, 1)},
+        answer=[" " + verb for verb in column("verb")],
+        foil=[" " + verb for verb in column("verb", 1)],
+    )
+
+
+def read_blimp(path: PathLike, *, whole: bool = False) -> Prompts:
+    """One BLiMP paradigm (Warstadt et al. 2020). A positive `logit_diff` is a right judgement.
+
+    By default the prompt is the shared prefix, and answer and foil the good and bad next word.
+    With `whole=True` they are the rest of the two sentences after the words that they share,
+    so `logit_diff` is the difference of the sentences' log-probabilities.
+    """
+    names = (
+        ["sentence_good", "sentence_bad"]
+        if whole
+        else [f"one_prefix_{end}" for end in ("prefix", "word_good", "word_bad")]
+    )
+    table = read_table(path, names, str)
+    columns = [table.texts(name) for name in names]
+    data = {
+        name: table.column(table.header.index(name))
+        for name in ("pairID", "UID")
+        if name in table.header
+    }
+    if not whole:
+        answer, foil = ([" " + word for word in column] for column in columns[1:])
+        return Prompts(columns[0], answer, foil, data=data)
+    rows = []
+    for (number, _), good, bad in zip(table.rows, *columns, strict=True):
+        good_words, bad_words = good.split(" "), bad.split(" ")
+        pairs = zip(good_words[:-1], bad_words[:-1], strict=False)
+        most = min(len(good_words), len(bad_words)) - 1
+        shared = " ".join(good_words[: next((i for i, (a, b) in enumerate(pairs) if a != b), most)])
+        if not shared:
+            raise CausalError(
+                f"{path}, row {number}: the sentences share no first word. Score such pairs as "
+                "Prompts([bos_token_id], good, bad)."
+            )
+        rows.append((shared, good[len(shared) :], bad[len(shared) :]))
+    return Prompts(*map(list, zip(*rows, strict=True)), data=data)

@@ -1,0 +1,53 @@
+"""Factual recall, for causal tracing."""
+
+import random
+
+from causal.data.files import read_records
+from causal.data.prompts import Prompts
+from causal.errors import CausalError, check_count
+from causal.results.storage import PathLike
+
+_FACTS = {
+    "{subject} is located in the city of": {
+        "The Eiffel Tower": "Paris", "The Colosseum": "Rome", "The Brandenburg Gate": "Berlin",
+        "The Space Needle": "Seattle", "Buckingham Palace": "London", "The Kremlin": "Moscow",
+        "The Acropolis": "Athens", "The Forbidden City": "Beijing",
+    },
+    "{subject} plays the sport of": {
+        "LeBron James": "basketball", "Roger Federer": "tennis", "Tiger Woods": "golf",
+        "Wayne Gretzky": "hockey", "Babe Ruth": "baseball", "Serena Williams": "tennis",
+    },
+    "{subject} was developed by": {
+        "Windows XP": "Microsoft", "The iPod Touch": "Apple", "Gmail": "Google",
+        "The PlayStation 2": "Sony", "The Game Boy": "Nintendo", "Photoshop": "Adobe",
+    },
+    "The native language of {subject} is": {
+        "Victor Hugo": "French", "Leo Tolstoy": "Russian", "Angela Merkel": "German",
+        "Pablo Picasso": "Spanish", "Giuseppe Verdi": "Italian", "Akira Kurosawa": "Japanese",
+    },
+}  # fmt: skip
+
+
+def facts(n: int, seed: int = 0) -> Prompts:
+    """Up to 26 well-known facts, with the span `subject`. A model may not know them all."""
+    rows = [(t, subject, answer) for t, own in _FACTS.items() for subject, answer in own.items()]
+    check_count("n", n)
+    if n > len(rows):
+        raise CausalError(f"There are {len(rows)} built-in facts. For more, use read_known_facts.")
+    random.Random(seed).shuffle(rows)
+    templates, subjects, answers = map(list, zip(*rows[:n], strict=True))
+    return Prompts.from_template(templates, subject=subjects, answer=[" " + a for a in answers])
+
+
+def read_known_facts(path: PathLike) -> Prompts:
+    """Meng et al.'s `known_1000.json`. The span `subject` is the subject's first mention."""
+    records = read_records(path, ("prompt", "subject", "attribute"))
+    spans = []
+    for number, record in enumerate(records, 1):
+        if (start := record["prompt"].find(record["subject"])) < 0:
+            raise CausalError(
+                f"{path}, record {number}: the subject is not in the prompt. Correct it."
+            )
+        spans.append((start, start + len(record["subject"])))
+    prompts, answers = [r["prompt"] for r in records], [" " + r["attribute"] for r in records]
+    return Prompts(prompts, answers, spans={"subject": spans})

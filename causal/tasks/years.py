@@ -1,0 +1,51 @@
+"""Greater-than, the task of Hanna et al. (2023)."""
+
+import random
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from causal.data.encoding import Reader
+from causal.data.prompts import Pairs
+from causal.errors import CausalError, check_count
+
+EVENTS = "war siege feud voyage reign famine truce revolt drought alliance dispute mission".split()
+# GPT-2 splits every year of these centuries into the century and two digits.
+CENTURIES = (16, 17)
+
+
+def greater_than(n: int, seed: int = 0) -> Pairs:
+    """Pairs like "The war lasted from the year 1732 to the year 17", corrupted to 1701.
+
+    There is no one answer: score them with `greater_than_metric`. `data["year"]` is the start's
+    last two digits, and the spans are `event` and `start`.
+    """
+    check_count("n", n)
+    draw = random.Random(seed)
+    rows = [(draw.choice(EVENTS), draw.choice(CENTURIES), draw.randint(2, 98)) for _ in range(n)]
+    return Pairs.from_template(
+        [f"The {{event}} lasted from the year {{start}} to the year {c}" for _, c, _ in rows],
+        {"event": [row[0] for row in rows], "start": [100 * c + year for _, c, year in rows]},
+        {"start": [100 * c + 1 for _, c, _ in rows]},
+        data={"year": [row[2] for row in rows]},
+    )
+
+
+def greater_than_metric(model: Reader, column: str = "year") -> Callable[[Tensor, Any], Tensor]:
+    """The probability of the years after `data[column]`, less that of the others."""
+    pieces = [model.encoder.piece(f"{year:02}") for year in range(100)]
+    if any(len(piece) != 1 for piece in pieces):
+        raise CausalError(
+            "The task needs '00' to '99' to be one token each, as they are for GPT-2."
+        )
+    tokens = [piece[0] for piece in pieces]
+
+    def probability_difference(logits: Tensor, data: Mapping[str, Any]) -> Tensor:
+        start = data[column]
+        start = start if isinstance(start, Tensor) else logits.new_tensor(list(map(int, start)))
+        later = torch.arange(100, device=logits.device) > start[:, None]
+        return (logits.softmax(-1)[:, tokens] * (2 * later - 1)).sum(-1)
+
+    return probability_difference
