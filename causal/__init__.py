@@ -6,23 +6,36 @@ model = causal.load("gpt2")
 causal.patch(model, causal.tasks.ioi(8), "head")
 """
 
-from causal import hooks, metrics, tasks
+from causal import concepts, hooks, metrics, tasks
+from causal.attribution import (
+    attention_graph,
+    attribute,
+    contrastive_projection,
+    interactions,
+    likely_foils,
+    smallest_set,
+)
 from causal.circuits import Circuit, find_circuit, score_edges
 from causal.data.prompts import Pairs, Prompts
 from causal.errors import CausalError, CausalWarning
+from causal.faithfulness import audit
 from causal.hooks.edits import Add, Apply, Block, Mean, Noise, Patch, Set, Zero
 from causal.hooks.sites import Site, complement
+from causal.masking import DiffMask, LearnedMask, learn_mask
 from causal.mediation import mediate, path_patch, screen, select_mediators, self_repair, trace
-from causal.model import Model, Run, load
+from causal.model import Model, load
 from causal.patching import ablate, patch, score, sweep
 from causal.readout import logit_attribution, logit_lens
+from causal.results.attribution import Attribution, compare
 from causal.results.base import load_result
 from causal.results.effects import Effects
 
 __all__ = [
-    "Add", "Apply", "Block", "CausalError", "CausalWarning", "Effects", "Mean", "Model", "Noise",
-    "Pairs", "Patch", "Prompts", "Run", "Set", "Site", "Zero", "ablate", "complement", "hooks",
-    "load", "load_result", "metrics", "patch", "score", "sweep", "tasks",
-    "logit_attribution", "logit_lens", "mediate", "path_patch", "screen", "select_mediators",
-    "self_repair", "Circuit", "find_circuit", "score_edges", "trace",
+    "Add", "Apply", "Attribution", "Block", "CausalError", "CausalWarning", "Circuit", "DiffMask",
+    "Effects", "LearnedMask", "Mean", "Model", "Noise", "Pairs", "Patch", "Prompts", "Set", "Site",
+    "Zero", "ablate", "attention_graph", "attribute", "audit", "compare", "complement", "concepts",
+    "contrastive_projection", "find_circuit", "hooks", "interactions", "learn_mask",
+    "likely_foils", "load", "load_result", "logit_attribution", "logit_lens", "mediate", "metrics",
+    "patch", "path_patch", "score", "score_edges", "screen", "select_mediators", "self_repair",
+    "smallest_set", "sweep", "tasks", "trace",
 ]  # fmt: skip

@@ -7,6 +7,7 @@
 | `kl` | KL(clean run, this run) at the readout; the default with neither |
 | `logit` | the answer's raw logit |
 | `prob`, `prob_diff` | p(answer), and p(answer) - p(foil) |
+| `prob_share` | p(answer) / (p(answer) + p(foil)) |
 | `foil_odds` | p(foil) / p(answer), each a geometric mean over its tokens |
 """
 
@@ -34,9 +35,10 @@ _FORMULAS: dict[str, Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]] = {
     "logit": lambda answer, foil, n, m: answer,
     "prob": lambda answer, foil, n, m: answer.exp(),
     "prob_diff": lambda answer, foil, n, m: answer.exp() - foil.exp(),
+    "prob_share": lambda answer, foil, n, m: (answer - foil).sigmoid(),
     "foil_odds": lambda answer, foil, n, m: (foil / m - answer / n).exp(),
 }
-_NEED_FOIL = ("logit_diff", "prob_diff", "foil_odds")
+_NEED_FOIL = ("logit_diff", "prob_diff", "prob_share", "foil_odds")
 NAMES = (*_FORMULAS, "kl")
 
 
@@ -55,6 +57,13 @@ class Metric:
     @property
     def needs_reference(self) -> bool:
         return self.function is None and self.name == "kl"
+
+
+def divergence(reference: Tensor, logits: Tensor) -> Tensor:
+    """KL(reference || logits) for each row, in float32 at least."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    clean = reference.to(logits).log_softmax(-1)
+    return (clean.exp() * (clean - logits.log_softmax(-1)).masked_fill(clean.isneginf(), 0)).sum(-1)
 
 
 def choose_metric(metric: Any, prompts: Prompts, encoder: Encoder) -> Metric:
@@ -113,9 +122,7 @@ class Scorer:
             values = self._custom(logits, self.examples[reads])
         else:
             assert self.reference is not None
-            clean = self.reference[to_device(reads, device)].to(logits).log_softmax(-1)
-            gaps = (clean - logits.log_softmax(-1)).masked_fill(clean.isneginf(), 0)
-            values = (clean.exp() * gaps).sum(-1)
+            values = divergence(self.reference[to_device(reads, device)], logits)
         values = values.masked_fill(to_device(~self.reads.first[reads], device), 0)
         return torch.stack([values, torch.zeros_like(values)], dim=1)
 

@@ -9,5 +9,7 @@ def progress_bar(
     """By default it appears only once the work has taken two seconds."""
     from tqdm.auto import tqdm
 
-    shown = {"disable": progress is False, "delay": 0 if progress else 2, "leave": bool(progress)}
+    shown = {"delay": 0 if progress else 2, "leave": bool(progress)}
+    # Left unset, tqdm's own TQDM_DISABLE applies.
+    shown |= {"disable": True} if progress is False else {}
     return tqdm(total=total, initial=done, desc=label, unit=unit, smoothing=0.05, **shown)

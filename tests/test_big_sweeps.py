@@ -154,7 +154,7 @@ def test_a_killed_process_resumes(tmp_path, batches):
 def test_threads_and_processes_give_the_same_numbers(tmp_path):
     model = tiny("llama")
     options = {
-        "edits": Apply("mlp_out", lambda rows, where: rows * (1 + where.example[:, None, None] / 9))
+        "edits": Apply("mlp_out", lambda rows, where: rows * (1 + where.example[:, None] / 9))
     }
     spawn = multiprocessing.get_context("spawn")
     with model.edit(Zero(Site("head", 0, head=0))):

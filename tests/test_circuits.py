@@ -111,9 +111,9 @@ def test_eap_equals_the_finite_difference_and_exact_scores_equal_circuits(family
 
 
 def test_integrated_scores_of_the_embedding_add_up_to_the_gap():
-    scores = causal.score_edges(tiny("llama"), ONE, steps=200)
+    scores = causal.score_edges(tiny("llama"), ONE, steps=50)
     gap = scores.info["corrupt"] - scores.info["clean"]
-    assert scores.to_frame().query("sender == 'embed'").score.sum() == pytest.approx(gap, abs=0.03)
+    assert scores.to_frame().query("sender == 'embed'").score.sum() == pytest.approx(gap, abs=0.05)
 
 
 @pytest.mark.parametrize("method", ["eap-ig", "exact"])

@@ -223,7 +223,7 @@ def test_screen_finds_the_exact_top(kind):
         ("k", ("layer", "head", "position")),
         ([Site("head", 0), Site("q", 1, head=[2, 0])], ("site", "head")),
         (Site("resid_mid", directions=torch.eye(32)[:3] + 0.1), ("direction", "layer")),
-        (Site("mlp_out", unit=[7, 2]), ("unit", "span")),
+        (Site("mlp_out", 1, unit=[7, 2]), ("unit", "span")),
     ],
 )
 def test_estimates_are_the_limit_of_small_changes(site, by):

@@ -45,7 +45,8 @@ def test_a_bridge_and_its_hook_names_give_its_own_numbers(bridge):
 
 @pytest.mark.parametrize("name", ["gpt2", SMOL, "EleutherAI/pythia-70m"])
 def test_patching_equals_hand_written_hooks(name, pair):
-    model = real(name)
+    # Pythia's attention scores are so large that float32 kernels disagree in the second decimal.
+    model = causal.load(name, dtype=torch.float64) if "pythia" in name else real(name)
     layer = model.n_layers * 3 // 4
     result = causal.patch(model, pair, Site("head", layer))
     head = int(result.top(1)["head"][0])
@@ -56,7 +57,7 @@ def test_patching_equals_hand_written_hooks(name, pair):
         model.hf, corrupt, clean, answer, foil, ("head", layer, (slice(None), head))
     )
     assert result.info["engine"] == "fast"
-    close(result.edited[0, head, 0], expected, 3e-3 if "pythia" in name else 1e-3)
+    close(result.edited[0, head, 0], expected, 1e-3)
 
 
 def test_padding_and_end_of_text_do_not_disturb_a_row(gpt2):

@@ -34,7 +34,7 @@ VERSION = 1
 def model_record(model: Model) -> dict[str, Any]:
     network = require_model(model)._network
     name = model.hf.config.name_or_path or type(model.hf).__name__
-    return {"model": name, "signature": signature(network), "shape": asdict(edge_graph(network))}
+    return {"model": name, "signature": signature(network.hf), "shape": asdict(edge_graph(network))}
 
 
 class Circuit(Shown):

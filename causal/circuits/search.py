@@ -16,7 +16,7 @@ from causal.data.lines import Array
 from causal.data.prompts import Pairs, require_pairs
 from causal.engine.edges import Bench
 from causal.engine.options import Resources
-from causal.engine.training import HardConcrete, Multiplier, endlessly, hold_out, train
+from causal.engine.training import HardConcrete, Multiplier, endlessly, fewest, hold_out, train
 from causal.errors import CausalError, check_choice, check_count, warn
 from causal.model import Model
 from causal.progress import progress_bar
@@ -86,12 +86,12 @@ def find_circuit(
                 bar.update()
             return known[key]
 
-        def fewest(priority: Array) -> int:
-            return _fewest(
+        def sufficient(priority: Array) -> int:
+            return fewest(
                 lambda n: measured(best(bench.graph, priority, n)) >= faithfulness, len(values)
             )
 
-        enough = fewest(abs(values))
+        enough = sufficient(abs(values))
         kept = best(bench.graph, abs(values), enough)
         if method == "acdc":
             start = best(bench.graph, abs(values), candidates or 2 * enough)
@@ -101,7 +101,7 @@ def find_circuit(
             start = best(bench.graph, abs(values), candidates or 10 * enough)
             gap = require_gap(scores.info["clean"], scores.info["corrupt"])
             priority = _learned(bench, start, gap, faithfulness, steps, seed, progress)
-            learned = best(bench.graph, priority, fewest(priority))
+            learned = best(bench.graph, priority, sufficient(priority))
             kept = min(learned, kept, key=np.sum)
         own = {
             "method": method,
@@ -119,17 +119,6 @@ def find_circuit(
             f"but {found:.2f} on the {len(unseen)} held out. Use more pairs."
         )
     return circuit
-
-
-def _fewest(suffices: Callable[[int], bool], most: int) -> int:
-    """Faithfulness need not rise with size, so sizes are tried upwards before they are halved."""
-    low, high = 0, min(8, most)
-    while high < most and not suffices(high):
-        low, high = high, min(most, high + high // 2)
-    while high - low > max(1, high // 50):
-        middle = (low + high) // 2
-        low, high = (low, middle) if suffices(middle) else (middle, high)
-    return high
 
 
 def _acdc(

@@ -34,12 +34,12 @@ def model_digest(network: Network) -> str:
     return digest([type(network.hf).__name__, kept, weights])
 
 
-def signature(network: Network) -> dict[str, Any]:
+def signature(module: nn.Module) -> dict[str, Any]:
     """A few weights from all over the model, which survive a change of dtype or device."""
-    tensors = [tensor for _, tensor in _weights(network.hf) if tensor.ndim > 1]
+    tensors = [tensor for _, tensor in _weights(module) if tensor.ndim > 1]
     chosen = tensors[:: max(1, len(tensors) // 16)]
     values = [tensor[len(tensor) // 2].flatten()[:4].float().tolist() for tensor in chosen]
-    return {"dtype": str(network.hf.dtype), "values": [value for own in values for value in own]}
+    return {"dtype": str(tensors[0].dtype), "values": [value for own in values for value in own]}
 
 
 def require_same_model(one: Mapping[str, Any], other: Mapping[str, Any], what: str) -> None:

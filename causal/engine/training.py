@@ -97,3 +97,14 @@ def hold_out(examples: Any, held_out: Any, seed: int) -> tuple[Any, Any]:
         return examples, held_out
     fitted, held = split(len(examples), held_out, seed)
     return examples[fitted], examples[held]
+
+
+def fewest(suffices: Callable[[int], bool], most: int, first: int = 8) -> int:
+    """More need not be better, so sizes are tried upwards before they are halved."""
+    low, high = 0, min(first, most)
+    while high < most and not suffices(high):
+        low, high = high, min(most, high + max(1, high // 2))
+    while high - low > max(1, high // 50):
+        middle = (low + high) // 2
+        low, high = (low, middle) if suffices(middle) else (middle, high)
+    return high

@@ -1,4 +1,4 @@
-"""Everything that knows TransformerLens: its hook names, and its live bridges."""
+"""Everything that knows TransformerLens: its hook names, live bridges and learned subspace."""
 
 from __future__ import annotations
 
@@ -43,6 +43,15 @@ def parse_hook_name(name: str) -> tuple[str, int | None] | None:
 def before_rotation(name: str) -> bool:
     """These names mean our `q` and `k` only in a model that does not rotate them."""
     return name.endswith(("attn.hook_q", "attn.hook_k"))
+
+
+def learned_subspace(width: int, rank: int, seed: int) -> Any:
+    """TransformerLens's trainable subspace, whose `basis` is orthonormal `[width, rank]`."""
+    from transformer_lens.tools.analysis.interchange import LearnedSubspace
+
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return LearnedSubspace(width, rank)
 
 
 def is_bridge(source: Any) -> bool:

@@ -198,16 +198,24 @@ class Network:
         if self.encoder.task == "seq2seq":
             inputs["decoder_input_ids"] = ids
 
+        with self.skipping(len(self.anatomy.layers), stream[:, None]):
+            rows = np.arange(len(stream))
+            return self._logits(inputs, (rows, np.zeros_like(rows)), vocabulary)
+
+    @contextmanager
+    def skipping(self, count: int, stream: Tensor | None = None) -> Iterator[None]:
+        """The first `count` blocks pass their input on; the last of them gives `stream`, if any."""
+        layers = self.anatomy.layers[: max(0, count)]
+
         def skip(layer: Layer, *args: Any, **kwargs: Any) -> Any:
-            last = layer is self.anatomy.stacks[-1].layers[-1]
-            output = stream[:, None] if last else plumbing.first_tensor((args, kwargs))
+            given = stream is not None and layer is layers[-1]
+            output = stream if given else plumbing.first_tensor((args, kwargs))
             return (output, *[None] * (layer.returns_tuple - 1)) if layer.returns_tuple else output
 
         with ExitStack() as stack:
-            for layer in self.anatomy.layers:
+            for layer in layers:
                 stack.enter_context(override(layer.module, partial(skip, layer)))
-            rows = np.arange(len(stream))
-            return self._logits(inputs, (rows, np.zeros_like(rows)), vocabulary)
+            yield
 
     @property
     def narrows(self) -> bool:

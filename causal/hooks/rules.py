@@ -48,7 +48,7 @@ class Binder:
         self.disturbed = np.minimum.reduce([self.disturbed, *(a.first for a in actions)])
 
     def _bind(self, edit: Edit) -> list[Write]:
-        build = _PARTS.get(type(edit))
+        build = next((_PARTS[kind] for kind in type(edit).__mro__ if kind in _PARTS), None)
         if build is None:
             raise CausalError(f"{type(edit).__name__} is no known edit. Use Apply(site, function).")
         value = getattr(edit, "value", getattr(edit, "vector", None))

@@ -71,3 +71,24 @@ def draw_against(
         axes.legend()
         figure.suptitle(title)
     return figure
+
+
+def draw_history(history: Any, title: str, limits: Mapping[str, float | None]) -> Picture:
+    """A panel for each column of a training history, smoothed, with any limit on it."""
+    columns = [name for name in history if name != "step"]
+    with canvas(3 * max(2, len(columns)), 2.9) as figure:
+        for axes, name in zip(
+            figure.subplots(1, max(1, len(columns)), squeeze=False)[0], columns, strict=False
+        ):
+            axes.plot(history[name], color=SERIES[0], alpha=0.25, linewidth=0.6)
+            axes.plot(history[name].rolling(1 + len(history) // 20, 1).mean(), color=SERIES[0])
+            if (limit := limits.get(name)) is not None:
+                axes.axhline(limit, color=NEUTRAL, linestyle="--", label="allowed")
+                axes.legend()
+            if name in ("multiplier", "cells"):
+                axes.set_yscale("log")
+                axes.yaxis.set_major_formatter(lambda value, _: f"{value:g}")
+                axes.yaxis.set_minor_formatter(lambda value, _: "")
+            axes.set(xlabel="step", ylabel=name)
+        figure.suptitle(title)
+    return figure

@@ -17,7 +17,7 @@ from causal.results import statistics
 _MOST_TICKS, _MOST_PANELS, _MOST_COLUMNS = 40, 16, 256
 
 
-def draw_effects(effect: xr.DataArray, title: str, quantity: str) -> Picture:
+def draw_effects(effect: xr.DataArray, title: str, quantity: str, signed: bool = True) -> Picture:
     """Bars for one axis, a heat map for two, and a panel of heat maps for more."""
     swept = [dim for dim in effect.dims[:-1] if effect.sizes[dim] > 1]
     if len(swept) < 2:
@@ -39,7 +39,7 @@ def draw_effects(effect: xr.DataArray, title: str, quantity: str) -> Picture:
         largest = sorted(panels, key=lambda name: -float(abs(panels[name]).fillna(0).max()))
         title += f" (the {_MOST_PANELS} strongest of {len(panels)} panels)"
         panels = {name: panels[name] for name in panels if name in largest[:_MOST_PANELS]}
-    return heat_maps(panels, title, quantity)
+    return heat_maps(panels, title, quantity, signed)
 
 
 def draw_parts(parts: Mapping[str, xr.DataArray], title: str, quantity: str) -> Picture:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import html
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import pandas as pd
@@ -15,7 +16,8 @@ from causal.results.storage import PathLike, atomic, read_netcdf, write_netcdf
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
 
-_KINDS: dict[str, type[Result]] = {}
+# What makes each kind of saved result from its dataset and info.
+READERS: dict[str, Callable[[xr.Dataset, dict[str, Any]], Any]] = {}
 
 
 class Shown:
@@ -47,12 +49,16 @@ class Shown:
     def _repr_html_(self) -> str:
         picture = base64.b64encode(self._draw()._repr_png_()).decode()
         table = self._table().to_html(index=False, border=0, float_format="{:.4g}".format)
-        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._notes())
+        notes = notes_html(self._notes())
         return (
             '<div class="tex2jax_ignore mathjax_ignore"><div style="display:flex;flex-wrap:wrap;'
             f'gap:1.5em;align-items:center"><img alt="{html.escape(self._title())}" '
             f'style="max-width:100%" src="data:image/png;base64,{picture}">{table}</div>{notes}</div>'
         )
+
+
+def notes_html(notes: list[str]) -> str:
+    return "".join(f"<p>{html.escape(note)}</p>" for note in notes)
 
 
 def written(picture: Picture, path: PathLike | None) -> Picture:
@@ -73,7 +79,7 @@ class Result(Shown):
     kind: ClassVar[str]
 
     def __init_subclass__(cls, kind: str) -> None:
-        cls.kind, _KINDS[kind] = kind, cls
+        cls.kind, READERS[kind] = kind, cls
 
     def __init__(self, dataset: xr.Dataset, info: dict[str, Any]) -> None:
         self.dataset, self.info = dataset, info
@@ -94,6 +100,6 @@ class Result(Shown):
 def load_result(path: PathLike) -> Any:
     """Read back a result that was written with `.save(path)`."""
     kind, dataset, info = read_netcdf(path)
-    if kind not in _KINDS:
+    if kind not in READERS:
         raise CausalError(f"{path} holds a {kind!r} result, which this causal lacks. Upgrade.")
-    return _KINDS[kind](dataset, info)
+    return READERS[kind](dataset, info)

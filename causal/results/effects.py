@@ -107,7 +107,7 @@ class Effects(Result, kind="effects"):
     def _sites_of(self, cells: Ints, features: Any = None) -> list[Site]:
         if "grid" not in self.info:
             raise CausalError("These variants are lists of edits, not sites. Use top() for labels.")
-        grid = self._grid or _grid_from_json(self.info["grid"], features)
+        grid = self._grid or grid_from_json(self.info["grid"], features)
         return [site for cell in cells.tolist() for site in grid.cell(cell, public=True)]
 
     def _values(self) -> Array:
@@ -163,7 +163,7 @@ def grid_to_json(grid: Grid) -> dict[str, Any]:
     }
 
 
-def _grid_from_json(stored: dict[str, Any], features: Any) -> Grid:
+def grid_from_json(stored: dict[str, Any], features: Any) -> Grid:
     def parts(axes: dict[str, Any]) -> dict[str, list[Any]]:
         return {
             axis: [SpanToken(**part) if isinstance(part, dict) else part for part in own]

@@ -1,4 +1,4 @@
-"""What the logit lens and direct logit attribution return."""
+"""Results that read a representation through the model's last layer."""
 
 from __future__ import annotations
 
@@ -48,3 +48,23 @@ class Lens(Result, kind="lens"):
         from causal.plots.lens import draw_lens
 
         return draw_lens(self.dataset, self._title(), self.info["metric"])
+
+
+class Projection(Result, kind="projection"):
+    """A classifier's last representation before and after the contrastive projection.
+
+    The dataset has `hidden` and `projected`, and the `logits` and `projected_logits` they give.
+    """
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row per example and class."""
+        return self.dataset[["logits", "projected_logits"]].to_dataframe().reset_index()
+
+    def _draw(self) -> Picture:
+        from causal.plots.charts import draw_against
+
+        frame, labels = self.to_frame(), ("logit", "logit after the projection")
+        names = [f"{row.label} ({row.example})" for row in frame.itertuples()]
+        return draw_against(
+            frame["logits"], frame["projected_logits"], names, labels, self._title()
+        )

@@ -5,18 +5,22 @@ from __future__ import annotations
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import xarray as xr
+from torch import Tensor
 
 from causal.errors import CausalError
 
 PathLike = str | os.PathLike[str]
 NETCDF_VERSION = 1
+TENSORS_VERSION = 1
+_LOADERS = "Circuit, DiffMask, LearnedMask and causal.concepts each have a load of their own."
 
 
 @contextmanager
@@ -74,7 +78,8 @@ def read_netcdf(path: PathLike) -> tuple[str, xr.Dataset, dict[str, Any]]:
         dataset = xr.load_dataset(Path(path).expanduser(), engine="h5netcdf", decode_times=False)
     except (OSError, ValueError) as error:
         raise CausalError(
-            f"Cannot read {path} as a saved result ({error}). Give a file written by .save()."
+            f"Cannot read {path} as a saved result ({error}). Give a file written by .save(). "
+            + _LOADERS
         ) from error
     check_version(path, dataset.attrs.get("format_version"), NETCDF_VERSION)
     for name, variable in list(dataset.variables.items()):
@@ -84,6 +89,38 @@ def read_netcdf(path: PathLike) -> tuple[str, xr.Dataset, dict[str, Any]]:
     kind, info = dataset.attrs["kind"], json.loads(dataset.attrs["info"])
     dataset.attrs = {}
     return kind, dataset, info
+
+
+def write_tensors(
+    path: PathLike, kind: str, tensors: Mapping[str, Tensor], info: dict[str, Any]
+) -> None:
+    metadata = {
+        "format_version": str(TENSORS_VERSION),
+        "kind": kind,
+        "info": json.dumps(info, default=repr),
+    }
+    own = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    with atomic(path) as temporary:
+        temporary.write_bytes(safetensors.torch.save(own, metadata))
+
+
+def read_tensors(path: PathLike, *kinds: str) -> tuple[str, dict[str, Tensor], dict[str, Any]]:
+    try:
+        with safetensors.safe_open(Path(path).expanduser(), "pt") as file:
+            metadata, tensors = (
+                file.metadata() or {},
+                {name: file.get_tensor(name).clone() for name in file.keys()},
+            )
+    except (OSError, safetensors.SafetensorError) as error:
+        raise CausalError(
+            f"Cannot read {path} as safetensors ({error}). Give a file that causal saved."
+        ) from error
+    check_version(path, metadata.get("format_version"), TENSORS_VERSION)
+    if metadata["kind"] not in kinds:
+        raise CausalError(
+            f"{path} holds the kind {metadata['kind']!r}, not {kinds[0]!r}. {_LOADERS}"
+        )
+    return metadata["kind"], tensors, json.loads(metadata["info"])
 
 
 def _tuples(value: Any) -> Any:

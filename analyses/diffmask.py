@@ -1,0 +1,150 @@
+"""DiffMask (De Cao et al. 2020): the digit-counting task, sentiment, and masks over components."""
+
+import time
+
+import numpy as np
+import pandas as pd
+import torch
+from captum.attr import FeatureAblation, IntegratedGradients
+from scipy.spatial.distance import jensenshannon
+from torch import nn
+
+import causal
+from analyses.common import data, main
+from analyses.ioi import PUBLISHED
+from causal import Site, tasks
+
+SST = "distilbert-base-uncased-finetuned-sst-2-english"
+
+
+class Counter(nn.Module):
+    """Says whether the query's first digit occurs more often than its second."""
+
+    def __init__(self):
+        super().__init__()
+        self.query, self.digit = nn.Embedding(10, 64), nn.Embedding(10, 64)
+        self.encode = nn.Sequential(nn.Linear(192, 64), nn.Tanh(), nn.Linear(64, 2))
+        self.gru, self.out = nn.GRU(2, 64, batch_first=True), nn.Linear(64, 1)
+
+    def states(self, query, digits):
+        asked = self.query(query).flatten(1)[:, None].expand(-1, digits.shape[1], -1)
+        return self.encode(torch.cat([asked, self.digit(digits)], -1))
+
+    def read(self, states, lengths):
+        return self.out(self.gru(states)[0][torch.arange(len(states)), lengths - 1])[:, 0]
+
+    def forward(self, query, digits, lengths):
+        return self.read(self.states(query, digits), lengths)
+
+
+def digit_examples(n, seed):
+    """The inputs, where there is a digit, where it is one of the query's, and the labels."""
+    generator = np.random.default_rng(seed)
+    orders, lengths = generator.random((n, 10)).argsort(1), generator.integers(1, 11, n)
+    ranks = generator.choice(10, (n, 10), p=[0.25, 0.25] + [0.0625] * 8)
+    real = np.arange(10) < lengths[:, None]
+    labels = ((ranks == 0) & real).sum(1) > ((ranks == 1) & real).sum(1)
+    inputs = tuple(
+        map(torch.tensor, (orders[:, :2], np.take_along_axis(orders, ranks, 1), lengths))
+    )
+    return inputs, real, (ranks < 2) & real, torch.tensor(labels).float()
+
+
+def trained_counter(inputs, labels, seed, epochs=50):
+    torch.manual_seed(seed)
+    net = Counter()
+    optimiser = torch.optim.Adam(net.parameters(), 1e-3)
+    for _ in range(epochs):
+        for batch in torch.randperm(len(labels)).split(128):
+            logits = net(*(own[batch] for own in inputs))
+            entropy = torch.distributions.Categorical(logits=logits).entropy()
+            optimiser.zero_grad()
+            (
+                nn.functional.binary_cross_entropy_with_logits(logits, labels[batch])
+                - 0.35 * entropy
+            ).backward()
+            optimiser.step()
+    return net.eval()
+
+
+def js_from_truth(scores, real, truth):
+    scores, usable = (np.abs(np.nan_to_num(np.asarray(scores))) + 1e-12) * real, truth.any(1)
+    return float(np.mean(jensenshannon(scores[usable], truth[usable].astype(float), axis=1) ** 2))
+
+
+def one_counter(seed):
+    inputs, real, _, labels = digit_examples(9000, seed)
+    unseen, unseen_real, truth, unseen_labels = digit_examples(1000, seed + 100)
+    net = trained_counter(inputs, labels, seed)
+    mask = causal.DiffMask(net, "hidden", margin=0.05, sites=Site("module", path="encode"))
+    found = {
+        "DiffMask": mask.fit(inputs, mask=real, seed=seed, batch_size=128)
+        .explain(unseen, mask=unseen_real)
+        .scores
+    }
+    states, lengths = net.states(*unseen[:2]).detach(), (unseen[2],)
+    places = torch.arange(10)[None, :, None]
+    found["erasure"] = FeatureAblation(net.read).attribute(
+        states, additional_forward_args=lengths, feature_mask=places
+    )[..., 0]
+    integrated = IntegratedGradients(net.read).attribute(
+        states, additional_forward_args=lengths, internal_batch_size=5000
+    )
+    found["integrated gradients"] = integrated.sum(-1).detach()
+    accuracy = ((net(*unseen) > 0) == unseen_labels).float().mean().item()
+    return {"accuracy": accuracy} | {
+        name: js_from_truth(own, unseen_real, truth) for name, own in found.items()
+    }
+
+
+def digits(n=3):
+    return {
+        "Jensen-Shannon divergence, by seed": pd.DataFrame([one_counter(seed) for seed in range(n)])
+    }
+
+
+def sentences(split):
+    lines = data("sentence-polarity", f"{split}.tsv").read_text(encoding="utf-8").splitlines()
+    return [line.partition("\t")[0] for line in lines[1:]]
+
+
+def sentiment(n=300, save="diffmask-sst.safetensors"):
+    model, start = causal.load(SST), time.perf_counter()
+    mask = causal.DiffMask(model).fit(sentences("train"))
+    minutes = (time.perf_counter() - start) / 60
+    mask.save(save)
+    return {"minutes": minutes, "on the dev sentences": mask.evaluate(sentences("dev")[:n])}
+
+
+def agreement_neurons(n=4):
+    """Both sets take their plural values at the subject. Top-k is ranked on `n` pairs."""
+    model, site = causal.load("gpt2"), Site("mlp_out", position="subject")
+    pairs = tasks.agreement(200, structure="simple")
+    known = np.isin(pairs.clean.text, sorted(set(pairs.clean.text))[::3], invert=True)
+    fitted, unseen = pairs[known], pairs[~known]
+    options = {"by": ("layer", "unit"), "goal": "flip", "held_out": unseen, "batch_size": 16}
+    learned = causal.learn_mask(model, fitted, site, size=40, **options)
+    distinct = fitted[np.unique(fitted.clean.text, return_index=True)[1][:n]]
+    ranked = causal.select_mediators(model, distinct, site, [2560], by=("layer", "unit"))
+    variants = {
+        k: causal.Patch(ranked.sites(k), unseen.corrupt)
+        for k in (40, 80, 160, 320, 640, 1280, 2560)
+    }
+    swept = causal.sweep(model, unseen, variants)
+    flips = (swept.edited < 0).where(swept.baseline > 0).mean("example")
+    return {"learned, 40 neurons": learned.flip_rate, "top-k": flips.to_pandas()}
+
+
+def ioi_heads(n=64):
+    model = causal.load("gpt2")
+    mask = causal.learn_mask(model, tasks.ioi(n, corruption="abc"), "head", size=26)
+    found = {(site.layer, site.head) for site in mask.sites()}
+    return {
+        "recovery": mask.recovery,
+        "of the 26": len(found & PUBLISHED),
+        "others": sorted(found - PUBLISHED),
+    }
+
+
+if __name__ == "__main__":
+    main(__doc__, digits, sentiment, agreement_neurons, ioi_heads)

@@ -1,0 +1,11 @@
+"""Scores for input tokens: why this word, and not that one."""
+
+from causal.attribution.contrast import contrastive_projection, likely_foils
+from causal.attribution.graphs import attention_graph
+from causal.attribution.methods import attribute
+from causal.attribution.sets import interactions, smallest_set
+
+__all__ = [
+    "attention_graph", "attribute", "contrastive_projection", "interactions", "likely_foils",
+    "smallest_set",
+]  # fmt: skip

@@ -1,0 +1,41 @@
+"""Rollout and maximum flow through layers of token-to-token weights (Abnar and Zuidema 2020)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import maximum_flow
+
+from causal.data.lines import Array
+
+# The solver takes 32-bit integers. Rows sum to 1, so no flow or residual capacity passes 2^30.
+_UNIT = 2**29
+
+
+def with_residual(weights: Array) -> Array:
+    """Half attention and half skip connection, with rows that sum to 1."""
+    mixed = weights + np.eye(len(weights))
+    return mixed / mixed.sum(1, keepdims=True)  # type: ignore[no-any-return]
+
+
+def maximum_flows(layers: Sequence[Array], source: int) -> Array:
+    """From position `source` after the last layer to each input, one separate problem each.
+
+    `layers[l][i, j]` is the capacity from token i after layer l to token j before it.
+    """
+    n, depth = len(layers[0]), len(layers)
+    capacities = np.rint(np.stack(layers) * _UNIT).astype(np.int32)
+    capacities[-1, np.arange(n) != source] = 0
+    looks_left = not np.triu(capacities, 1).any()
+    layer, row, column = np.nonzero(capacities)
+    values, flows = capacities[layer, row, column], np.zeros(n)
+    # Numbered token by token, the nodes that can reach an input are one corner of the matrix.
+    ends = (row * (depth + 1) + layer + 1, column * (depth + 1) + layer)
+    graph = sparse.csr_array((values, ends), shape=(n * (depth + 1),) * 2)
+    for sink in range(source + 1 if looks_left else n):
+        skipped = sink * (depth + 1) * looks_left
+        places = (source * (depth + 1) + depth - skipped, sink * (depth + 1) - skipped)
+        flows[sink] = maximum_flow(graph[skipped:, skipped:], *places).flow_value / _UNIT
+    return flows

@@ -1,0 +1,17 @@
+"""Is a concept encoded, and is it used? Directions come back as ordinary sites and edits.
+
+`labels` has one label per example, or one list per example with a label for each of its words,
+as `text.split()` cuts them. It may also name a column of the prompts' `data`.
+"""
+
+from causal.concepts.alignment import align
+from causal.concepts.amnesia import amnesic
+from causal.concepts.erasure import Eraser, alter, erase
+from causal.concepts.examples import nearest, top_examples
+from causal.concepts.files import load, read_conllu, save
+from causal.concepts.probes import direction, probe
+
+__all__ = [
+    "Eraser", "align", "alter", "amnesic", "direction", "erase", "load", "nearest", "probe",
+    "read_conllu", "save", "top_examples",
+]  # fmt: skip

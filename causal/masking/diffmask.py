@@ -1,0 +1,379 @@
+"""DiffMask (De Cao et al. 2020): small networks learn which tokens a model can do without."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from causal.engine.budget import budget_of
+from causal.engine.fingerprint import require_same_model
+from causal.engine.passes import fetched
+from causal.engine.training import Multiplier, endlessly, split, train
+from causal.errors import CausalError, check_choice, check_count, warn
+from causal.hooks.manager import HookManager
+from causal.masking.gates import GATES, Gates
+from causal.masking.hosts import Clean, ModelHost, ModuleHost
+from causal.metrics import divergence
+from causal.model import Model
+from causal.progress import progress_bar
+from causal.results.attribution import Attribution
+from causal.results.base import Shown
+from causal.results.storage import PathLike, read_tensors, write_tensors
+
+if TYPE_CHECKING:
+    from causal.plots.canvas import Picture
+
+_MOST_HELD_OUT, _FEWEST_TO_SPLIT = 256, 10
+# Training aims below the margin, to leave room for new examples.
+_AIM = 0.7
+
+
+class DiffMask(Shown):
+    """Learns, over a data set, to mask all that it can while the output stays as it was.
+
+        mask = causal.DiffMask(model).fit(sentences)
+        mask.explain("a warm and funny film")
+
+    Args:
+        model: A `Model`, or a `HookManager` or module together with `sites`.
+        kind: `"input"` masks embeddings, judging by the states up to each depth: it shows by
+            which layer a token is known to be dispensable. `"hidden"` masks each depth's own
+            states: it shows where information is kept.
+        margin: The mean KL divergence, in nats, that masking may cause.
+        sites: For a bare module, the submodules to read. Input masks replace the first.
+
+    Attributes:
+        history: The divergence, share kept and multiplier at each step.
+        info: How it was made, with the held-out figures of `evaluate` under `"held_out"`.
+    """
+
+    def __init__(
+        self,
+        model: Model | HookManager | nn.Module,
+        kind: str = "input",
+        *,
+        margin: float = 0.1,
+        sites: Any = None,
+    ) -> None:
+        check_choice("kind", kind, ("input", "hidden"))
+        if not margin > 0:
+            raise CausalError(f"margin is a divergence in nats, such as 0.1, not {margin}.")
+        if isinstance(model, Model):
+            self._host: ModelHost | ModuleHost = ModelHost(model, sites)
+        else:
+            self._host = ModuleHost(
+                model if isinstance(model, HookManager) else HookManager(model), sites
+            )
+        self.kind, self.margin, self.history = kind, margin, pd.DataFrame()
+        self.info: dict[str, Any] = {}
+        self._fitted: Gates | None = None
+
+    @property
+    def _gates(self) -> Gates:
+        if self._fitted is None:
+            raise CausalError("This DiffMask is not trained yet. Call .fit(prompts) first.")
+        return self._fitted
+
+    def fit(
+        self,
+        prompts: Any,
+        *,
+        steps: int = 600,
+        batch_size: int = 16,
+        held_out: float = 0.1,
+        seed: int = 0,
+        mask: Any = None,
+        memory: Any = None,
+        progress: bool | None = None,
+    ) -> Self:
+        """Train the gates; an interrupt keeps what was learned. The model is not changed.
+
+        If the held-out examples (256 at most) then miss the margin, all gates are opened a
+        little until they meet it. For a bare module, `mask[example, position]` marks real tokens.
+        """
+        check_count("steps", steps)
+        check_count("batch_size", batch_size)
+        with self._host.data(prompts, mask, memory) as data:
+            fitted = held = np.arange(data.n)
+            if data.n >= _FEWEST_TO_SPLIT:
+                fitted, held = split(data.n, min(held_out, _MOST_HELD_OUT / data.n), seed)
+            batches, checks = (data.batches(own.tolist(), batch_size) for own in (fitted, held))
+            clean = _Cache(memory)
+            order = endlessly(batches, seed)
+            widths = self._begin([clean(next(order)) for _ in batches[:8]], seed)
+            self.info = data.info | self._host.record() | {"kind": self.kind, "margin": self.margin}
+            self.info |= {"seed": seed, "widths": widths, "examples": data.n}
+            self.history = train(
+                steps, self._stepper(lambda: clean(next(order)), steps, seed), progress
+            )
+            self._settle([clean(batch) for batch in checks], opens=len(self.history) == steps)
+        return self
+
+    def _begin(self, runs: list[Clean], seed: int) -> list[int]:
+        if not any(run.free.any() for run in runs):
+            raise CausalError("The prompts have only special tokens, so there is nothing to mask.")
+        states = [
+            torch.cat([run.states[d][run.free] for run in runs]) for d in range(len(runs[0].states))
+        ]
+        widths = [state.shape[-1] for state in states]
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            self._fitted = Gates(widths, self.kind).to(states[0].device)
+        self._fitted.adapt([state.to(states[0].device) for state in states], self._host.start())
+        last = len(states) - 1
+        if self.kind == "hidden":
+            again = runs[0].rerun(last, runs[0].states[last])
+            if divergence(runs[0].logits, again).max() > self.margin / 10:
+                raise CausalError(
+                    "The later layers cannot be run alone in this model. Use kind='input'."
+                )
+        return widths
+
+    def _stepper(
+        self, batch: Callable[[], Clean], steps: int, seed: int
+    ) -> Callable[[int], dict[str, float]]:
+        gates, generator = self._gates, torch.Generator().manual_seed(seed)
+        count = len(gates.depths)
+        # Adam moves every weight alike, so a layer's output moves with its width.
+        groups = [
+            {"params": probe.net.parameters(), "lr": min(0.02, 0.1 / len(probe.centre) ** 0.5)}
+            for probe in gates.depths
+        ]
+        groups.append(
+            {"params": [own for p in gates.depths for own in (p.bias, p.baseline)], "lr": 0.02}
+        )
+        optimiser = torch.optim.Adam(groups, betas=(0.9, 0.99))
+        schedule = torch.optim.lr_scheduler.LambdaLR(
+            optimiser, lambda n: min((n + 1) / 20, 1, 0.05 + 2.5 * (1 - n / steps))
+        )
+        multipliers = [
+            Multiplier(0.04 * (1 if gates.on_input else min(count, 4)), 1 / self.margin)
+            for _ in range(count)
+        ]
+        depths = endlessly(range(count), seed)
+
+        def step(number: int) -> dict[str, float]:
+            run = batch()
+            if gates.on_input:
+                # Every example is probed to a depth of its own, and half of them to the last.
+                at = torch.randint(2 * count, (len(run.free),), generator=generator).clamp_max(
+                    count - 1
+                )
+                logits, used = (
+                    gates.logits(run.states, range(count)),
+                    torch.arange(count)[:, None] <= at,
+                )
+            else:
+                at = torch.full((len(run.free),), next(depths))
+                logits, used = (
+                    gates.logits(run.states, [int(at[0])]),
+                    torch.ones(1, len(at), dtype=torch.bool),
+                )
+            used = used.to(logits.device)[..., None] & run.free.to(logits.device)
+            keep = torch.where(used, GATES.sample(logits, generator), 1).prod(0)
+            chances = torch.where(used, GATES.log_open(logits), 0).sum(0).exp()
+            gaps = self._divergences(run, int(at[0]), keep)[0].cpu()
+            kept = (chances.cpu() * run.free.cpu()).sum() / run.free.sum().clamp_min(1).cpu()
+            weights = torch.tensor([multipliers[depth].value for depth in at.tolist()])
+            optimiser.zero_grad()
+            ((kept + (weights * gaps).mean()) / (1 + self.margin * weights.mean())).backward()
+            torch.nn.utils.clip_grad_norm_(gates.parameters(), 1.0)
+            optimiser.step()
+            schedule.step()
+            for depth in set(at.tolist()):
+                multipliers[depth].update(
+                    gaps[at == depth].mean().item() / (_AIM * self.margin) - 1
+                )
+            return {
+                "divergence": gaps.mean().item(),
+                "kept": kept.item(),
+                "multiplier": weights.mean().item(),
+            }
+
+        return step
+
+    def _divergences(self, run: Clean, depth: int, keep: Tensor) -> tuple[Tensor, Tensor]:
+        """Each example's divergence, and whether its prediction stands."""
+        logits = run.rerun(
+            0 if self._gates.on_input else depth, self._gates.masked(run.states, depth, keep)
+        )
+        return divergence(run.logits, logits), logits.argmax(-1) == run.logits.argmax(-1)
+
+    @torch.no_grad()
+    def _figures(self, run: Clean, depth: int, generator: torch.Generator | None) -> pd.DataFrame:
+        """For the hard mask; with a generator, for as many tokens drawn at random."""
+        free = run.free.cpu()
+        keep = (self._gates.log_keep(run.states)[depth].exp().cpu() > 0.5) & free
+        if generator is not None:
+            ranks = (
+                torch.rand(free.shape, generator=generator)
+                .masked_fill(~free, 2)
+                .argsort()
+                .argsort()
+            )
+            keep = ranks < keep.sum(1, keepdim=True)
+        gaps, same = self._divergences(run, depth, keep | ~free)
+        columns = {
+            "divergence": gaps,
+            "agreement": same,
+            "kept": keep.sum(1) / free.sum(1).clamp_min(1),
+        }
+        return pd.DataFrame({name: fetched(own) for name, own in columns.items()})
+
+    def _checked_depths(self) -> Sequence[int]:
+        depths = range(len(self._gates.depths))
+        return depths[-1:] if self._gates.on_input else depths
+
+    def _settle(self, runs: list[Clean], opens: bool) -> None:
+        gates, found = self._gates, []
+        for depth in self._checked_depths():
+            for attempt in range(12):
+                figures = pd.concat([self._figures(run, depth, None) for run in runs]).mean()
+                if figures["divergence"] <= self.margin or not opens or attempt == 11:
+                    break
+                for probe in gates.depths if gates.on_input else [gates.depths[depth]]:
+                    probe.bias.data += 0.25 * (1 + attempt)
+            found.append(figures)
+        table = pd.DataFrame(found)
+        self.info["held_out"] = table.mean().to_dict()
+        if (worst := table["divergence"].max()) > self.margin:
+            warn(
+                f"The divergence is {worst:.3g}, past the margin of {self.margin}. Train for more steps."
+            )
+        elif table["kept"].min() == 1:
+            warn(
+                "Every gate is open, so the mask explains nothing. Raise margin=, or train for more steps."
+            )
+        elif table["kept"].max() == 0:
+            warn(
+                "Every gate is shut: the output hardly depends on these tokens at this margin. Lower margin=."
+            )
+
+    def evaluate(
+        self,
+        prompts: Any,
+        *,
+        seed: int = 0,
+        mask: Any = None,
+        memory: Any = None,
+        progress: bool | None = None,
+    ) -> pd.DataFrame:
+        """Keep the tokens with a probability over a half, and measure what the model does.
+
+        The `divergence` from the full model, the `agreement` of their predictions and the share
+        `kept`, each beside a random mask of the same size.
+        """
+        generator, depths, found = torch.Generator().manual_seed(seed), self._checked_depths(), []
+        with (
+            self._host.data(prompts, mask, memory) as data,
+            progress_bar(data.n, progress, unit="example") as bar,
+        ):
+            for batch in data.batches(range(data.n), 64):
+                run = batch()
+                for name, drawn in (("learned", None), ("random", generator)):
+                    found += [
+                        self._figures(run, d, drawn).assign(layer=self._host.layers[d], mask=name)
+                        for d in depths
+                    ]
+                bar.update(len(run.examples))
+        return pd.concat(found).groupby(["layer", "mask"]).mean().reset_index()
+
+    def explain(
+        self, prompts: Any, *, mask: Any = None, memory: Any = None, progress: bool | None = None
+    ) -> Attribution:
+        """Each token's probability of being kept. Special tokens always are.
+
+        `.by_layer` has every depth. `.scores` is the last depth for input masks, and the mean
+        over depths for hidden ones.
+        """
+        gates = self._gates
+        with (
+            self._host.data(prompts, mask, memory) as data,
+            progress_bar(data.n, progress, unit="example") as bar,
+        ):
+            dataset = data.labels()
+            table = np.full((data.n, len(gates.depths), dataset.sizes["position"]), np.nan)
+            for batch in data.batches(range(data.n), 64):
+                run = batch()
+                with torch.no_grad():
+                    chances = (
+                        gates.log_keep(run.states)
+                        .exp()
+                        .cpu()
+                        .where(run.free.cpu(), 1)
+                        .where(run.real.cpu(), torch.nan)
+                    )
+                table[run.examples, :, : chances.shape[2]] = fetched(chances.transpose(0, 1))
+                bar.update(len(run.examples))
+        dataset["by_layer"] = (("example", "layer", "position"), table)
+        dataset["scores"] = (
+            ("example", "position"),
+            table[:, -1] if gates.on_input else table.mean(1),
+        )
+        own = {
+            "title": f"DiffMask, {self.kind} masks",
+            "method": "diffmask",
+            "probabilities": True,
+            "untargeted": True,
+        }
+        return Attribution(dataset.assign_coords(layer=self._host.layers), self.info | own)
+
+    def save(self, path: PathLike) -> None:
+        """Write safetensors, which `DiffMask.load` reads."""
+        write_tensors(
+            path,
+            "diffmask",
+            self._gates.state_dict(),
+            self.info | {"history": self.history.to_dict("list")},
+        )
+
+    @classmethod
+    def load(
+        cls, path: PathLike, model: Model | HookManager | nn.Module, *, sites: Any = None
+    ) -> DiffMask:
+        """Read a saved mask. It is an error if `model` is not the one that it was trained on."""
+        _, tensors, info = read_tensors(path, "diffmask")
+        mask = cls(model, info["kind"], margin=info["margin"], sites=sites)
+        require_same_model(info, mask._host.record(), "mask")
+        mask.history, mask.info = pd.DataFrame(info.pop("history")), info
+        with torch.random.fork_rng(devices=[]):
+            mask._fitted = Gates(info["widths"], mask.kind)
+        mask._fitted.load_state_dict(tensors)
+        return mask
+
+    def to_frame(self) -> pd.DataFrame:
+        """The history."""
+        return self.history
+
+    def _table(self) -> pd.DataFrame:
+        return pd.DataFrame([self.info.get("held_out", {})])
+
+    def _title(self) -> str:
+        return f"DiffMask, {self.kind} masks\n{self.info.get('model', 'not trained yet')}"
+
+    def _draw(self) -> Picture:
+        from causal.plots.charts import draw_history
+
+        return draw_history(self.history, self._title(), {"divergence": self.margin})
+
+
+class _Cache:
+    """Keeps clean runs for later epochs while half the budget lasts."""
+
+    def __init__(self, memory: Any) -> None:
+        self.memory, self.used = memory, 0
+        self.runs: dict[Callable[[], Clean], Clean] = {}
+
+    def __call__(self, batch: Callable[[], Clean]) -> Clean:
+        if batch in self.runs:
+            return self.runs[batch]
+        run = batch()
+        self.used += sum(state.nbytes for state in (*run.states, run.logits))
+        if self.used <= budget_of(self.memory, run.logits.device) // 2:
+            self.runs[batch] = run
+        return run

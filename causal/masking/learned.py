@@ -1,0 +1,137 @@
+"""What `learn_mask` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import torch
+import xarray as xr
+
+from causal.data.lines import Array
+from causal.data.prompts import Pairs, require_pairs
+from causal.errors import CausalError
+from causal.hooks.cells import Grid
+from causal.hooks.edits import Edit, Mean, Patch, Set, Zero
+from causal.hooks.sites import Site, complement
+from causal.results.base import Shown
+from causal.results.effects import grid_from_json
+from causal.results.storage import PathLike, read_tensors, write_tensors
+
+if TYPE_CHECKING:
+    from causal.plots.canvas import Picture
+
+
+def replacement(to: str, sites: Sequence[Site], pairs: Pairs | None) -> Edit:
+    if to == "zero":
+        return Zero(sites)
+    corrupt = require_pairs(pairs, f"A mask made with to={to!r}").corrupt
+    return Mean(sites, corrupt) if to == "mean" else Patch(sites, corrupt)
+
+
+class LearnedMask(Shown):
+    """A set of cells. Its figures are those of the hard mask, on the held-out pairs."""
+
+    def __init__(self, arrays: dict[str, Array], info: dict[str, Any], grid: Grid) -> None:
+        self._arrays, self.info, self._grid = arrays, info, grid
+
+    def __len__(self) -> int:
+        return len(self._arrays["order"])
+
+    @property
+    def probability(self) -> xr.DataArray:
+        """Of each cell's gate being open when training ended."""
+        return xr.DataArray(
+            self._arrays["probability"], self._grid.coords, self._grid.by, "probability"
+        )
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """The divergence, expected size and multiplier at each step."""
+        return pd.DataFrame(self.info["history"])
+
+    @property
+    def effect(self) -> xr.DataArray:
+        """The change in the metric under `edits`, for each held-out example."""
+        return xr.DataArray(
+            self._arrays["edited"] - self._arrays["baseline"], dims="example", name="effect"
+        )
+
+    @property
+    def recovery(self) -> float:
+        """The share of the gap between the twins that the mask keeps, or that it flips."""
+        moved = float(
+            self.effect.mean() / (self._arrays["source"] - self._arrays["baseline"]).mean()
+        )
+        return moved if self.info["goal"] == "flip" else 1 - moved
+
+    @property
+    def flip_rate(self) -> float:
+        """Of the examples whose answer beat the foil, the share in which it no longer does."""
+        if self.info["metric"] not in ("logit_diff", "prob_diff"):
+            raise CausalError(
+                f"{self.info['metric']} has no sign to flip. Learn with 'logit_diff'."
+            )
+        return float(pd.Series(self._arrays["edited"][self._arrays["baseline"] > 0] < 0).mean())
+
+    def sites(self) -> list[Site]:
+        """The chosen cells, likeliest first."""
+        return [
+            site
+            for cell in self._arrays["order"].tolist()
+            for site in self._grid.cell(cell, public=True)
+        ]
+
+    def edits(self, pairs: Pairs | None = None) -> list[Edit]:
+        """The hard mask, for the clean prompts of these pairs."""
+        if self.info["to"] == "learned":
+            values = self._arrays["values"].ravel()[self._arrays["order"]].tolist()
+            return [Set(site, value) for site, value in zip(self.sites(), values, strict=True)]
+        sites = (
+            self.sites()
+            if self.info["goal"] == "flip"
+            else complement(self.sites(), self._grid.cover)
+        )
+        return [replacement(self.info["to"], sites, pairs)]
+
+    def to_frame(self) -> pd.DataFrame:
+        """The chosen cells, with a column per axis and `probability`."""
+        return self.probability.to_dataframe().iloc[self._arrays["order"]].reset_index()
+
+    def save(self, path: PathLike) -> None:
+        """Write safetensors, which `LearnedMask.load` reads."""
+        tensors = {name: torch.from_numpy(np.array(own)) for name, own in self._arrays.items()}
+        write_tensors(path, "learned_mask", tensors, self.info)
+
+    @classmethod
+    def load(cls, path: PathLike, *, features: Any = None) -> LearnedMask:
+        """Read a saved mask. One over an autoencoder's features needs it as `features`."""
+        _, tensors, info = read_tensors(path, "learned_mask")
+        return cls(
+            {name: own.numpy() for name, own in tensors.items()},
+            info,
+            grid_from_json(info["grid"], features),
+        )
+
+    def plot_history(self) -> Picture:
+        """How training went."""
+        from causal.plots.charts import draw_history
+
+        return draw_history(self.history, self._title(), {"divergence": self.info["budget"]})
+
+    def _title(self) -> str:
+        return f"{self.info['title']}\n{self.info['model']}, {len(self):,} of {len(self._grid):,} cells"
+
+    def _notes(self) -> list[str]:
+        note = f"On {len(self.effect)} held-out pairs it changes {self.info['metric']} by {float(self.effect.mean()):.3g}"
+        return [
+            note + (f"; recovery is {self.recovery:.2f}." if np.isfinite(self.recovery) else ".")
+        ]
+
+    def _draw(self) -> Picture:
+        from causal.plots.effects import draw_effects
+
+        chances = self.probability.expand_dims("example", -1)
+        return draw_effects(chances, self._title(), "probability of an open gate", signed=False)

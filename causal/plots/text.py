@@ -1,0 +1,123 @@
+"""Text coloured by score, as HTML and as a figure."""
+
+from __future__ import annotations
+
+import html
+import itertools
+import math
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+import xarray as xr
+from matplotlib.backends.backend_agg import RendererAgg
+from matplotlib.colors import to_hex
+from matplotlib.font_manager import FontProperties
+
+from causal.plots.canvas import DIVERGING, Picture, canvas, label
+
+_WIDTH, _LINE = 8.0, 0.27
+
+
+def _colours(scores: np.ndarray, limit: float | None) -> list[str]:
+    """Pale enough for black text."""
+    shares = np.nan_to_num(scores / (limit or np.abs(np.nan_to_num(scores)).max(initial=0) or 1))
+    return [
+        to_hex(matplotlib.colormaps[DIVERGING](0.5 + 0.33 * share)) for share in shares.clip(-1, 1)
+    ]
+
+
+def coloured_html(
+    rows: Sequence[Any], title: str, notes: Sequence[str], limit: float | None
+) -> str:
+    def cell(text: str) -> str:
+        return f'<td style="text-align:left;color:#555;background:#fff"><bdi>{html.escape(text)}</bdi></td>'
+
+    lines = []
+    for name, pieces, scores, note in rows:
+        spans = "".join(
+            f'<span title="{score:.4g}" style="background:{colour};padding:2px 0">{html.escape(piece)}</span>'
+            for piece, score, colour in zip(pieces, scores, _colours(scores, limit), strict=True)
+        )
+        style = "text-align:start;white-space:pre-wrap;color:#000;background:#fff;font-size:1.1em;line-height:1.7"
+        lines.append(
+            f'<tr>{cell(name)}<td dir="auto" style="{style}">{spans}</td>{cell(note)}</tr>'
+        )
+    heading = html.escape(title.replace("\n", "; "))
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore"><b>{heading}</b><table style="border-spacing:8px 3px">'
+        f"{''.join(lines)}</table><small>{html.escape(' '.join(notes))}</small></div>"
+    )
+
+
+def _in_reading_order(pieces: Sequence[str]) -> list[int]:
+    """Runs of right-to-left pieces are turned round, as a browser would."""
+
+    def backwards(index: int) -> bool:
+        return any(unicodedata.bidirectional(c) in ("R", "AL") for c in pieces[index])
+
+    runs = itertools.groupby(range(len(pieces)), backwards)
+    return [index for turned, run in runs for index in sorted(run, reverse=turned)]
+
+
+def draw_rows(
+    rows: Sequence[Any], title: str, notes: Sequence[str], limit: float | None
+) -> Picture:
+    with canvas(_WIDTH, 1) as figure:
+        axes, renderer, font = figure.subplots(), RendererAgg(1, 1, 72), FontProperties(size=10)
+
+        def width(text: str) -> float:
+            return float(renderer.get_text_width_height_descent(text, font, False)[0]) / 72
+
+        left, y, last_note = max(width(label(row.name, 48)) for row in rows) + 0.1, 0, None
+        for name, pieces, scores, note in rows:
+            if note and (note != last_note or name == rows[0].name):
+                axes.text(left, y, f"for {label(note, 90)}", va="center", size=8, color="#555555")
+                y += 1
+            axes.text(left - 0.1, y, label(name, 48), ha="right", va="center", color="#555555")
+            x, last_note, colours = left, note, _colours(scores, limit)
+            for index in _in_reading_order(pieces):
+                text = label(pieces[index].strip(" "), 60)
+                size, gap = width(text) + 0.04, 0.05 * pieces[index].startswith(" ")
+                if x + gap + size > _WIDTH - 0.2:
+                    x, y = left, y + 1
+                axes.barh(y, size, 0.85, x + gap, color=colours[index])
+                axes.text(x + gap + size / 2, y, text, ha="center", va="center", size=10)
+                x += gap + size
+            y += 1
+        figure.set_size_inches(_WIDTH, _LINE * y + 0.9)
+        axes.set(xlim=(0, _WIDTH - 0.1), ylim=(y - 0.4, -0.6))
+        axes.axis("off")
+        figure.suptitle(title)
+        figure.supxlabel(" ".join(notes), size=8)
+    return figure
+
+
+def draw_layers(dataset: xr.Dataset, title: str) -> Picture:
+    """Token by layer, one panel for each example."""
+    lengths, depth = dataset["length"].to_numpy(), dataset.sizes["layer"]
+    with canvas(
+        min(14, max(6.2, 0.3 * lengths.max() + 2)), len(lengths) * (0.14 * depth + 1.1) + 0.6
+    ) as figure:
+        grid = figure.subplots(len(lengths), squeeze=False).ravel()
+        for example, (axes, length) in enumerate(zip(grid, lengths, strict=True)):
+            own, step = (
+                dataset.isel(example=example, position=slice(length)),
+                math.ceil(length / 60),
+            )
+            image = axes.imshow(
+                own["by_layer"], cmap="Blues", vmin=0, vmax=1, aspect="auto", origin="lower"
+            )
+            names = [label(text.strip(), 14) for text in own["text"].to_numpy()[::step]]
+            axes.set_xticks(
+                range(0, length, step), names, rotation=50, ha="right", rotation_mode="anchor"
+            )
+            axes.set_yticks(
+                range(0, depth, 1 + depth // 9), dataset["layer"].to_numpy()[:: 1 + depth // 9]
+            )
+            axes.set_ylabel("layers passed")
+        figure.colorbar(image, ax=list(grid), label="probability that the token is kept")
+        figure.suptitle(title)
+    return figure

@@ -1,0 +1,212 @@
+"""`Attribution`: a score for each input token, whichever method made it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from causal.data.lines import Array
+from causal.data.pieces import word_numbers
+from causal.errors import CausalError, check_count
+from causal.results.base import Result
+from causal.results.storage import objects
+
+if TYPE_CHECKING:
+    from causal.plots.canvas import Picture
+
+_EXAMPLES_SHOWN = 10
+
+
+class Row(NamedTuple):
+    """One line of coloured text."""
+
+    name: str
+    pieces: Sequence[str]
+    scores: Array
+    note: str
+
+
+def grouped(
+    pieces: Sequence[str], scores: Array, numbers: Sequence[int], mean: bool = False
+) -> tuple[list[str], Array]:
+    """Neighbours with the same number as one piece, with their sum or mean."""
+    texts = [
+        "".join(piece for _, piece in own)
+        for _, own in itertools.groupby(zip(numbers, pieces, strict=True), lambda p: p[0])
+    ]
+    return texts, np.bincount(numbers, scores) / (np.bincount(numbers) if mean else 1)
+
+
+class Attribution(Result, kind="attribution"):
+    """Scores over `(example, position)`, NaN past a prompt's end. It shows as coloured text."""
+
+    @property
+    def scores(self) -> xr.DataArray:
+        """After `compare`, its first dim is `method`."""
+        return self.dataset["scores"]
+
+    @property
+    def tokens(self) -> xr.DataArray:
+        """`(example, position)`, as the model gets them; empty past a prompt's end."""
+        return self.dataset["tokens"]
+
+    @property
+    def completeness_error(self) -> xr.DataArray:
+        """The sum of an example's scores, less the change in the metric that they should add up to."""
+        return self._only_some("completeness_error", "claims no completeness")
+
+    @property
+    def by_layer(self) -> xr.DataArray:
+        """DiffMask's keep probabilities at each depth, `(example, layer, position)`."""
+        return self._only_some("by_layer", "has no score for each layer")
+
+    def _only_some(self, name: str, lack: str) -> xr.DataArray:
+        if name not in self.dataset:
+            raise CausalError(f"{self.info['method']} {lack}.")
+        return self.dataset[name]
+
+    def normalized(self) -> Attribution:
+        """Each example's scores divided by the sum of their magnitudes."""
+        total = abs(self.scores).sum("position")
+        dataset = self.dataset.assign(scores=self.scores / total.where(total > 0, 1))
+        return Attribution(
+            dataset.drop_vars(["completeness_error", "difference"], errors="ignore"),
+            self.info | {"normalized": True},
+        )
+
+    def words(self) -> Attribution:
+        """Sub-tokens merged into words. Scores are summed, and keep probabilities averaged."""
+        data, merged = self.dataset.drop_vars("by_layer", errors="ignore"), []
+        for example, length in enumerate(data["length"].to_numpy()):
+            own = data[["scores", "text", "special"]].isel(example=example, position=slice(length))
+            numbers = word_numbers(
+                own["text"].to_numpy().tolist(), own["special"].to_numpy().tolist()
+            )
+            texts = grouped(own["text"].to_numpy().tolist(), np.zeros(length), numbers)[0]
+            merge = "mean" if self.info.get("probabilities") else "sum"
+            scores = getattr(
+                own["scores"].assign_coords(word=("position", numbers)).groupby("word"), merge
+            )("position", skipna=False)
+            special = np.bincount(numbers, own["special"]) > 0
+            words = xr.Dataset(
+                {"scores": scores, "text": ("word", objects(texts)), "special": ("word", special)}
+            )
+            merged.append(
+                words.assign(length=len(texts))
+                .drop_vars("example", errors="ignore")
+                .rename(word="position")
+            )
+        fills = {"text": "", "special": False, "scores": np.nan}
+        joined = xr.concat(merged, data["example"], join="outer", fill_value=fills).transpose(
+            ..., "example", "position"
+        )
+        rest = data.drop_dims("position").drop_vars("length")
+        return Attribution(
+            rest.merge(joined.assign(tokens=joined["text"]), compat="override"),
+            self.info | {"words": True},
+        )
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row per token, with `example`, `position`, `token` and `score`."""
+        both = xr.Dataset(
+            {"token": self.tokens, "score": self.scores, "length": self.dataset["length"]}
+        )
+        frame = both.to_dataframe(self.scores.dims).reset_index()
+        return frame[frame["position"] < frame.pop("length")].reset_index(drop=True)
+
+    def top(self, k: int = 10) -> pd.DataFrame:
+        """The `k` tokens of largest magnitude."""
+        check_count("k", k)
+        return (
+            self.to_frame()
+            .sort_values("score", key=abs, ascending=False, ignore_index=True)
+            .head(k)
+        )
+
+    def _table(self) -> pd.DataFrame:
+        return self.top(10)
+
+    def _rows(self) -> Iterator[Row]:
+        data = self.dataset.isel(example=slice(_EXAMPLES_SHOWN))
+        methods = data["method"].to_numpy().tolist() if "method" in data.dims else [""]
+        table = data["scores"].to_numpy().reshape(len(methods), *data["text"].shape)
+        for example, length in enumerate(data["length"].to_numpy()):
+            pieces = data["text"][example, :length].to_numpy().tolist()
+            # Tokens that share a character are shown as one.
+            numbers = (
+                np.cumsum([bool(piece) or not index for index, piece in enumerate(pieces)]) - 1
+            )
+            note = "" if self.info.get("untargeted") else data["target"][example].item()
+            for name, scores in zip(methods, table, strict=True):
+                texts, sums = grouped(
+                    pieces,
+                    scores[example, :length],
+                    numbers.tolist(),
+                    self.info.get("probabilities", False),
+                )
+                yield Row(name, texts, sums, note)
+
+    def _notes(self) -> list[str]:
+        notes = ["Blue is positive and red negative, on a scale of each row's own."]
+        if self.info.get("probabilities"):
+            notes = ["Blue is the probability that the token is kept."]
+        if self.dataset.sizes["example"] > _EXAMPLES_SHOWN:
+            notes.append(f"Only the first {_EXAMPLES_SHOWN} examples are shown.")
+        return notes
+
+    def _repr_html_(self) -> str:
+        from causal.plots.text import coloured_html
+
+        return coloured_html(list(self._rows()), self._title(), self._notes(), self._limit())
+
+    def _limit(self) -> float | None:
+        return 1.0 if self.info.get("probabilities") else None
+
+    def _draw(self) -> Picture:
+        from causal.plots.text import draw_layers, draw_rows
+
+        if "by_layer" in self.dataset:
+            return draw_layers(self.dataset.isel(example=slice(4)), self._title())
+        return draw_rows(list(self._rows()), self._title(), self._notes(), self._limit())
+
+
+def compare(*results: Attribution, **named: Attribution) -> Attribution:
+    """Attributions of the same tokens side by side, along a new dim `method`.
+
+        causal.compare(*(causal.attribute(model, prompts, m) for m in ("erasure", "lrp")))
+
+    Keywords give rows names of your own.
+    """
+    everything = [*results, *named.values()]
+    if not everything or not all(
+        isinstance(own, Attribution) and own.scores.ndim == 2 for own in everything
+    ):
+        raise CausalError("compare takes results of attribute, each as its own argument.")
+    first = everything[0]
+    if not all(own.tokens.equals(first.tokens) for own in everything):
+        raise CausalError(
+            "These attributions are of different tokens. Compare results for the same prompts."
+        )
+    targeted = [own.dataset["target"] for own in everything if not own.info.get("untargeted")]
+    same_target = all(own.equals(targeted[0]) for own in targeted)
+    names: list[Any] = [
+        own.info["method"] + ("" if same_target else f": {own.dataset['target'][0].item()}")
+        for own in results
+    ]
+    names = [n if names.count(n) == 1 else f"{n} #{i}" for i, n in enumerate(names)] + list(named)
+    scores = xr.concat([own.scores for own in everything], "method").assign_coords(
+        method=objects(names)
+    )
+    dataset = first.dataset[["tokens", "text", "special", "length", "target"]].assign(scores=scores)
+    info = {k: v for k, v in first.info.items() if k not in ("probabilities", "metric", "options")}
+    own = {
+        "title": "Attributions side by side",
+        "method": "compare",
+        "untargeted": not same_target or not targeted,
+    }
+    return Attribution(dataset.assign(target=targeted[0]) if targeted else dataset, info | own)

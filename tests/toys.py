@@ -1,0 +1,60 @@
+"""Small models whose workings are known."""
+
+import functools
+
+import numpy as np
+import torch
+import transformers as tf
+
+import causal
+from tests.families import VOCAB, build
+
+WEIGHTS = torch.randn(VOCAB, generator=torch.Generator().manual_seed(0)) / 2
+WEIGHTS[0] = 0
+
+
+@functools.cache
+def linear():
+    """A classifier whose logit for class 1 is the sum of its tokens' `WEIGHTS`, and for 0 minus that."""
+
+    class LinearForSequenceClassification(tf.BertForSequenceClassification):
+        def forward(self, input_ids, attention_mask, **options):
+            embedded = []
+            with self.get_input_embeddings().register_forward_hook(
+                lambda m, a, out: embedded.append(out)
+            ):
+                output = super().forward(input_ids, attention_mask, **options)
+            total = (embedded[0][..., 0] * attention_mask).sum(
+                1, keepdim=True
+            ) * self.classifier.weight[0, 0]
+            output.logits = torch.cat([-total, total], 1)
+            return output
+
+    hf = build("bert")
+    hf.__class__ = LinearForSequenceClassification
+    hf.get_input_embeddings().weight.data[:, 0], hf.classifier.weight.data[0, 0] = WEIGHTS, 1
+    return causal.load(hf)
+
+
+def keyed(n, seed):
+    """Sequences that start with token 1, in which one of the tokens 3 to 6 gives the class."""
+    generator = np.random.default_rng(seed)
+    ids, labels, places = (
+        generator.integers(7, VOCAB, (n, 8)),
+        generator.integers(4, size=n),
+        generator.integers(1, 8, n),
+    )
+    ids[:, 0], ids[np.arange(n), places] = 1, 3 + labels
+    return ids, labels, places
+
+
+@functools.cache
+def keyed_classifier():
+    hf = build("bert", num_labels=4, num_hidden_layers=2)
+    optimiser = torch.optim.Adam(hf.parameters(), 3e-3)
+    for step in range(250):
+        ids, labels, _ = map(torch.tensor, keyed(64, 100 + step))
+        optimiser.zero_grad()
+        hf(ids, labels=labels).loss.backward()
+        optimiser.step()
+    return causal.load(hf)
