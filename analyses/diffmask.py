@@ -15,6 +15,7 @@ from analyses.ioi import PUBLISHED
 from causal import Site, tasks
 
 SST = "distilbert-base-uncased-finetuned-sst-2-english"
+MASK_FILE = "diffmask-sst.safetensors"
 
 
 class Counter(nn.Module):
@@ -108,11 +109,11 @@ def sentences(split):
     return [line.partition("\t")[0] for line in lines[1:]]
 
 
-def sentiment(n=300, save="diffmask-sst.safetensors"):
+def sentiment(n=300):
     model, start = causal.load(SST), time.perf_counter()
     mask = causal.DiffMask(model).fit(sentences("train"))
     minutes = (time.perf_counter() - start) / 60
-    mask.save(save)
+    mask.save(MASK_FILE)
     return {"minutes": minutes, "on the dev sentences": mask.evaluate(sentences("dev")[:n])}
 
 

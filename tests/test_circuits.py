@@ -31,9 +31,11 @@ def test_all_edges_give_the_clean_run_and_none_the_corrupt_one(family, engine):
     model, pairs = tiny(family), pairs_for(family, answer_lengths=(2, 1))
     with bench_for(model, pairs, None, engine=engine) as bench:
         trial, everything = Trial(bench, bench.lines), np.ones(len(bench.graph), bool)
-        got = [trial.run(everything), trial.run(~everything)]
+        outputs = np.arange(len(bench.graph)) > len(bench.graph) - len(bench.graph.senders)
+        got = [trial.run(kept) for kept in (everything, ~everything, outputs)]
     close(got[0], causal.score(model, pairs))
     close(got[1], causal.score(model, pairs.corrupt))
+    close(got[2], got[1])
 
 
 def test_both_ends_on_a_real_model(pair):

@@ -105,9 +105,7 @@ def test_the_control_task_exposes_memorised_tokens():
 def test_directions_find_the_planted_axis(method, labels, tmp_path):
     prompts = IDS if labels is not None else Pairs(IDS | 1, IDS & ~1)
     site = concepts.direction(two_features(), prompts, EMBEDDED, labels, method)
-    assert torch.nn.functional.normalize(site.directions)[0, 0] > (
-        0.15 if method == "probe" else 0.98
-    )
+    assert torch.nn.functional.normalize(site.directions)[0, 0] > 0.98
     concepts.save(site, tmp_path / "site.safetensors")
     assert concepts.load(tmp_path / "site.safetensors") == site
 

@@ -2,10 +2,10 @@
 
 from causal.attribution.contrast import contrastive_projection, likely_foils
 from causal.attribution.graphs import attention_graph
-from causal.attribution.methods import attribute
+from causal.attribution.methods import METHODS, attribute
 from causal.attribution.sets import interactions, smallest_set
 
-__all__ = [
+__all__ = ["METHODS",
     "attention_graph", "attribute", "contrastive_projection", "interactions", "likely_foils",
     "smallest_set",
 ]  # fmt: skip

@@ -16,7 +16,7 @@ from causal.data.lines import Array
 from causal.data.prompts import Pairs, require_pairs
 from causal.engine.edges import Bench
 from causal.engine.options import Resources
-from causal.engine.training import HardConcrete, Multiplier, endlessly, fewest, hold_out, train
+from causal.engine.training import Rationed, endlessly, fewest, hold_out, shrinking, train
 from causal.errors import CausalError, check_choice, check_count, warn
 from causal.model import Model
 from causal.progress import progress_bar
@@ -31,7 +31,7 @@ def find_circuit(
     held_out: float | Pairs = 0.25,
     threshold: float | None = None,
     candidates: int | None = None,
-    steps: int = 300,
+    steps: int = 150,
     seed: int = 0,
     metric: Any = None,
     engine: str = "auto",
@@ -52,7 +52,7 @@ def find_circuit(
             than this, whatever is left. By default, passes with a rising threshold stop at
             the wanted faithfulness.
         candidates: ACDC and masks start from this many of EAP-IG's top edges: by default twice
-            and ten times as many as suffice. The number of all edges gives the methods as published.
+            and five times as many as suffice. The number of all edges gives the methods as published.
         steps: Of training a mask.
         **resources: As in `patch`. All but `memory` apply to the scoring of edges.
     """
@@ -98,11 +98,14 @@ def find_circuit(
             start = start if candidates or measured(start) >= faithfulness else kept
             kept = _acdc(bench, start, measured, faithfulness, threshold)
         elif method == "mask":
-            start = best(bench.graph, abs(values), candidates or 10 * enough)
+            start = best(bench.graph, abs(values), candidates or 5 * enough)
             gap = require_gap(scores.info["clean"], scores.info["corrupt"])
-            priority = _learned(bench, start, gap, faithfulness, steps, seed, progress)
+            priority = _learned(bench, start, values, gap, faithfulness, steps, seed, progress)
             learned = best(bench.graph, priority, sufficient(priority))
-            kept = min(learned, kept, key=np.sum)
+            if learned.sum() >= kept.sum():
+                warn("The mask did not beat EAP-IG's own ranking, which is used. Raise steps=.")
+                method, learned = "eap-ig", kept
+            kept = learned
         own = {
             "method": method,
             "seed": seed,
@@ -142,40 +145,34 @@ def _acdc(
 def _learned(
     bench: Bench,
     start: Array,
+    scores: Array,
     gap: float,
     wanted: float,
     steps: int,
     seed: int,
     progress: bool | None,
 ) -> Array:
-    """Each edge's gate logit, after minimising their number under the constraint."""
-    gates, multiplier = HardConcrete(), Multiplier(rate=15 / steps, value=float(start.sum()) / 5)
-    logits = torch.full((int(start.sum()),), 3.0, requires_grad=True)
-    optimiser, generator = (
-        torch.optim.Adam([logits], 60 / steps),
-        torch.Generator().manual_seed(seed),
-    )
+    """Each edge's gate logit, after lowering their number for as long as faithfulness allows."""
+    gates, size = Rationed((int(start.sum()),), seed), shrinking(int(start.sum()), 2 * steps)
+    # The scores' own order is a better start than none.
+    gates.logits.data += torch.from_numpy(np.log(abs(scores[start]) + 1e-12)).float()
+    optimiser = torch.optim.Adam([gates.logits], 40 / steps, (0.9, 0.99))
     where = tuple(torch.from_numpy(own[start]) for own in bench.graph.ends)
-    batches = endlessly(
-        bench.chunks(tokens=10 * max(line.lengths[0] for line in bench.lines)), seed
-    )
-    allowed = max(1 - wanted, 0.01)
+    batches = endlessly(bench.chunks(tokens=8 * max(line.lengths[0] for line in bench.lines)), seed)
 
     @torch.enable_grad()
     def step(number: int) -> dict[str, float]:
         trial = bench.kept(next(batches))
-        cut = torch.ones(bench.graph.exists.shape).index_put(
-            where, 1 - gates.sample(logits, generator)
-        )
-        lost = (trial.clean.mean() - trial.partly(cut).mean().cpu()) / gap
-        size = gates.log_open(logits).exp().sum()
+        cut = torch.ones(bench.graph.exists.shape).index_put(where, 1 - gates.sample(size.value))
+        lost = (torch.from_numpy(trial.clean) - trial.partly(cut).cpu()) / gap
         optimiser.zero_grad()
-        (size + multiplier.value * lost.clamp_min(0)).backward()
+        lost.clamp_min(0).mean().backward()
         optimiser.step()
-        multiplier.update(lost.item() / allowed - 1)
-        return {"edges": size.item(), "faithfulness": 1 - lost.item()}
+        # Sampled gates are noisier than the final choice, so they are allowed to lose more.
+        size.update(lost.mean().item() / (0.05 + 2 * (1 - wanted)) - 1)
+        return {"edges": size.value, "faithfulness": 1 - lost.mean().item()}
 
     train(steps, step, progress)
     priority = np.full(len(start), -np.inf)
-    priority[start] = logits.detach().numpy()
+    priority[start] = gates.logits.detach().numpy()
     return priority

@@ -142,16 +142,14 @@ def direction(
             return own.replace(directions=(means[1:] - means[0]).float())
         rows = samples.gathered()
         samples.check_counts(np.bincount(rows.label), rows.vectors.shape[-1])
-        return own.replace(
-            directions=torch.from_numpy(fit_linear(rows.vectors[0].numpy(), rows.label)[1]).float()
-        )
+        return own.replace(directions=_weights(rows.vectors[0], rows.label))
     corrupt, clean = (
         _example_means(Samples(model, side, own, None, *options))
         for side in (prompts.corrupt, prompts.clean)
     )
     if method == "probe":
-        found = fit_linear(torch.cat([corrupt, clean]).numpy(), np.arange(2).repeat(len(clean)))[1]
-        return own.replace(directions=torch.from_numpy(found).float())
+        sides = np.arange(2).repeat(len(clean))
+        return own.replace(directions=_weights(torch.cat([corrupt, clean]), sides))
     if method == "mean":
         return own.replace(directions=(clean - corrupt).mean(0, keepdim=True))
     if rank > (most := int(torch.linalg.matrix_rank(clean - corrupt))):
@@ -160,6 +158,12 @@ def direction(
     return own.replace(
         directions=axes * torch.where(axes @ (clean - corrupt).mean(0) < 0, -1, 1)[:, None]
     )
+
+
+def _weights(vectors: torch.Tensor, labels: Ints) -> torch.Tensor:
+    """Scaled as a whole: unit by unit, the direction would lean on units that hardly vary."""
+    found = fit_linear((vectors / vectors.std()).numpy(), labels, standardise=False)[1]
+    return torch.from_numpy(found).float()
 
 
 def class_means(samples: Samples) -> torch.Tensor:

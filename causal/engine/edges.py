@@ -48,19 +48,13 @@ class Bench:
         check_choice("engine", engine, ("auto", "fast", "plain"))
         if over is not None and to != "mean":
             raise CausalError("over= gives the prompts of a mean. Pass to='mean', or drop it.")
-        network, self.pairs, self.to = sources.network, pairs, to
+        network, self.pairs = sources.network, pairs
         wiring = wiring_of(network)
         self.graph, self.network = wiring.graph, network
         self.sources = Sources(wiring.network, sources.frames)
         self.metric = choose_metric(metric, pairs.clean, network.encoder)
         self.lines = network.encoder.lines(pairs.clean)
         self._require_equal_lengths()
-        self.ablation: Edit = Patch(_SENDERS, pairs.corrupt)
-        if to == "mean":
-            self.ablation = Mean(_SENDERS, pairs.corrupt if over is None else as_prompts(over))
-        cover = [self.ablation, Freeze((Site("resid_pre"), *_SENDERS[1:]))]
-        self.job = Job(pairs.clean, Listed([cover]), metric, source=pairs.corrupt)
-        self.sources.open(self.lines, len(pairs)).bind([self.ablation])
         streams = 3 * len(self.graph.senders) + 2 * len(self.graph.receivers)
         self.tokens = gradient_tokens(network, self.lines, memory, streams)
         self.room = budget_of(memory, network.device) // 2
@@ -69,7 +63,16 @@ class Bench:
             trial = Job(pairs.clean, Listed([[Patch(Site("head"), pairs.corrupt)]]))
             self.strategy = choose(network, trial, self.metric, self.lines, engine)
         self._kept: dict[tuple[int, ...], Trial] = {}
+        self._use(Patch(_SENDERS, pairs.corrupt))
         self._confirm()
+        if to == "mean":
+            self._use(Mean(_SENDERS, pairs.corrupt if over is None else as_prompts(over)))
+
+    def _use(self, ablation: Edit) -> None:
+        self.sources.open(self.lines, len(self.pairs)).bind([ablation])
+        cover = [ablation, Freeze((Site("resid_pre"), *_SENDERS[1:]))]
+        self.ablation = ablation
+        self.job = Job(self.pairs.clean, Listed([cover]), source=self.pairs.corrupt)
 
     def _require_equal_lengths(self) -> None:
         twins = self.sources.examples(self.pairs.corrupt)
@@ -82,20 +85,21 @@ class Bench:
                 )
 
     def _confirm(self) -> None:
-        """All edges must give the clean run, and none the ablated one."""
-        network, key = self.network, ("edges", self.strategy, self.to)
+        """All edges must give the clean run, and corrupt inputs to every node the corrupt one."""
+        network, key = self.network, ("edges", self.strategy)
         if key in network.verified and not network.user_hooks and not self.sources.frames:
             return
         trial = Trial(self, [line for line in self.lines if line.example == 0])
-        everything = np.ones(len(self.graph), bool)
-        got, expected = (
-            [trial.run(everything), trial.run(~everything)],
-            [trial.clean, trial.ablated],
-        )
-        slack = max(2e-3, 32 * torch.finfo(network.hf.dtype).eps) * max(1, np.abs(expected).max())
+        receiver, sender = self.graph.ends
+        # With no edges at all, the logits would be right whatever the heads and MLPs were given.
+        only_outputs = (receiver == receiver.max()) & (sender > 0)
+        got = [trial.run(np.ones(len(self.graph), bool)), trial.run(only_outputs)]
+        expected = np.array([trial.clean, trial.ablated])
+        rounding = max(2e-3, 32 * torch.finfo(network.hf.dtype).eps) * max(1, abs(expected).max())
+        slack = rounding + 0.005 * np.ptp(expected)
         if not np.allclose(got, expected, rtol=0, atol=slack):
             raise CausalError(
-                f"With all edges and with none, the metric is {np.ravel(got)} and not "
+                f"With all edges and with no inputs, the metric is {np.ravel(got)} and not "
                 f"{np.ravel(expected)}, so the stream of {network.anatomy.name} is not the sum of "
                 "its parts. Remove hooks or edits that act on the stream, or use path_patch."
             )
@@ -159,7 +163,7 @@ class Trial:
         self.clean = fetched(chunk.baseline)
         assert chunk.source_values is not None
         self.ablated = fetched(chunk.source_values)
-        if bench.to == "mean":
+        if isinstance(bench.ablation, Mean):
             self.ablated = self.run(np.zeros(len(self.graph), bool))
 
     @torch.no_grad()

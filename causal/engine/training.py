@@ -1,4 +1,4 @@
-"""What learned masks share: Hard Concrete gates, a constraint's multiplier, and the step loop."""
+"""What learned masks share: Hard Concrete gates, dials for constraints, and the step loop."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 import torch
+from scipy.optimize import brentq
 from torch import Tensor
 
 from causal.data.lines import Ints
@@ -38,17 +39,60 @@ class HardConcrete:
         return torch.nn.functional.logsigmoid(logits - shift)
 
 
+class Rationed:
+    """Gates whose expected number of open ones is set outright, so that they compete for places.
+
+    A penalty on their number would need a multiplier, which overshoots and shuts them all.
+    """
+
+    gates = HardConcrete()
+
+    def __init__(self, shape: tuple[int, ...], seed: int) -> None:
+        self.logits = torch.zeros(shape, requires_grad=True)
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def chances(self, size: float) -> Tensor:
+        return self.gates.log_open(self._shifted(size)).exp().detach()
+
+    def sample(self, size: float) -> Tensor:
+        return self.gates.sample(self._shifted(size), self.generator)
+
+    def _shifted(self, size: float) -> Tensor:
+        fixed = self.logits.detach()
+        size, reach = min(size, 0.98 * fixed.numel()), float(fixed.abs().max()) + 30
+        shift = brentq(
+            lambda b: float(self.gates.log_open(fixed + b).exp().sum()) - size,
+            -reach,
+            reach,
+            xtol=1e-3,
+        )
+        # The shift falls as any gate rises, which the gradient must know.
+        chances = self.gates.log_open(fixed + shift).exp()
+        slopes = chances * (1 - chances) + 1e-12
+        return self.logits + shift - (slopes * (self.logits - fixed)).sum() / slopes.sum()  # type: ignore[no-any-return]
+
+
 @dataclass
-class Multiplier:
-    """A Lagrange multiplier. It moves by factors, so the loss's scale needs no tuning."""
+class Dial:
+    """Rises while a constraint is violated and falls while it is not: a multiplier, or a size.
+
+    It moves by factors, so its scale needs no tuning.
+    """
 
     rate: float
-    value: float = 1.0
+    value: float
+    least: float
+    most: float
 
     def update(self, excess: float) -> None:
         """`excess` is the constraint's violation as a share of its allowance."""
-        moved = self.value * math.exp(self.rate * max(-1, min(1, excess)))
-        self.value = max(1e-6, min(1e6, moved))
+        moved = self.value * math.exp(self.rate * max(-1, min(3, excess)))
+        self.value = max(self.least, min(self.most, moved))
+
+
+def shrinking(cells: int, steps: int) -> Dial:
+    """A size that can fall from all cells to one within the steps."""
+    return Dial(1.3 * math.log(cells + 1) / steps, cells, 1, cells)
 
 
 def train(

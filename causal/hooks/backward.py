@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -88,16 +88,24 @@ def _refuse_fused(func: Any) -> None:
 
 
 @contextmanager
-def relevance(model: nn.Module) -> Iterator[None]:
+def _in_force(
+    model: nn.Module, mode: TorchFunctionMode, rule: Callable[..., Tensor]
+) -> Iterator[None]:
+    """Some activations are several products, or have a backward of their own, yet count as one."""
     modules = list(model.modules())
     with ExitStack() as stack:
         stack.enter_context(our_backend(modules, fused=False))
         for module in modules:
-            # Some are written as several products, which must count as one function.
-            if type(module).__module__ == "transformers.activations":
-                stack.enter_context(override(module, partial(_secant, module.forward)))
-        stack.enter_context(_Relevance())
+            kind = type(module)
+            named = kind.__module__ == "transformers.activations" or kind.__name__.endswith("Gelu")
+            if named and not list(module.parameters()):
+                stack.enter_context(override(module, partial(rule, module.forward)))
+        stack.enter_context(mode)
         yield
+
+
+def relevance(model: nn.Module) -> AbstractContextManager[None]:
+    return _in_force(model, _Relevance(), _secant)
 
 
 class Rescale(TorchFunctionMode):
@@ -111,7 +119,7 @@ class Rescale(TorchFunctionMode):
     @contextmanager
     def over(self, model: nn.Module, recording: bool) -> Iterator[None]:
         self.recording = recording
-        with our_backend(list(model.modules()), fused=False), self:
+        with _in_force(model, self, self._slope):
             yield
 
     def _earlier(self, x: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from causal.data.lines import Array
 from causal.data.prompts import Pairs, require_pairs
 from causal.engine.budget import Sizes, budget_of, chunks
 from causal.engine.passes import Batch, Passes, fetched, passes
-from causal.engine.training import HardConcrete, Multiplier, endlessly, fewest, hold_out, train
+from causal.engine.training import Rationed, endlessly, fewest, hold_out, shrinking, train
 from causal.errors import CausalError, check_choice, check_count, warn
 from causal.hooks.cells import Grid
 from causal.hooks.edits import Edit, Set
@@ -25,8 +25,6 @@ from causal.model import Model
 from causal.patching import score
 from causal.results.effects import grid_to_json
 from causal.sweeps import Layout
-
-_GATES = HardConcrete()
 
 
 def learn_mask(
@@ -78,13 +76,20 @@ def learn_mask(
         raise CausalError(f"size={size}, but the site has {len(layout.grid)} cells. Lower it.")
     with passes(model, fitted.clean, metric, memory=memory) as runs:
         trainer = _Trainer(
-            runs, fitted, layout.grid, goal, to, batch_size, budget_of(memory, runs.network.device)
+            runs,
+            fitted,
+            layout.grid,
+            goal,
+            to,
+            batch_size,
+            budget_of(memory, runs.network.device),
+            seed,
         )
         budget = (
             None if size is not None else divergence or trainer.mean(trainer.everything_wrong) / 10
         )
         history = trainer.fit(size, budget, steps, seed, progress)
-        order = np.argsort(-fetched(trainer.logits).ravel(), kind="stable")
+        order = np.argsort(-fetched(trainer.gates.logits).ravel(), kind="stable")
         if size is None:
             size = fewest(
                 lambda n: trainer.mean(np.isin(np.arange(len(order)), order[:n])) <= budget,
@@ -107,7 +112,10 @@ def learn_mask(
         )
         values = None if trainer.shifts is None else fetched(trainer.values())
     title = f"Learned mask over {layout.name} that {goal}s the behaviour"
-    tensors = {"probability": fetched(_GATES.log_open(trainer.logits).exp()), "order": order[:size]}
+    tensors = {
+        "probability": fetched(trainer.gates.chances(trainer.size.value)),
+        "order": order[:size],
+    }
     mask = LearnedMask(
         tensors | ({} if values is None else {"values": values}),
         info | {"title": title},
@@ -140,6 +148,7 @@ class _Trainer:
         to: str,
         batch_size: int,
         budget: int,
+        seed: int,
     ) -> None:
         self.runs, self.pairs, self.grid, self.flips = runs, pairs, grid, goal == "flip"
         self.to, sizes = to, Sizes(runs.network, runs.lines)
@@ -148,7 +157,7 @@ class _Trainer:
         points = [point for site in grid.sites for point in runs.network.anatomy.points(site)]
         size = tokens * (sum(map(sizes.of, points)) + 2 * sizes.logits_per_token)
         self.prepared = functools.lru_cache(int(budget // 2 // size))(self._prepare)
-        self.logits = torch.full(grid.shape, 0.0 if self.flips else 2.0, requires_grad=True)
+        self.gates = Rationed(grid.shape, seed)
         self.everything_wrong = np.zeros(len(grid), bool)
         self.shifts: Tensor | None = None
         if to == "learned":
@@ -226,35 +235,27 @@ class _Trainer:
     def fit(
         self, size: int | None, budget: float | None, steps: int, seed: int, progress: bool | None
     ) -> Any:
-        learned = [self.logits, *([] if self.shifts is None else [self.shifts])]
-        optimiser, generator = (
-            torch.optim.Adam(learned, 40 / steps, (0.9, 0.99)),
-            torch.Generator().manual_seed(seed),
-        )
-        order, cells = endlessly(range(len(self.groups)), seed), len(self.grid)
         if budget is not None and not budget > 1e-9:
             raise CausalError(
                 "Replacing these cells does not change the output, so there is nothing to learn."
             )
-        pressure = Multiplier(40 / steps, 1 / cells)
+        learned = [self.gates.logits, *([] if self.shifts is None else [self.shifts])]
+        optimiser, cells = torch.optim.Adam(learned, 30 / steps, (0.9, 0.99)), len(self.grid)
+        order = endlessly(range(len(self.groups)), seed)
 
         def step(number: int) -> dict[str, float]:
-            gaps, distance = (
-                own.mean()
-                for own in self._losses(next(order), _GATES.sample(self.logits, generator))
-            )
-            count = _GATES.log_open(self.logits).exp().sum()
-            optimiser.zero_grad()
-            ((distance if budget is None else gaps / budget) + pressure.value * count).backward()
-            optimiser.step()
-            if size is None:
-                assert budget is not None
-                pressure.update(1 - gaps.item() / budget)
-            else:
+            if size is not None:
                 # The allowance falls to the budget by degrees, so that gates can regroup.
-                pressure.update(
-                    count.item() / (size * (cells / size) ** max(0, 1 - 1.6 * number / steps)) - 1
-                )
-            return {"divergence": gaps.item(), "cells": count.item(), "multiplier": pressure.value}
+                self.size.value = size * (cells / size) ** max(0, 1 - 1.5 * number / steps)
+            gaps, distance = (
+                own.mean() for own in self._losses(next(order), self.gates.sample(self.size.value))
+            )
+            optimiser.zero_grad()
+            (distance if budget is None else gaps).backward()
+            optimiser.step()
+            if budget is not None:
+                self.size.update(gaps.item() / budget - 1)
+            return {"divergence": gaps.item(), "cells": self.size.value}
 
+        self.size = shrinking(cells, steps)
         return train(steps, step, progress)

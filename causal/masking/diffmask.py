@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from causal.engine.budget import budget_of
 from causal.engine.fingerprint import require_same_model
 from causal.engine.passes import fetched
-from causal.engine.training import Multiplier, endlessly, split, train
+from causal.engine.training import Dial, endlessly, split, train
 from causal.errors import CausalError, check_choice, check_count, warn
 from causal.hooks.manager import HookManager
 from causal.masking.gates import GATES, Gates
@@ -141,18 +141,21 @@ class DiffMask(Shown):
         count = len(gates.depths)
         # Adam moves every weight alike, so a layer's output moves with its width.
         groups = [
-            {"params": probe.net.parameters(), "lr": min(0.02, 0.1 / len(probe.centre) ** 0.5)}
+            {"params": probe.net.parameters(), "lr": 0.03 / max(32, len(probe.centre)) ** 0.5}
             for probe in gates.depths
         ]
-        groups.append(
-            {"params": [own for p in gates.depths for own in (p.bias, p.baseline)], "lr": 0.02}
-        )
+        # A quick baseline would learn to spell out the class, and so hide the tokens that do.
+        groups.append({"params": [probe.baseline for probe in gates.depths], "lr": 0.003})
+        groups.append({"params": [probe.bias for probe in gates.depths], "lr": 0.02})
         optimiser = torch.optim.Adam(groups, betas=(0.9, 0.99))
         schedule = torch.optim.lr_scheduler.LambdaLR(
             optimiser, lambda n: min((n + 1) / 20, 1, 0.05 + 2.5 * (1 - n / steps))
         )
         multipliers = [
-            Multiplier(0.04 * (1 if gates.on_input else min(count, 4)), 1 / self.margin)
+            Dial(
+                0.04 * (1 if gates.on_input else min(count, 4)),
+                *(share / self.margin for share in (0.5, 0.02, 2)),
+            )
             for _ in range(count)
         ]
         depths = endlessly(range(count), seed)
@@ -176,7 +179,11 @@ class DiffMask(Shown):
                 )
             used = used.to(logits.device)[..., None] & run.free.to(logits.device)
             keep = torch.where(used, GATES.sample(logits, generator), 1).prod(0)
-            chances = torch.where(used, GATES.log_open(logits), 0).sum(0).exp()
+            opens = torch.where(used, GATES.log_open(logits), 0)
+            # A gate that is drawn shut has no gradient, and could never learn that it is needed.
+            lifeline = opens.exp().sum(0) * (keep.detach() == 0)
+            keep = keep + (lifeline - lifeline.detach())
+            chances = opens.sum(0).exp()
             gaps = self._divergences(run, int(at[0]), keep)[0].cpu()
             kept = (chances.cpu() * run.free.cpu()).sum() / run.free.sum().clamp_min(1).cpu()
             weights = torch.tensor([multipliers[depth].value for depth in at.tolist()])

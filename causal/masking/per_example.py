@@ -12,7 +12,7 @@ from causal.data.lines import Array
 from causal.engine.budget import chunks
 from causal.engine.passes import Batch, fetched
 from causal.engine.removal import stand_in
-from causal.engine.training import Multiplier
+from causal.engine.training import Dial
 from causal.errors import CausalError, check_count, warn
 from causal.hooks.sites import Site
 from causal.hooks.whole import Keep, Whole
@@ -71,7 +71,7 @@ def _fit(
     generators = [torch.Generator().manual_seed(seed) for _ in logits]
     optimiser, multipliers = (
         torch.optim.Adam(logits, 25 / steps),
-        [Multiplier(8 / steps, 0.5 / margin) for _ in logits],
+        [Dial(8 / steps, 0.5 / margin, 0.002 / margin, 5 / margin) for _ in logits],
     )
     seen = []
     for _ in range(steps):

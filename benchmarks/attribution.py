@@ -1,0 +1,121 @@
+"""Attribution, DiffMask and the audit: python -m benchmarks.attribution"""
+
+import networkx as nx
+import numpy as np
+import torch
+
+import causal
+from analyses.diffmask import SST, sentences
+from benchmarks.common import load, main, seconds
+
+STORY = "The old lighthouse keeper climbed the stairs every evening, although nobody had seen a ship for years. "
+
+
+def prompt(model, length):
+    return model.tokenizer(STORY * 30)["input_ids"][:length]
+
+
+def flow(args):
+    """The whole call, with its forward pass, against networkx's solving alone."""
+    model = load(args)
+    ids = prompt(model, 64)
+    graph = nx.DiGraph(causal.attention_graph(model, ids))
+    theirs, flows = seconds(
+        lambda: [
+            nx.maximum_flow_value(graph, (0, i), (model.n_layers, 63), "weight") for i in range(64)
+        ],
+        1,
+    )
+    time, result = seconds(
+        lambda: causal.attribute(model, causal.Prompts(ids, 13), "flow"), args.repeats
+    )
+    error = abs(result.scores[0] - np.divide(flows, sum(flows))).max().item()
+    yield {
+        "tokens": 64,
+        "causal s": time,
+        "networkx s": theirs,
+        "ratio": theirs / time,
+        "largest difference": error,
+    }
+    long = causal.Prompts(prompt(model, 512), 13)
+    yield {
+        "tokens": 512,
+        "causal s": seconds(lambda: causal.attribute(model, long, "flow", progress=False), 1)[0],
+    }
+
+
+def erasure(args):
+    from captum.attr import FeatureAblation
+
+    model = load(args)
+    ids = prompt(model, 64)
+    tokens = torch.tensor([ids], device=args.device)
+
+    def margin(mask):
+        chances = (
+            model.hf(
+                tokens.expand(len(mask), -1), attention_mask=mask, logits_to_keep=1, use_cache=False
+            )
+            .logits[:, 0]
+            .softmax(-1)
+        )
+        return chances[:, 13] - chances[:, 11]
+
+    theirs, expected = seconds(
+        lambda: FeatureAblation(margin).attribute(
+            torch.ones_like(tokens), perturbations_per_eval=16
+        ),
+        args.repeats,
+    )
+    time, result = seconds(
+        lambda: causal.attribute(
+            model, causal.Prompts(ids, 13, 11), progress=False, method="erasure"
+        ),
+        args.repeats,
+    )
+    error = abs(result.scores[0, 1:] - expected[0, 1:].cpu().numpy()).max().item()
+    yield {
+        "causal s": time,
+        "Captum s": theirs,
+        "ratio": theirs / time,
+        "largest difference": error,
+    }
+
+
+def explain(args):
+    """`DiffMask.explain` against forward passes over the same sentences, batched by length."""
+    model = load(args, SST)
+    texts = sorted(sentences("dev")[:64], key=lambda text: len(model.tokens(text)))
+    mask = causal.DiffMask(model).fit(texts[:16], steps=2)
+
+    @torch.no_grad()
+    def forward():
+        for start in range(0, 64, 16):
+            model.hf(
+                **model.tokenizer(texts[start : start + 16], padding=True, return_tensors="pt").to(
+                    args.device
+                )
+            )
+
+    yield {
+        "forward passes": seconds(lambda: mask.explain(texts, progress=False), args.repeats)[0]
+        / seconds(forward, args.repeats)[0]
+    }
+
+
+def audit(args):
+    model, texts = load(args, SST), sentences("dev")[:100]
+    methods = ["erasure", "gradient_norm", "gradient_x_input", "lrp", "rollout"]
+    time, report = seconds(
+        lambda: causal.audit(model, texts, methods, tests=["perturbation"], progress=False), 1
+    )
+    for method, row in report.to_frame().iterrows():
+        yield {
+            "seconds in all": time,
+            "method": method,
+            **row[["comprehensiveness", "sufficiency"]],
+        }
+
+
+if __name__ == "__main__":
+    main(__doc__, flow, erasure, explain, audit)

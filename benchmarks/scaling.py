@@ -1,0 +1,123 @@
+"""Time and peak memory as the work grows: python -m benchmarks.scaling
+
+Each case runs in a fresh process. Memory is its peak beyond what it held with the model warm.
+"""
+
+import multiprocessing
+import threading
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import psutil
+import torch
+
+import causal
+from benchmarks.common import Flops, load, main, seconds
+from causal import Site
+
+BUDGET = 500_000_000
+
+
+def random_pairs(n, length):
+    """Twins that differ from their fifth token from the end on."""
+    clean = np.random.default_rng(0).integers(1000, 20000, (n, length))
+    corrupt = clean.copy()
+    corrupt[:, -5] += 1
+    return causal.Pairs(clean, corrupt, 13, 11)
+
+
+def _measured(args, name, call, size, counts):
+    model = load(args, name)
+    # Weights are mapped from their file, and count only once they are read.
+    [parameter.sum() for parameter in model.hf.parameters()]
+    call(model, *size, warm=True)
+    process, stop = psutil.Process(), threading.Event()
+    used = process.memory_info if args.device == "cpu" else None
+    before = peak = used().rss if used else torch.accelerator.memory_allocated()
+
+    def watch():
+        nonlocal peak
+        while not stop.wait(0.005):
+            peak = max(peak, used().rss if used else torch.accelerator.memory_allocated())
+
+    threading.Thread(target=watch, daemon=True).start()
+    with Flops() if counts else torch.no_grad() as counter:
+        time = seconds(lambda: call(model, *size), 1)[0]
+    stop.set()
+    found = {"seconds": time, "MB beyond the model": (peak - before) / 1e6, "MB in all": peak / 1e6}
+    return found | ({"GFLOP": counter.total / 1e9} if counts else {})
+
+
+def measured(args, name, call, size, counts=False):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measured, args, name, call, size, counts).result()
+
+
+def _sweep(model, n, length, units, warm=False):
+    site = Site("neuron", unit=range(units))
+    if warm:
+        n, length, site = 1, 8, site.replace(layer=-1, unit=0)
+    causal.patch(model, random_pairs(n, length), site, memory=BUDGET, progress=False)
+
+
+def sweeps(args):
+    for name, size in (
+        *((args.model, own) for own in ((4, 14, 5), (40, 14, 5), (4, 140, 5), (4, 14, 50))),
+        ("gpt2-medium", (4, 14, 5)),
+    ):
+        yield {"model": name, "pairs, tokens, neurons a layer": size} | measured(
+            args, name, _sweep, size, True
+        )
+
+
+def _edges(model, n, warm=False):
+    causal.score_edges(model, random_pairs(1 if warm else n, 6), "eap", progress=False)
+
+
+def edges(args):
+    for n in (100, 1000):
+        yield {"pairs": n} | measured(args, "distilgpt2", _edges, (n,))
+
+
+def _leace(model, tokens, warm=False):
+    ids = np.random.default_rng(0).integers(1000, 20000, (20 if warm else tokens // 50, 50))
+    causal.concepts.erase(model, ids, Site("resid_post", 0), (ids % 17).tolist(), progress=False)
+
+
+def leace(args):
+    for tokens in (25_000, 250_000):
+        yield {"tokens": tokens} | measured(args, args.model, _leace, (tokens,))
+
+
+def _rollout(model, length, warm=False):
+    causal.attribute(
+        model, causal.Prompts(list(range(8 if warm else length)), 13), "rollout", progress=False
+    )
+
+
+def rollout(args):
+    yield {"tokens": 1024} | measured(args, args.model, _rollout, (1024,))
+
+
+def half_precision(args):
+    """How far bfloat16 is from float32, beside the noise level that its result states."""
+    pairs = causal.tasks.ioi(8)
+    for name in (args.model, "HuggingFaceTB/SmolLM2-135M-Instruct"):
+        models = (
+            causal.load(name, device=args.device, dtype=dtype) for dtype in ("float32", "bfloat16")
+        )
+        exact, rough = (
+            causal.patch(model, pairs, Site("head", [-4, -3]), progress=False) for model in models
+        )
+        errors = rough.effect - exact.effect
+        yield {
+            "model": name,
+            "largest effect": abs(exact.effect.mean("example")).max().item(),
+            "rms error, one example": np.sqrt((errors**2).mean()).item(),
+            "largest error of a mean": abs(errors.mean("example")).max().item(),
+            "stated noise": rough.info["noise"],
+        }
+
+
+if __name__ == "__main__":
+    main(__doc__, sweeps, edges, leace, rollout, half_precision)
