@@ -1,4 +1,6 @@
-"""Every attribution method through `causal.audit`, on DistilBERT sentiment and on GPT-2 with BLiMP."""
+"""Every attribution method through `causal.audit`, on DistilBERT sentiment and on GPT-2 with
+BLiMP.
+"""
 
 from pathlib import Path
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import torch
 from captum.attr import FeatureAblation, IntegratedGradients
-from scipy.spatial.distance import jensenshannon
+from scipy.stats import entropy
 from torch import nn
 
 import causal
@@ -58,11 +58,11 @@ def trained_counter(inputs, labels, seed, epochs=50):
     for _ in range(epochs):
         for batch in torch.randperm(len(labels)).split(128):
             logits = net(*(own[batch] for own in inputs))
-            entropy = torch.distributions.Categorical(logits=logits).entropy()
+            spread = torch.distributions.Categorical(logits=logits).entropy()
             optimiser.zero_grad()
             (
                 nn.functional.binary_cross_entropy_with_logits(logits, labels[batch])
-                - 0.35 * entropy
+                - 0.35 * spread
             ).backward()
             optimiser.step()
     return net.eval()
@@ -70,7 +70,9 @@ def trained_counter(inputs, labels, seed, epochs=50):
 
 def js_from_truth(scores, real, truth):
     scores, usable = (np.abs(np.nan_to_num(np.asarray(scores))) + 1e-12) * real, truth.any(1)
-    return float(np.mean(jensenshannon(scores[usable], truth[usable].astype(float), axis=1) ** 2))
+    ours, theirs = (own[usable] / own[usable].sum(1, keepdims=True) for own in (scores, truth))
+    middle = (ours + theirs) / 2
+    return float(np.mean(entropy(ours, middle, axis=1) + entropy(theirs, middle, axis=1)) / 2)
 
 
 def one_counter(seed):

@@ -8,7 +8,7 @@ import causal
 from analyses.diffmask import SST, sentences
 from benchmarks.common import load, main, seconds
 
-STORY = "The old lighthouse keeper climbed the stairs every evening, although nobody had seen a ship for years. "
+STORY = "The old lighthouse keeper climbed the stairs every evening, though no ship came. "
 
 
 def prompt(model, length):

@@ -131,7 +131,8 @@ def logit_attribution(
             )
         if long := [line for line in runs.lines if max(len(line.answer), len(line.foil)) > 1]:
             raise CausalError(
-                f"Example {long[0].example}: the answer or foil has several tokens, so it has no one "
+                f"Example {long[0].example}: the answer or foil has several tokens, so it has no "
+                "one "
                 "logit. Give the token that you mean."
             )
         written, logit = np.zeros((len(layout.grid), len(prompts))), np.zeros(len(prompts))

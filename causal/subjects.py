@@ -110,7 +110,7 @@ class Subject(Labels):
     Attributes:
         notes: What the method that last ran adds to its result's `info`.
         extras: Likewise for further values, one per example.
-        cost: Its passes through the model, beyond those that `reruns` counts. Backward ones count 2.
+        cost: Its forward and backward passes, beyond those that `reruns` counts.
     """
 
     def __init__(self, runs: Passes, metric: Any, memory: Any, progress: bool | None) -> None:

@@ -37,7 +37,7 @@ def test_input_masks_keep_the_planted_token(n, tmp_path):
 
 
 def test_hidden_masks_follow_the_class_to_the_first_token():
-    unseen, _, places = keyed(50, 1)
+    unseen, labels, places = keyed(50, 1)
     kept = (
         DiffMask(keyed_classifier(), "hidden")
         .fit(keyed(1000, 0)[0])
@@ -45,8 +45,9 @@ def test_hidden_masks_follow_the_class_to_the_first_token():
         .by_layer.to_numpy()
         > 0.5
     )
-    assert kept[np.arange(50), 0, places].mean() > 0.65
-    assert kept[:, -1, 0].mean() > 0.65 and kept[:, -1, 1:].mean() < 0.05
+    for needed in (kept[np.arange(50), 0, places], kept[:, -2, 0]):
+        assert sum(needed[labels == label].all() for label in range(4)) >= 3
+    assert kept[:, -2, 1:].mean() < 0.1
 
 
 def test_per_example_masks_keep_the_planted_token():

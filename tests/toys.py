@@ -15,7 +15,9 @@ WEIGHTS[0] = 0
 
 @functools.cache
 def linear():
-    """A classifier whose logit for class 1 is the sum of its tokens' `WEIGHTS`, and for 0 minus that."""
+    """A classifier whose logit for class 1 is the sum of its tokens' `WEIGHTS`, and for 0 minus
+    that.
+    """
 
     class LinearForSequenceClassification(tf.BertForSequenceClassification):
         def forward(self, input_ids, attention_mask, **options):

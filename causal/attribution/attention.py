@@ -154,7 +154,7 @@ def _one_layer(subject: Subject, mixing: Mixing, layer: int) -> Sequence[Array]:
     def score(batch: Batch, readout: int) -> Array:
         found: list[Array] = []
         mixing(subject, batch, [layer], found.append)
-        return found[0][readout]  # type: ignore[no-any-return]
+        return found[0][readout]
 
     return _each_example(subject, score)
 
@@ -174,7 +174,7 @@ def _uniform(n: int, depth: int) -> list[Array]:
 
 def _corrected(scores: Array, control: Array) -> Array:
     ratios = np.divide(scores, control, np.zeros_like(scores), where=control > 0)
-    return ratios / ratios.sum()  # type: ignore[no-any-return]
+    return ratios / ratios.sum()
 
 
 def _last_row(layers: Iterable[Array], row: Array) -> Array:
@@ -200,7 +200,7 @@ def _rolled(
             return _corrected(
                 product[readout], _last_row(_uniform(n, len(layers)), np.eye(n)[readout])
             )
-        return product[readout].copy()  # type: ignore[no-any-return]
+        return product[readout].copy()
 
     return _each_example(subject, score)
 

@@ -55,7 +55,7 @@ def contrastive_projection(
         raise CausalError(
             "The projection needs a classifier's last layer. For a language model, use attribute."
         )
-    prompts, seen, rows = as_prompts(prompts), list[torch.Tensor](), {}
+    prompts, seen, rows = as_prompts(prompts), list[torch.Tensor](), dict[int, Any]()
     prompts = runners_up(model, prompts) if prompts.foil is None else prompts
     with passes(model, prompts) as runs, final_layer(runs.network, seen) as last, torch.no_grad():
         for batch in runs.batches(progress):

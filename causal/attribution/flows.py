@@ -17,7 +17,7 @@ _UNIT = 2**29
 def with_residual(weights: Array) -> Array:
     """Half attention and half skip connection, with rows that sum to 1."""
     mixed = weights + np.eye(len(weights))
-    return mixed / mixed.sum(1, keepdims=True)  # type: ignore[no-any-return]
+    return mixed / mixed.sum(1, keepdims=True)
 
 
 def maximum_flows(layers: Sequence[Array], source: int) -> Array:

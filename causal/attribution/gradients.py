@@ -57,7 +57,7 @@ class _Inputs:
 
 def _scored(subject: Subject, score: Callable[[_Inputs], Tensor]) -> list[Array]:
     """`score` gives `[example, position]` for a batch."""
-    subject.runs.metric, rows = subject.metric(), {}
+    subject.runs.metric, rows = subject.metric(), dict[int, Array]()
     for batch in subject.runs.batches(subject.progress):
         rows.update(zip(batch.examples, fetched(score(_Inputs(subject, batch))), strict=True))
     return [rows[example] for example in range(len(rows))]
@@ -129,7 +129,8 @@ def _from_baseline(
     if (off := abs(errors) > 0.05 * sizes + 1e-4).any():
         at = int(off.argmax())
         warn(
-            f"For {off.sum()} of {len(off)} examples the scores do not add up to the change from the "
+            f"For {off.sum()} of {len(off)} examples the scores do not add up to the change from "
+            "the "
             f"baseline; example {at} has {rows[at].sum():.3g} for {gaps[at]:.3g}. {fix}"
         )
     return rows

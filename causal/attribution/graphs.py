@@ -43,7 +43,8 @@ def attention_graph(
         raise CausalError(f"A graph shows one prompt, not {len(prompts)}. Pass prompts[i].")
     if (n := len(model.tokens(prompts))) > _MOST_TOKENS:
         raise CausalError(
-            f"The prompt has {n} tokens, and a graph takes {_MOST_TOKENS}. Shorten it, or use attribute."
+            f"The prompt has {n} tokens, and a graph takes {_MOST_TOKENS}. Shorten it, or use "
+            "attribute."
         )
     with subject_of(model, prompts, None, None, False) as subject, torch.no_grad():
         line, layers, weights = subject.examples[0], range(model.n_layers), list[Array]()

@@ -115,7 +115,7 @@ def _exact(game: Game) -> Array:
     present = (np.arange(2**game.n)[:, None] >> np.arange(game.n) & 1).astype(bool)
     others = present.sum(1, keepdims=True) - present
     weights = np.where(present, 1, -1) / (game.n * comb(game.n - 1, others))
-    return game(present) @ weights  # type: ignore[no-any-return]
+    return game(present) @ weights
 
 
 def _sampled(game: Game, samples: int) -> Array:
@@ -124,7 +124,7 @@ def _sampled(game: Game, samples: int) -> Array:
     ranks[1::2] = game.n - 1 - ranks[: samples - samples % 2 : 2]
     present = ranks[:, None] < np.arange(game.n + 1)[:, None]
     gains = np.diff(game(present.reshape(-1, game.n)).reshape(samples, -1))
-    return np.take_along_axis(gains, ranks, 1).mean(0)  # type: ignore[no-any-return]
+    return np.take_along_axis(gains, ranks, 1).mean(0)
 
 
 def _complete(subject: Subject, removal: Removal, play: Callable[[Game], Array]) -> Sequence[Array]:

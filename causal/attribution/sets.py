@@ -124,7 +124,8 @@ def smallest_set(
         rows = each_game(subject, way, subject.metric("logprob"), play)
     if lacking := [index for index, row in enumerate(rows) if np.isnan(row).all()]:
         warn(
-            f"{len(lacking)} example(s), first {lacking[0]}, have no such set and are NaN: the model "
+            f"{len(lacking)} example(s), first {lacking[0]}, have no such set and are NaN: the "
+            "model "
             "does not give the answer to begin with, or no removal changes that."
         )
     result = subject.attribution(rows, goal, removal=removal)
@@ -146,7 +147,7 @@ def _smallest(n: int, judge: Judge, beam: int) -> Array | None:
     while len(sets):
         promise, met = judge(sets)
         if met.any():
-            return sets[met][promise[met].argmax()]  # type: ignore[no-any-return]
+            return sets[met][promise[met].argmax()]
         sets = _grown(sets[np.argsort(-promise)[:beam]])
     return None
 
@@ -160,4 +161,4 @@ def _largest(n: int, judge: Judge, beam: int) -> Array:
         if not met.any():
             break
         sets = larger[met][np.argsort(-promise[met])[:beam]]
-    return sets[0]  # type: ignore[no-any-return]
+    return sets[0]

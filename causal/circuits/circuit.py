@@ -45,7 +45,7 @@ class Circuit(Shown):
     are `"a5.kv2.k"` and `"a5.kv2.v"`.
 
     Attributes:
-        info: How it was made. After `find_circuit`, `info["faithfulness"]` is that on held-out pairs.
+        info: How it was made. `find_circuit` adds the held-out `"faithfulness"`.
     """
 
     def __init__(self, kept: Array, scores: Array | None, info: dict[str, Any]) -> None:
@@ -76,7 +76,7 @@ class Circuit(Shown):
         ]
         names += [f"m{layer}" for layer in (range(graph.n_layers) if mlps is None else mlps)]
         nodes = np.isin(np.arange(len(graph.senders)), [0, *map(graph.node, names)])
-        hears = graph.feeds[:, nodes].any(1)
+        hears: Any = graph.feeds[:, nodes].any(1)
         hears[-1] = True
         return cls((hears[:, None] & nodes)[graph.exists], None, info)
 
@@ -329,7 +329,9 @@ class Circuit(Shown):
     def _title(self) -> str:
         title = f"Circuit in {self.info['model']}: {len(self):,} edges, {len(self.heads)} heads"
         if "faithfulness" in self.info:
-            title += f"\nfaithfulness {self.info['faithfulness']:.2f} on {self.info['held_out']} held-out pairs"
+            title += "\nfaithfulness {faithfulness:.2f} on {held_out} held-out pairs".format(
+                **self.info
+            )
         return title
 
     def _legend(self) -> str:

@@ -56,9 +56,11 @@ class _Scorer:
             with closing(self._sums(trial, start)) as parts:
                 for sums in parts:
                     yield {
-                        "examples": np.array(trial.examples), "start": np.array(start), "sums": sums,
+                        "examples": np.array(trial.examples),
+                        "start": np.array(start),
+                        "sums": sums,
                         "unedited": np.stack([trial.clean, trial.ablated]),
-                    }  # fmt: skip
+                    }
                     start += len(sums)
             del trial, parts
 

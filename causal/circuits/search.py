@@ -52,7 +52,7 @@ def find_circuit(
             than this, whatever is left. By default, passes with a rising threshold stop at
             the wanted faithfulness.
         candidates: ACDC and masks start from this many of EAP-IG's top edges: by default twice
-            and five times as many as suffice. The number of all edges gives the methods as published.
+            and five times as many as suffice. As published, they start from all edges.
         steps: Of training a mask.
         **resources: As in `patch`. All but `memory` apply to the scoring of edges.
     """
@@ -69,10 +69,8 @@ def find_circuit(
     )
     if resources.get("dry_run"):
         return scores  # type: ignore[return-value]
-    values, options = (
-        scores.dataset["score"].to_numpy(),
-        {"engine": engine, "memory": resources.get("memory")},
-    )
+    values = scores.dataset["score"].to_numpy()
+    options: dict[str, Any] = {"engine": engine, "memory": resources.get("memory")}
     with (
         bench_for(model, fitted, metric, **options) as bench,
         progress_bar(0, progress, "search", "circuit") as bar,

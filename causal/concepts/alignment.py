@@ -57,7 +57,8 @@ def align(
     fitted, unseen = hold_out(pairs, held_out, seed)
     if any(line.answer == line.foil for line in model.encoder.examples(pairs.clean, advise=False)):
         warn(
-            "In some pairs the foil is the answer, so doing nothing is right. They inflate the accuracy."
+            "In some pairs the foil is the answer, so doing nothing is right. They inflate the "
+            "accuracy."
         )
     options = (own, width, rank, steps, batch_size, seed, memory, progress)
     learned, history = _search(model, fitted, *options)

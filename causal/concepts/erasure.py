@@ -36,7 +36,8 @@ class Shift:
         flat = rows.reshape(len(rows), -1).to(torch.promote_types(rows.dtype, torch.float32))
         if flat.shape[1] != len(self.centre):
             raise CausalError(
-                f"This eraser was fitted on {len(self.centre)} units, not {flat.shape[1]}. Fit it on this model."
+                f"This eraser was fitted on {len(self.centre)} units, not {flat.shape[1]}. Fit it "
+                "on this model."
             )
         amounts = (flat - self.centre.to(flat)) @ self.reads.to(flat).T
         return (
@@ -132,7 +133,7 @@ def fit_shifts(
             for e, u in zip(erasers, used, strict=True)
         ], means
     if method == "mean":
-        bases = [_basis(own[1:] - own[0]) for own in means[:, counts > 0]]
+        bases = [_basis(own[1:] - own[0]) for own in means[:, torch.from_numpy(counts > 0)]]
     else:
         bases = [
             _nullspace(own, rows.label, rows.example, rounds, seed, samples.progress)
@@ -143,7 +144,7 @@ def fit_shifts(
 
 def _basis(rows: Tensor) -> Tensor:
     _, sizes, axes = torch.linalg.svd(rows.double(), full_matrices=False)
-    return axes[sizes > 1e-5 * sizes[:1].sum()]  # type: ignore[no-any-return]
+    return axes[sizes > 1e-5 * sizes[:1].sum()]
 
 
 def _nullspace(
@@ -177,7 +178,8 @@ def _nullspace(
             bar.update()
     if warns:
         warn(
-            f"INLP used all {rounds} rounds, so a probe may still read the labels. Raise rounds=, or use 'leace'."
+            f"INLP used all {rounds} rounds, so a probe may still read the labels. Raise rounds=, "
+            "or use 'leace'."
         )
     return basis
 
@@ -196,7 +198,7 @@ def alter(
     memory: Any = None,
     progress: bool | None = None,
 ) -> Eraser:
-    """An edit that puts every vector on the side of the class `toward` (AlterRep, Ravfogel et al. 2021).
+    """An edit that puts every vector on the side of `toward` (AlterRep, Ravfogel et al. 2021).
 
     Along each of up to `rounds` INLP directions, a vector's distance from the midpoint of the
     two sides is multiplied by `strength` and turned towards that class.

@@ -59,7 +59,8 @@ def read_conllu(path: PathLike, column: str = "upos") -> Prompts:
             len(word) < 10 or word[column] in (None, "_") for word in words
         ):
             raise CausalError(
-                f"{path}, sentence {number}: number its words from 1, each with ten columns and a {column}."
+                f"{path}, sentence {number}: number its words from 1, each with ten columns and a "
+                f"{column}."
             )
     if not rows:
         raise CausalError(f"{path} has no sentences. Give a CoNLL-U file.")

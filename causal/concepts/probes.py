@@ -176,7 +176,7 @@ def class_means(samples: Samples) -> torch.Tensor:
             counts + members.sum(1),
         )
     samples.check_counts(counts, 0)
-    return sums[:, counts > 0] / torch.from_numpy(counts[counts > 0, None])
+    return sums[:, torch.from_numpy(counts > 0)] / torch.from_numpy(counts[counts > 0, None])
 
 
 def _example_means(samples: Samples) -> torch.Tensor:

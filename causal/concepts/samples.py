@@ -71,7 +71,7 @@ class Samples:
         self.lines = model.encoder.examples(self.prompts, read=False)
         self.points = model._network.anatomy.points(site)
         self.track = self.points[0].track
-        given = [0] * len(self.lines) if labels is None else self._listed(labels)
+        given: list[Any] = [0] * len(self.lines) if labels is None else self._listed(labels)
         self.by_word = isinstance(given[0], list | tuple)
         flat = [label for own in given for label in own] if self.by_word else given
         if pd.isna(pd.Series(flat)).any() or any(isinstance(own, list | tuple) for own in flat):
@@ -81,7 +81,8 @@ class Samples:
         self.classes = pd.Series(flat).drop_duplicates().sort_values().tolist()
         if labels is not None and len(self.classes) < 2:
             raise CausalError(
-                f"Every label is {self.classes[0]!r}, so there is no concept to find. Add another class."
+                f"Every label is {self.classes[0]!r}, so there is no concept to find. Add another "
+                "class."
             )
         numbers = {label: number for number, label in enumerate(self.classes)}
         self.table = [
@@ -95,7 +96,8 @@ class Samples:
         given = list(plain(labels))
         if len(given) != len(self.lines):
             raise CausalError(
-                f"There are {len(given)} labels for {len(self.lines)} examples. Give one, or one list, for each."
+                f"There are {len(given)} labels for {len(self.lines)} examples. Give one, or one "
+                "list, for each."
             )
         return given
 
@@ -114,7 +116,8 @@ class Samples:
         )
         if len(words) != len(labels):
             raise CausalError(
-                f"Example {line.example} has {len(words)} words and {len(labels)} labels. Words are "
+                f"Example {line.example} has {len(words)} words and {len(labels)} labels. Words "
+                "are "
                 "what text.split() gives, so put spaces around punctuation that has a label."
             )
         offsets = self.model.encoder.tokenise(text, self.prompts.bos, self.prompts.chat).offsets
@@ -195,7 +198,8 @@ class Samples:
             )
         if counts.sum() <= width:
             warn(
-                f"There are {int(counts.sum())} vectors for {width} dimensions, so any labels at all "
+                f"There are {int(counts.sum())} vectors for {width} dimensions, so any labels at "
+                "all "
                 "can be fitted. Trust only held-out results, or add examples."
             )
 

@@ -68,7 +68,7 @@ def first_difference(run: Track, source: Track, partner: Ints) -> int:
 
 
 def alignment_frame(encoder: Encoder, clean: Prompts, corrupt: Prompts) -> pd.DataFrame:
-    rows = []
+    rows: list[tuple[object, ...]] = []
     examples = (encoder.examples(side, read=False) for side in (clean, corrupt))
     for line, other in zip(*examples, strict=True):
         mine, theirs = line.tracks[0], other.tracks[0]

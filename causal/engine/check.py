@@ -65,7 +65,7 @@ def choose(
         if engine == "fast":
             raise CausalError(f"{message} Use engine='plain' or 'auto'.")
         warn(f"{message} Using the plain engine, which is slower.")
-    return strategy  # type: ignore[no-any-return]
+    return strategy
 
 
 def _candidates(network: Network, points: set[Point]) -> Iterator[Strategy]:

@@ -142,9 +142,9 @@ class Chunk:
         if batch:
             yield self._run(batch)
 
-    def values(self, variants: list[Sequence[Action]]) -> Tensor:
+    def values(self, variants: Sequence[Sequence[Action]]) -> Tensor:
         """`[variant, example]`, for variants that are actions already."""
-        return self.scorer.combine(self._terms(variants))
+        return self.scorer.combine(self._terms(list(variants)))
 
     def _bind(self, index: int) -> _Bound:
         edits, binder = self.job.variants[index], self.run.binder

@@ -85,23 +85,20 @@ class Bench:
                 )
 
     def _confirm(self) -> None:
-        """All edges must give the clean run, and corrupt inputs to every node the corrupt one."""
+        """All edges must give the clean run, and none the corrupt one, at every node."""
         network, key = self.network, ("edges", self.strategy)
         if key in network.verified and not network.user_hooks and not self.sources.frames:
             return
         trial = Trial(self, [line for line in self.lines if line.example == 0])
-        receiver, sender = self.graph.ends
-        # With no edges at all, the logits would be right whatever the heads and MLPs were given.
-        only_outputs = (receiver == receiver.max()) & (sender > 0)
-        got = [trial.run(np.ones(len(self.graph), bool)), trial.run(only_outputs)]
-        expected = np.array([trial.clean, trial.ablated])
-        rounding = max(2e-3, 32 * torch.finfo(network.hf.dtype).eps) * max(1, abs(expected).max())
-        slack = rounding + 0.005 * np.ptp(expected)
-        if not np.allclose(got, expected, rtol=0, atol=slack):
+        rounding = 32 * torch.finfo(network.hf.dtype).eps
+        with torch.no_grad():
+            stray = trial.routes.stray(lambda own: trial.chunk.values([own])) if trial.rows else 0
+        lost = abs(trial.run(np.ones(len(self.graph), bool)) - trial.clean).max()
+        if stray > 2e-3 + rounding or lost > (0.02 + rounding) * max(1, abs(trial.clean).max()):
             raise CausalError(
-                f"With all edges and with no inputs, the metric is {np.ravel(got)} and not "
-                f"{np.ravel(expected)}, so the stream of {network.anatomy.name} is not the sum of "
-                "its parts. Remove hooks or edits that act on the stream, or use path_patch."
+                f"Running {network.anatomy.name} edge by edge does not give its own outputs, so "
+                "its stream is not the sum of its parts. Remove hooks or edits that act on the "
+                "stream or the projections, load it in float32, or use path_patch."
             )
         network.verified[key] = True
 
@@ -189,7 +186,9 @@ class Trial:
         return total / len(towards)
 
     def effects(self, start: int) -> Generator[Array, None, None]:
-        """The exact effect of each edge from `start` on, summed over examples, a batch at a time."""
+        """The exact effect of each edge from `start` on, summed over examples, a batch at a
+        time.
+        """
         step = max(1, self.chunk.limits.rows // max(1, self.rows))
         ends = np.stack(self.graph.ends, axis=1)
         with torch.no_grad(), prepared(self.network, self.strategy, reorder=False):

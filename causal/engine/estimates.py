@@ -85,7 +85,7 @@ def estimate(batch: Batch, grid: Grid, edit: Edit) -> tuple[Tensor, Tensor]:
     logits = batch.logits(actions, around=lambda _: keeping_calls(anatomy, patterns, calls))
     total, by_cut = batch.values(logits).sum(), []
     inputs = [gates, *(kept[point].value for point in patterns)]
-    for cut[0] in [None, *dict.fromkeys(layer_of.values())]:  # noqa: B020
+    for cut[0] in [None, *dict.fromkeys(layer_of.values())]:
         by_cut.append(torch.autograd.grad(total, inputs, retain_graph=True, materialize_grads=True))
     effects, *slopes = (torch.stack(own, dim=1) for own in zip(*by_cut, strict=True))
     effects = effects.reshape(len(batch.lines), len(by_cut), -1)

@@ -40,10 +40,9 @@ def stand_in(model: Model, token: str | int | None = None) -> int:
             raise CausalError(f"token={token!r} is {len(ids)} tokens. Give one.")
         return ids[0]
     names = ("mask", "unk", "eos", "pad") if model.tokenizer is not None else ("pad",)
-    ids = tuple(
-        getattr(model.tokenizer or model.hf.config, f"{name}_token_id", None) for name in names
-    )  # type: ignore[misc]
-    return next((own for own in ids if isinstance(own, int)), 0)
+    owner = model.hf.config if model.tokenizer is None else model.tokenizer
+    found = (getattr(owner, f"{name}_token_id", None) for name in names)
+    return next((own for own in found if isinstance(own, int)), 0)
 
 
 def special(model: Model, track: Track) -> Array:
@@ -175,7 +174,9 @@ class Reruns:
         name: str,
         progress: bool | None = False,
     ) -> Array:
-        """A metric by name; `"custom"` is the call's function and `"wins"` whether the answer leads."""
+        """A metric by name; `"custom"` is the call's function and `"wins"` whether the answer
+        leads.
+        """
         inputs = [removal.inputs(self.examples[example], keep) for example, keep in requests]
         wanted = dict.fromkeys(one for own in inputs for one in own)
         self.asked.update(wanted)
@@ -208,8 +209,8 @@ class Reruns:
                 lines = [line for index in chosen for line in groups[index]]
                 batch = Batch(runs.sources, lines, len(runs.prompts), Metric("logprob", None, {}))
                 hidden = np.zeros((len(chosen), max(line.lengths[0] for line in lines)), bool)
-                for row, index in zip(hidden, chosen, strict=True):
-                    row[list(inputs[index][2])] = True
+                for marks, index in zip(hidden, chosen, strict=True):
+                    marks[list(inputs[index][2])] = True
                 hides = [
                     Hide(p, torch.from_numpy(hidden[batch.example]))
                     for p in patterns

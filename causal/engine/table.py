@@ -61,7 +61,8 @@ class Table:
         info = info | {"engine": "fast" if self.fast else "plain"}
         if self.faulty.any():
             warn(
-                f"{info['metric']} is not finite for {self.faulty.sum()} of the examples, first for "
+                f"{info['metric']} is not finite for {self.faulty.sum()} of the examples, first "
+                "for "
                 f"example {self.faulty.argmax()}, and means leave NaN out. Check the edit's size "
                 "and the metric; in float16, load the model in bfloat16 or float32."
             )

@@ -69,7 +69,7 @@ class Rationed:
         # The shift falls as any gate rises, which the gradient must know.
         chances = self.gates.log_open(fixed + shift).exp()
         slopes = chances * (1 - chances) + 1e-12
-        return self.logits + shift - (slopes * (self.logits - fixed)).sum() / slopes.sum()  # type: ignore[no-any-return]
+        return self.logits + shift - (slopes * (self.logits - fixed)).sum() / slopes.sum()
 
 
 @dataclass

@@ -65,7 +65,8 @@ def audit(
     prompts = _as_predicted(model, as_prompts(prompts))
     if len(prompts) < FEWEST:
         warn(
-            f"{len(prompts)} examples are too few for a verdict. Use at least {FEWEST}, and better 100."
+            f"{len(prompts)} examples are too few for a verdict. Use at least {FEWEST}, and "
+            "better 100."
         )
     columns: dict[str, Array] = {}
     dataset, notes = xr.Dataset(), list[str]()
@@ -127,9 +128,11 @@ def audit(
 
 
 def _removals(model: Model, removals: Sequence[Any], seed: int) -> dict[str, Removal]:
-    ways = {}
+    ways: dict[str, Removal] = {}
     for own in [removals] if isinstance(removals, str) else removals:
-        options = {"seed": seed} | ({"removal": own} if isinstance(own, str) else dict(own))
+        options: dict[str, Any] = {"seed": seed} | (
+            {"removal": own} if isinstance(own, str) else dict(own)
+        )
         way = Removal(model, options.pop("removal", "mask"), **options)
         ways[way.way if way.way not in ways else f"{way.way}{len(ways)}"] = way
     if not ways:

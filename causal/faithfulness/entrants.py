@@ -61,7 +61,8 @@ class Entrant:
             ours = subject.dataset()
             if not np.array_equal(rows.tokens, ours["tokens"]):
                 raise CausalError(
-                    f"{self.name!r} scores other tokens than these prompts have. Give raw scores of the same prompts."
+                    f"{self.name!r} scores other tokens than these prompts have. Give raw scores "
+                    "of the same prompts."
                 )
             if not rows.info.get("untargeted") and not np.array_equal(
                 rows.dataset["target"], ours["target"]
@@ -80,7 +81,8 @@ class Entrant:
         ]
         if len(rows) != len(subject.lengths):
             raise CausalError(
-                f"{self.name!r} gave {len(rows)} rows for {len(subject.lengths)} examples. Give one each."
+                f"{self.name!r} gave {len(rows)} rows for {len(subject.lengths)} examples. Give "
+                "one each."
             )
         for example, (row, length) in enumerate(zip(rows, subject.lengths, strict=True)):
             if (
@@ -90,7 +92,8 @@ class Entrant:
                 or np.nan_to_num(row[length:]).any()
             ):
                 raise CausalError(
-                    f"{self.name!r}, example {example}: give a finite score for each of the {length} "
+                    f"{self.name!r}, example {example}: give a finite score for each of the "
+                    f"{length} "
                     "tokens that model.tokens shows, special ones too, padded with 0 or NaN."
                 )
         return [row[:length] for row, length in zip(rows, subject.lengths, strict=True)]

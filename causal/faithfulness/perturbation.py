@@ -47,7 +47,7 @@ def _drops(subject: Subject, removal: Removal, name: str, sets: Sequence[Array])
             np.concatenate([everything, own])
         )
     values = subject.reruns.values(removal, requests, name, subject.progress).reshape(len(sets), -1)
-    return values[:, :1] - values[:, 1:]  # type: ignore[no-any-return]
+    return values[:, :1] - values[:, 1:]
 
 
 def _confidence(subject: Subject) -> str:

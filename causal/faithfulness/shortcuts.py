@@ -76,7 +76,7 @@ def planted(rule: str, n: int = 30) -> Planted:
                 ((0, 0), (1, 1)),
                 constant_values=((0, 0), (tokenizer.cls_token_id, tokenizer.sep_token_id)),
             )
-            return hf(torch.from_numpy(ids)).logits  # type: ignore[no-any-return]
+            return hf(torch.from_numpy(ids)).logits
 
         for step in range(1, 3001):
             words, labels, _ = _sample(rule, 64, generator, 0.5)

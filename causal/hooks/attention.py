@@ -43,7 +43,7 @@ class Attention:
         from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
         arguments = (self.module, self.q, self.k, self.v, self.mask)
-        eager = _eager_function(type(self.module))
+        eager = _eager_function(type(self.module).forward)
         if on_weights is not None:
             with CatchSoftmax(on_weights):
                 return eager(*arguments, **self.options)
@@ -68,15 +68,15 @@ class CatchSoftmax(TorchFunctionMode):
 
 
 @functools.cache
-def _eager_function(cls: type[nn.Module]) -> Any:
-    forward = inspect.unwrap(cls.forward)
+def _eager_function(method: Any) -> Any:
+    forward = inspect.unwrap(method)
     if "ALL_ATTENTION_FUNCTIONS" not in getattr(getattr(forward, "__code__", None), "co_names", ()):
         return None
     return forward.__globals__.get("eager_attention_forward")
 
 
 def uses_interface(module: nn.Module) -> bool:
-    return _eager_function(type(module)) is not None
+    return _eager_function(type(module).forward) is not None
 
 
 def _dispatch(

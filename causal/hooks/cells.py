@@ -98,7 +98,9 @@ class Grid:
             site, rows = self.sites[number], self._rows[number]
             if not all(part in self.has[number][axis] for axis, part in at.items()):
                 continue
-            selectors = {axis: at[axis] for axis in ("layer", "head", "unit") if axis in at}
+            selectors: dict[str, Any] = {
+                axis: at[axis] for axis in ("layer", "head", "unit") if axis in at
+            }
             if "position" in at:
                 part = at["position"]
                 selectors["position"] = part if public else Cell(_whole(site), part)

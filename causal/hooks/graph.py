@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -99,8 +100,8 @@ class EdgeGraph:
         matrix, before = self.matrix(kept), -1
         while matrix.sum() != before:
             before = matrix.sum()
-            fed = self.feeds[matrix.any(1)].any(0)
-            heard = self.feeds[:, matrix.any(0)].any(1)
+            fed: Any = self.feeds[matrix.any(1)].any(0)
+            heard: Any = self.feeds[:, matrix.any(0)].any(1)
             fed[0] = heard[-1] = True
             matrix &= heard[:, None] & fed
         return matrix[self.exists]
@@ -110,7 +111,8 @@ class EdgeGraph:
         name = name if isinstance(name, str) else f"a{name[0]}.{name[1]}"
         if name not in self._numbers[0]:
             raise CausalError(
-                f"There is no sender {name!r}. Names are 'embed', 'a0.1' and 'm0' to {self.senders[-1]!r}."
+                f"There is no sender {name!r}. Names are 'embed', 'a0.1' and 'm0' to "
+                f"{self.senders[-1]!r}."
             )
         return self._numbers[0][name]
 

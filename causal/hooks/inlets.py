@@ -133,7 +133,7 @@ class _Finder:
         block = next(call for call in self.calls if call.module is layer.module)
         inner = [call for call in self.calls if call.inside(block)]
         tap = partial(self._tap_of, index)
-        inlets = []
+        inlets: list[Inlet] = []
         for call in (call for call in inner if call.module in self.outputs):
             owners = self._owners(layer, self.outputs[call.module])
             if (owners >= 0).any():
@@ -151,9 +151,11 @@ class _Finder:
         readers = [
             call
             for call in inner
-            if not _is_norm(call) and call.start > tap("head").time and call.module is not tap("head").module
+            if not _is_norm(call)
+            and call.start > tap("head").time
+            and call.module is not tap("head").module
             and any(same(call.input, source) for source in sources)
-        ]  # fmt: skip
+        ]
         mlp: dict[Point, nn.Module | None] = {}
         for call in (call for call in readers if not any(map(call.inside, readers))):
             point = Point(None, f"mlp input {len(mlp)}", index)

@@ -30,7 +30,7 @@ _SMALLEST = 1 << 15
 def available(network: Network) -> bool:
     return (
         os.environ.get("CAUSAL_PACK") != "0"
-        and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+        and torch.backends.mkldnn.is_available()
         and hasattr(torch.ops.mkldnn, "_linear_pointwise")
         and network.device.type == "cpu"
         and network.hf.dtype == torch.float32
@@ -79,7 +79,7 @@ def packed(network: Network, reorder: bool) -> Iterator[None]:
 
     The copies last as long as this context, so a sweep always sees the current weights.
     """
-    pairs = [
+    pairs: list[Any] = [
         (p.module, p.activation) for layer in network.anatomy.layers for p in layer.projections
     ]
     with ExitStack() as stack:

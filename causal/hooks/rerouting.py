@@ -132,6 +132,12 @@ class Routes:
         """Run with the share `cut[receiver, sender]` of each edge ablated."""
         return _Run(self, cut, None).actions()
 
+    def stray(self, execute: Callable[[list[Action]], Any]) -> float:
+        """With every edge cut, the relative error of the heads' and MLPs' outputs."""
+        run = _Run(self, torch.from_numpy(self.graph.exists), None)
+        execute(run.actions())
+        return float(run.changes[1:].float().norm() / run.ablated[1:].float().norm())
+
     def slopes(self, zeros: Tensor, toward: float) -> list[Action]:
         """A run whose gradient for `zeros[receiver, sender]` is edge attribution patching.
 

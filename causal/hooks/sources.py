@@ -274,7 +274,8 @@ class Average:
             )
             raise CausalError(
                 f"Example {lines[line[at]].example}: no prompt of over= has {what}, so there is "
-                "no mean to put there. Add such prompts, select other positions, or use per='token'."
+                "no mean to put there. Add such prompts, select other positions, or use "
+                "per='token'."
             )
         return groups, slots
 

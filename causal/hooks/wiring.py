@@ -34,7 +34,8 @@ def discover(model: nn.Module, inputs: dict[str, Any]) -> Anatomy:
     if len(found) != len(token_ids):
         raise CausalError(
             f"{anatomy.name} does not run {len(token_ids)} list(s) of separate blocks (found "
-            f"{len(found)}), so it has no layers to name. causal.hooks.HookManager edits any module."
+            f"{len(found)}), so it has no layers to name. causal.hooks.HookManager edits any "
+            "module."
         )
     names = (None,) if len(found) == 1 else ("encoder", "decoder")
     for name, blocks, ids in zip(names, found, token_ids, strict=True):
@@ -103,7 +104,7 @@ class _StackReader:
 
     def modules(self, owner: Call) -> None:
         for call in self.trace.calls:
-            shape = () if call.output is None else call.output.shape
+            shape: Any = () if call.output is None else call.output.shape
             if call.only_call and call.inside(owner) and self._per_token(call.output):
                 tap = Tap(call.module, "output", call.end, shape[-1])
                 self.anatomy.taps[Point(self.name, "module", call.path)] = tap
@@ -191,7 +192,7 @@ class _StackReader:
             total = self.call.output if reader is None else reader.input
             assert total is not None
             added = total.flatten().double() - stream.flatten().double()
-            fits = []
+            fits: list[tuple[float, int, _Sum]] = []
             for call in self._outputs(since):
                 if (reader is not None and call.end > reader.start) or same(call.output, total):
                     continue

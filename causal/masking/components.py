@@ -91,6 +91,7 @@ def learn_mask(
         history = trainer.fit(size, budget, steps, seed, progress)
         order = np.argsort(-fetched(trainer.gates.logits).ravel(), kind="stable")
         if size is None:
+            assert budget is not None
             size = fewest(
                 lambda n: trainer.mean(np.isin(np.arange(len(order)), order[:n])) <= budget,
                 len(order),
@@ -122,18 +123,22 @@ def learn_mask(
         layout.grid,
     )
     for name, prompts, edits in (
-        ("baseline", unseen.clean, ()), ("source", unseen.corrupt, ()), ("edited", unseen.clean, mask.edits(unseen)),
-    ):  # fmt: skip
+        ("baseline", unseen.clean, ()),
+        ("source", unseen.corrupt, ()),
+        ("edited", unseen.clean, mask.edits(unseen)),
+    ):
         mask._arrays[name] = score(model, prompts, edits, metric=metric).to_numpy()
     if runs.metric.needs_reference:
         mask._arrays["source"] = np.full(len(unseen), np.nan)
     if budget is not None and info["divergence"] > budget:
         warn(
-            f"Even all cells leave a divergence of {info['divergence']:.3g}, past {budget:.3g}. Mask a wider site."
+            f"Even all cells leave a divergence of {info['divergence']:.3g}, past {budget:.3g}. "
+            "Mask a wider site."
         )
     elif budget is not None and size == len(order):
         warn(
-            "Every gate is open, so the mask explains nothing. Raise divergence=, or train for more steps."
+            "Every gate is open, so the mask explains nothing. Raise divergence=, or train for "
+            "more steps."
         )
     return mask
 
@@ -210,7 +215,9 @@ class _Trainer:
         return batch, wanted
 
     def _losses(self, number: int, inside: Tensor) -> tuple[Tensor, Tensor]:
-        """Each example's divergence from the wanted run, and its distance from that run's metric."""
+        """Each example's divergence from the wanted run, and its distance from that run's
+        metric.
+        """
         batch, wanted = self.prepared(number)
         gates = (
             (inside if self.flips else 1 - inside)

@@ -83,7 +83,7 @@ class DiffMask(Shown):
         self,
         prompts: Any,
         *,
-        steps: int = 600,
+        steps: int | None = None,
         batch_size: int = 16,
         held_out: float = 0.1,
         seed: int = 0,
@@ -93,9 +93,15 @@ class DiffMask(Shown):
     ) -> Self:
         """Train the gates; an interrupt keeps what was learned. The model is not changed.
 
+        `steps` is 600 by default, or 250 a depth for hidden masks, which train one at a time.
         If the held-out examples (256 at most) then miss the margin, all gates are opened a
         little until they meet it. For a bare module, `mask[example, position]` marks real tokens.
         """
+        steps = (
+            max(600, 250 * len(self._host.layers) * (self.kind == "hidden"))
+            if steps is None
+            else steps
+        )
         check_count("steps", steps)
         check_count("batch_size", batch_size)
         with self._host.data(prompts, mask, memory) as data:
@@ -140,8 +146,9 @@ class DiffMask(Shown):
         gates, generator = self._gates, torch.Generator().manual_seed(seed)
         count = len(gates.depths)
         # Adam moves every weight alike, so a layer's output moves with its width.
+        pace = 0.03 if gates.on_input or count == 1 else 0.08
         groups = [
-            {"params": probe.net.parameters(), "lr": 0.03 / max(32, len(probe.centre)) ** 0.5}
+            {"params": probe.net.parameters(), "lr": pace / len(probe.centre) ** 0.5}
             for probe in gates.depths
         ]
         # A quick baseline would learn to spell out the class, and so hide the tokens that do.
@@ -154,7 +161,7 @@ class DiffMask(Shown):
         multipliers = [
             Dial(
                 0.04 * (1 if gates.on_input else min(count, 4)),
-                *(share / self.margin for share in (0.5, 0.02, 2)),
+                *(share / self.margin for share in (0.1, 0.02, 2)),
             )
             for _ in range(count)
         ]
@@ -187,8 +194,13 @@ class DiffMask(Shown):
             gaps = self._divergences(run, int(at[0]), keep)[0].cpu()
             kept = (chances.cpu() * run.free.cpu()).sum() / run.free.sum().clamp_min(1).cpu()
             weights = torch.tensor([multipliers[depth].value for depth in at.tolist()])
+            # A wide-open gate's probability has no slope left, so it gets a steady push.
+            push = (nn.functional.softplus(logits - 2) * used).sum().cpu() / used.sum().clamp_min(
+                1
+            ).cpu()
+            loss = kept + 0.02 * push + (weights * gaps).mean()
             optimiser.zero_grad()
-            ((kept + (weights * gaps).mean()) / (1 + self.margin * weights.mean())).backward()
+            (loss / (1 + self.margin * weights.mean())).backward()
             torch.nn.utils.clip_grad_norm_(gates.parameters(), 1.0)
             optimiser.step()
             schedule.step()
@@ -250,15 +262,18 @@ class DiffMask(Shown):
         self.info["held_out"] = table.mean().to_dict()
         if (worst := table["divergence"].max()) > self.margin:
             warn(
-                f"The divergence is {worst:.3g}, past the margin of {self.margin}. Train for more steps."
+                f"The divergence is {worst:.3g}, past the margin of {self.margin}. Train for more "
+                "steps."
             )
         elif table["kept"].min() == 1:
             warn(
-                "Every gate is open, so the mask explains nothing. Raise margin=, or train for more steps."
+                "Every gate is open, so the mask explains nothing. Raise margin=, or train for "
+                "more steps."
             )
         elif table["kept"].max() == 0:
             warn(
-                "Every gate is shut: the output hardly depends on these tokens at this margin. Lower margin=."
+                "Every gate is shut: the output hardly depends on these tokens at this margin. "
+                "Lower margin=."
             )
 
     def evaluate(

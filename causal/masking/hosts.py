@@ -78,7 +78,7 @@ class ModelHost:
 
     def start(self) -> Tensor | None:
         ids = torch.tensor([stand_in(self.model)], device=self.model._network.device)
-        return self.model.hf.get_input_embeddings()(ids)[0].detach()  # type: ignore[no-any-return]
+        return self.model.hf.get_input_embeddings()(ids)[0].detach()
 
     @contextmanager
     def data(self, prompts: Any, mask: Any, memory: Any) -> Iterator[Data]:

@@ -122,10 +122,12 @@ class LearnedMask(Shown):
         return draw_history(self.history, self._title(), {"divergence": self.info["budget"]})
 
     def _title(self) -> str:
-        return f"{self.info['title']}\n{self.info['model']}, {len(self):,} of {len(self._grid):,} cells"
+        size = f"{len(self):,} of {len(self._grid):,} cells"
+        return f"{self.info['title']}\n{self.info['model']}, {size}"
 
     def _notes(self) -> list[str]:
-        note = f"On {len(self.effect)} held-out pairs it changes {self.info['metric']} by {float(self.effect.mean()):.3g}"
+        change = f"{self.info['metric']} by {float(self.effect.mean()):.3g}"
+        note = f"On {len(self.effect)} held-out pairs it changes {change}"
         return [
             note + (f"; recovery is {self.recovery:.2f}." if np.isfinite(self.recovery) else ".")
         ]

@@ -33,7 +33,7 @@ def diffmask(
     check_count("steps", steps)
     if not margin > 0:
         raise CausalError(f"margin is a divergence in nats, such as 0.1, not {margin}.")
-    runs, rows, missed = subject.runs, {}, []
+    runs, rows, missed = subject.runs, dict[int, Array](), []
     lines = [replace(line, answer=(), foil=()) for line in subject.examples]
     with progress_bar(len(lines), subject.progress, unit="example") as bar:
         for own in chunks(lines, runs.tokens, runs.network.may_pad):
@@ -51,7 +51,8 @@ def diffmask(
             bar.update(len(own))
     if missed:
         warn(
-            f"The masks of {len(missed)} example(s), first {min(missed)}, end far past the margin. Raise steps=."
+            f"The masks of {len(missed)} example(s), first {min(missed)}, end far past the "
+            "margin. Raise steps=."
         )
     subject.notes |= {"probabilities": True, "untargeted": True}
     return [rows[example] for example in range(len(lines))]
@@ -76,8 +77,8 @@ def _fit(
     seen = []
     for _ in range(steps):
         drawn = [
-            GATES.sample(*own).where(mine, 1)
-            for *own, mine in zip(logits, generators, free, strict=True)
+            GATES.sample(own, generator).where(mine, 1)
+            for own, generator, mine in zip(logits, generators, free, strict=True)
         ]
         keep = torch.nn.utils.rnn.pad_sequence(drawn, True, 1).to(kept.value)[..., None, None]
         swap = Whole(point, lambda state, keep=keep: torch.lerp(baseline.to(state), state, keep))  # type: ignore[misc]

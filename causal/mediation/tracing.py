@@ -116,7 +116,13 @@ def trace(
     )
     title = f"Causal trace: clean {layout.name} restored" + f" over {window} layers" * (window > 1)
     title += f", {sever} severed" * (sever is not None)
-    own = {"window": window, "std": std, "noise_scale": noise, "samples": samples, "seed": seed}
+    own: dict[str, Any] = {
+        "window": window,
+        "std": std,
+        "noise_scale": noise,
+        "samples": samples,
+        "seed": seed,
+    }
     own |= {"span": span, "sever": sever, "depth": variants.depth, "method": "trace"}
     result: Trace = layout.effects(
         Measured(edited, baseline, source, drawn.info), Trace, title=title, **own

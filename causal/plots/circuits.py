@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import networkx as nx
 import numpy as np
 from matplotlib.lines import Line2D
@@ -60,7 +62,10 @@ def draw_circuit(graph: nx.MultiDiGraph, title: str, legend: str) -> Picture:
             axes.text(*place, name, ha="center", va="center", size=8, bbox=box)
         axes.set(xlim=(min(xs) - 1, max(xs) + 1), ylim=(-0.6, height + 0.6))
         axes.axis("off")
-        keys = {legend.format("lowers"): (NEGATIVE, "-"), legend.format("raises"): (POSITIVE, "-")}
+        keys: dict[str, Any] = {
+            legend.format("lowers"): (NEGATIVE, "-"),
+            legend.format("raises"): (POSITIVE, "-"),
+        }
         keys |= {"into a query": (NEUTRAL, _STYLES["q"]), "into a key": (NEUTRAL, _STYLES["k"])}
         lines = [Line2D([], [], color=colour, linestyle=style) for colour, style in keys.values()]
         figure.legend(lines, list(keys), loc="outside lower center", ncols=2, fontsize=8)

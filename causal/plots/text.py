@@ -19,6 +19,8 @@ from matplotlib.font_manager import FontProperties
 from causal.plots.canvas import DIVERGING, Picture, canvas, label
 
 _WIDTH, _LINE = 8.0, 0.27
+_SIDE = "text-align:left;color:#555;background:#fff"
+_TEXT = "text-align:start;white-space:pre-wrap;color:#000;background:#fff;line-height:1.7"
 
 
 def _colours(scores: np.ndarray, limit: float | None) -> list[str]:
@@ -33,21 +35,22 @@ def coloured_html(
     rows: Sequence[Any], title: str, notes: Sequence[str], limit: float | None
 ) -> str:
     def cell(text: str) -> str:
-        return f'<td style="text-align:left;color:#555;background:#fff"><bdi>{html.escape(text)}</bdi></td>'
+        return f'<td style="{_SIDE}"><bdi>{html.escape(text)}</bdi></td>'
 
     lines = []
     for name, pieces, scores, note in rows:
         spans = "".join(
-            f'<span title="{score:.4g}" style="background:{colour};padding:2px 0">{html.escape(piece)}</span>'
+            f'<span title="{score:.4g}" style="background:{colour};padding:2px '
+            f'0">{html.escape(piece)}</span>'
             for piece, score, colour in zip(pieces, scores, _colours(scores, limit), strict=True)
         )
-        style = "text-align:start;white-space:pre-wrap;color:#000;background:#fff;font-size:1.1em;line-height:1.7"
         lines.append(
-            f'<tr>{cell(name)}<td dir="auto" style="{style}">{spans}</td>{cell(note)}</tr>'
+            f'<tr>{cell(name)}<td dir="auto" style="{_TEXT}">{spans}</td>{cell(note)}</tr>'
         )
     heading = html.escape(title.replace("\n", "; "))
     return (
-        f'<div class="tex2jax_ignore mathjax_ignore"><b>{heading}</b><table style="border-spacing:8px 3px">'
+        f'<div class="tex2jax_ignore mathjax_ignore"><b>{heading}</b><table '
+        'style="border-spacing:8px 3px">'
         f"{''.join(lines)}</table><small>{html.escape(' '.join(notes))}</small></div>"
     )
 

@@ -57,7 +57,9 @@ class Attribution(Result, kind="attribution"):
 
     @property
     def completeness_error(self) -> xr.DataArray:
-        """The sum of an example's scores, less the change in the metric that they should add up to."""
+        """The sum of an example's scores, less the change in the metric that they should add up
+        to.
+        """
         return self._only_some("completeness_error", "claims no completeness")
 
     @property

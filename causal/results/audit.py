@@ -64,7 +64,9 @@ class Audit(Result, kind="audit"):
         return found
 
     def to_frame(self) -> pd.DataFrame:
-        """One row per method and one column per test, with `passes` through the model per example."""
+        """One row per method and one column per test, with `passes` through the model per
+        example.
+        """
         means = {test: statistics.mean(values) for test, values in self._values().items()}
         return pd.DataFrame(
             means | {"passes": self.dataset["passes"].to_numpy()},
@@ -124,7 +126,8 @@ class Audit(Result, kind="audit"):
             ]
             if "randomization" in means and means.loc[method, "randomization"] > 0.5:
                 said.append(
-                    "fails weight randomization: its ranking stays much the same with random weights"
+                    "fails weight randomization: its ranking stays much the same with random "
+                    "weights"
                 )
             if reason := _BY_CONSTRUCTION.get(self.info["kinds"][method]):
                 said.append(f"is favoured by construction, as {reason}")
@@ -169,7 +172,8 @@ class Audit(Result, kind="audit"):
         ]
         heading = html.escape(self._title().replace("\n", "; "))
         return (
-            f'<div class="tex2jax_ignore mathjax_ignore"><b>{heading}</b> (means with 95% intervals)'
+            f'<div class="tex2jax_ignore mathjax_ignore"><b>{heading}</b> (means with 95% '
+            "intervals)"
             f"{shown.reset_index().to_html(index=False, border=0)}{notes_html(self._notes())}</div>"
         )
 

@@ -53,7 +53,8 @@ class Shown:
         return (
             '<div class="tex2jax_ignore mathjax_ignore"><div style="display:flex;flex-wrap:wrap;'
             f'gap:1.5em;align-items:center"><img alt="{html.escape(self._title())}" '
-            f'style="max-width:100%" src="data:image/png;base64,{picture}">{table}</div>{notes}</div>'
+            'style="max-width:100%" '
+            f'src="data:image/png;base64,{picture}">{table}</div>{notes}</div>'
         )
 
 

@@ -9,7 +9,10 @@ from causal.results.effects import Effects
 
 
 class Screen(Effects, kind="screen"):
-    """Effects that are exact in some cells and estimates in the rest. `top` lists only the former."""
+    """Effects that are exact in some cells and estimates in the rest.
+
+    `top` lists only the former.
+    """
 
     @property
     def exact(self) -> xr.DataArray:
@@ -27,7 +30,8 @@ class Screen(Effects, kind="screen"):
         order = super()._ranked(exact.size)
         if k > self.info["top"] and not exact[order].all():
             warn(
-                f"Only the top {self.info['top']} were searched for; later rows may skip stronger cells."
+                f"Only the top {self.info['top']} were searched for; later rows may skip stronger "
+                "cells."
             )
         return order[exact[order]][:k]
 

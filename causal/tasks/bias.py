@@ -4,6 +4,7 @@ import random
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from causal.data.files import read_json, read_table, read_text
 from causal.data.prompts import Pairs
@@ -12,8 +13,8 @@ from causal.results.storage import PathLike
 
 # Jobs by the stereotype that is being tested, each one GPT-2 token after a space.
 _JOBS = {
-    "female": "nurse secretary dancer teacher clerk therapist maid designer singer assistant".split(),
-    "male": "engineer mechanic pilot soldier surgeon farmer sheriff banker programmer driver".split(),
+    "female": "nurse secretary dancer teacher clerk therapist maid designer singer".split(),
+    "male": "engineer mechanic pilot soldier surgeon farmer sheriff banker driver".split(),
 }
 _TEMPLATES = (
     "The {} explained that",
@@ -144,7 +145,7 @@ def read_winogender(
     """
     check_choice("source", source, ("bls", "bergsma"))
 
-    def read(file: PathLike, *names: str) -> list[tuple[str, ...]]:
+    def read(file: PathLike, *names: str) -> list[Any]:
         table = read_table(file, names, lambda name: str(name).strip().lower())
         return list(zip(*map(table.texts, names), strict=True))
 

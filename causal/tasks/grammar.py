@@ -46,7 +46,8 @@ def agreement(
         structure: A key of `STRUCTURES`. Its fields are the spans.
         attractor: The number of the other noun, `"singular"` or `"plural"`.
         words: Lists to use in place of ours, named and written like Finlayson et al.'s files:
-            `noun`, `noun2`, `prepnoun`, `verb`, `verb2` ("singular plural"), `prep`, `adv1`, `adv2`.
+            `prep`, `adv1`, `adv2`, and as "singular plural" `noun`, `noun2`, `prepnoun`, `verb`
+            and `verb2`.
     """
     check_count("n", n)
     check_choice("structure", structure, STRUCTURES)
@@ -63,9 +64,13 @@ def agreement(
         return [row[name][form] for row in drawn]
 
     values = {
-        "subject": column(subject), "attractor": column(other, number), "verb": column("verb2", number),
-        "preposition": column("prep"), "adverb": column("adv1"), "adverb_2": column("adv2"),
-    }  # fmt: skip
+        "subject": column(subject),
+        "attractor": column(other, number),
+        "verb": column("verb2", number),
+        "preposition": column("prep"),
+        "adverb": column("adv1"),
+        "adverb_2": column("adv2"),
+    }
     template = STRUCTURES[structure]
     return Pairs.from_template(
         template,
