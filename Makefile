@@ -11,7 +11,7 @@ test: $(READY)
 
 # Notebooks, the manual's examples, installs and the longer reproductions.
 test-slow: $(READY)
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -n 2 -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .

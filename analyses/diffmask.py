@@ -116,7 +116,13 @@ def sentiment(n=300):
     mask = causal.DiffMask(model).fit(sentences("train"))
     minutes = (time.perf_counter() - start) / 60
     mask.save(MASK_FILE)
-    return {"minutes": minutes, "on the dev sentences": mask.evaluate(sentences("dev")[:n])}
+    history = mask.history.groupby(mask.history.step // 100).mean()
+    return {
+        "minutes": minutes,
+        "training": history,
+        "held out": mask.info["held_out"],
+        "on the dev sentences": mask.evaluate(sentences("dev")[:n]),
+    }
 
 
 def agreement_neurons(n=4):

@@ -10,9 +10,29 @@ from typing import Any
 import causal
 from causal.errors import CausalError
 
+_TASKS = ("ioi", "gender_bias", "agreement", "greater_than")
+
 
 def _patch(model: Any, pairs: Any, args: argparse.Namespace) -> Any:
     return causal.patch(model, pairs, _site(args), mode=args.mode, **_sweep_options(args))
+
+
+def _mediate(model: Any, pairs: Any, args: argparse.Namespace) -> Any:
+    return causal.mediate(model, pairs, _site(args), scale=args.scale, **_sweep_options(args))
+
+
+def _circuit(model: Any, pairs: Any, args: argparse.Namespace) -> Any:
+    options = {name: getattr(args, name) for name in ("method", "metric", "checkpoint", "memory")}
+    circuit = causal.find_circuit(model, pairs, args.faithfulness, seed=args.seed, **options)
+    if args.html:
+        circuit.explore(model, pairs).save(args.html)
+        print(f"Wrote {args.html}")
+    return circuit
+
+
+def _attribute(model: Any, prompts: Any, args: argparse.Namespace) -> Any:
+    options = {name: getattr(args, name) for name in ("contrast", "words", "metric", "memory")}
+    return causal.attribute(model, prompts, args.method, **options)
 
 
 def _site(args: argparse.Namespace) -> Any:
@@ -43,17 +63,19 @@ def _parser() -> argparse.ArgumentParser:
         own.add_argument("--save", metavar="FILE", help="write the result")
         return own
 
-    def with_pairs(own: argparse.ArgumentParser) -> argparse.ArgumentParser:
-        data = own.add_mutually_exclusive_group(required=True)
-        data.add_argument("--task", choices=["ioi"], help="a built-in task")
-        data.add_argument("--pairs", metavar="FILE", help="CSV, TSV, JSON Lines or xlsx")
-        own.add_argument("--n", type=int, default=8, help="pairs of the task (default: 8)")
-        own.add_argument("--seed", type=int, default=0, help="of the task (default: 0)")
+    def with_file(own: argparse.ArgumentParser, flag: str) -> Any:
         own.add_argument("--encoding", help="of the file (default: UTF-8)")
         own.add_argument("--sheet", help="of the workbook")
-        own.add_argument(
-            "--checkpoint", metavar="FOLDER", help="keep work there, and resume from it"
-        )
+        data = own.add_mutually_exclusive_group(required=True)
+        data.add_argument(flag, metavar="FILE", help="CSV, TSV, JSON Lines or xlsx")
+        return data
+
+    def with_pairs(own: argparse.ArgumentParser, n: int = 8) -> argparse.ArgumentParser:
+        with_file(own, "--pairs").add_argument("--task", choices=_TASKS, help="a built-in task")
+        own.add_argument("--n", type=int, default=n, help=f"pairs of the task (default: {n})")
+        own.add_argument("--seed", type=int, default=0, help="default: 0")
+        own.add_argument("--checkpoint", metavar="FOLDER", help="keep work there, and resume")
+        own.set_defaults(read=_pairs)
         return own
 
     def with_sweep(own: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -66,24 +88,53 @@ def _parser() -> argparse.ArgumentParser:
 
     patch = with_sweep(verb("patch", _patch, "activation patching"))
     patch.add_argument("--mode", default="denoise", choices=["denoise", "noise"])
+
+    mediate = with_sweep(verb("mediate", _mediate, "total, direct and indirect effects"))
+    mediate.add_argument("--scale", default="difference", choices=["difference", "relative"])
+
+    circuit = with_pairs(verb("circuit", _circuit, "find a circuit of edges"), n=64)
+    circuit.add_argument("--method", default="eap-ig", help="eap-ig, eap, exact, acdc or mask")
+    circuit.add_argument("--faithfulness", type=float, default=0.9, help="default: 0.9")
+    circuit.add_argument("--html", metavar="FILE", help="write the interactive explorer")
+
+    attribute = verb("attribute", _attribute, "score each input token")
+    with_file(attribute, "--prompts").add_argument("--text", help="one prompt")
+    attribute.add_argument("--answer", help="with its leading space (default: the prediction)")
+    attribute.add_argument("--foil", help="the answer's rival")
+    attribute.add_argument("--contrast", action="store_true", help="take the likeliest foil")
+    attribute.add_argument("--method", default="erasure", help="default: erasure")
+    attribute.add_argument("--words", action="store_true", help="merge sub-tokens into words")
+    attribute.set_defaults(read=_prompts)
     return parser
 
 
-def _inputs(args: argparse.Namespace) -> Any:
+def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+
+
+def _pairs(args: argparse.Namespace) -> Any:
     if args.task:
-        return causal.tasks.ioi(args.n, args.seed)
-    given = {name: getattr(args, name) for name in ("encoding", "sheet") if getattr(args, name)}
-    return causal.Pairs.read(args.pairs, **given)
+        return getattr(causal.tasks, args.task)(args.n, args.seed)
+    return causal.Pairs.read(args.pairs, **_given(args, "encoding", "sheet"))
+
+
+def _prompts(args: argparse.Namespace) -> Any:
+    if args.text is not None:
+        return causal.Prompts(args.text, args.answer, args.foil)
+    return causal.Prompts.read(args.prompts, **_given(args, "encoding", "sheet", "answer", "foil"))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
-        inputs = _inputs(args)
+        inputs = args.read(args)
         model = causal.load(args.model, device=args.device, dtype=args.dtype)
+        if getattr(args, "task", None) == "greater_than" and args.metric is None:
+            args.metric = causal.tasks.greater_than_metric(model)
         result = args.run(model, inputs, args)
         print(result._title())
-        print(result.top(args.top).to_string(index=False, float_format="{:.4f}".format))
+        table = result.top(args.top) if hasattr(result, "top") else result.to_frame()[: args.top]
+        print(table.to_string(index=False, float_format="{:.4f}".format))
         for path, write in ((args.save, result.save), (args.plot, result.plot)):
             if path:
                 write(path)

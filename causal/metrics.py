@@ -151,6 +151,11 @@ class Scorer:
                 f"The metric {self.metric.name} returned shape {list(values.shape)} for "
                 f"{len(logits)} rows of logits. Return one number per row; do not average."
             )
+        if logits.requires_grad and not values.requires_grad:
+            raise CausalError(
+                f"The metric {self.metric.name} has no gradient, which this method needs. Use a "
+                "smooth one, or a method that patches or removes exactly."
+            )
         return values.to(logits)
 
 

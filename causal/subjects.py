@@ -127,14 +127,7 @@ class Subject(Labels):
 
     def metric(self, alone: str = "logit", contrastive: str = "logit_diff") -> Metric:
         """The user's metric, else the method's usual one."""
-        several = any(len(line.answer) > 1 for line in self.examples)
-        usual = (
-            contrastive
-            if self.prompts.foil
-            else "logprob"
-            if several and alone == "logit"
-            else alone
-        )
+        usual = contrastive if self.prompts.foil else alone
         metric = choose_metric(self.given_metric or usual, self.prompts, self.model.encoder)
         self.notes["metric"] = metric.name
         return metric

@@ -332,3 +332,23 @@ def test_text_shows_as_typed(name):
 def test_unknown_options_are_refused():
     with pytest.raises(CausalError, match="option of rollout 'steps'"):
         causal.attribute(tiny("gpt2"), IDS, "rollout", steps=3)
+
+
+def test_a_neighbours_long_answer_changes_nothing():
+    together = scores(tiny("gpt2"), Prompts([IDS, IDS], [[3], [4, 5]]), "gradient_x_input")
+    close(together, scores(tiny("gpt2"), Prompts(IDS, 3), "gradient_x_input"))
+
+
+def test_a_regression_model_is_explained_through_a_function():
+    model = causal.load(build("bert", num_labels=1))
+    result = causal.attribute(
+        model, IDS, "shapley", removal="token", metric=lambda out, data: out[:, 0]
+    )
+    close(result.scores.sum(), (model.run(IDS).logits - model.run([0] * 6).logits)[0, 0])
+
+
+def test_words_in_other_scripts_and_with_apostrophes():
+    from causal.data.pieces import word_numbers
+
+    found = ["[CLS]", "don", "'", "t", " '", "go", " 东", "京", "", " caf", "é"]
+    assert word_numbers(found, [True] + [False] * 10) == [0, 1, 1, 1, 2, 3, 4, 5, 5, 6, 6]

@@ -107,3 +107,11 @@ def test_few_examples_get_no_verdict_and_misfits_an_error():
         )
     with pytest.raises(CausalError, match="each of the 10 tokens"):
         causal.audit(linear(), TEXTS, {"short": np.ones((24, 9))})
+
+
+def test_constant_scores_pass_nothing():
+    tests = ["polarity", "randomization"]
+    frame = causal.audit(
+        linear(), TEXTS, lambda model, prompts: np.zeros((24, 10)), tests=tests
+    ).to_frame()
+    assert frame.iloc[0][tests].tolist() == [0, 1]

@@ -234,3 +234,26 @@ def test_the_batch_loop_never_waits_for_the_device():
         return waits.count
 
     assert count("head") <= count(Site("head", 0, head=0)) + 6
+
+
+class Reader:
+    token = 3
+
+    def __init__(self, token):
+        self._token = token
+
+    def __call__(self, logits, data):
+        return logits[:, self._token]
+
+
+def test_a_metrics_hidden_state_is_part_of_its_identity(monkeypatch):
+    from causal.engine.fingerprint import digest
+
+    def by_class(logits, data):
+        return logits[:, Reader.token]
+
+    assert digest(Reader(3)) == digest(Reader(3)) != digest(Reader(4))
+    assert digest(torch.nn.Softmax(0)) != digest(torch.nn.Softmax(1))
+    before = digest(by_class)
+    monkeypatch.setattr(Reader, "token", 4)
+    assert digest(by_class) != before

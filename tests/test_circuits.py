@@ -249,3 +249,28 @@ def test_the_explorer_in_a_browser(gpt2, tmp_path):
             view.locator("#size").fill("1")
             assert view.locator("path").count() == 1
     assert [event.url.startswith("file:") for event in events] == [True, True]
+
+
+def test_scores_survive_shuffled_records_and_running_out_of_memory(monkeypatch):
+    from causal.circuits import scoring
+
+    model, start, distribute = tiny("gpt2"), Trial.__init__, scoring.distribute
+    expected = causal.score_edges(model, PAIRS, "exact")
+    faithfulness = expected.top(50).faithfulness(model, PAIRS)
+
+    def cramped(self, bench, lines):
+        if len({line.example for line in lines}) > 1:
+            raise torch.OutOfMemoryError("no room")
+        start(self, bench, lines)
+
+    monkeypatch.setattr(Trial, "__init__", cramped)
+    close(causal.score_edges(model, PAIRS, "exact").scores, expected.scores)
+    close(expected.top(50).faithfulness(model, PAIRS), faithfulness)
+    monkeypatch.setattr(
+        scoring, "distribute", lambda *a: (r for r in list(distribute(*a))[::-1] * 2)
+    )
+    with ThreadPoolExecutor(1) as pool:
+        close(
+            causal.score_edges(model, PAIRS, "exact", executor=pool, memory="2MB").scores,
+            expected.scores,
+        )

@@ -149,6 +149,8 @@ def test_top_and_nearest_examples():
 def test_bad_labels_are_refused(gpt2):
     with pytest.raises(CausalError, match="no concept"):
         concepts.erase(tiny("gpt2"), IDS, LAST, [1] * 400)
+    with pytest.raises(CausalError, match="Bin them"):
+        concepts.erase(tiny("gpt2"), IDS, LAST, np.linspace(0, 1, 400))
     with pytest.raises(CausalError, match="3 labels for 400"):
         concepts.erase(tiny("gpt2"), IDS, LAST, [0, 1, 0])
     with pytest.raises(CausalError, match="Example 0 has 2 words and 3 labels"):

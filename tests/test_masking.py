@@ -137,3 +137,16 @@ def test_learned_values_flip_held_out_examples():
         steps=100,
     )
     assert len(mask) == 6 and mask.flip_rate == 1
+
+
+def test_a_mean_mask_keeps_its_training_mean(tmp_path):
+    pairs = random_pairs([6] * 8)
+    mask = causal.learn_mask(
+        tiny("gpt2"), pairs[:5], "head", size=3, to="mean", held_out=pairs[5:], steps=3
+    )
+    mask.save(tmp_path / "mask.safetensors")
+    expected = causal.Mean(causal.complement(mask.sites()), pairs[:5].corrupt)
+    edits = LearnedMask.load(tmp_path / "mask.safetensors").edits()
+    close(
+        causal.score(tiny("gpt2"), pairs[7], edits), causal.score(tiny("gpt2"), pairs[7], expected)
+    )

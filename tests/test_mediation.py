@@ -250,3 +250,52 @@ def test_the_query_estimate_goes_through_the_real_softmax():
 def test_screen_refuses_a_metric_without_a_gradient():
     with pytest.raises(CausalError, match="only rounding"):
         causal.screen(tiny("gpt2"), ONE, "head", mode="noise", metric="kl")
+
+
+@pytest.mark.filterwarnings("ignore:.*unequal length")
+def test_spans_of_different_lengths_can_be_swept():
+    spans = {"job": [((1, 2), (1, 2)), ((1, 3), (1, 2))]}
+    pairs = Pairs([[5, 6, 9, 8], [5, 6, 7, 9, 8]], [5, 20, 9, 8], 3, 4, spans=spans)
+    result = causal.mediate(tiny("gpt2"), pairs, Site("mlp_out", 0, position="job"))
+    alone = causal.mediate(tiny("gpt2"), pairs[0], Site("mlp_out", 0, position="job"))
+    close(result.direct.effect[0, :, 0], [alone.direct.effect.item(), np.nan])
+
+
+def test_selection_holds_edits_on_both_sides_of_the_total():
+    options = {"edits": causal.Zero(Site("mlp_out", 0)), "metric": "kl"}
+    chosen, split = (
+        f(tiny("gpt2"), random_pairs(), "head", **options)
+        for f in (causal.select_mediators, causal.mediate)
+    )
+    close(chosen.dataset["source"] - chosen.baseline, split.total.effect)
+
+
+def test_tracing_gives_each_draw_its_examples_edit():
+    site, vectors = Site("mlp_out", 1, position=-1), torch.eye(32)[:2] * 3
+    options = {"samples": 2, "std": 0.2}
+    alone = causal.trace(
+        tiny("gpt2"), FACTS[1], "subject", edits=causal.Add(site, vectors[1]), **options
+    )
+    for edit in (
+        causal.Add(site, vectors),
+        causal.Apply(site, lambda rows, at: rows + vectors[at.example]),
+    ):
+        close(
+            causal.trace(tiny("gpt2"), FACTS, "subject", edits=edit, **options).edited[:, :6, 1],
+            alone.edited[..., 0],
+            1e-6,
+        )
+
+
+def test_screen_resumes_saves_numpy_options_and_needs_a_gradient(tmp_path, monkeypatch):
+    first = causal.screen(
+        tiny("gpt2"), random_pairs(), "neuron", top=np.int64(3), checkpoint=tmp_path
+    )
+    first.save(tmp_path / "screen.nc")
+    with pytest.raises(CausalError, match="no gradient"):
+        causal.screen(tiny("gpt2"), ONE, "head", metric=lambda logits, data: logits.argmax(-1))
+    monkeypatch.delattr("causal.mediation.screening.estimate")
+    close(
+        causal.screen(tiny("gpt2"), random_pairs(), "neuron", top=3, checkpoint=tmp_path).edited,
+        first.edited,
+    )

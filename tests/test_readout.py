@@ -51,3 +51,11 @@ def test_a_heads_contribution_has_its_closed_form():
 def test_post_norm_models_are_refused():
     with pytest.raises(causal.CausalError, match="normalises its stream"):
         causal.logit_attribution(tiny("bert"), pairs_for("bert"))
+
+
+def test_overlapping_sites_count_once():
+    once, twice = (
+        causal.logit_attribution(tiny("gpt2"), random_pairs(), sites)
+        for sites in ("head", ["head", causal.Site("head", 1, head=2)])
+    )
+    close(twice.effect, once.effect)

@@ -84,12 +84,14 @@ def erasure(subject: Subject, removal: Removal) -> Sequence[Array]:
         len(games) - len(short), subject.progress and len(games) > len(short), unit="example"
     ) as bar:
         for game in (game for game in games if game.example not in rows):
-            # The first token has nothing else to attend to.
-            first = Site("pattern", position=0)
-            blocks = [
-                [Block(Site("pattern", key=i, without=first if i == 0 else ()))]
+            line = subject.examples[game.example]
+            last, forced = line.lengths[0] - 1, max(len(line.answer), len(line.foil)) - 1
+            # No later token sees a hidden one, so its own row matters only if it is read.
+            sites = (
+                Site("pattern", key=i, position=range(min(i + 1, last), last + 1 + forced))
                 for i in game.players.tolist()
-            ]
+            )
+            blocks = [[Block(site)] for site in sites]
             job = Job(subject.prompts[game.example], Listed(blocks), metric.function or metric.name)
             (measured,) = measure(subject.model, [job], progress=False, memory=subject.memory)
             rows[game.example] = game.spread(measured.baseline - measured.edited[:, 0])

@@ -88,6 +88,8 @@ def run_method(subject: Subject, method: str, options: Mapping[str, Any]) -> Seq
     """One row of scores per example."""
     function, options = METHODS[method], dict(options)
     own = list(inspect.signature(function).parameters)[1:]
+    if "seed" not in own and "removal" not in own:
+        options.pop("seed", None)  # It draws nothing, so every seed gives the same.
     for name in options:
         check_choice(
             f"option of {method}",
@@ -99,6 +101,8 @@ def run_method(subject: Subject, method: str, options: Mapping[str, Any]) -> Seq
         options["removal"] = Removal(subject.model, options.get("removal", "mask"), **given)
     subject.notes, subject.extras, subject.cost = {}, {}, 0
     rows = function(subject, **options)
+    if subject.given_metric is not None and "metric" not in subject.notes:
+        warn(f"{method} does not depend on a metric, so metric= changes nothing.")
     rows = [np.asarray(row)[:length] for row, length in zip(rows, subject.lengths, strict=True)]
     if faulty := [index for index, row in enumerate(rows) if not np.isfinite(row).all()]:
         warn(f"{method} is not finite for example {faulty[0]}. Load the model in float32.")

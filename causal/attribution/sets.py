@@ -80,7 +80,7 @@ def smallest_set(
     beam: int = 4,
     precision: float = 0.95,
     samples: int = 32,
-    removal: str = "mask",
+    removal: str = "token",
     memory: Any = None,
     progress: bool | None = None,
     **options: Any,
@@ -95,6 +95,8 @@ def smallest_set(
             remove a random half of the rest (Ribeiro et al. 2018). `"reduce"`: what is left
             after dropping tokens one at a time while it holds (Feng et al. 2018).
         beam: How many sets of each size are grown further.
+        removal: As for erasure. The default replaces tokens, as masking cannot take away a
+            decoder's last one.
     """
     check_choice("goal", goal, ("keep", "flip", "anchor", "reduce"))
     check_count("beam", beam)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
@@ -22,7 +21,7 @@ from causal.hooks.inlets import edge_graph
 from causal.hooks.sites import Site, as_sites
 from causal.model import Model, require_model
 from causal.results.base import Shown
-from causal.results.storage import PathLike, atomic, check_version
+from causal.results.storage import PathLike, atomic, check_version, to_json
 
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
@@ -274,7 +273,7 @@ class Circuit(Shown):
         ]
         content = {"format_version": VERSION, "kind": "circuit", "info": self.info, "edges": edges}
         with atomic(path) as temporary:
-            temporary.write_text(json.dumps(content), encoding="utf-8")
+            temporary.write_text(to_json(content), encoding="utf-8")
 
     @classmethod
     def load(cls, path: PathLike, model: Model | None = None) -> Circuit:

@@ -36,13 +36,16 @@ def faithfulness_of(
     bench: Bench, circuits: Sequence[Array], progress: bool | None = False, keep: bool = False
 ) -> Array:
     """`[circuit, example]`, scaled so that the mean over examples is the ratio of means."""
-    values = np.zeros((len(circuits) + 2, len(bench.pairs)))
+    values, left = np.zeros((len(circuits) + 2, len(bench.pairs))), set(range(len(bench.pairs)))
     with progress_bar(len(circuits) * len(bench.pairs), progress, "circuits") as bar:
-        for lines in bench.chunks():
-            trial = bench.kept(lines) if keep else Trial(bench, lines)
-            values[-2:, trial.examples] = trial.clean, trial.ablated
-            for row, kept in zip(values, circuits, strict=False):
-                row[trial.examples] = trial.run(kept)
-                bar.update(len(trial.examples))
-            del trial
+        while left:
+            with bench.halving():
+                lines = bench.chunks(sorted(left))[0]
+                trial = bench.kept(lines) if keep else Trial(bench, lines)
+                values[-2:, trial.examples] = trial.clean, trial.ablated
+                for row, kept in zip(values, circuits, strict=False):
+                    row[trial.examples] = trial.run(kept)
+                    bar.update(len(trial.examples))
+                left -= set(trial.examples)
+                del trial
     return (values[:-2] - values[-1]) / require_gap(*values[-2:].mean(1))

@@ -49,20 +49,24 @@ class _Scorer:
         totals = _Totals(len(self.bench.graph), len(self.pairs))
         totals.reached[task[0]] = task[1]
         totals.add_all(done)
-        for examples, start in totals.tasks(self.bench, task[0]):
-            trial = Trial(
-                self.bench, [line for line in self.bench.lines if line.example in examples]
-            )
-            with closing(self._sums(trial, start)) as parts:
-                for sums in parts:
-                    yield {
-                        "examples": np.array(trial.examples),
-                        "start": np.array(start),
-                        "sums": sums,
-                        "unedited": np.stack([trial.clean, trial.ablated]),
-                    }
-                    start += len(sums)
-            del trial, parts
+        while left := totals.tasks(self.bench, task[0]):
+            with self.bench.halving():
+                yield from self._chunk(self.bench, totals, *left[0])
+
+    def _chunk(
+        self, bench: Bench, totals: _Totals, examples: list[int], start: int
+    ) -> Generator[Record, None, None]:
+        trial = Trial(bench, [line for line in bench.lines if line.example in examples])
+        shared = {
+            "examples": np.array(trial.examples),
+            "unedited": np.stack([trial.clean, trial.ablated]),
+        }
+        with closing(self._sums(trial, start)) as parts:
+            for sums in parts:
+                record = shared | {"start": np.array(start), "sums": sums}
+                totals.add(record)
+                yield record
+                start += len(sums)
 
     def _sums(self, trial: Trial, start: int) -> Generator[Array, None, None]:
         if self.method == "exact":
@@ -79,20 +83,30 @@ class _Totals:
 
     def __init__(self, edges: int, examples: int) -> None:
         self.sums, self.reached = np.zeros(edges), np.zeros(examples, dtype=np.int64)
-        self.unedited = np.zeros((2, examples))
+        self.unedited, self._waiting = np.zeros((2, examples)), list[Record]()
 
     def add(self, record: Record) -> int:
-        examples, start, sums = record["examples"], int(record["start"]), record["sums"]
-        if (self.reached[examples] != start).any():
-            return 0  # A repeat, or it follows a lost piece.
-        self.sums[start : start + len(sums)] += sums
-        self.reached[examples] += len(sums)
-        self.unedited[:, examples] = record["unedited"]
-        return len(sums) * len(examples)
+        """Records may come in any order. One that is early waits, and a repeat is never added."""
+        before, self._waiting = self.reached.sum(), [*self._waiting, record]
+        while ready := [
+            own for own in self._waiting if (self.reached[own["examples"]] == own["start"]).all()
+        ]:
+            examples, start, sums = (ready[0][name] for name in ("examples", "start", "sums"))
+            self.sums[start : start + len(sums)] += sums
+            self.reached[examples] += len(sums)
+            self.unedited[:, examples] = ready[0]["unedited"]
+            self._waiting = [
+                own
+                for own in self._waiting
+                if (self.reached[own["examples"]] <= own["start"]).all()
+            ]
+        return int(self.reached.sum() - before)
 
     def add_all(self, records: Iterable[Record]) -> None:
         for record in sorted(records, key=lambda record: int(record["start"])):
             self.add(record)
+        # What follows a lost piece is done again, perhaps in other batches.
+        self._waiting = []
 
     def tasks(
         self, bench: Bench, among: Sequence[int], tokens: int | None = None
@@ -175,6 +189,8 @@ def score_edges(
         ) as bar:
             for record in records:
                 bar.update(totals.add(record))
+    if (totals.reached < len(bench.graph)).any():
+        raise CausalError("Some of the workers' results did not fit together. Run the call again.")
     if not np.isfinite(totals.sums).all():
         raise CausalError(
             "Some scores are not finite. Check the metric, or load the model in float32."

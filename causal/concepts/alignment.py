@@ -11,7 +11,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from causal.concepts.probes import plain_site
+from causal.concepts.probes import site_for_directions
 from causal.data.prompts import Pairs, require_pairs
 from causal.engine.budget import chunks
 from causal.engine.passes import Batch, passes
@@ -46,7 +46,7 @@ def align(
     edit, a random subspace, the whole site, and a search for arbitrary labels, which shows how
     much such a search can force.
     """
-    own, network = plain_site(site), require_model(model)._network
+    own, network = site_for_directions(site), require_model(model)._network
     if require_pairs(pairs, "align").foil is None:
         raise CausalError("align needs each pair's counterfactual label. Give it as foil=.")
     width = network.anatomy.taps[network.anatomy.points(own)[0]].width

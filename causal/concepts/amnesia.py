@@ -14,10 +14,11 @@ from torch import Tensor
 
 from causal.concepts.erasure import Shift, fit_shifts
 from causal.concepts.probes import plain_site
-from causal.concepts.samples import Samples, held_apart
+from causal.concepts.samples import Samples
 from causal.data.lines import Array, Ints, Line, Reads
 from causal.engine.budget import chunks, examples_of
 from causal.engine.passes import fetched
+from causal.engine.training import held_apart
 from causal.errors import CausalError
 from causal.hooks.edits import Apply, Edit, Where
 from causal.metrics import divergence
@@ -55,7 +56,7 @@ def amnesic(
     the accuracy of the language model at every word, with the KL divergence beside it.
     """
     samples = Samples(model, prompts, plain_site(site, layers=True), labels, (), memory, progress)
-    fitted, held = held_apart(samples.prompts, held_out, seed)
+    fitted, held = held_apart(samples.prompts.text, held_out, seed)
     shifts, means = fit_shifts(samples, fitted.tolist(), method, rounds, seed)
     table = np.full((len(held), max(len(samples.table[example]) for example in held) + 1), -1)
     for row, example in zip(table, held, strict=True):

@@ -13,6 +13,8 @@ from torch import Tensor
 from causal.concepts.probes import plain_site
 from causal.concepts.samples import Samples, one_site
 from causal.engine.passes import fetched
+from causal.data.prompts import as_prompts
+from causal.engine.removal import special
 from causal.errors import CausalError, check_count
 from causal.model import Model
 from causal.results.attribution import Attribution
@@ -65,15 +67,19 @@ def nearest(
     query: Any,
     k: int = 10,
     *,
-    position: Any = -1,
+    position: Any = None,
     memory: Any = None,
     progress: bool | None = None,
 ) -> Attribution:
     """The `k` prompts with a token most like the query's token at `position`, by cosine.
 
-    The site's own `position` limits where in `prompts` to look.
+    By default that is its last ordinary token. The site's own `position` limits where in
+    `prompts` to look.
     """
     own = plain_site(site)
+    if position is None:
+        track = model.encoder.examples(as_prompts(query), read=False)[0].tracks[0]
+        position = -1 - int(special(model, track)[::-1].argmin())
     wanted = (
         Samples(model, query, own.replace(position=position), None).gathered().vectors[0].mean(0)
     )

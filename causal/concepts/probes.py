@@ -9,11 +9,12 @@ import numpy as np
 import torch
 import xarray as xr
 
-from causal.concepts.samples import Samples, held_apart, one_site
+from causal.concepts.samples import Samples, one_site
 from causal.data.lines import Array, Ints
 from causal.data.prompts import Pairs
+from causal.engine.training import held_apart
 from causal.errors import CausalError, check_choice, check_count
-from causal.hooks.sites import Site, site_to_json
+from causal.hooks.sites import KINDS_WITH_HEADS, Site, site_to_json
 from causal.model import Model
 from causal.progress import progress_bar
 from causal.results.concepts import Probes
@@ -63,7 +64,7 @@ def probe(
         model, prompts, plain_site(site, layers=True), labels, edits, memory, progress
     )
     rows, generator = samples.gathered(), np.random.default_rng(seed)
-    held = np.isin(rows.example, held_apart(samples.prompts, held_out, seed)[1])
+    held = np.isin(rows.example, held_apart(samples.prompts.text, held_out, seed)[1])
     samples.check_counts(np.bincount(rows.label[~held]), rows.vectors.shape[-1])
     if samples.by_word:
         kinds = np.unique(rows.token, return_inverse=True)[1]
@@ -109,6 +110,19 @@ def plain_site(site: Any, layers: bool = False) -> Site:
     return own
 
 
+def site_for_directions(site: Any) -> Site:
+    own = plain_site(site)
+    if (
+        own.unit is not None
+        or own.features is not None
+        or (own.kind in KINDS_WITH_HEADS and not isinstance(own.head, int))
+    ):
+        raise CausalError(
+            f"Directions span one whole vector, unlike {own}. Give one head, and no units."
+        )
+    return own
+
+
 def direction(
     model: Model,
     prompts: Any,
@@ -132,7 +146,7 @@ def direction(
     """
     check_choice("method", method, ("mean", "probe", "pca"))
     check_count("rank", rank)
-    own, options = plain_site(site), (edits, memory, progress)
+    own, options = site_for_directions(site), (edits, memory, progress)
     if labels is None and not isinstance(prompts, Pairs) or labels is not None and method == "pca":
         raise CausalError("Give prompts with labels=, or Pairs without; 'pca' needs the Pairs.")
     if labels is not None:

@@ -14,10 +14,9 @@ from torch import Tensor
 
 from causal.data.fields import plain
 from causal.data.lines import Array, Ints, Line
-from causal.data.prompts import Prompts, as_prompts
+from causal.data.prompts import as_prompts
 from causal.engine.budget import budget_of, chunks, require_room, sweep_limits
 from causal.engine.removal import special
-from causal.engine.training import split
 from causal.errors import CausalError, check_choice, warn
 from causal.hooks.edits import as_edits
 from causal.hooks.sites import Site, as_sites
@@ -77,6 +76,10 @@ class Samples:
         if pd.isna(pd.Series(flat)).any() or any(isinstance(own, list | tuple) for own in flat):
             raise CausalError(
                 "Some labels are missing, or nested unevenly. Give every example or word one label."
+            )
+        if any(isinstance(own, float) and not own.is_integer() for own in flat):
+            raise CausalError(
+                "The labels are measurements, and each would be a class. Bin them first."
             )
         self.classes = pd.Series(flat).drop_duplicates().sort_values().tolist()
         if labels is not None and len(self.classes) < 2:
@@ -211,10 +214,3 @@ class Samples:
             "edits": list(map(repr, self.edits)),
         }
         return self.model._describe(self.prompts, self.lines) | own | more
-
-
-def held_apart(prompts: Prompts, share: float, seed: int) -> tuple[Ints, Ints]:
-    """Examples to fit on and to hold out. Copies of a prompt stay on one side."""
-    groups = pd.factorize(pd.Series(prompts.text))[0]
-    held = np.isin(groups, split(int(groups.max()) + 1, share, seed)[1])
-    return np.flatnonzero(~held), np.flatnonzero(held)

@@ -264,7 +264,8 @@ class Encoder:
         by_name = {name.lower(): index for index, name in self.labels.items()}
         by_name |= {name: index for index, name in self.labels.items()}
         by_name = {str(index): index for index in self.labels} | by_name
-        if isinstance(value, int) and value in self.labels:
+        # A model whose outputs are not classes is read by a function, whatever the answer.
+        if isinstance(value, int) and (value in self.labels or not self.labels):
             return value
         if isinstance(value, str):
             for name in (value, value.strip().lower()):

@@ -36,10 +36,15 @@ def decoded(encoder: Encoder, ids: Sequence[int]) -> list[str]:
 
 def word_numbers(found: Sequence[str], special: Sequence[bool]) -> list[int]:
     """Words end at spaces, punctuation and special tokens; an apostrophe stays inside one."""
-    numbers, number, last = [], -1, ""
-    for piece, alone in zip(found, special, strict=True):
-        inside = piece[:1].isalnum() or (piece[:1] in "'’" and len(piece) > 1)
-        goes_on = not piece or (inside and (last[-1:].isalnum() or last.isspace()) and not alone)
+    numbers, number, last, goes_on = [], -1, "", False
+    for piece, after, alone in zip(found, [*found[1:], ""], special, strict=True):
+        # Scripts from U+0E00 on (Thai, CJK) mark no words, so their tokens stay apart.
+        letter = (
+            piece[:1].isalnum() and not "\u0e00" <= piece[:1] < "\u1e00" and piece[:1] < "\u2e80"
+        )
+        inside = letter or (piece[:1] in "'’" and (piece + after)[1:2].isalnum())
+        open_ended = last[-1:].isalnum() or last.isspace() or (last in ("'", "’") and goes_on)
+        goes_on = not piece or (inside and open_ended and not alone)
         number += number < 0 or not goes_on
         numbers.append(number)
         last = "" if alone else piece or last

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,14 @@ from torch import Tensor
 
 from causal.data.lines import Array, Line
 from causal.data.prompts import Pairs, as_prompts
-from causal.engine.budget import Limits, budget_of, chunks, examples_of, gradient_tokens
+from causal.engine.budget import (
+    Limits,
+    budget_of,
+    chunks,
+    examples_of,
+    gradient_tokens,
+    is_out_of_memory,
+)
 from causal.engine.check import choose, prepared
 from causal.engine.chunk import Chunk
 from causal.engine.jobs import Job, Listed
@@ -108,6 +116,16 @@ class Bench:
         wanted = set(range(len(self.pairs)) if examples is None else examples)
         lines = [line for line in self.lines if line.example in wanted]
         return chunks(lines, min(self.tokens, tokens or self.tokens), self.network.may_pad)
+
+    @contextmanager
+    def halving(self) -> Iterator[None]:
+        """Running out of memory ends the block, and halves the chunks from then on."""
+        try:
+            yield
+        except RuntimeError as error:
+            if not is_out_of_memory(error) or self.tokens == 1:
+                raise
+            self.tokens, self.room, self._kept = self.tokens // 2, 0, {}
 
     def kept(self, lines: Sequence[Line]) -> Trial:
         """A trial that later calls get again, while the budget has room."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import sys
 import types
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
@@ -20,6 +21,9 @@ from causal.model import Model
 # Settings that differ between copies of one model and leave its numbers alone.
 _INCIDENTAL = ("transformers_version", "architectures", "dtype", "use_cache")
 _LIBRARIES = ("torch", "numpy", "scipy", "pandas", "transformers", "causal")
+
+
+_MODULE_STATE = set(vars(nn.Module()))
 
 
 def digest(value: Any) -> str:
@@ -105,7 +109,11 @@ class _Digester:
         if isinstance(value, Model):
             return [model_digest(value._network)]
         if isinstance(value, nn.Module):
-            return [type(value).__name__, value.state_dict()]
+            parts = [
+                (type(m).forward, {k: v for k, v in vars(m).items() if k not in _MODULE_STATE})
+                for m in value.modules()
+            ]
+            return [parts, value.state_dict()]
         if callable(value) or isinstance(value, types.CodeType | types.ModuleType):
             return self._code(value)
         return _state(value)
@@ -119,13 +127,27 @@ class _Digester:
             return [value.__func__, value.__self__]
         if isinstance(value, types.FunctionType):
             captured = [cell.cell_contents for cell in value.__closure__ or ()]
-            if (value.__module__ or "").partition(".")[0] in _LIBRARIES:
+            if (value.__module__ or "").partition(".")[0] in (
+                *_LIBRARIES,
+                *sys.stdlib_module_names,
+            ):
                 return [value.__qualname__, captured]
-            used = {name: value.__globals__.get(name) for name in _names(value.__code__)}
+            names = set(_names(value.__code__))
+            used = {name: value.__globals__.get(name) for name in names}
+            # The user's own modules and classes count by the attributes that the code names.
+            for name, owner in [*used.items(), *enumerate(captured)]:
+                if isinstance(owner, type | types.ModuleType) and _is_the_users(owner):
+                    used |= {f"{name}.{own}": getattr(owner, own, None) for own in names}
             return [value.__code__, value.__defaults__, value.__kwdefaults__, captured, used]
         if hasattr(value, "__name__"):
             return [value.__name__]
         return [type(value).__call__, *_state(value)]
+
+
+def _is_the_users(owner: Any) -> bool:
+    name = owner.__name__ if isinstance(owner, types.ModuleType) else owner.__module__
+    package = name.partition(".")[0]
+    return package not in _LIBRARIES and package not in sys.stdlib_module_names
 
 
 def _names(code: types.CodeType) -> Iterator[str]:
@@ -140,6 +162,7 @@ def _state(value: Any) -> list[Any]:
         return [type(value).__name__, *(getattr(value, field.name) for field in fields(value))]
     if hasattr(value, "to_numpy"):
         return [value.to_numpy()]
-    public = {k: v for k, v in getattr(value, "__dict__", {}).items() if not k.startswith("_")}
+    own = _is_the_users(type(value))
+    public = {k: v for k, v in getattr(value, "__dict__", {}).items() if own or k[0] != "_"}
     # An address in a default repr would differ from one process to the next.
     return [type(value).__name__, public or repr(value).partition(" at 0x")[0]]

@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from typing import Any, Unpack
 
+from causal.data.lines import Line
 from causal.engine.budget import chunks, require_room
 from causal.engine.checkpoint import Checkpoint, Record
 from causal.engine.chunk import flattened
@@ -18,6 +19,7 @@ from causal.engine.table import Table
 from causal.engine.work import Task, Work
 from causal.errors import check_choice
 from causal.hooks.sources import Sources
+from causal.metrics import Metric
 from causal.model import Model
 from causal.progress import progress_bar
 
@@ -52,7 +54,9 @@ def measure(
             raise Estimated(_estimate(works, variants, examples))
         checkpoint = None
         if (folder := resources.get("checkpoint")) is not None:
-            checkpoint = Checkpoint(folder, _identity(model, works))
+            checkpoint = Checkpoint(
+                folder, identity_of(model, [(w.job, w.lines, w.metric) for w in works])
+            )
             checkpoint.claim()
 
     tables = [Table(len(job.variants), len(job.prompts)) for job in jobs]
@@ -129,12 +133,11 @@ def model_identity(model: Model) -> dict[str, str]:
     }
 
 
-def _identity(model: Model, works: list[Work]) -> dict[str, str]:
-    jobs = [work.job for work in works]
+def identity_of(model: Model, jobs: Sequence[tuple[Job, Sequence[Line], Metric]]) -> dict[str, str]:
     return model_identity(model) | {
-        "data set": digest([(w.lines, w.job.source, w.job.clean, w.metric.data) for w in works]),
-        "metric": digest([work.metric.function or work.metric.name for work in works]),
-        "site or edit": digest([(job.held, job.variants.identity) for job in jobs]),
+        "data set": digest([(lines, j.source, j.clean, metric.data) for j, lines, metric in jobs]),
+        "metric": digest([metric.function or metric.name for *_, metric in jobs]),
+        "site or edit": digest([(job.held, job.variants.identity) for job, *_ in jobs]),
     }
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -119,9 +119,12 @@ class Passes:
     def batch(self, lines: Sequence[Line]) -> Batch:
         return Batch(self.sources, lines, len(self.prompts), self.metric, self.held)
 
-    def batches(self, progress: bool | None = False, label: str = "") -> Iterator[Batch]:
-        with progress_bar(len(self.prompts), progress, label, "example") as bar:
-            for lines in chunks(self.lines, self.tokens, self.network.may_pad):
+    def batches(
+        self, progress: bool | None = False, label: str = "", skip: Collection[int] = ()
+    ) -> Iterator[Batch]:
+        left = [line for line in self.lines if line.example not in skip]
+        with progress_bar(len(self.prompts), progress, label, "example", len(skip)) as bar:
+            for lines in chunks(left, self.tokens, self.network.may_pad):
                 yield self.batch(lines)
                 bar.update(len(examples_of(lines)))
 

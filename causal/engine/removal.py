@@ -78,6 +78,12 @@ class Removal:
         for name, way in needs.items():
             if getattr(self, name) is not None and self.way != way:
                 raise CausalError(f"{name}= has no use here. Pass removal={way!r} with it.")
+        edits = (edit for frame in self.model._network.loan.frames for edit in frame)
+        placed = any(s.position is not None or s.key is not None for e in edits for s in e.sites)
+        if self.way == "delete" and placed:
+            raise CausalError(
+                "Deleting tokens would move those that model.edit names. Use removal='token'."
+            )
         if self.way == "background":
             if self.over is None:
                 raise CausalError(

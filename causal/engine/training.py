@@ -125,21 +125,32 @@ def endlessly(items: Sequence[T], seed: int) -> Iterator[T]:
         yield from (items[index] for index in generator.permutation(len(items)))
 
 
+def check_share(share: Any) -> None:
+    if not isinstance(share, float) or not 0 < share < 1:
+        raise CausalError(f"held_out must be a share between 0 and 1 here, not {share!r:.60}.")
+
+
 def split(n: int, share: float, seed: int) -> tuple[Ints, Ints]:
     """The examples to fit on, and those held out."""
-    if not 0 < share < 1:
-        raise CausalError(f"held_out is a share between 0 and 1, or examples, not {share!r}.")
+    check_share(share)
     if n < 2:
-        raise CausalError("Holding examples out takes at least two. Add more.")
+        raise CausalError("Holding examples out takes at least two that differ. Add more.")
     order, count = np.random.default_rng(seed).permutation(n), min(n - 1, max(1, round(n * share)))
     return np.sort(order[count:]), np.sort(order[:count])
+
+
+def held_apart(texts: Sequence[Any], share: float, seed: int) -> tuple[Ints, Ints]:
+    """Like `split`, but copies of a prompt stay on one side."""
+    groups = pd.factorize(pd.Series(texts))[0]
+    held = np.isin(groups, split(int(groups.max()) + 1, share, seed)[1])
+    return np.flatnonzero(~held), np.flatnonzero(held)
 
 
 def hold_out(examples: Any, held_out: Any, seed: int) -> tuple[Any, Any]:
     """`held_out` is a share of the examples, or other examples."""
     if not isinstance(held_out, int | float):
         return examples, held_out
-    fitted, held = split(len(examples), held_out, seed)
+    fitted, held = held_apart(examples.clean.text, held_out, seed)
     return examples[fitted], examples[held]
 
 

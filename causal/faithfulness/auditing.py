@@ -36,7 +36,7 @@ def audit(
     methods: Sequence[Any] | Mapping[str, Any] = ("erasure", "gradient_x_input", "lrp"),
     *,
     tests: Sequence[str] = TESTS,
-    removals: Sequence[Any] = ("mask", "delete"),
+    removals: Sequence[Any] = ("delete", "mask"),
     rationales: Any = None,
     seed: int = 0,
     memory: Any = None,
@@ -50,8 +50,8 @@ def audit(
 
     Args:
         methods: A list, or `{name: method}`. A method is a name from `attribute`, a tuple
-            `(name, options)`, a function `(model, prompts) -> scores`, an `Attribution`, or
-            scores `[example][token]`.
+            `(name, options)`, a function `(model, prompts) -> scores`, a trained `DiffMask`, an
+            `Attribution`, or scores `[example][token]`.
         tests: Which to run. Completeness, agreement and cost are always reported.
         removals: Ways of removing a token: names, or dicts of erasure's options. Polarity and
             predictive power use the first.
@@ -61,7 +61,7 @@ def audit(
     tests = [tests] if isinstance(tests, str) else tests
     for test in tests:
         check_choice("test", test, TESTS)
-    field, ways = entrants(methods), _removals(require_model(model), removals, seed)
+    field, ways = entrants(methods, prompts), _removals(require_model(model), removals, seed)
     prompts = _as_predicted(model, as_prompts(prompts))
     if len(prompts) < FEWEST:
         warn(
@@ -82,7 +82,7 @@ def audit(
             curves = np.stack(
                 [perturbation.curves(subject, way, scores, seed) for way in ways.values()], 1
             )
-            dataset["curves"] = (("measure", "removal", "method", "share", "example"), curves)
+            dataset["curves"] = (("measure", "removal", "explainer", "share", "example"), curves)
             dataset = dataset.assign_coords(
                 measure=["comprehensiveness", "sufficiency"], removal=list(ways), share=list(SHARES)
             )
@@ -101,7 +101,7 @@ def audit(
         )
     if "shortcuts" in tests:
         found = _shortcuts(field, seed, progress, notes)
-        dataset["shortcuts"] = (("method", "rule", "planted"), found)
+        dataset["shortcuts"] = (("explainer", "rule", "planted"), found)
         dataset = dataset.assign_coords(rule=list(RULES))
     if truth is not None:
         from sklearn.metrics import average_precision_score as precision
@@ -116,15 +116,17 @@ def audit(
             ]
         )
     agreement = [[list(map(rank_correlation, one, other)) for other in scores] for one in scores]
-    dataset["agreement"] = xr.DataArray(agreement, dims=("method", "other", "example")).mean(
+    dataset["agreement"] = xr.DataArray(agreement, dims=("explainer", "other", "example")).mean(
         "example"
     )
-    dataset["values"] = (("test", "method", "example"), np.stack(list(columns.values())))
-    dataset["passes"] = ("method", list(costs))
+    dataset["values"] = (("test", "explainer", "example"), np.stack(list(columns.values())))
+    dataset["passes"] = ("explainer", list(costs))
     names = objects([entrant.name for entrant in field])
     own = {"title": "Audit of attribution methods", "method": "audit", "seed": seed, "notes": notes}
     own |= {"kinds": {entrant.name: entrant.method for entrant in field}}
-    return Audit(dataset.assign_coords(test=list(columns), method=names, other=names), info | own)
+    return Audit(
+        dataset.assign_coords(test=list(columns), explainer=names, other=names), info | own
+    )
 
 
 def _removals(model: Model, removals: Sequence[Any], seed: int) -> dict[str, Removal]:

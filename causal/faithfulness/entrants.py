@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from causal.attribution.methods import METHODS, run_method
 from causal.data.fields import plain
 from causal.data.lines import Array
 from causal.errors import CausalError, check_choice
+from causal.masking import DiffMask
 from causal.results.attribution import Attribution
 from causal.subjects import Subject
 
@@ -100,12 +101,20 @@ class Entrant:
 
 
 def _named(source: Any) -> bool:
-    return isinstance(source, tuple) and len(source) == 2 and isinstance(source[0], str)
+    return (
+        isinstance(source, tuple)
+        and len(source) == 2
+        and [type(own) for own in source] == [str, dict]
+    )
 
 
-def entrants(methods: Sequence[Any] | Mapping[str, Any] | str) -> list[Entrant]:
+def entrants(methods: Any, prompts: Any) -> list[Entrant]:
     if not isinstance(methods, Mapping):
-        listed = [methods] if isinstance(methods, str) else list(methods)
+        listed = (
+            list(methods)
+            if isinstance(methods, list | tuple) and not _named(methods)
+            else [methods]
+        )
         names = [_name(method) for method in listed]
         methods = {
             n if names.count(n) == 1 else f"{n} #{i}": m
@@ -116,6 +125,7 @@ def entrants(methods: Sequence[Any] | Mapping[str, Any] | str) -> list[Entrant]:
         if isinstance(source, str) and source == "random":
             continue
         source = (source, {}) if isinstance(source, str) else source
+        source = source.explain(prompts) if isinstance(source, DiffMask) else source
         if _named(source):
             check_choice("method", source[0], METHODS)
         if name == "random":
@@ -127,6 +137,8 @@ def entrants(methods: Sequence[Any] | Mapping[str, Any] | str) -> list[Entrant]:
 
 
 def _name(method: Any) -> str:
+    if isinstance(method, DiffMask):
+        return "DiffMask"
     if isinstance(method, Attribution):
         return str(method.info["method"])
     return (

@@ -35,7 +35,9 @@ def correlation(a: Array, b: Array) -> float:
 
 
 def rank_correlation(a: Array, b: Array) -> float:
-    return correlation(rankdata(a), rankdata(b))
+    """Two equal rankings count as 1, even if they rank nothing."""
+    a, b = rankdata(a), rankdata(b)
+    return 1.0 if len(a) >= 3 and np.array_equal(a, b) else correlation(a, b)
 
 
 def _drops(subject: Subject, removal: Removal, name: str, sets: Sequence[Array]) -> Array:
@@ -72,7 +74,7 @@ def curves(subject: Subject, removal: Removal, scores: Scores, seed: int) -> Arr
 
 
 def polarity(subject: Subject, removal: Removal, scores: Scores, seed: int) -> Array:
-    """1 unless removing the strongest token moves the confidence against its sign (Liu et al.)."""
+    """1 if removing the strongest token moves the confidence as its sign says (Liu et al.)."""
     sets = [
         np.array([ranks(abs(row), seed) > 0 for row in rows]) for rows in zip(*scores, strict=True)
     ]
@@ -80,7 +82,7 @@ def polarity(subject: Subject, removal: Removal, scores: Scores, seed: int) -> A
         [row[~kept].sum() for row, kept in zip(rows, own, strict=True)]
         for *rows, own in zip(*scores, sets, strict=True)
     ]
-    return (_drops(subject, removal, _confidence(subject), sets) * np.array(signs) >= 0).T.astype(
+    return (_drops(subject, removal, _confidence(subject), sets) * np.array(signs) > 0).T.astype(
         float
     )
 

@@ -119,7 +119,7 @@ def _edited(part: Part, rows: Rows, slots: Ints, before: Tensor, current: Tensor
 
 
 class Mask(Write):
-    """`Block`: its parts zero the weights to be masked, and the rest are renormalised."""
+    """`Block`: the weights in its parts' regions are masked, and the rest are renormalised."""
 
     def __init__(self, parts: Sequence[Part], lines: Sequence[Line]) -> None:
         super().__init__(parts)
@@ -129,17 +129,20 @@ class Mask(Write):
         assert passing.rows.scores is not None
         rows, index = passing.rows[mine], to_device(mine, passing.values.device)
         weights, scores = passing.values[index], passing.rows.scores[index]
-        marks = Passing(torch.ones_like(weights), rows)
-        super().apply(marks, np.arange(len(mine)))
-        if marks.values is marks.original:
+        marks = np.zeros(weights.shape, bool)
+        for part in self.parts:
+            marks |= part.region.marks(rows, weights.shape)
+        if not marks.any():
             return
         # Unedited weights are taken from the scores, since the ones left may have underflowed.
-        logs = weights.float().clamp_min(1e-37).log().masked_fill(weights <= 0, -torch.inf)
-        exact = scores.to(torch.promote_types(scores.dtype, torch.float32)).log_softmax(-1)
-        logs = torch.where(weights == passing.original[index], exact, logs)
-        logs = logs.masked_fill((marks.values == 0) | ~visible(scores), -torch.inf)
-        touched = (marks.values == 0).any(-1, keepdim=True)
-        empty = (logs.isneginf().all(-1, keepdim=True) & touched).flatten(1).any(1)
+        logs = scores.to(torch.promote_types(scores.dtype, torch.float32))
+        if passing.values is not passing.original:
+            edited = weights.float().clamp_min(1e-37).log().masked_fill(weights <= 0, -torch.inf)
+            logs = torch.where(weights == passing.original[index], logs.log_softmax(-1), edited)
+        marked, seen = to_device(marks, weights.device), visible(scores)
+        logs = logs.masked_fill(marked | ~seen, -torch.inf)
+        touched = to_device(marks.any(-1, keepdims=True), weights.device)
+        empty = (logs.amax(-1, keepdim=True).isneginf() & touched).flatten(1).any(1)
         if empty.any():
             row = int(empty.nonzero()[0])
             raise CausalError(
@@ -149,6 +152,7 @@ class Mask(Write):
             )
         renormalised = torch.where(touched, logs, 0).softmax(-1).to(weights.dtype)
         passing.write(index, torch.where(touched, renormalised, weights))
+        self.fired = True
 
 
 class Recorder(Action):
@@ -216,10 +220,10 @@ class Program:
         passing = Passing(values, rows)
         for action in self.shared.get(point, ()) if shared else ():
             action.apply(passing, np.arange(len(rows)))
+        present = set() if rows.owner is None else set(np.unique(rows.owner).tolist())
         for owner, action in self.own.get(point, ()):
-            mine = np.flatnonzero(rows.owner == owner)
-            if len(mine):
-                action.apply(passing, mine)
+            if owner in present:
+                action.apply(passing, np.flatnonzero(rows.owner == owner))
         if point == self.stop:
             raise Stop
         return passing.values

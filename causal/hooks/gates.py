@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from causal.data.lines import Ints
+from causal.errors import CausalError
 from causal.hooks.actions import Part, Write
 from causal.hooks.cells import Grid
 from causal.hooks.edits import Edit
@@ -27,15 +29,23 @@ def gated(run: Run, grid: Grid, edit: Edit, gates: Tensor) -> list[Write]:
     present = [by.index(axis) + 1 for axis in _ORDER if axis in by]
     sizes = [grid.shape[by.index(axis)] if axis in by else 1 for axis in _ORDER]
     gates = gates.permute(0, *present).reshape(len(gates), *sizes)
-    actions = []
+    parts: dict[Any, list[Part]] = {}
     for number, direction, site in _sites(grid):
         by_layer = gates[:, number * ("site" in by), direction].unbind(1)
         for action in run.bind([edit._at((site,))]):
             (part,) = action.parts
             layer = grid.parts["layer"].index(action.point.layer) if "layer" in by else 0
             own = _per_token(run, grid, number, part.region, by_layer[layer])
-            actions.append(Write([_scaled(part, own)]))
-    return actions
+            # Sites that share a gate form a union, and one `Write` edits an overlap once.
+            together = parts.setdefault((action.point, number * ("site" in by), direction), [])
+            together.append(_scaled(part, own))
+            if len(together) > 1 and any(
+                p.region.subspace or p.region.site.features for p in together
+            ):
+                raise CausalError(
+                    f"{site} shares its cells with another site. Merge them, or sweep by 'site'."
+                )
+    return [Write(own) for own in parts.values()]
 
 
 def _sites(grid: Grid) -> Iterator[tuple[int, int, Site]]:

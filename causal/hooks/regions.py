@@ -14,7 +14,7 @@ import torch
 from einops import repeat
 from torch import Tensor
 
-from causal.data.lines import Ints
+from causal.data.lines import Array, Ints
 from causal.hooks.anatomy import Point
 from causal.hooks.plumbing import to_device
 from causal.hooks.positions import Positions
@@ -136,10 +136,28 @@ class Region:
             new = padded.scatter(2, self._columns(part, rows), new)[..., :-1]
         return new if heads is None else values.index_copy(1, heads, new)
 
-    def _columns(self, values: Tensor, rows: Rows) -> Tensor:
+    def marks(self, rows: Rows, shape: tuple[int, ...]) -> Array:
+        """In a pattern of this shape, which weights are selected."""
+        hits = np.unique(self.positions.locate(rows.line, rows.position)[0])
+        keys = np.zeros((shape[0], 1, shape[2] + 1), bool)
+        keys[hits[:, None], 0, self._key_columns(rows[hits], shape[2])] = True
+        heads = (
+            np.full(shape[1], True)
+            if self.heads is None
+            else np.isin(np.arange(shape[1]), self.heads)
+        )
+        marks = keys[..., :-1] & heads[:, None]
+        for kept in self.kept:
+            marks &= ~kept.marks(rows, shape)
+        return marks
+
+    def _key_columns(self, rows: Rows, width: int) -> Ints:
         """Each selected key's column; one past the last where there is none."""
         assert self.keys is not None
-        keys, width = self.keys.table[rows.line], values.shape[2]
+        keys = self.keys.table[rows.line]
         columns = keys if rows.key_offset is None else keys + rows.key_offset[:, None]
-        columns = np.where((keys >= 0) & (columns >= 0) & (columns < width), columns, width)
-        return repeat(to_device(columns, values.device), "n k -> n h k", h=values.shape[1])
+        return np.where((keys >= 0) & (columns >= 0) & (columns < width), columns, width)
+
+    def _columns(self, values: Tensor, rows: Rows) -> Tensor:
+        columns = to_device(self._key_columns(rows, values.shape[2]), values.device)
+        return repeat(columns, "n k -> n h k", h=values.shape[1])

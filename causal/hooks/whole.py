@@ -13,6 +13,7 @@ from einops import rearrange
 from torch import Tensor
 
 from causal.data.lines import Ints
+from causal.errors import CausalError
 from causal.hooks.actions import Action, Passing, visible
 from causal.hooks.anatomy import Anatomy, Point
 from causal.hooks.attention import Attention, handler_of, handling
@@ -63,6 +64,10 @@ class Hide(Action):
 
     def apply(self, passing: Passing, mine: Ints) -> None:
         assert passing.rows.scores is not None
+        if passing.values is not passing.original:
+            raise CausalError(
+                "Masking tokens would undo the edit of a pattern. Use removal='token'."
+            )
         scores = passing.rows.scores.unflatten(0, (len(self.hidden), -1))
         queries, keys = scores.shape[1], scores.shape[3]
         hidden = torch.nn.functional.pad(self.hidden, (0, keys - self.hidden.shape[1]))

@@ -112,6 +112,9 @@ def learn_mask(
             method="learn_mask",
         )
         values = None if trainer.shifts is None else fetched(trainer.values())
+    if to == "mean":
+        names = ("text", "spans", "bos", "chat", "prefix", "template")
+        info["over"] = {name: getattr(fitted.corrupt, name) for name in names}
     title = f"Learned mask over {layout.name} that {goal}s the behaviour"
     tensors = {
         "probability": fetched(trainer.gates.chances(trainer.size.value)),

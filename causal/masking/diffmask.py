@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from causal.engine.budget import budget_of
 from causal.engine.fingerprint import require_same_model
 from causal.engine.passes import fetched
-from causal.engine.training import Dial, endlessly, split, train
+from causal.engine.training import Dial, check_share, endlessly, split, train
 from causal.errors import CausalError, check_choice, check_count, warn
 from causal.hooks.manager import HookManager
 from causal.masking.gates import GATES, Gates
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 _MOST_HELD_OUT, _FEWEST_TO_SPLIT = 256, 10
 # Training aims below the margin, to leave room for new examples.
-_AIM = 0.7
+_AIM = 0.6
 
 
 class DiffMask(Shown):
@@ -94,8 +94,9 @@ class DiffMask(Shown):
         """Train the gates; an interrupt keeps what was learned. The model is not changed.
 
         `steps` is 600 by default, or 250 a depth for hidden masks, which train one at a time.
-        If the held-out examples (256 at most) then miss the margin, all gates are opened a
-        little until they meet it. For a bare module, `mask[example, position]` marks real tokens.
+        Of the examples `held_out` (256 at most), half decide whether all gates must be opened a
+        little to meet the margin, and half give the reported figures. Under ten prompts, none
+        are held out. For a bare module, `mask[example, position]` marks real tokens.
         """
         steps = (
             max(600, 250 * len(self._host.layers) * (self.kind == "hidden"))
@@ -105,10 +106,15 @@ class DiffMask(Shown):
         check_count("steps", steps)
         check_count("batch_size", batch_size)
         with self._host.data(prompts, mask, memory) as data:
-            fitted = held = np.arange(data.n)
+            fitted = tuned = held = np.arange(data.n)
+            check_share(held_out)
             if data.n >= _FEWEST_TO_SPLIT:
-                fitted, held = split(data.n, min(held_out, _MOST_HELD_OUT / data.n), seed)
-            batches, checks = (data.batches(own.tolist(), batch_size) for own in (fitted, held))
+                share = min(max(held_out, 2 / data.n), _MOST_HELD_OUT / data.n)
+                fitted, rest = split(data.n, share, seed)
+                tuned, held = rest[::2], rest[1::2]
+            batches, tuning, checks = (
+                data.batches(own.tolist(), batch_size) for own in (fitted, tuned, held)
+            )
             clean = _Cache(memory)
             order = endlessly(batches, seed)
             widths = self._begin([clean(next(order)) for _ in batches[:8]], seed)
@@ -117,7 +123,10 @@ class DiffMask(Shown):
             self.history = train(
                 steps, self._stepper(lambda: clean(next(order)), steps, seed), progress
             )
-            self._settle([clean(batch) for batch in checks], opens=len(self.history) == steps)
+            if len(self.history) == steps:
+                self._open_as_needed([clean(batch) for batch in tuning])
+            name = "held_out" if data.n >= _FEWEST_TO_SPLIT else "on_training_set"
+            self.info[name] = self._judged([clean(batch) for batch in checks])
         return self
 
     def _begin(self, runs: list[Clean], seed: int) -> list[int]:
@@ -152,7 +161,10 @@ class DiffMask(Shown):
             for probe in gates.depths
         ]
         # A quick baseline would learn to spell out the class, and so hide the tokens that do.
-        groups.append({"params": [probe.baseline for probe in gates.depths], "lr": 0.003})
+        groups += [
+            {"params": [p.baseline], "lr": min(0.003, 0.017 / len(p.baseline) ** 0.5)}
+            for p in gates.depths
+        ]
         groups.append({"params": [probe.bias for probe in gates.depths], "lr": 0.02})
         optimiser = torch.optim.Adam(groups, betas=(0.9, 0.99))
         schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -194,10 +206,11 @@ class DiffMask(Shown):
             gaps = self._divergences(run, int(at[0]), keep)[0].cpu()
             kept = (chances.cpu() * run.free.cpu()).sum() / run.free.sum().clamp_min(1).cpu()
             weights = torch.tensor([multipliers[depth].value for depth in at.tolist()])
-            # A wide-open gate's probability has no slope left, so it gets a steady push.
-            push = (nn.functional.softplus(logits - 2) * used).sum().cpu() / used.sum().clamp_min(
-                1
-            ).cpu()
+            # A saturated gate's probability has no slope left, so it gets a steady push: shut if it
+            # is wide open, and open if it is shut while the margin is being missed.
+            strain = (weights.to(logits)[:, None] * self.margin / 0.7) ** 2
+            pushes = nn.functional.softplus(logits - 2) + strain * nn.functional.softplus(-logits)
+            push = ((pushes * used).sum() / used.sum().clamp_min(1)).cpu()
             loss = kept + 0.02 * push + (weights * gaps).mean()
             optimiser.zero_grad()
             (loss / (1 + self.margin * weights.mean())).backward()
@@ -248,18 +261,28 @@ class DiffMask(Shown):
         depths = range(len(self._gates.depths))
         return depths[-1:] if self._gates.on_input else depths
 
-    def _settle(self, runs: list[Clean], opens: bool) -> None:
-        gates, found = self._gates, []
+    def _all_figures(self, runs: list[Clean], depth: int) -> pd.DataFrame:
+        return pd.concat([self._figures(run, depth, None) for run in runs])
+
+    def _open_as_needed(self, runs: list[Clean]) -> None:
+        """Opening does not always help, as the baseline was learned along with the gates."""
+        gates = self._gates
         for depth in self._checked_depths():
-            for attempt in range(12):
-                figures = pd.concat([self._figures(run, depth, None) for run in runs]).mean()
-                if figures["divergence"] <= self.margin or not opens or attempt == 11:
+            probes, tried = gates.depths if gates.on_input else [gates.depths[depth]], []
+            for step in (0.5, 0.5, 1, 1, 0):
+                tried.append(self._all_figures(runs, depth)["divergence"].mean())
+                if tried[-1] <= self.margin:
                     break
-                for probe in gates.depths if gates.on_input else [gates.depths[depth]]:
-                    probe.bias.data += 0.25 * (1 + attempt)
-            found.append(figures)
-        table = pd.DataFrame(found)
-        self.info["held_out"] = table.mean().to_dict()
+                for probe in probes:
+                    probe.bias.data += step
+            else:
+                for probe in probes:
+                    probe.bias.data += (0, 0.5, 1, 2, 3)[int(np.argmin(tried))] - 3
+
+    def _judged(self, runs: list[Clean]) -> dict[str, float]:
+        table = pd.DataFrame(
+            [self._all_figures(runs, depth).mean() for depth in self._checked_depths()]
+        )
         if (worst := table["divergence"].max()) > self.margin:
             warn(
                 f"The divergence is {worst:.3g}, past the margin of {self.margin}. Train for more "
@@ -275,6 +298,8 @@ class DiffMask(Shown):
                 "Every gate is shut: the output hardly depends on these tokens at this margin. "
                 "Lower margin=."
             )
+
+        return dict(table.mean().to_dict())
 
     def evaluate(
         self,
@@ -373,7 +398,10 @@ class DiffMask(Shown):
         return self.history
 
     def _table(self) -> pd.DataFrame:
-        return pd.DataFrame([self.info.get("held_out", {})])
+        names = [name for name in ("held_out", "on_training_set") if name in self.info]
+        return pd.DataFrame(
+            [{"measured": name.replace("_", " ")} | self.info[name] for name in names]
+        )
 
     def _title(self) -> str:
         return f"DiffMask, {self.kind} masks\n{self.info.get('model', 'not trained yet')}"

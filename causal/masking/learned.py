@@ -11,7 +11,7 @@ import torch
 import xarray as xr
 
 from causal.data.lines import Array
-from causal.data.prompts import Pairs, require_pairs
+from causal.data.prompts import Pairs, Prompts, require_pairs
 from causal.errors import CausalError
 from causal.hooks.cells import Grid
 from causal.hooks.edits import Edit, Mean, Patch, Set, Zero
@@ -85,7 +85,7 @@ class LearnedMask(Shown):
         ]
 
     def edits(self, pairs: Pairs | None = None) -> list[Edit]:
-        """The hard mask, for the clean prompts of these pairs."""
+        """The hard mask. One that resamples needs the pairs on whose clean prompts it will run."""
         if self.info["to"] == "learned":
             values = self._arrays["values"].ravel()[self._arrays["order"]].tolist()
             return [Set(site, value) for site, value in zip(self.sites(), values, strict=True)]
@@ -94,6 +94,11 @@ class LearnedMask(Shown):
             if self.info["goal"] == "flip"
             else complement(self.sites(), self._grid.cover)
         )
+        if self.info["to"] == "mean":
+            stored = dict(self.info["over"])
+            template, over = stored.pop("template"), Prompts(**stored)
+            over.template = template
+            return [Mean(sites, over)]
         return [replacement(self.info["to"], sites, pairs)]
 
     def to_frame(self) -> pd.DataFrame:

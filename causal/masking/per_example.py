@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,10 +35,17 @@ def diffmask(
     if not margin > 0:
         raise CausalError(f"margin is a divergence in nats, such as 0.1, not {margin}.")
     runs, rows, missed = subject.runs, dict[int, Array](), []
-    lines = [replace(line, answer=(), foil=()) for line in subject.examples]
-    with progress_bar(len(lines), subject.progress, unit="example") as bar:
+    contrastive, n = subject.prompts.foil is not None, len(subject.examples)
+    lines = (
+        runs.lines
+        if contrastive
+        else [replace(line, answer=(), foil=()) for line in subject.examples]
+    )
+    with progress_bar(n, subject.progress, unit="example") as bar:
         for own in chunks(lines, runs.tokens, runs.network.may_pad):
-            batch = Batch(runs.sources, own, len(lines), Metric("kl", None, {}))
+            batch = Batch(
+                runs.sources, own, n, Metric("logit_diff" if contrastive else "kl", None, {})
+            )
             chances, gaps = _fit(
                 subject, batch, steps, margin, stand_in(subject.model, token), seed
             )
@@ -47,15 +55,15 @@ def diffmask(
                 for example, gap in zip(batch.examples, gaps, strict=True)
                 if gap > 3 * margin
             ]
-            subject.cost += (2 * steps + 1) * len(own)
-            bar.update(len(own))
+            subject.cost += (2 * steps + 1) * len(batch.examples)
+            bar.update(len(batch.examples))
     if missed:
         warn(
             f"The masks of {len(missed)} example(s), first {min(missed)}, end far past the "
             "margin. Raise steps=."
         )
-    subject.notes |= {"probabilities": True, "untargeted": True}
-    return [rows[example] for example in range(len(lines))]
+    subject.notes |= {"probabilities": True, "untargeted": not contrastive}
+    return [rows[example] for example in range(n)]
 
 
 def _fit(
@@ -63,11 +71,19 @@ def _fit(
 ) -> tuple[Array, Array]:
     anatomy = subject.network.anatomy
     (point,) = anatomy.points(Site("embed", stack=anatomy.stacks[0].name))
-    clean = batch.logits([kept := Keep(point)])
+
+    def output(action: Any) -> torch.Tensor:
+        """With a foil, only the choice between it and the answer has to stay."""
+        logits = batch.logits([action])
+        if subject.prompts.foil is None:
+            return logits
+        return torch.nn.functional.pad(batch.values(logits).T, (0, 1))
+
+    clean = output(kept := Keep(point))
     baseline = subject.model.hf.get_input_embeddings()(
         torch.tensor([token], device=subject.network.device)
     )
-    logits = [torch.full((line.lengths[0],), 4.0, requires_grad=True) for line in batch.lines]
+    logits = [torch.full((subject.lengths[e],), 4.0, requires_grad=True) for e in batch.examples]
     free = [torch.from_numpy(~subject.special[example]) for example in batch.examples]
     generators = [torch.Generator().manual_seed(seed) for _ in logits]
     optimiser, multipliers = (
@@ -80,9 +96,10 @@ def _fit(
             GATES.sample(own, generator).where(mine, 1)
             for own, generator, mine in zip(logits, generators, free, strict=True)
         ]
-        keep = torch.nn.utils.rnn.pad_sequence(drawn, True, 1).to(kept.value)[..., None, None]
+        keep = torch.nn.utils.rnn.pad_sequence([torch.ones(kept.value.shape[1]), *drawn], True, 1)
+        keep = keep[1 + batch.example].to(kept.value)[..., None, None]
         swap = Whole(point, lambda state, keep=keep: torch.lerp(baseline.to(state), state, keep))  # type: ignore[misc]
-        gaps = divergence(clean, batch.logits([swap])).cpu()
+        gaps = divergence(clean, output(swap)).cpu()
         sizes = torch.stack([GATES.log_open(own).exp().mean() for own in logits])
         optimiser.zero_grad()
         (sizes + torch.tensor([own.value for own in multipliers]) * gaps).sum().backward()

@@ -16,7 +16,7 @@ from causal.engine.measure import measure
 from causal.engine.options import Resources, may_dry_run, stage
 from causal.errors import CausalError, check_choice, check_count
 from causal.hooks.edits import Patch
-from causal.hooks.sites import SiteLike
+from causal.hooks.sites import Cell, SiteLike
 from causal.model import Model
 from causal.patching import patching_job
 from causal.results import statistics
@@ -84,8 +84,10 @@ def _matching_positions(layout: Layout, twin: Layout) -> Array | None:
     )
     for site in layout.sites if swept else layout.grid.cover:
         track = layout.scope.anatomy.points(site)[0].track
+        whole = "prompt" if site.position is None else site.position
         selectors = [
-            own.grid.parts["position"] if swept else [site.position] for own in (layout, twin)
+            [Cell(whole, part) for part in own.grid.parts["position"]] if swept else [site.position]
+            for own in (layout, twin)
         ]
         mine, theirs = (
             [own.scope.positions(selector, track, lenient=True).table for selector in parts]
@@ -156,8 +158,11 @@ def select_mediators(
         return patch._at(tuple(site for cell in cells for site in grid.cell(cell)))
 
     singles = run("singles")
-    base, source = singles.baseline, singles.source
-    assert source is not None
+    base = singles.baseline
+    # Held edits are on both sides of the total effect, as in `mediate`.
+    source = run(
+        "total", prompts=pairs.corrupt, variants=Listed([]), source=pairs.clean, clean=pairs.clean
+    ).baseline
     check_scale(scale, base)
     sign = 1 if scaled(source, base, scale).mean() >= 0 else -1
 
@@ -176,6 +181,8 @@ def select_mediators(
         tried = run(
             f"step-{len(order)}", variants=Cells(grid, patch, rest), held=(*job.held, joint(order))
         )
+        # A cell that an example lacks leaves it as the chosen ones do.
+        tried.edited = np.where(np.isnan(tried.edited), tried.baseline, tried.edited)
         order.append(rest[int(gains(tried).argmax())])
     sizes = sorted(
         {min(size, largest) for size in sizes} if isinstance(k, Sequence) else range(1, largest + 1)
@@ -184,7 +191,9 @@ def select_mediators(
     added = objects(
         [", ".join(map(repr, grid.cell(order[size - 1], public=True))) for size in sizes]
     )
-    dataset = to_dataset(curve, ["size"], {"size": sizes, "added": ("size", added)})
+    dataset = to_dataset(
+        replace(curve, source=source), ["size"], {"size": sizes, "added": ("size", added)}
+    )
     title = f"Joint indirect effect of {layout.name}, {'top-k' if method == 'top' else 'greedy'}"
     own = {
         "title": title,

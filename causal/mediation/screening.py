@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Unpack
 
@@ -10,11 +11,12 @@ import numpy as np
 from causal.data.lines import Ints
 from causal.data.prompts import Pairs, require_pairs
 from causal.engine.budget import require_room
+from causal.engine.checkpoint import Checkpoint, Record
 from causal.engine.estimates import estimate, existing
-from causal.engine.jobs import Measured
-from causal.engine.measure import check_resources, measure
+from causal.engine.jobs import Job, Measured
+from causal.engine.measure import check_resources, identity_of, measure
 from causal.engine.options import Resources, may_dry_run, stage
-from causal.engine.passes import fetched, passes
+from causal.engine.passes import Passes, fetched, passes
 from causal.errors import CausalError, check_count, warn
 from causal.hooks.sites import SiteLike
 from causal.model import Model
@@ -67,20 +69,20 @@ def screen(
     if resources.get("dry_run"):
         verify(np.linspace(0, len(grid) - 1, 6 * top).astype(np.int64))
     scores = np.zeros(len(grid))
-    with passes(
-        model, job.prompts, metric, edits, resources.get("memory"), model.n_layers**2
-    ) as runs:
+    shortest = min(line.lengths[0] for line in layout.scope.lines)
+    # Each backward pass leaves a gradient for every cell and every pattern.
+    extra = (model.n_layers + 1) * (model.n_layers + 4 * len(grid) // (shortest * model.d_model))
+    with passes(model, job.prompts, metric, edits, resources.get("memory"), extra) as runs:
         if runs.metric.needs_reference and mode == "noise" and not runs.held:
             raise CausalError(
                 "KL is at its minimum on the clean run, so its gradient there is only rounding "
                 "noise. Use mode='denoise', or another metric."
             )
         runs.check(cells.cover)
-        for batch in runs.batches(progress, "estimates"):
-            batch.compare_with(job.clean)
-            signed, unsigned = map(fetched, estimate(batch, grid, cells.edit))
-            effects[:, batch.examples] = np.where(existing(batch, grid), signed.T, np.nan)
-            scores += unsigned.sum(0) / len(pairs)
+        folder = stage(resources, "estimates").get("checkpoint")
+        for record in _estimates(runs, job, cells, folder, progress):
+            effects[:, record["examples"]] = record["effects"]
+            scores += record["scores"] / len(pairs)
     estimates = statistics.mean(effects)
     real = ~np.isnan(estimates)
     rankings = [np.argsort(-np.nan_to_num(own), kind="stable") for own in (abs(estimates), scores)]
@@ -113,3 +115,30 @@ def screen(
     for name, values in (("exact", exact), ("estimate", estimates), ("score", scores)):
         result.dataset[name] = (grid.by, values.reshape(grid.shape))
     return result
+
+
+def _estimates(
+    runs: Passes, job: Job, cells: Cells, folder: Any, progress: bool | None
+) -> Iterator[Record]:
+    """Each example once: from the checkpoint, or from a batch's gradients."""
+    checkpoint, done = None, set[int]()
+    if folder is not None:
+        checkpoint = Checkpoint(folder, identity_of(runs.model, [(job, runs.lines, runs.metric)]))
+        checkpoint.claim()
+        for record in checkpoint.records():
+            if done.isdisjoint(record["examples"].tolist()):
+                done.update(record["examples"].tolist())
+                yield record
+    for batch in runs.batches(progress, "estimates", skip=done):
+        batch.compare_with(job.clean)
+        signed, unsigned = map(fetched, estimate(batch, cells.grid, cells.edit))
+        effects = np.where(existing(batch, cells.grid), signed.T, np.nan)
+        record = {
+            "examples": np.array(batch.examples),
+            "effects": effects,
+            "scores": unsigned.sum(0),
+        }
+        if checkpoint is not None:
+            checkpoint.add(record)
+            checkpoint.flush()
+        yield record

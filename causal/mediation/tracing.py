@@ -14,7 +14,8 @@ from causal.engine.jobs import Job, Measured
 from causal.engine.measure import measure
 from causal.engine.options import Resources, may_dry_run
 from causal.errors import CausalError, check_choice, check_count
-from causal.hooks.edits import Edit, Freeze, Noise, Patch, as_edits
+from causal.hooks.edits import Add, Apply, Edit, Freeze, Noise, Patch, Set, as_edits
+from causal.hooks.scope import axes
 from causal.hooks.sites import Site, SiteLike
 from causal.model import Model
 from causal.results.tracing import Trace, widened
@@ -107,7 +108,10 @@ def trace(
     variants = _Restorations(
         Cells(layout.grid, Patch(layout.sites, repeated)), window, anatomy.depth(stack), pinned
     )
-    held = (*as_edits(edits), Noise(noised, noise * std, seed))
+    held = (
+        *(_for_each_draw(edit, layout, samples) for edit in as_edits(edits)),
+        Noise(noised, noise * std, seed),
+    )
     job = Job(repeated, variants, "prob" if metric is None else metric, held, repeated)
     (drawn,) = measure(model, [job], engine, progress, **resources)
     parts: Any = (drawn.edited, drawn.baseline, drawn.source)
@@ -132,6 +136,23 @@ def trace(
         for name, column in (("first", table[:, 0]), ("last", table.max(1)), ("length", lengths)):
             result.dataset[name] = ("example", column)
     return result
+
+
+def _for_each_draw(edit: Edit, layout: Layout, samples: int) -> Edit:
+    """The edit for prompts that are each repeated `samples` times."""
+    if isinstance(edit, Patch) and len(source := as_prompts(edit.source)) > 1:
+        return Patch(edit.site, source[np.arange(len(source)).repeat(samples)])
+    if isinstance(edit, Apply):
+        function = edit.function
+        return Apply(
+            edit.site, lambda rows, at: function(rows, at._replace(example=at.example // samples))
+        )
+    if isinstance(edit, Set | Add):
+        site, value = edit.sites[0], edit.value if isinstance(edit, Set) else edit.vector
+        region = layout.scope.region(site, layout.scope.anatomy.points(site)[0])
+        if value.ndim == sum(axes(region).values()) and len(value) > 1:
+            return type(edit)(edit.site, value.repeat_interleave(samples, 0))
+    return edit
 
 
 def _spread(model: Model, prompts: Prompts, span: str) -> float:

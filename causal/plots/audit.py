@@ -32,7 +32,7 @@ def draw_audit(
             panels = curves.mean("example").stack(panel=("measure", "removal"))
             below = parts[1].subplots(1, panels.sizes["panel"], squeeze=False).ravel()
             for axes, name in zip(below, panels["panel"].to_numpy(), strict=True):
-                series = {method: panels.sel(panel=name, method=method) for method in methods}
+                series = {method: panels.sel(panel=name, explainer=method) for method in methods}
                 plot_lines(
                     axes,
                     series,

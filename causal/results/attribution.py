@@ -47,7 +47,7 @@ class Attribution(Result, kind="attribution"):
 
     @property
     def scores(self) -> xr.DataArray:
-        """After `compare`, its first dim is `method`."""
+        """After `compare`, its first dim is `explainer`."""
         return self.dataset["scores"]
 
     @property
@@ -135,7 +135,7 @@ class Attribution(Result, kind="attribution"):
 
     def _rows(self) -> Iterator[Row]:
         data = self.dataset.isel(example=slice(_EXAMPLES_SHOWN))
-        methods = data["method"].to_numpy().tolist() if "method" in data.dims else [""]
+        methods = data["explainer"].to_numpy().tolist() if "explainer" in data.dims else [""]
         table = data["scores"].to_numpy().reshape(len(methods), *data["text"].shape)
         for example, length in enumerate(data["length"].to_numpy()):
             pieces = data["text"][example, :length].to_numpy().tolist()
@@ -178,7 +178,7 @@ class Attribution(Result, kind="attribution"):
 
 
 def compare(*results: Attribution, **named: Attribution) -> Attribution:
-    """Attributions of the same tokens side by side, along a new dim `method`.
+    """Attributions of the same tokens side by side, along a new dim `explainer`.
 
         causal.compare(*(causal.attribute(model, prompts, m) for m in ("erasure", "lrp")))
 
@@ -201,8 +201,8 @@ def compare(*results: Attribution, **named: Attribution) -> Attribution:
         for own in results
     ]
     names = [n if names.count(n) == 1 else f"{n} #{i}" for i, n in enumerate(names)] + list(named)
-    scores = xr.concat([own.scores for own in everything], "method").assign_coords(
-        method=objects(names)
+    scores = xr.concat([own.scores for own in everything], "explainer").assign_coords(
+        explainer=objects(names)
     )
     dataset = first.dataset[["tokens", "text", "special", "length", "target"]].assign(scores=scores)
     info = {k: v for k, v in first.info.items() if k not in ("probabilities", "metric", "options")}

@@ -40,13 +40,13 @@ class Audit(Result, kind="audit"):
 
     @property
     def curves(self) -> xr.DataArray:
-        """The fall in confidence, over `(measure, removal, method, share, example)`."""
+        """The fall in confidence, over `(measure, removal, explainer, share, example)`."""
         check_choice("part of this audit", "curves", self.dataset)
         return self.dataset["curves"]
 
     @property
     def _methods(self) -> list[str]:
-        return [str(name) for name in self.dataset["method"].to_numpy()]
+        return [str(name) for name in self.dataset["explainer"].to_numpy()]
 
     def _values(self) -> dict[str, Array]:
         """For each test, `[method, example]`."""

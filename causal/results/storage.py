@@ -53,6 +53,12 @@ def check_version(path: PathLike, found: Any, newest: int) -> None:
         )
 
 
+def to_json(value: Any) -> str:
+    return json.dumps(
+        value, default=lambda own: own.tolist() if hasattr(own, "tolist") else repr(own)
+    )
+
+
 def objects(values: Any) -> np.ndarray:
     """A one-dimensional array of labels, whatever they are."""
     return np.fromiter(values, dtype=object, count=len(values))
@@ -67,7 +73,7 @@ def write_netcdf(path: PathLike, kind: str, dataset: xr.Dataset, info: dict[str,
                 # netCDF holds neither NUL characters nor labels such as tuples.
                 encoded = objects([json.dumps(item, default=repr) for item in items])
                 stored[name] = (variable.dims, encoded.reshape(variable.shape), {"json": 1})
-    stored.attrs = {"format_version": NETCDF_VERSION, "kind": kind, "info": json.dumps(info)}
+    stored.attrs = {"format_version": NETCDF_VERSION, "kind": kind, "info": to_json(info)}
     content = stored.to_netcdf(engine="h5netcdf")
     with atomic(path) as temporary:
         temporary.write_bytes(content)
@@ -97,7 +103,7 @@ def write_tensors(
     metadata = {
         "format_version": str(TENSORS_VERSION),
         "kind": kind,
-        "info": json.dumps(info, default=repr),
+        "info": to_json(info),
     }
     own = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     with atomic(path) as temporary:

@@ -1,0 +1,46 @@
+site_name: causal
+site_description: Fast, exact causal interventions on Hugging Face language models
+theme:
+  name: material
+  font: false
+nav:
+  - Which question, which function: index.md
+  - Basics:
+      - Prompts and metrics: prompts.md
+      - Sites and edits: sites.md
+      - Models: models.md
+      - Coming from TransformerLens or nnsight: migrating.md
+  - Methods:
+      - Patching: patching.md
+      - Mediation and tracing: mediation.md
+      - Circuits: circuits.md
+      - Attribution: attribution.md
+      - Learned masks: masks.md
+      - Which method should I use?: audit.md
+      - Concepts: concepts.md
+  - Big sweeps: scaling.md
+  - Reproductions: reproductions.md
+  - Benchmarks: benchmarks.md
+  - Stored formats: formats.md
+  - API reference: api.md
+  - Architecture: architecture.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_source: false
+            show_bases: false
+            show_root_heading: true
+            show_root_full_path: false
+            heading_level: 3
+            merge_init_into_class: true
+            inherited_members: true
+            filters: ["!^_"]
+            docstring_options:
+              warn_missing_types: false
+markdown_extensions:
+  - pymdownx.superfences
+validation:
+  anchors: warn

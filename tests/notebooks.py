@@ -1,0 +1,27 @@
+"""Runs notebooks. As a script, it saves their outputs: python -m tests.notebooks FILE ..."""
+
+import os
+import sys
+import tempfile
+
+import nbformat
+from nbclient import NotebookClient
+
+
+def executed(path):
+    notebook = nbformat.read(path, as_version=4)
+    quiet = {"TQDM_DISABLE": "1", "HF_HUB_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    with tempfile.TemporaryDirectory() as folder:
+        client = NotebookClient(notebook, timeout=900, record_timing=False)
+        client.execute(cwd=folder, env=os.environ | quiet)
+    for cell in notebook.cells:
+        # Warnings name files of the machine that ran them.
+        if "outputs" in cell:
+            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+    notebook.metadata.pop("widgets", None)
+    return notebook
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        nbformat.write(executed(name), name)

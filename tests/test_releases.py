@@ -1,0 +1,180 @@
+"""What released versions offered and saved must keep working.
+
+`python -m tests.test_releases` adds what is new to the snapshot, and never removes from it.
+"""
+
+import inspect
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import causal
+from causal import Site, cli, concepts
+from causal.results.base import READERS
+from tests.conftest import close
+from tests.families import build
+
+SAVED = Path(__file__).with_name("saved")
+SNAPSHOT = SAVED / "signatures.json"
+
+
+def _parameters(function):
+    found = inspect.signature(function).parameters.values()
+    return [
+        f"{p.kind.name.lower()} {p.name}" + ("" if p.default is p.empty else f"={p.default!r}")
+        for p in found
+    ]
+
+
+def surface():
+    from causal.engine.options import Estimate, Resources
+    from causal.hooks.manager import ModuleRun
+    from causal.model import Run
+    from causal.plots.explorer import Page
+    from causal.results.token_graph import TokenGraph
+
+    things = {
+        f"{m.__name__}.{n}": getattr(m, n)
+        for m in (causal, causal.tasks, causal.hooks, concepts, causal.attribution)
+        for n in m.__all__
+    }
+    returned = [
+        Estimate,
+        ModuleRun,
+        Run,
+        Page,
+        TokenGraph,
+        *(c for kind, c in READERS.items() if kind and inspect.isclass(c)),
+    ]
+    things |= {cls.__name__: cls for cls in returned}
+    found = {f"resource {name}": [] for name in Resources.__annotations__}
+    found |= {f"metric {name}": [] for name in causal.metrics.NAMES}
+    found |= {
+        f"method {name}": _parameters(f)[1:] for name, f in causal.attribution.METHODS.items()
+    }
+    for name, thing in things.items():
+        built = inspect.isfunction(thing) or thing in CONSTRUCTED
+        found[name] = _parameters(thing) if built else []
+        for owner in thing.__mro__ if inspect.isclass(thing) else ():
+            for member in vars(owner) if owner.__module__.startswith("causal") else ():
+                if not member.startswith("_") and member not in ("encoder", "of", "kind"):
+                    value = getattr(thing, member)
+                    found[f"{name}.{member}"] = (
+                        _parameters(value) if inspect.isroutine(value) else []
+                    )
+    for verb, parser in cli._parser()._subparsers._group_actions[0].choices.items():
+        found |= {
+            f"causal {verb} {a.option_strings[-1]}": [repr(a.default)] for a in parser._actions
+        }
+    return found
+
+
+CONSTRUCTED = [
+    getattr(causal, name)
+    for name in "Add Apply Block DiffMask Mean Noise Pairs Patch Prompts Set Site Zero".split()
+] + [causal.hooks.HookManager]
+
+
+def test_every_released_signature_still_works():
+    now, released = surface(), json.loads(SNAPSHOT.read_text())
+    for name, parameters in released.items():
+        assert name in now, f"{name} is gone"
+        positional = [own for own in parameters if own.startswith("positional")]
+        assert now[name][: len(positional)] == positional and set(parameters) <= set(now[name]), (
+            name
+        )
+        assert all(
+            "=" in own or own.startswith("var") for own in set(now[name]) - set(parameters)
+        ), name
+    assert now == released, "Run python -m tests.test_releases to record what was added."
+
+
+def saved_model():
+    """Its weights come from a formula, so that no library's random numbers can change them."""
+    hf = build("gpt2", num_hidden_layers=1, hidden_size=8, num_attention_heads=2)
+    for number, parameter in enumerate(hf.parameters()):
+        steps = torch.arange(parameter.numel()).view_as(parameter)
+        parameter.data = ((steps**2 * 7 + steps * 3 + number * 11) % 29 - 14) / 16
+    return causal.load(hf)
+
+
+PAIRS = causal.Pairs([[3, 4, 5], [6, 7, 8, 9]], [[3, 9, 5], [6, 5, 8, 9]], 10, 11)
+
+
+def test_saved_results_open():
+    loaded = causal.load_result(SAVED / "effects-v1.nc")
+    close(loaded.edited, causal.patch(saved_model(), PAIRS, "head").edited)
+    assert loaded.sites(1)[0].kind == "head" and loaded.info["metric"] == "logit_diff"
+
+
+@pytest.mark.parametrize("kind", [kind for kind in READERS if kind])
+def test_each_kind_of_result_opens_shows_and_saves_again(kind, tmp_path):
+    result = causal.load_result(SAVED / f"{kind}-v1.nc")
+    assert (
+        len(result.to_frame())
+        and result.plot().axes
+        and "<table" in result._repr_html_()
+        and repr(result)
+    )
+    result.save(tmp_path / "again.nc")
+    assert causal.load_result(tmp_path / "again.nc").to_frame().equals(result.to_frame())
+
+
+def test_saved_circuits_masks_and_erasers_open():
+    model, expected = saved_model(), json.loads((SAVED / "expected.json").read_text())
+    for name, value in outputs(
+        model, *(load(SAVED / file, model) for file, load in LOADERS.items())
+    ).items():
+        close(value, expected[name])
+
+
+LOADERS = {
+    "circuit-v1.json": causal.Circuit.load,
+    "diffmask-v1.safetensors": causal.DiffMask.load,
+    "learned_mask-v1.safetensors": lambda path, model: causal.LearnedMask.load(path),
+    "eraser-v1.safetensors": lambda path, model: concepts.load(path),
+    "subspace-v1.safetensors": lambda path, model: concepts.load(path),
+}
+
+
+def outputs(model, circuit, diffmask, learned, eraser, subspace):
+    edits = {"learned": learned.edits(PAIRS), "eraser": eraser, "subspace": causal.Zero(subspace)}
+    return {
+        "circuit": circuit.faithfulness(model, PAIRS),
+        "diffmask": diffmask.explain(PAIRS).scores[1].to_numpy().tolist(),
+        **{
+            name: causal.score(model, PAIRS, own).to_numpy().tolist() for name, own in edits.items()
+        },
+    }
+
+
+def test_a_saved_checkpoint_resumes_without_running(monkeypatch):
+    expected = causal.patch(saved_model(), PAIRS, Site("head"))
+    monkeypatch.delattr("causal.engine.chunk.Chunk.pieces")
+    close(
+        causal.patch(saved_model(), PAIRS, Site("head"), checkpoint=SAVED / "checkpoint-v1").edited,
+        expected.edited,
+    )
+
+
+def test_import_and_help_do_not_load_the_heavy_libraries():
+    code = "import causal.cli, sys; causal.cli._parser().format_help(); print(*sys.modules)"
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    )
+    assert not {"transformers", "transformer_lens", "matplotlib", "sklearn", "captum"} & set(
+        loaded.stdout.split()
+    )
+
+
+if __name__ == "__main__":
+    before = json.loads(SNAPSHOT.read_text()) if SNAPSHOT.exists() else {}
+    rows = (
+        f"{json.dumps(name)}: {json.dumps(own)}"
+        for name, own in sorted((before | surface()).items())
+    )
+    SNAPSHOT.write_text("{\n" + ",\n".join(rows) + "\n}\n")
