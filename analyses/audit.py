@@ -27,7 +27,7 @@ def report(model, prompts, more=None, **options):
     return {"report": found.to_frame().round(2), "verdicts": "\n" + "\n".join(found.verdicts)}
 
 
-def distilbert(n=24):
+def distilbert(n=16):
     model = causal.load(SST)
     short = [text for text in sentences("dev") if 8 <= len(model.tokens(text)) <= 14][:n]
     if not Path(MASK_FILE).exists():
@@ -37,7 +37,7 @@ def distilbert(n=24):
     )
 
 
-def gpt2(n=24):
+def gpt2(n=16):
     model = causal.load("gpt2")
     prompts = with_evidence(model, "distractor_agreement_relational_noun", n)
     # The shortcut test has models of its own, so its figures would be those above.

@@ -49,7 +49,7 @@ def reciprocal_ranks(model, prompts, scores):
     return np.mean(ranks)
 
 
-def evidence(n=100, paradigms=PARADIGMS):
+def evidence(n=60, paradigms=PARADIGMS):
     model, generator, table = causal.load("gpt2"), np.random.default_rng(0), {}
     for paradigm in paradigms:
         prompts = with_evidence(model, paradigm, n)

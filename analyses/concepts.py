@@ -8,7 +8,7 @@ from analyses.common import data, main
 from causal import Site, concepts, tasks
 
 
-def part_of_speech(n=1000, layers=(0, 3, 6, 9, 11)):
+def part_of_speech(n=600, layers=(0, 4, 8, 11)):
     model = causal.load("bert-base-uncased")
     sentences = concepts.read_conllu(data("ud-english-ewt", "en_ewt-ud-dev.conllu"))
     sentences = sentences[np.random.default_rng(0).permutation(len(sentences))[:n]]
@@ -16,7 +16,7 @@ def part_of_speech(n=1000, layers=(0, 3, 6, 9, 11)):
     return {"word accuracy": repr(result), "KL": result.dataset["kl"].mean("example").to_pandas()}
 
 
-def subject_number(n=96, layers=(0, 2, 4, 6, 8, 10)):
+def subject_number(n=72, layers=(0, 2, 4, 6, 8, 10)):
     """The direction is fitted on some nouns, and mediation measured on others."""
     model, pairs = causal.load("gpt2"), tasks.agreement(n, structure="across_pp")
     nouns = [text.split()[1] for text in pairs.clean.text]

@@ -1,7 +1,5 @@
 """Indirect object identification in GPT-2: Wang et al. (2022), then automatic circuit search."""
 
-import time
-
 import pandas as pd
 
 import causal
@@ -38,20 +36,15 @@ def published_circuit(n=200):
     return {"model": whole, "circuit": circuit, "share": circuit / whole}
 
 
-def curves(n=48):
-    model, pairs = causal.load("gpt2"), tasks.ioi(100 + n)
-    found = {
-        m: causal.score_edges(model, pairs[:100], m).curve(model, pairs[100:])
-        for m in ("eap", "eap-ig")
-    }
-    return {method: repr(curve) for method, curve in found.items()}
+def curves(n=32):
+    model, pairs = causal.load("gpt2"), tasks.ioi(48 + n)
+    return {"EAP-IG": repr(causal.score_edges(model, pairs[:48]).curve(model, pairs[48:]))}
 
 
 def search(methods):
     model, unseen = causal.load("gpt2"), tasks.ioi(100, seed=1)
     rows = {}
     for method, n in methods.items():
-        start = time.perf_counter()
         circuit = causal.find_circuit(model, tasks.ioi(n), 0.9, method=method, held_out=unseen)
         rows[method] = {
             "pairs": n,
@@ -59,22 +52,34 @@ def search(methods):
             "held-out faithfulness": circuit.info["faithfulness"],
             "heads": len(circuit.heads),
             "of the 26": len(PUBLISHED & set(circuit.heads)),
-            "seconds": time.perf_counter() - start,
         }
     return {"circuits": pd.DataFrame(rows).T}
 
 
 def gradient_search(n=48):
-    return search(dict.fromkeys(("eap", "eap-ig", "mask"), n))
+    return search(dict.fromkeys(("eap", "eap-ig"), n))
 
 
-def acdc_search(n=16):
+def mask_search(n=48):
+    return search({"mask": n})
+
+
+def acdc_search(n=8):
     return search({"acdc": n})
 
 
-def exact_search(n=4):
+def exact_search(n=2):
     return search({"exact": n})
 
 
 if __name__ == "__main__":
-    main(__doc__, paths, published_circuit, curves, gradient_search, acdc_search, exact_search)
+    main(
+        __doc__,
+        paths,
+        published_circuit,
+        curves,
+        gradient_search,
+        mask_search,
+        acdc_search,
+        exact_search,
+    )

@@ -16,7 +16,7 @@ def known(model, facts):
     return facts.replace(answer=top)[np.array(right)]
 
 
-def traces(n=20, among=None):
+def traces(n=10, among=None):
     model = causal.load("gpt2")
     facts = known(
         model, causal.tasks.read_known_facts(data("known-facts", "known_1000.json"))[:among]

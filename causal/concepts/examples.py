@@ -12,8 +12,8 @@ from torch import Tensor
 
 from causal.concepts.probes import plain_site
 from causal.concepts.samples import Samples, one_site
-from causal.engine.passes import fetched
 from causal.data.prompts import as_prompts
+from causal.engine.passes import fetched
 from causal.engine.removal import special
 from causal.errors import CausalError, check_count
 from causal.model import Model

@@ -37,9 +37,9 @@ class Table:
         return [cells[index] for _, cells in self.rows]
 
     def texts(self, name: str) -> list[str]:
-        """A column that must be filled, whatever the case of its name."""
+        """A column of a public data set: filled, and without spaces at its ends."""
         index = [_key(own) for own in self.header].index(_key(name))
-        return [str(value) for value in _filled(self, name, self.column(index), False)]
+        return [str(value).strip() for value in _filled(self, name, self.column(index), False)]
 
     def error(self, number: int, cause: str) -> CausalError:
         return CausalError(f"{self.origin}, row {number}: {cause}")
@@ -256,6 +256,12 @@ def _header_row(table: Table, wanted: Sequence[str], role: Callable[[Any], str])
 def _below_header(table: Table, at: int) -> Table:
     raw = table.rows[at][1]
     names = [str(name).strip() for name in raw]
+    if not table.typed and len(raw) > 1 and all(str(name)[:1] == " " for name in raw[1:]):
+        raise table.error(
+            table.rows[at][0],
+            "a space follows each delimiter, so it is unclear which leading spaces belong to the "
+            "text. Remove those that do not, in the header too.",
+        )
     named = [index for index, name in enumerate(names) if name]
     header = [names[index] for index in named]
     if len(set(header)) < len(header):

@@ -96,7 +96,9 @@ def _pronoun_pairs(path: PathLike, rows: Sequence[tuple[str, str, str, str]]) ->
 
 def _lines(path: Path) -> list[tuple[int, str]]:
     return [
-        (n, line.strip()) for n, line in enumerate(read_text(path).splitlines(), 1) if line.strip()
+        (n, " ".join(line.split()))
+        for n, line in enumerate(read_text(path).splitlines(), 1)
+        if line.strip()
     ]
 
 
