@@ -128,7 +128,7 @@ def sentiment(n=300):
 def agreement_neurons(n=4):
     """Both sets take their plural values at the subject. Top-k is ranked on `n` pairs."""
     model, site = causal.load("gpt2"), Site("mlp_out", position="subject")
-    pairs = tasks.agreement(200, structure="simple")
+    pairs = tasks.agreement(126, structure="simple")
     known = np.isin(pairs.clean.text, sorted(set(pairs.clean.text))[::3], invert=True)
     fitted, unseen = pairs[known], pairs[~known]
     options = {"by": ("layer", "unit"), "goal": "flip", "held_out": unseen, "batch_size": 16}

@@ -91,3 +91,12 @@ def test_command_line_verbs(words, printed, tmp_path, capsys):
     assert main(words.format(tmp_path).split() + outputs) == 0
     assert printed in capsys.readouterr().out
     assert (tmp_path / "p.svg").stat().st_size and (tmp_path / "r").stat().st_size
+
+
+@pytest.mark.parametrize(
+    "task, different",
+    [(tasks.gender_bias, 72), (tasks.agreement, 126), (tasks.greater_than, 500), (tasks.ioi, 500)],
+)
+def test_no_pair_repeats_before_the_words_run_out(task, different):
+    table = task(different + 2).to_frame()
+    assert len(table) == different + 2 and not table[:different].duplicated().any()

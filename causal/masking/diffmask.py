@@ -335,8 +335,8 @@ class DiffMask(Shown):
     ) -> Attribution:
         """Each token's probability of being kept. Special tokens always are.
 
-        `.by_layer` has every depth. `.scores` is the last depth for input masks, and the mean
-        over depths for hidden ones.
+        `.by_layer` has every depth: the number of layers passed, and -1 for the token
+        embedding. `.scores` is the last depth for input masks, and their mean for hidden ones.
         """
         gates = self._gates
         with (

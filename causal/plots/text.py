@@ -101,6 +101,7 @@ def draw_rows(
 def draw_layers(dataset: xr.Dataset, title: str) -> Picture:
     """Token by layer, one panel for each example."""
     lengths, depth = dataset["length"].to_numpy(), dataset.sizes["layer"]
+    layers = ["embed" if layer < 0 else str(layer) for layer in dataset["layer"].to_numpy()]
     with canvas(
         min(14, max(6.2, 0.3 * lengths.max() + 2)), len(lengths) * (0.14 * depth + 1.1) + 0.6
     ) as figure:
@@ -117,9 +118,7 @@ def draw_layers(dataset: xr.Dataset, title: str) -> Picture:
             axes.set_xticks(
                 range(0, length, step), names, rotation=50, ha="right", rotation_mode="anchor"
             )
-            axes.set_yticks(
-                range(0, depth, 1 + depth // 9), dataset["layer"].to_numpy()[:: 1 + depth // 9]
-            )
+            axes.set_yticks(range(0, depth, 1 + depth // 9), layers[:: 1 + depth // 9])
             axes.set_ylabel("layers passed")
         figure.colorbar(image, ax=list(grid), label="probability that the token is kept")
         figure.suptitle(title)

@@ -10,6 +10,7 @@ from causal.data.files import read_json, read_table, read_text
 from causal.data.prompts import Pairs
 from causal.errors import CausalError, check_choice, check_count
 from causal.results.storage import PathLike
+from causal.tasks.draws import combinations
 
 # Jobs by the stereotype that is being tested, each one GPT-2 token after a space.
 _JOBS = {
@@ -28,12 +29,19 @@ _MASCULINE = {"she": "he", "her": "his"}
 def gender_bias(n: int, seed: int = 0) -> Pairs:
     """Pairs like "The nurse explained that" (" she", not " he"), corrupted to "The man ...".
 
-    The span is `profession`, and `data["stereotype"]` is `"female"` or `"male"`.
+    The span is `profession`, and `data["stereotype"]` is `"female"` or `"male"`. There are 72
+    different pairs; past that, they repeat.
     """
     check_count("n", n)
     draw = random.Random(seed)
-    stereotypes = [("female", "male")[index % 2] for index in range(n)]
-    return _professions([(draw.choice(_TEMPLATES), draw.choice(_JOBS[s]), s) for s in stereotypes])
+    sides = [
+        [
+            (row["template"], row["job"], stereotype)
+            for row in combinations({"template": _TEMPLATES, "job": jobs}, n, draw)
+        ]
+        for stereotype, jobs in _JOBS.items()
+    ]
+    return _professions([sides[index % 2][index // 2] for index in range(n)])
 
 
 def _professions(rows: Sequence[tuple[str, str, str]], **data: list[float]) -> Pairs:

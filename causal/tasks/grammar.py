@@ -7,6 +7,7 @@ from causal.data.files import read_table
 from causal.data.prompts import Pairs, Prompts
 from causal.errors import CausalError, check_choice, check_count
 from causal.results.storage import PathLike
+from causal.tasks.draws import combinations
 
 STRUCTURES = {
     "simple": "The {subject}",
@@ -42,6 +43,8 @@ def agreement(
 ) -> Pairs:
     """Pairs like "The author" (" knows", not " know"), corrupted to "The authors".
 
+    Pairs repeat only when the words run out: after 126 for `"simple"`.
+
     Args:
         structure: A key of `STRUCTURES`. Its fields are the spans.
         attractor: The number of the other noun, `"singular"` or `"plural"`.
@@ -58,23 +61,28 @@ def agreement(
     subject, other = {"within_rc": ("noun2", "noun"), "across_pp": ("noun", "prepnoun")}.get(
         structure, ("noun", "noun2")
     )
-    drawn = [{name: draw.choice(own).split() for name, own in lists.items()} for _ in range(n)]
+    template = STRUCTURES[structure]
+    # Each field's word list, and its form there.
+    sources = {
+        "subject": (subject, 0),
+        "attractor": (other, number),
+        "verb": ("verb2", number),
+        "preposition": ("prep", 0),
+        "adverb": ("adv1", 0),
+        "adverb_2": ("adv2", 0),
+    }
+    used = {field: source for field, source in sources.items() if f"{{{field}}}" in template}
+    names = ["verb", *(name for name, _ in used.values())]
+    if empty := [name for name in names if not lists[name]]:
+        raise CausalError(f"The word list {empty[0]!r} is empty. Add words, or leave it out.")
+    drawn = combinations({name: lists[name] for name in names}, n, draw)
 
     def column(name: str, form: int = 0) -> list[str]:
-        return [row[name][form] for row in drawn]
+        return [row[name].split()[form] for row in drawn]
 
-    values = {
-        "subject": column(subject),
-        "attractor": column(other, number),
-        "verb": column("verb2", number),
-        "preposition": column("prep"),
-        "adverb": column("adv1"),
-        "adverb_2": column("adv2"),
-    }
-    template = STRUCTURES[structure]
     return Pairs.from_template(
         template,
-        {name: own for name, own in values.items() if f"{{{name}}}" in template},
+        {field: column(*source) for field, source in used.items()},
         {"subject": column(subject, 1)},
         answer=[" " + verb for verb in column("verb")],
         foil=[" " + verb for verb in column("verb", 1)],

@@ -10,6 +10,7 @@ from torch import Tensor
 from causal.data.encoding import Reader
 from causal.data.prompts import Pairs
 from causal.errors import CausalError, check_count
+from causal.tasks.draws import combinations
 
 EVENTS = "war siege feud voyage reign famine truce revolt drought alliance dispute mission".split()
 # GPT-2 splits every year of these centuries into the century and two digits.
@@ -23,8 +24,8 @@ def greater_than(n: int, seed: int = 0) -> Pairs:
     last two digits, and the spans are `event` and `start`.
     """
     check_count("n", n)
-    draw = random.Random(seed)
-    rows = [(draw.choice(EVENTS), draw.choice(CENTURIES), draw.randint(2, 98)) for _ in range(n)]
+    choices = {"event": EVENTS, "century": CENTURIES, "year": range(2, 99)}
+    rows = [tuple(row.values()) for row in combinations(choices, n, random.Random(seed))]
     return Pairs.from_template(
         [f"The {{event}} lasted from the year {{start}} to the year {c}" for _, c, _ in rows],
         {"event": [row[0] for row in rows], "start": [100 * c + year for _, c, year in rows]},
