@@ -111,7 +111,7 @@ def sentences(split):
     return [line.partition("\t")[0] for line in lines[1:]]
 
 
-def sentiment(n=300):
+def sentiment(n=500):
     model, start = causal.load(SST), time.perf_counter()
     mask = causal.DiffMask(model).fit(sentences("train"))
     minutes = (time.perf_counter() - start) / 60

@@ -28,9 +28,11 @@ from causal.results.storage import PathLike, read_tensors, write_tensors
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
 
-_MOST_HELD_OUT, _FEWEST_TO_SPLIT = 256, 10
+_MOST_HELD_OUT, _FEWEST_TO_SPLIT = 512, 10
 # Training aims below the margin, to leave room for new examples.
 _AIM = 0.6
+# What is added to the gates' logits, in turn, if new examples may miss the margin all the same.
+_SHIFTS = (0, 0.5, 1, 1.5, 2, 3)
 
 
 class DiffMask(Shown):
@@ -94,7 +96,7 @@ class DiffMask(Shown):
         """Train the gates; an interrupt keeps what was learned. The model is not changed.
 
         `steps` is 600 by default, or 250 a depth for hidden masks, which train one at a time.
-        Of the examples `held_out` (256 at most), half decide whether all gates must be opened a
+        Of the examples `held_out` (512 at most), half decide whether all gates must be opened a
         little to meet the margin, and half give the reported figures. Under ten prompts, none
         are held out. For a bare module, `mask[example, position]` marks real tokens.
         """
@@ -211,7 +213,10 @@ class DiffMask(Shown):
             strain = (weights.to(logits)[:, None] * self.margin / 0.7) ** 2
             pushes = nn.functional.softplus(logits - 2) + strain * nn.functional.softplus(-logits)
             push = ((pushes * used).sum() / used.sum().clamp_min(1)).cpu()
-            loss = kept + 0.02 * push + (weights * gaps).mean()
+            # Around a flipped prediction the slope says little, but open gates are sure to mend it.
+            shutness = (-opens.sum((0, 2)) / run.free.sum(1).clamp_min(1).to(opens)).cpu()
+            blame = (gaps.detach() - self.margin).relu() * shutness
+            loss = kept + 0.02 * push + (weights * (gaps + 0.3 * blame)).mean()
             optimiser.zero_grad()
             (loss / (1 + self.margin * weights.mean())).backward()
             torch.nn.utils.clip_grad_norm_(gates.parameters(), 1.0)
@@ -268,16 +273,18 @@ class DiffMask(Shown):
         """Opening does not always help, as the baseline was learned along with the gates."""
         gates = self._gates
         for depth in self._checked_depths():
-            probes, tried = gates.depths if gates.on_input else [gates.depths[depth]], []
-            for step in (0.5, 0.5, 1, 1, 0):
-                tried.append(self._all_figures(runs, depth)["divergence"].mean())
-                if tried[-1] <= self.margin:
+            probes = gates.depths if gates.on_input else [gates.depths[depth]]
+            bounds: dict[float, float] = {}
+            for shift in _SHIFTS:
+                for probe in probes:
+                    probe.bias.data += shift - max(bounds, default=0)
+                gaps = self._all_figures(runs, depth)["divergence"]
+                # A few flipped predictions make most of the mean, so it is uncertain.
+                bounds[shift] = gaps.mean() + 2 * gaps.sem(ddof=0)
+                if bounds[shift] <= self.margin:
                     break
-                for probe in probes:
-                    probe.bias.data += step
-            else:
-                for probe in probes:
-                    probe.bias.data += (0, 0.5, 1, 2, 3)[int(np.argmin(tried))] - 3
+            for probe in probes:
+                probe.bias.data += min(bounds, key=bounds.__getitem__) - max(bounds)
 
     def _judged(self, runs: list[Clean]) -> dict[str, float]:
         table = pd.DataFrame(
