@@ -22,12 +22,13 @@ LIGHTER = {
 
 
 def report(model, prompts, more=None, **options):
-    methods = {name: (name, LIGHTER.get(name, {})) for name in METHODS} | (more or {})
-    found = causal.audit(model, prompts, methods, **options)
+    methods = {name: (name, LIGHTER.get(name, {})) for name in METHODS}
+    methods["lrp, fixed attention"] = ("lrp", {"fixed_attention": True})
+    found = causal.audit(model, prompts, methods | (more or {}), **options)
     return {"report": found.to_frame().round(2), "verdicts": "\n" + "\n".join(found.verdicts)}
 
 
-def distilbert(n=16):
+def distilbert(n=30):
     model = causal.load(SST)
     short = [text for text in sentences("dev") if 8 <= len(model.tokens(text)) <= 14][:n]
     if not Path(MASK_FILE).exists():
@@ -37,7 +38,7 @@ def distilbert(n=16):
     )
 
 
-def gpt2(n=16):
+def gpt2(n=40):
     model = causal.load("gpt2")
     prompts = with_evidence(model, "distractor_agreement_relational_noun", n)
     # The shortcut test has models of its own, so its figures would be those above.

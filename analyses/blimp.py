@@ -14,7 +14,8 @@ PARADIGMS = """anaphor_gender_agreement anaphor_number_agreement animate_subject
 determiner_noun_agreement_1 determiner_noun_agreement_irregular_1
 determiner_noun_agreement_with_adjective_1 determiner_noun_agreement_with_adj_irregular_1
 npi_present_1 distractor_agreement_relational_noun""".split()
-METHODS = ("gradient_x_input", "gradient_norm", "erasure", "lrp")
+METHODS = {name: (name, {}) for name in ("gradient_x_input", "gradient_norm", "erasure", "lrp")}
+METHODS["lrp, fixed attention"] = ("lrp", {"fixed_attention": True})
 
 
 def with_evidence(model, paradigm, n):
@@ -54,7 +55,8 @@ def evidence(n=60, paradigms=PARADIGMS):
     for paradigm in paradigms:
         prompts = with_evidence(model, paradigm, n)
         found = {
-            method: causal.attribute(model, prompts, method).scores.to_numpy() for method in METHODS
+            label: causal.attribute(model, prompts, method, **options).scores.to_numpy()
+            for label, (method, options) in METHODS.items()
         }
         table[paradigm] = {
             "random": np.mean(

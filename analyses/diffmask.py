@@ -125,23 +125,25 @@ def sentiment(n=500):
     }
 
 
-def agreement_neurons(n=4):
-    """Both sets take their plural values at the subject. Top-k is ranked on `n` pairs."""
-    model, site = causal.load("gpt2"), Site("mlp_out", position="subject")
+def agreement_neurons(n=4, sizes=(1, 2, 3, 5)):
+    """Neurons take their plural values at the subject. Top-k is ranked on `n` pairs."""
+    model, site = causal.load("gpt2"), Site("neuron", position="subject")
     pairs = tasks.agreement(126, structure="simple")
     known = np.isin(pairs.clean.text, sorted(set(pairs.clean.text))[::3], invert=True)
     fitted, unseen = pairs[known], pairs[~known]
-    options = {"by": ("layer", "unit"), "goal": "flip", "held_out": unseen, "batch_size": 16}
-    learned = causal.learn_mask(model, fitted, site, size=40, **options)
     distinct = fitted[np.unique(fitted.clean.text, return_index=True)[1][:n]]
-    ranked = causal.select_mediators(model, distinct, site, [2560], by=("layer", "unit"))
-    variants = {
-        k: causal.Patch(ranked.sites(k), unseen.corrupt)
-        for k in (40, 80, 160, 320, 640, 1280, 2560)
-    }
-    swept = causal.sweep(model, unseen, variants)
-    flips = (swept.edited < 0).where(swept.baseline > 0).mean("example")
-    return {"learned, 40 neurons": learned.flip_rate, "top-k": flips.to_pandas()}
+    ranked = causal.select_mediators(model, distinct, site, sizes)
+    options = {"goal": "flip", "held_out": unseen, "batch_size": 16, "steps": 100}
+    right, rates, sets = causal.score(model, unseen) > 0, {}, {}
+    for size in sizes:
+        found = {
+            "top-k": ranked.sites(size),
+            "learned": causal.learn_mask(model, fitted, site, size=size, **options).sites(),
+        }
+        for name, sites in found.items():
+            edited = causal.score(model, unseen, causal.Patch(sites, unseen.corrupt))
+            rates[name, size], sets[f"{name}, {size}"] = (edited[right] < 0).mean().item(), sites
+    return {"held-out flip rate": pd.Series(rates).unstack(), **sets}
 
 
 def ioi_heads(n=64):

@@ -69,6 +69,11 @@ def test_lrp_conserves_relevance_where_nothing_absorbs_it():
     close(scores(model, ONE, "lrp").sum(), causal.score(model, ONE)[0])
 
 
+def test_lrp_with_fixed_attention_conserves_all_relevance():
+    model = tiny("llama")
+    close(scores(model, ONE, "lrp", fixed_attention=True).sum(), causal.score(model, ONE)[0])
+
+
 def test_lrp_gives_values_half():
     hf = build("llama", num_hidden_layers=1)
     hf.model.layers[0].self_attn.q_proj.weight.data.zero_()

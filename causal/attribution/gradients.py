@@ -77,9 +77,12 @@ def gradient_x_input(subject: Subject) -> Sequence[Array]:
     return _scored(subject, lambda own: _dot(own, own.slopes(own.x[None])[0], own.x))
 
 
-def lrp(subject: Subject) -> Sequence[Array]:
-    hf = subject.model.hf
-    return _scored(subject, lambda own: _dot(own, own.slopes(own.x[None], relevance(hf))[0], own.x))
+def lrp(subject: Subject, fixed_attention: bool = False) -> Sequence[Array]:
+    def score(own: _Inputs) -> Tensor:
+        rules = relevance(subject.model.hf, fixed_attention)
+        return _dot(own, own.slopes(own.x[None], rules)[0], own.x)
+
+    return _scored(subject, score)
 
 
 def smoothgrad(

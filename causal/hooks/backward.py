@@ -73,9 +73,15 @@ class Linearised(TorchFunctionMode):
 class _Relevance(Linearised):
     """AttnLRP: besides, each factor of a product of activations gets half."""
 
+    def __init__(self, fixed_attention: bool) -> None:
+        super().__init__()
+        self.fixed_attention = fixed_attention
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         _refuse_fused(func)
         result = super().__torch_function__(func, types, args, kwargs)
+        if self.fixed_attention and _name(func) == "softmax":
+            return result.detach()
         factors = [a for a in (*args, *(kwargs or {}).values()) if _live(a)]
         if _name(func) in (*_PRODUCTS, "baddbmm") and len(factors) == 2:
             return _with_gradient_of(result, result / 2)
@@ -104,8 +110,8 @@ def _in_force(
         yield
 
 
-def relevance(model: nn.Module) -> AbstractContextManager[None]:
-    return _in_force(model, _Relevance(), _secant)
+def relevance(model: nn.Module, fixed_attention: bool) -> AbstractContextManager[None]:
+    return _in_force(model, _Relevance(fixed_attention), _secant)
 
 
 class Rescale(TorchFunctionMode):
