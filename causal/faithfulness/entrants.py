@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -100,7 +100,7 @@ class Entrant:
         return [row[:length] for row, length in zip(rows, subject.lengths, strict=True)]
 
 
-def _named(source: Any) -> bool:
+def _named(source: Any) -> TypeGuard[tuple[str, dict[str, Any]]]:
     return (
         isinstance(source, tuple)
         and len(source) == 2

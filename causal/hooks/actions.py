@@ -141,7 +141,7 @@ class Mask(Write):
             logs = torch.where(weights == passing.original[index], logs.log_softmax(-1), edited)
         marked, seen = to_device(marks, weights.device), visible(scores)
         logs = logs.masked_fill(marked | ~seen, -torch.inf)
-        touched = to_device(marks.any(-1, keepdims=True), weights.device)
+        touched = marked.any(-1, keepdim=True)
         empty = (logs.amax(-1, keepdim=True).isneginf() & touched).flatten(1).any(1)
         if empty.any():
             row = int(empty.nonzero()[0])
