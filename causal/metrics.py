@@ -66,6 +66,14 @@ def divergence(reference: Tensor, logits: Tensor) -> Tensor:
     return (clean.exp() * (clean - logits.log_softmax(-1)).masked_fill(clean.isneginf(), 0)).sum(-1)
 
 
+def require_distribution(encoder: Encoder, method: str) -> None:
+    if encoder.task == "classifier" and not encoder.labels:
+        raise CausalError(
+            f"{method} needs one distribution over classes, which a regression or multi-label "
+            "model lacks. Use patch or attribute, with a function as metric=."
+        )
+
+
 def choose_metric(metric: Any, prompts: Prompts, encoder: Encoder) -> Metric:
     if callable(metric):
         return Metric(getattr(metric, "__name__", type(metric).__name__), metric, prompts.data)
@@ -145,7 +153,9 @@ class Scorer:
     def _custom(self, logits: Tensor, examples: Ints) -> Tensor:
         assert self.metric.function is not None
         data = _Columns(self.metric.data, examples.tolist(), logits.device)
-        values = torch.as_tensor(self.metric.function(logits, data))
+        if (returned := self.metric.function(logits, data)) is None:
+            raise CausalError(f"The metric {self.metric.name} returned None. Return its numbers.")
+        values = torch.as_tensor(returned)
         if values.shape != logits.shape[:1]:
             raise CausalError(
                 f"The metric {self.metric.name} returned shape {list(values.shape)} for "

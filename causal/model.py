@@ -15,7 +15,7 @@ from torch import Tensor
 from causal.data.encoding import Encoder
 from causal.data.lines import Line, Reads
 from causal.data.prompts import Prompts, as_prompts
-from causal.errors import CausalError
+from causal.errors import CausalError, check_choice
 from causal.hooks import lens
 from causal.hooks.edits import as_edits
 from causal.hooks.generation import generate
@@ -237,7 +237,11 @@ def _load_by_name(
     origin = (name, options | {"device": device, "dtype": dtype})
     if device is not None and "device_map" in options:
         raise CausalError("Give device= or device_map=, not both.")
+    if isinstance(dtype, str):
+        check_choice("dtype", dtype, ("auto", "float64", "float32", "bfloat16", "float16"))
     device = torch.device(device or torch.accelerator.current_accelerator(True) or "cpu")
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise CausalError("torch finds no CUDA device here. Drop device=, or pass 'cpu'.")
     dtype = dtype or (torch.float32 if device.type == "cpu" else "auto")
     hf = load_pretrained(name, options | {"dtype": dtype})
     if "device_map" not in options:

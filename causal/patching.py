@@ -168,7 +168,8 @@ def ablate(
     job = Job(run, Cells(layout.grid, edit), metric, as_edits(edits), corrupt)
     (measured,) = measure(model, [job], engine, progress, **resources)
     title = f"{to.capitalize()} ablation of {layout.name}"
-    effects: Effects = layout.effects(measured, title=title, method="ablate", to=to, seed=seed)
+    own = {"to": to, "seed": seed, "over": None if to == "zero" else repr(pool)}
+    effects: Effects = layout.effects(measured, title=title, method="ablate", **own)
     return effects
 
 

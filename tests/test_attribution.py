@@ -357,3 +357,27 @@ def test_words_in_other_scripts_and_with_apostrophes():
 
     found = ["[CLS]", "don", "'", "t", " '", "go", " 东", "京", "", " caf", "é"]
     assert word_numbers(found, [True] + [False] * 10) == [0, 1, 1, 1, 2, 3, 4, 5, 5, 6, 6]
+
+
+@pytest.mark.parametrize("method", ["rollout", "flow"])
+def test_the_correction_knows_sliding_windows(method):
+    hf = build("mistral")
+    for layer in hf.model.layers:
+        layer.self_attn.q_proj.weight.data.zero_()
+    found = causal.attribute(causal.load(hf), tokens(9), method, correct=True)
+    close(found.scores, np.full((1, 9), 1 / 9))
+
+
+@pytest.mark.parametrize("method", ["alti", "norm"])
+def test_attention_terms_in_float64(method):
+    found = causal.attribute(causal.load(build("neox").double()), IDS, method)
+    close(found.scores, causal.attribute(tiny("neox"), IDS, method).scores)
+
+
+def test_per_token_rows_are_named_and_do_not_move_an_edit():
+    model, prompt = tiny("llama"), Prompts([IDS], [[7, 8]])
+    frame = causal.attribute(model, prompt, per_token=True).to_frame()
+    assert set(frame.source) == {0} and frame.target.nunique() == 2
+    with model.edit(causal.Zero(Site("mlp_out", position=-1))):
+        with pytest.raises(CausalError, match="would move"):
+            causal.attribute(model, prompt, per_token=True)

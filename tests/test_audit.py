@@ -115,3 +115,13 @@ def test_constant_scores_pass_nothing():
         linear(), TEXTS, lambda model, prompts: np.zeros((24, 10)), tests=tests
     ).to_frame()
     assert frame.iloc[0][tests].tolist() == [0, 1]
+
+
+def test_always_positive_scores_get_no_credit_for_polarity():
+    helpful = np.flatnonzero(WEIGHTS > 0)[3:]
+    texts = [np.random.default_rng(seed).choice(helpful, 4).tolist() for seed in range(24)]
+    found = causal.audit(
+        linear(), texts, {"ones": np.ones((24, 4))}, tests=["polarity"], removals=["delete"]
+    )
+    assert found.to_frame().polarity["ones"] == 1
+    assert "no better than random on polarity" in found.verdicts[0]

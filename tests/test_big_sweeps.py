@@ -1,6 +1,7 @@
 """Memory limits, checkpoints and executors."""
 
 import errno
+import functools
 import multiprocessing
 import os
 import signal
@@ -18,6 +19,7 @@ import causal
 from causal import Add, Apply, CausalError, Site, Zero
 from causal.engine import checkpoint, work
 from causal.engine.chunk import Chunk
+from causal.engine.fingerprint import digest
 from tests.conftest import close
 from tests.families import build, random_pairs, tiny
 
@@ -257,3 +259,40 @@ def test_a_metrics_hidden_state_is_part_of_its_identity(monkeypatch):
     before = digest(by_class)
     monkeypatch.setattr(Reader, "token", 4)
     assert digest(by_class) != before
+
+
+CHANGES = {
+    "sign": lambda hf: hf.model.layers[1].self_attn.o_proj.weight.data[:, :8].neg_(),
+    "buffer": lambda hf: hf.model.rotary_emb.inv_freq.mul_(0.25),
+    "module": lambda hf: setattr(hf.model.layers[1].mlp, "act_fn", torch.nn.ReLU()),
+    "scale": lambda hf: setattr(hf.model.layers[1].self_attn, "scaling", 1.0),
+    "forward": lambda hf: setattr(hf.model.layers[1].mlp.act_fn, "forward", torch.relu),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_checkpoint_sees_any_change_to_the_model(change, tmp_path):
+    model = causal.load(build("llama"))
+    sweep(model, checkpoint=tmp_path)
+    CHANGES[change](model.hf)
+    with pytest.raises(CausalError, match="made with another"):
+        sweep(model, checkpoint=tmp_path)
+
+
+def test_a_metric_counts_by_its_helpers_and_slots():
+    class Reader:
+        __slots__ = ("token",)
+
+        def pick(self, logits):
+            return logits[:, self.token]
+
+        def __call__(self, logits, data):
+            return self.pick(logits)
+
+    reader, digests = Reader(), set()
+    for reader.token in (3, 4):
+        digests.add(digest(reader))
+    Reader.pick = lambda self, logits: -logits[:, self.token]
+    digests.add(digest(reader))
+    digests |= {digest(functools.cache(lambda: 1)), digest(functools.cache(lambda: 2))}
+    assert len(digests) == 5 and digest(reader) in digests

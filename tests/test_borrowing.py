@@ -5,6 +5,7 @@ import gc
 import pytest
 import torch
 from torch import nn
+from transformers import GenerationConfig
 
 import causal
 from causal import Add, Apply, CausalError, Patch, Site, Zero
@@ -168,3 +169,25 @@ def test_hook_manager_on_an_lstm():
     close(hooks.run(ids, edits=Patch(Site("module", path="embed"), other)).output, net(other))
     with pytest.raises(CausalError, match="Did you mean 'lstm'"):
         hooks.run(ids, edits=Zero(Site("module", path="ltsm")))
+
+
+def test_a_generation_config_is_obeyed():
+    model, config = tiny("llama"), GenerationConfig(max_new_tokens=3, min_new_tokens=3)
+    expected = model.hf.generate(torch.tensor([IDS]), generation_config=config)[0, 6:].tolist()
+    assert model.generate(IDS, generation_config=config) == [expected] and len(expected) == 3
+
+
+def test_gradient_checkpointing_is_refused_under_an_edit():
+    model = causal.load(build("llama").train())
+    model.hf.activation_checkpointing_enable()
+    with model.edit(Zero("mlp_out")), pytest.raises(CausalError, match="checkpointing"):
+        model.hf(torch.tensor([IDS]))
+
+
+@pytest.mark.parametrize("path", ["", "linear1"])
+def test_a_time_first_transformer_layer(path):
+    layer, inputs = nn.TransformerEncoderLayer(8, 2, 8).eval(), torch.ones(5, 3, 8).cumsum(0)
+    hooks, whole = HookManager(layer), Site("module", path=path)
+    assert hooks.run(inputs, record=whole)[whole].shape == (3, 5, 8)
+    with pytest.raises(CausalError, match="source has 1 positions"):
+        hooks.run(inputs, edits=Patch(whole, inputs[:1]))

@@ -212,8 +212,9 @@ def test_curve_completeness_and_minimality():
 @pytest.mark.parametrize("method", ["eap-ig", "exact", "acdc", "mask"])
 def test_search_meets_its_target_and_reports_held_out_faithfulness(method):
     model, pairs = tiny("llama"), random_pairs([6] * 4)
+    steps = 60 if method == "mask" else None
     circuit = causal.find_circuit(
-        model, pairs, 0.8, method=method, metric="kl", held_out=pairs[:4], steps=60
+        model, pairs, 0.8, method=method, metric="kl", held_out=pairs[:4], steps=steps
     )
     assert circuit.info["faithfulness"] == pytest.approx(circuit.faithfulness(model, pairs, "kl"))
     assert circuit.info["faithfulness"] >= 0.8 and len(circuit) < 150
@@ -274,3 +275,23 @@ def test_scores_survive_shuffled_records_and_running_out_of_memory(monkeypatch):
             causal.score_edges(model, PAIRS, "exact", executor=pool, memory="2MB").scores,
             expected.scores,
         )
+
+
+def test_a_search_on_one_pair_says_that_nothing_is_held_out():
+    with pytest.warns(causal.CausalWarning, match="none to hold out"):
+        circuit = causal.find_circuit(tiny("llama"), ONE)
+    assert circuit.info["faithfulness"] >= 0.9 and "the pairs searched" in repr(circuit)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"steps": 50}, "belongs to"),
+        ({"held_out": None}, "share"),
+        ({"method": "mask", "candidates": 1}, "fall short"),
+        ({"method": "acdc", "candidates": -3}, "whole number"),
+    ],
+)
+def test_bad_search_options(options, words):
+    with pytest.raises(CausalError, match=words):
+        causal.find_circuit(tiny("llama"), PAIRS, **options)

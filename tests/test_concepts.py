@@ -157,3 +157,16 @@ def test_bad_labels_are_refused(gpt2):
         concepts.probe(gpt2, ["Hi, you"], "resid_post", [["a", "b", "c"]])
     with pytest.warns(causal.CausalWarning, match="10 vectors for 32 dimensions"):
         concepts.erase(tiny("gpt2"), IDS[:10], LAST, [0, 1] * 5)
+
+
+def test_inlp_may_use_up_every_dimension():
+    site = EMBEDDED.replace(unit=3)
+    assert concepts.erase(tiny("llama"), IDS[:60], site, USED[:60], "inlp").rank == 1
+
+
+def test_a_probe_of_all_heads_gives_no_site_and_a_dict_is_no_labels():
+    probes = concepts.probe(tiny("llama"), IDS[:60], Site("head", position=-1), USED[:60])
+    with pytest.raises(CausalError, match="one head"):
+        probes.site(1)
+    with pytest.raises(CausalError, match="as a list"):
+        concepts.probe(tiny("llama"), IDS[:2], LAST, {0: "a", 1: "b"})

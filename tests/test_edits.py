@@ -236,3 +236,36 @@ def test_held_edits_stay_out_of_source_runs():
 def test_bad_input_names_its_cause(make, words):
     with pytest.raises(CausalError, match=words):
         make(tiny("llama"))
+
+
+def test_a_mean_at_a_prompt_position_ignores_answers():
+    model, run = tiny("llama"), Prompts(IDS, 9)
+    over, site = Prompts([tokens(4), OTHER], [[5, 6, 7]] * 2), Site("mlp_out", 1, position=4)
+    expected = causal.score(model, run, Patch(site, Prompts(OTHER)))
+    close(causal.score(model, run, Mean(site, over)), expected)
+    swept = causal.ablate(model, run, Site("mlp_out", 1), by="position", to="mean", over=over)
+    close(swept.edited.sel(position=4), expected)
+
+
+def test_setting_an_answers_values_on_its_foil_warns():
+    model, pairs = tiny("llama"), random_pairs((5, 9), answer_lengths=(3, 3))
+    site = Site("resid_pre", 1)
+    with pytest.warns(causal.CausalWarning, match="foil's tokens"):
+        causal.score(model, pairs, Set(site, model.run(pairs, record=site)[site]))
+
+
+@pytest.mark.parametrize(("kind", "axis"), [("mlp_out", "position"), ("pattern", "key")])
+def test_a_position_named_twice_has_one_gradient(kind, axis):
+    def slope(selector):
+        size = torch.tensor(0.1, requires_grad=True)
+        logits = tiny("llama").run(IDS, Add(Site(kind, 1, **{axis: selector}), size)).logits
+        return torch.autograd.grad(logits[0, 3], size)[0]
+
+    close(slope([-1, 2, 7]), slope([2, 7]))
+
+
+def test_a_causal_classifier_is_read_before_its_trailing_pad_tokens():
+    model, prompt = tiny("gpt2-classifier"), Prompts([9, 12, 33, 0], 0, 1)
+    named, counted = (Zero(Site("resid_post", -1, position=p)) for p in ("readout", 2))
+    close(causal.score(model, prompt, named), causal.score(model, prompt, counted))
+    assert causal.score(model, prompt, named) != causal.score(model, prompt)

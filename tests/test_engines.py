@@ -225,3 +225,16 @@ def test_longrope_results_do_not_depend_on_neighbours():
     for i in range(2):
         one = (pairs.corrupt.text[i], pairs.clean.text[i], pairs.answer[i], pairs.foil[i])
         close(result.edited[1, 4, i], reference.patched(hf, *one, ("resid_pre", 1, 4)))
+
+
+def test_the_self_check_reaches_position_dependent_code_in_an_early_layer(monkeypatch):
+    sizes = {"head_dim": 8, "intermediate_size_mlp": 48, "num_local_experts": 2}
+    scaled = {"floor_scale": 12, "attn_scale": 1.0, "no_rope_layers": [1, 0, 1]}
+    options = FAMILIES["llama"][1] | sizes | scaled
+    monkeypatch.setitem(FAMILIES, "llama4", ("Llama4ForCausalLM", options))
+    model, pairs = causal.load(build("llama4")), random_pairs((7, 30, 20))
+    causal.ablate(model, pairs, Site("attn_out", 2), by="layer")
+    auto, plain = (
+        causal.ablate(model, pairs, "attn_out", by="layer", engine=e) for e in ("auto", "plain")
+    )
+    close(auto.edited, plain.edited)

@@ -98,3 +98,11 @@ def test_command_line_patches_a_file(tmp_path, capsys):
     assert (tmp_path / "heads.png").read_bytes().startswith(b"\x89PNG")
     assert main([*given, "--site", "heads"]) == 2
     assert "Did you mean 'head'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("content", ["Prompt\n\ntext\na cat\n", "text\na cat\ntext\n"])
+def test_a_single_column_with_two_possible_headers_is_refused(content, tmp_path):
+    (tmp_path / "words.csv").write_text(content)
+    with pytest.raises(CausalError, match="row 3.*could be the header"):
+        Prompts.read(tmp_path / "words.csv")
+    assert Prompts.read(pd.DataFrame({"text": ["a", "text"]})).text == ["a", "text"]

@@ -150,3 +150,21 @@ def test_a_mean_mask_keeps_its_training_mean(tmp_path):
     close(
         causal.score(tiny("gpt2"), pairs[7], edits), causal.score(tiny("gpt2"), pairs[7], expected)
     )
+
+
+@pytest.mark.parametrize("goal", ["keep", "flip"])
+def test_a_mask_over_positions_on_ragged_pairs(goal):
+    model, pairs = tiny("llama"), random_pairs((7, 5, 9, 6))
+    site = Site("resid_pre", 1)
+    mask = causal.learn_mask(model, pairs, site, goal=goal, size=9, steps=3, held_out=pairs)
+    assert mask.recovery == pytest.approx(1, abs=1e-4)
+
+
+def test_what_a_mask_cannot_measure_is_refused():
+    slanted = Site("resid_pre", 1, directions=torch.eye(32)[:3] + 1)
+    with pytest.raises(CausalError, match="right angles"):
+        causal.learn_mask(tiny("llama"), random_pairs(), slanted, by="direction")
+    regression = causal.load(build("bert", num_labels=1))
+    for call in (DiffMask, lambda model: causal.attribute(model, [4, 5], "diffmask", metric=sum)):
+        with pytest.raises(CausalError, match="regression"):
+            call(regression)

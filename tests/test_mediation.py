@@ -299,3 +299,25 @@ def test_screen_resumes_saves_numpy_options_and_needs_a_gradient(tmp_path, monke
         causal.screen(tiny("gpt2"), random_pairs(), "neuron", top=3, checkpoint=tmp_path).edited,
         first.edited,
     )
+
+
+def test_a_stream_may_send_to_itself():
+    model, last = tiny("llama"), Site("resid_post", LAYERS - 1)
+    expected = causal.patch(model, ONE, last, by="layer", mode="noise").edited
+    close(causal.path_patch(model, ONE, last, last, by="layer").edited, expected)
+
+
+def test_tracing_keeps_each_examples_own_model_edit():
+    model = tiny("llama")
+    prompts = Prompts([X, X_], 3, spans={"subject": [(1, 3)] * 2})
+    edit = causal.Apply(Site("mlp_out", 1), lambda rows, at: rows * at.example[:, None])
+    with model.edit(edit):
+        traced = causal.trace(model, prompts, "subject", noise=0, samples=3, metric="logprob")
+        close(traced.baseline, causal.score(model, prompts))
+
+
+def test_screening_passes_over_a_batch_without_the_site():
+    pairs = Pairs([X, X], [X_, X_], [[5], [8, 9]], [[6], [7]])
+    site, model = Site("mlp_out", position="generated"), tiny("llama")
+    found = causal.screen(model, pairs, site, by="layer", memory=1000)
+    close(found.top(1).effect, causal.patch(model, pairs, site, by="layer").top(1).effect)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -167,9 +167,9 @@ def _up_to(subject: Subject, layer: int, correct: bool) -> range:
     return range(last + 1)
 
 
-def _uniform(n: int, depth: int) -> list[Array]:
-    """The layers of a decoder whose every token attends evenly to all that it may."""
-    return [with_residual(np.tri(n) / np.arange(1, n + 1)[:, None])] * depth
+def _evenly(subject: Subject, batch: Batch, layers: Sequence[int], sink: Sink) -> None:
+    """As if every token attended evenly to all that it may, which can be a sliding window."""
+    patterns(subject, batch, layers, lambda weights: sink(_rows_to_one(1.0 * (weights > 0))))
 
 
 def _corrected(scores: Array, control: Array) -> Array:
@@ -177,30 +177,23 @@ def _corrected(scores: Array, control: Array) -> Array:
     return ratios / ratios.sum()
 
 
-def _last_row(layers: Iterable[Array], row: Array) -> Array:
-    for matrix in layers:
-        row = row @ matrix
-    return row
-
-
 def _rolled(
     subject: Subject, mixing: Mixing, layer: int, correct: bool, skip: bool = False
 ) -> Sequence[Array]:
     layers = _up_to(subject, layer, correct)
 
-    def score(batch: Batch, readout: int) -> Array:
-        n = batch.lines[0].lengths[0]
-        product = np.eye(n)
+    def product_of(batch: Batch, mixing: Mixing, skip: bool) -> Array:
+        product = np.eye(batch.lines[0].lengths[0])
 
         def multiply(matrix: Array) -> None:
             product[:] = (with_residual(matrix) if skip else matrix) @ product
 
         mixing(subject, batch, layers, multiply)
-        if correct:
-            return _corrected(
-                product[readout], _last_row(_uniform(n, len(layers)), np.eye(n)[readout])
-            )
-        return product[readout].copy()
+        return product
+
+    def score(batch: Batch, readout: int) -> Array:
+        row: Array = product_of(batch, mixing, skip)[readout].copy()
+        return _corrected(row, product_of(batch, _evenly, True)[readout]) if correct else row
 
     return _each_example(subject, score)
 
@@ -237,15 +230,14 @@ def value_zeroing(
 def flow(subject: Subject, layer: int = -1, correct: bool = False) -> Sequence[Array]:
     layers = _up_to(subject, layer, correct)
 
-    def score(batch: Batch, readout: int) -> Array:
+    def flows_of(batch: Batch, readout: int, mixing: Mixing) -> Array:
         found: list[Array] = []
-        patterns(subject, batch, layers, lambda weights: found.append(with_residual(weights)))
-        flows = maximum_flows(found, readout)
-        control = (
-            maximum_flows(_uniform(len(flows), len(layers)), readout)
-            if correct
-            else np.ones_like(flows)
-        )
+        mixing(subject, batch, layers, lambda weights: found.append(with_residual(weights)))
+        return maximum_flows(found, readout)
+
+    def score(batch: Batch, readout: int) -> Array:
+        flows = flows_of(batch, readout, patterns)
+        control = flows_of(batch, readout, _evenly) if correct else np.ones_like(flows)
         return _corrected(flows, control)
 
     return _each_example(subject, score)

@@ -15,6 +15,7 @@ from causal.data.lines import Array
 from causal.data.prompts import Prompts, as_prompts
 from causal.engine.removal import Removal
 from causal.errors import CausalError, check_choice, warn
+from causal.hooks.edits import Mean, Noise, Patch
 from causal.masking.per_example import diffmask
 from causal.model import Model, require_model
 from causal.results.attribution import Attribution
@@ -117,6 +118,13 @@ def _each_token(model: Model, prompts: Prompts) -> tuple[Prompts, Array]:
             "per_token=True needs a generating model, and answers without foils. For a foil at "
             "each token, pass contrast=True."
         )
+    for edit in (edit for frame in model._network.loan.frames for edit in frame):
+        placed = any(site.position is not None or site.key is not None for site in edit.sites)
+        if placed or isinstance(edit, Patch | Mean | Noise):
+            raise CausalError(
+                f"per_token=True lengthens the prompt, which would move {edit}. Explain the whole "
+                "answer, or leave the model.edit block."
+            )
     steps = [(line, step) for line in encoder.examples(prompts) for step in range(len(line.answer))]
     source = np.array([line.example for line, _ in steps])
     grown = [line.tracks[-1].ids + line.answer[:step] for line, step in steps]

@@ -12,7 +12,8 @@ from causal.attribution.methods import REMOVAL_OPTIONS
 from causal.data.lines import Array
 from causal.engine.removal import Removal
 from causal.errors import CausalError, check_choice, check_count, warn
-from causal.model import Model
+from causal.metrics import require_distribution
+from causal.model import Model, require_model
 from causal.results.attribution import Attribution
 from causal.results.interactions import Interactions
 from causal.subjects import subject_of
@@ -101,6 +102,7 @@ def smallest_set(
     check_choice("goal", goal, ("keep", "flip", "anchor", "reduce"))
     check_count("beam", beam)
     check_count("samples", samples)
+    require_distribution(require_model(model).encoder, "smallest_set")
     way = _removal(model, removal, options)
 
     def play(game: Game) -> Array:

@@ -73,6 +73,8 @@ class Circuit(Shown):
             for head in ([heads] if isinstance(heads, Site | str) else heads)
             for name in _heads(model, head)
         ]
+        if others := [n for n in names if not graph.senders[graph.node(n)].startswith("a")]:
+            raise CausalError(f"{others[0]!r} is no head. Give MLPs by their layers, as mlps=.")
         names += [f"m{layer}" for layer in (range(graph.n_layers) if mlps is None else mlps)]
         nodes = np.isin(np.arange(len(graph.senders)), [0, *map(graph.node, names)])
         hears: Any = graph.feeds[:, nodes].any(1)
@@ -209,7 +211,10 @@ class Circuit(Shown):
             )
             drawn = ([name for name in names if draw.random() < 0.2] for _ in range(subsets))
             subsets = {" ".join(own) or "none": own for own in drawn}
-        rests = [self._without(nodes) for nodes in subsets.values()]
+        rests = [
+            self._without(name for node in nodes for name in _heads(model, node))
+            for nodes in subsets.values()
+        ]
         values = self._measured(
             model, pairs, metric, [*(self._kept & r for r in rests), *rests], **options
         )
@@ -328,9 +333,9 @@ class Circuit(Shown):
     def _title(self) -> str:
         title = f"Circuit in {self.info['model']}: {len(self):,} edges, {len(self.heads)} heads"
         if "faithfulness" in self.info:
-            title += "\nfaithfulness {faithfulness:.2f} on {held_out} held-out pairs".format(
-                **self.info
-            )
+            held = self.info["held_out"]
+            pairs = f"{held} held-out pairs" if held else "the pairs searched"
+            title += f"\nfaithfulness {self.info['faithfulness']:.2f} on {pairs}"
         return title
 
     def _legend(self) -> str:

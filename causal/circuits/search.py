@@ -21,6 +21,8 @@ from causal.errors import CausalError, check_choice, check_count, warn
 from causal.model import Model
 from causal.progress import progress_bar
 
+_USED_BY = {"threshold": ("acdc",), "candidates": ("acdc", "mask"), "steps": ("mask",)}
+
 
 def find_circuit(
     model: Model,
@@ -31,7 +33,7 @@ def find_circuit(
     held_out: float | Pairs = 0.25,
     threshold: float | None = None,
     candidates: int | None = None,
-    steps: int = 150,
+    steps: int | None = None,
     seed: int = 0,
     metric: Any = None,
     engine: str = "auto",
@@ -53,16 +55,18 @@ def find_circuit(
             the wanted faithfulness.
         candidates: ACDC and masks start from this many of EAP-IG's top edges: by default twice
             and five times as many as suffice. As published, they start from all edges.
-        steps: Of training a mask.
+        steps: Of training a mask, 150 by default.
         **resources: As in `patch`. All but `memory` apply to the scoring of edges.
     """
     check_choice("method", method, (*METHODS, "acdc", "mask"))
-    check_count("steps", steps)
     if not 0 < faithfulness <= 1:
         raise CausalError(f"faithfulness is a share such as 0.9, not {faithfulness}.")
-    if threshold is not None and method != "acdc":
-        raise CausalError("threshold= belongs to method='acdc'. Drop it, or use that method.")
-    fitted, unseen = hold_out(require_pairs(pairs, "find_circuit"), held_out, seed)
+    _check_options(method, threshold=threshold, candidates=candidates, steps=steps)
+    if len(set(require_pairs(pairs, "find_circuit").clean.text)) == 1 and np.isscalar(held_out):
+        warn("One prompt leaves none to hold out, so faithfulness is measured on it. Add pairs.")
+        fitted = unseen = pairs
+    else:
+        fitted, unseen = hold_out(pairs, held_out, seed)
     ranker = method if method in METHODS else "eap-ig"
     scores = score_edges(
         model, fitted, ranker, metric, engine=engine, progress=progress, **resources
@@ -91,6 +95,11 @@ def find_circuit(
 
         enough = sufficient(abs(values))
         kept = best(bench.graph, abs(values), enough)
+        if candidates and measured(best(bench.graph, abs(values), candidates)) < faithfulness:
+            raise CausalError(
+                f"The top {candidates} candidates fall short of a faithfulness of {faithfulness}, "
+                f"which {enough} reach. Change candidates=."
+            )
         if method == "acdc":
             start = best(bench.graph, abs(values), candidates or 2 * enough)
             start = start if candidates or measured(start) >= faithfulness else kept
@@ -98,7 +107,9 @@ def find_circuit(
         elif method == "mask":
             start = best(bench.graph, abs(values), candidates or 5 * enough)
             gap = require_gap(scores.info["clean"], scores.info["corrupt"])
-            priority = _learned(bench, start, values, gap, faithfulness, steps, seed, progress)
+            priority = _learned(
+                bench, start, values, gap, faithfulness, steps or 150, seed, progress
+            )
             learned = best(bench.graph, priority, sufficient(priority))
             if learned.sum() >= kept.sum():
                 warn("The mask did not beat EAP-IG's own ranking, which is used. Raise steps=.")
@@ -110,7 +121,8 @@ def find_circuit(
             "wanted": faithfulness,
             "fitted_faithfulness": measured(kept),
         }
-    circuit = Circuit(kept, values, scores.info | own | {"held_out": len(unseen)})
+    own["held_out"] = 0 if unseen is fitted else len(unseen)
+    circuit = Circuit(kept, values, scores.info | own)
     circuit.info["faithfulness"] = found = circuit.faithfulness(
         model, unseen, metric, progress=progress, **options
     )
@@ -120,6 +132,15 @@ def find_circuit(
             f"but {found:.2f} on the {len(unseen)} held out. Use more pairs."
         )
     return circuit
+
+
+def _check_options(method: str, **options: Any) -> None:
+    for name, value in options.items():
+        if value is not None and method not in _USED_BY[name]:
+            owners = " or ".join(map(repr, _USED_BY[name]))
+            raise CausalError(f"{name}= belongs to method={owners}. Drop it, or use that method.")
+        if value is not None and name != "threshold":
+            check_count(name, value)
 
 
 def _acdc(

@@ -166,9 +166,11 @@ def _nullspace(
     with progress_bar(rounds, progress, "INLP", "round") as bar:
         for _ in range(rounds):
             rest = (vectors - vectors @ basis.T @ basis).numpy()
+            if len(basis) == vectors.shape[1] or not rest.std():
+                return basis
             # One scale for all units, or a unit that was projected out would be blown up again.
             fitted, weights = fit_linear(rest[~held] / rest.std(), labels[~held], standardise=False)
-            if len(basis) == vectors.shape[1] or (
+            if (
                 len(basis)
                 and fitted.score(rest[held] / rest.std(), labels[held]) <= majority + 0.01
             ):
@@ -204,6 +206,7 @@ def alter(
     two sides is multiplied by `strength` and turned towards that class.
     """
     samples = Samples(model, prompts, plain_site(site), labels, edits, memory, progress)
+    check_count("rounds", rounds)
     check_choice("class", toward, samples.classes)
     rows = samples.gathered()
     wanted, vectors = rows.label == samples.classes.index(toward), rows.vectors[0]

@@ -14,7 +14,7 @@ from causal.data.lines import Array, Ints
 from causal.data.prompts import Pairs
 from causal.engine.training import held_apart
 from causal.errors import CausalError, check_choice, check_count
-from causal.hooks.sites import KINDS_WITH_HEADS, Site, site_to_json
+from causal.hooks.sites import Site, require_one_vector, site_to_json
 from causal.model import Model
 from causal.progress import progress_bar
 from causal.results.concepts import Probes
@@ -60,6 +60,8 @@ def probe(
     or with labels per example, shuffles those. Selectivity is the accuracy less the control's.
     `strength` is that of the L2 penalty.
     """
+    if not strength > 0:
+        raise CausalError(f"strength is that of a penalty, above 0, not {strength}.")
     samples = Samples(
         model, prompts, plain_site(site, layers=True), labels, edits, memory, progress
     )
@@ -112,15 +114,7 @@ def plain_site(site: Any, layers: bool = False) -> Site:
 
 def site_for_directions(site: Any) -> Site:
     own = plain_site(site)
-    if (
-        own.unit is not None
-        or own.features is not None
-        or (own.kind in KINDS_WITH_HEADS and not isinstance(own.head, int))
-    ):
-        raise CausalError(
-            f"Directions span one whole vector, unlike {own}. Give one head, and no units."
-        )
-    return own
+    return require_one_vector(own)
 
 
 def direction(
@@ -146,6 +140,8 @@ def direction(
     """
     check_choice("method", method, ("mean", "probe", "pca"))
     check_count("rank", rank)
+    if rank != 1 and method != "pca":
+        raise CausalError("rank= belongs to method='pca'. Drop it, or use that method.")
     own, options = site_for_directions(site), (edits, memory, progress)
     if labels is None and not isinstance(prompts, Pairs) or labels is not None and method == "pca":
         raise CausalError("Give prompts with labels=, or Pairs without; 'pca' needs the Pairs.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,6 +81,8 @@ class Samples:
             raise CausalError(
                 "The labels are measurements, and each would be a class. Bin them first."
             )
+        if len({isinstance(own, str) for own in flat}) > 1:
+            raise CausalError("The labels mix text and numbers. Make them all one or the other.")
         self.classes = pd.Series(flat).drop_duplicates().sort_values().tolist()
         if labels is not None and len(self.classes) < 2:
             raise CausalError(
@@ -96,6 +98,8 @@ class Samples:
         if isinstance(labels, str):
             check_choice("data column", labels, self.prompts.data)
             labels = self.prompts.data[labels]
+        if isinstance(labels, Mapping | Set):
+            raise CausalError("Give the labels as a list, in the order of the examples.")
         given = list(plain(labels))
         if len(given) != len(self.lines):
             raise CausalError(

@@ -46,6 +46,7 @@ class Encoder:
     bos_id: int | None = None
     # Whether a classifier reads its last token, as a causal one does, or its first.
     pools_last: bool = False
+    pad_id: int | None = None
 
     @property
     def generates(self) -> bool:
@@ -204,7 +205,11 @@ class Encoder:
             return masks
         if self.task == "seq2seq":
             return ()
-        return (len(ids) - 1,) if self.task == "decoder" or self.pools_last else (0,)
+        if self.task == "decoder":
+            return (len(ids) - 1,)
+        # A causal classifier skips trailing pad tokens, which are often its end token.
+        real = (at for at, token in enumerate(ids) if token != self.pad_id)
+        return (max(real, default=0) if self.pools_last else 0,)
 
     def _target(
         self, value: Answer, before: str | None, track: Track, notes: list[str]

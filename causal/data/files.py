@@ -250,7 +250,18 @@ def _blank(value: Any) -> bool:
 def _header_row(table: Table, wanted: Sequence[str], role: Callable[[Any], str]) -> int | None:
     rows = table.rows[:1] if table.typed else table.rows
     hits = (at for at, (_, cells) in enumerate(rows) if set(wanted) <= set(map(role, cells)))
-    return next(hits, None)
+    first = next(hits, None)
+    if first is not None and sum(not _blank(cell) for cell in rows[first][1]) == 1:
+        filled = (at for at in range(first + 1, len(rows)) if not all(map(_blank, rows[at][1])))
+        below = next(filled, None)
+        for at in hits:
+            if at == below or rows[at][1] == rows[first][1]:
+                raise table.error(
+                    rows[at][0],
+                    f"both this and row {rows[first][0]} could be the header. Delete the one that "
+                    "is not; or if this is a prompt, rename the column and name it in columns=.",
+                )
+    return first
 
 
 def _below_header(table: Table, at: int) -> Table:
@@ -270,7 +281,10 @@ def _below_header(table: Table, at: int) -> Table:
     for number, cells in table.rows[at + 1 :]:
         if cells and isinstance(cells[0], CausalError):
             raise table.error(number, str(cells[0]))
-        if cells == raw or all(_blank(cell) or not str(cell).strip() for cell in cells):
+        # Files that were joined repeat their header.
+        if (cells == raw and not table.typed) or all(
+            _blank(cell) or not str(cell).strip() for cell in cells
+        ):
             continue
         # Cells left of the first name are an index, as pandas writes one.
         stray = [

@@ -12,7 +12,7 @@ import pandas as pd
 from causal.data import fields, files
 from causal.data.alignment import alignment_frame
 from causal.data.fields import Answer, Span, Text
-from causal.errors import CausalError
+from causal.errors import CausalError, check_choice
 
 if TYPE_CHECKING:
     from causal.data.encoding import Reader
@@ -51,6 +51,7 @@ class Prompts:
     ) -> None:
         if foil is not None and answer is None:
             raise CausalError("A foil needs an answer to be compared with. Pass answer= too.")
+        check_choice("bos=", bos, (None, True, False))
         given = {"text": fields.texts(text), "answer": answer, "foil": foil}
         given["prefix"] = None if prefix is None else fields.texts(prefix, may_be_empty=True)
         spans, data = dict(spans or {}), dict({} if data is None else data)

@@ -57,7 +57,7 @@ def choose(
     kinds = frozenset(point if point.kind == "module" else point[:2] for point in swept)
     key = (candidates, kinds, metric.name, size, network.hf.dtype, network.device)
     if key not in network.verified or network.user_hooks:
-        trial = Job(job.prompts, Listed(_trials(swept)))
+        trial = Job(job.prompts, Listed(_trials(network, swept)))
         network.verified[key] = _first_to_agree(network, trial, metric, sample, candidates)
     strategy, reason = network.verified[key]
     if strategy == PLAIN:
@@ -97,8 +97,11 @@ def _scramble(rows: Tensor, where: Where) -> Tensor:
     return -2 * rows.flip(-1)
 
 
-def _trials(points: set[Point]) -> list[list[Edit]]:
-    """A drastic edit of each kind of site in a middle layer, and one in the last."""
+def _trials(network: Network, points: set[Point]) -> list[list[Edit]]:
+    """A drastic edit of each kind of site in a middle layer, one in the last and one in the first.
+
+    The first is the model's and not the sweep's: the verdict also serves sweeps of other layers.
+    """
     by_kind: dict[Any, list[Point]] = {}
     for point in sorted(
         points, key=lambda p: (str(p[:2]), p.layer if isinstance(p.layer, int) else 0)
@@ -106,6 +109,9 @@ def _trials(points: set[Point]) -> list[list[Edit]]:
         by_kind.setdefault(point[:2], []).append(point)
     chosen = [own[(len(own) - 1) // 2] for own in by_kind.values()]
     chosen += [own[-1] for own in by_kind.values()][:1]
+    taps = network.anatomy.taps
+    alike = (point for point in taps if point.kind != "module" and point[:2] in by_kind)
+    chosen += sorted(alike, key=lambda point: taps[point].time)[:1]
     sites = (whole_site(point).replace(position=[-3, -1]) for point in dict.fromkeys(chosen))
     return [[Apply(site, _scramble)] for site in sites]
 

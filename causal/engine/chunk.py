@@ -149,12 +149,15 @@ class Chunk:
     def _bind(self, index: int) -> _Bound:
         edits, binder = self.job.variants[index], self.run.binder
         actions = binder.bind(edits or ())
-        earlier: list[Action] = [a.capture for a in actions if isinstance(a, Release)]
+        captures = [a.capture for a in actions if isinstance(a, Release)]
         via = binder.bind(e for edit in edits or () if isinstance(edit, Relay) for e in edit.via)
         lines = np.full(len(self.lines), edits is not None and not edits)
         for action in via or actions:
             lines |= action.present & action.triggers
-        return _Bound(index, actions, [*earlier, *via], np.bincount(self.example, lines) > 0)
+        # A head or MLP is caught before it is frozen, but a stream after its own patch.
+        streams = [a for a in captures if a.point.kind.startswith("resid")]
+        earlier = [*(a for a in captures if a not in streams), *via, *streams]
+        return _Bound(index, actions, earlier, np.bincount(self.example, lines) > 0)
 
     def _starts(self, actions: Sequence[Action]) -> tuple[Ints, Ints]:
         """The lines that these actions can change, and from which position."""

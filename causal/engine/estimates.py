@@ -83,7 +83,8 @@ def estimate(batch: Batch, grid: Grid, edit: Edit) -> tuple[Tensor, Tensor]:
     actions += [*kept.values(), *(Whole(p, partial(cuttable, layer_of[p])) for p in branches)]
     calls: dict[Point, Attention] = {}
     logits = batch.logits(actions, around=lambda _: keeping_calls(anatomy, patterns, calls))
-    total, by_cut = batch.values(logits).sum(), []
+    # A batch may have none of the cells, and so no path to the gates.
+    total, by_cut = batch.values(logits).sum() + 0 * gates.sum(), []
     inputs = [gates, *(kept[point].value for point in patterns)]
     for cut[0] in [None, *dict.fromkeys(layer_of.values())]:
         by_cut.append(torch.autograd.grad(total, inputs, retain_graph=True, materialize_grads=True))

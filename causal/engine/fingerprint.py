@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import inspect
 import sys
 import types
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -34,8 +36,14 @@ def digest(value: Any) -> str:
 def model_digest(network: Network) -> str:
     config = network.hf.config.to_dict()
     kept = {k: v for k, v in config.items() if not k.startswith("_") and k not in _INCIDENTAL}
-    weights = {name: _checksum(tensor) for name, tensor in _weights(network.hf)}
-    return digest([type(network.hf).__name__, kept, weights])
+    tensors = chain(_weights(network.hf), network.hf.named_buffers())
+    weights = {name: digest(own) for name, own in tensors}
+    # A module may have been swapped, or a scale or epsilon set, without the config saying so.
+    modules = [
+        (type(module).__name__, {k: v for k, v in vars(module).items() if isinstance(v, float)})
+        for module in network.hf.modules()
+    ]
+    return digest([kept, weights, modules])
 
 
 def signature(module: nn.Module) -> dict[str, Any]:
@@ -60,8 +68,15 @@ def require_same_model(one: Mapping[str, Any], other: Mapping[str, Any], what: s
 
 def hooks_digest(network: Network) -> str:
     """Of the user's own torch hooks. Call it while the model is borrowed."""
-    tables = ((m._forward_pre_hooks, m._forward_hooks) for m in network.hf.modules())
-    return digest([[list(table.values()) for table in own] for own in tables])
+    return digest(
+        [
+            [
+                *(list(table.values()) for table in (own._forward_pre_hooks, own._forward_hooks)),
+                None if hasattr(own, "_hf_hook") else vars(own).get("forward"),
+            ]
+            for own in network.hf.modules()
+        ]
+    )
 
 
 def _weights(hf: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -69,13 +84,6 @@ def _weights(hf: nn.Module) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in module.named_parameters(recurse=False):
             offloaded: Any = getattr(module, "_hf_hook", None)
             yield f"{path}.{name}", offloaded.weights_map[name] if tensor.is_meta else tensor
-
-
-def _checksum(tensor: Tensor) -> Any:
-    """Exact sums of the bits by row and by column, made on the tensor's own device."""
-    whole = {1: torch.int8, 2: torch.int16}.get(tensor.itemsize, torch.int32)
-    bits = torch.atleast_2d(tensor.detach()).flatten(1).contiguous().view(whole)
-    return str(tensor.dtype), bits.sum(0, dtype=whole), bits.sum(1, dtype=whole)
 
 
 class _Digester:
@@ -110,7 +118,11 @@ class _Digester:
             return [model_digest(value._network)]
         if isinstance(value, nn.Module):
             parts = [
-                (type(m).forward, {k: v for k, v in vars(m).items() if k not in _MODULE_STATE})
+                (
+                    type(m).forward,
+                    _members(m, type(m).forward),
+                    {k: v for k, v in vars(m).items() if k not in _MODULE_STATE},
+                )
                 for m in value.modules()
             ]
             return [parts, value.state_dict()]
@@ -124,7 +136,7 @@ class _Digester:
         if isinstance(value, functools.partial):
             return [value.func, value.args, value.keywords]
         if isinstance(value, types.MethodType):
-            return [value.__func__, value.__self__]
+            return [value.__func__, value.__self__, _members(value.__self__, value.__func__)]
         if isinstance(value, types.FunctionType):
             captured = [cell.cell_contents for cell in value.__closure__ or ()]
             if (value.__module__ or "").partition(".")[0] in (
@@ -132,16 +144,29 @@ class _Digester:
                 *sys.stdlib_module_names,
             ):
                 return [value.__qualname__, captured]
-            names = set(_names(value.__code__))
-            used = {name: value.__globals__.get(name) for name in names}
-            # The user's own modules and classes count by the attributes that the code names.
-            for name, owner in [*used.items(), *enumerate(captured)]:
-                if isinstance(owner, type | types.ModuleType) and _is_the_users(owner):
-                    used |= {f"{name}.{own}": getattr(owner, own, None) for own in names}
-            return [value.__code__, value.__defaults__, value.__kwdefaults__, captured, used]
+            used = {name: value.__globals__.get(name) for name in _names(value.__code__)}
+            members = [_members(owner, value) for owner in (*used.values(), *captured)]
+            defaults = [value.__defaults__, value.__kwdefaults__]
+            return [value.__code__, defaults, captured, used, members]
         if hasattr(value, "__name__"):
-            return [value.__name__]
-        return [type(value).__call__, *_state(value)]
+            return [value.__name__, inspect.getattr_static(value, "__wrapped__", None)]
+        call = type(value).__call__
+        return [call, _members(value, call), *_state(value)]
+
+
+def _members(owner: Any, function: Any) -> dict[str, Any]:
+    """What the function names in one of the user's modules or classes, and what that names."""
+    owner = owner if isinstance(owner, type | types.ModuleType) else type(owner)
+    found: dict[str, Any] = {}
+    waiting = [function] if _is_the_users(owner) else []
+    while waiting:
+        code = getattr(waiting.pop(), "__code__", None)
+        for name in set(_names(code)) - found.keys() if code else ():
+            member = inspect.getattr_static(owner, name, None)
+            member = member.fget if isinstance(member, property) else member
+            found[name] = getattr(member, "__func__", member)
+            waiting += [found[name]] * isinstance(owner, type)
+    return found
 
 
 def _is_the_users(owner: Any) -> bool:
@@ -163,6 +188,8 @@ def _state(value: Any) -> list[Any]:
     if hasattr(value, "to_numpy"):
         return [value.to_numpy()]
     own = _is_the_users(type(value))
-    public = {k: v for k, v in getattr(value, "__dict__", {}).items() if own or k[0] != "_"}
+    slots = inspect.getmembers_static(type(value), inspect.ismemberdescriptor) if own else ()
+    state = getattr(value, "__dict__", {}) | {k: getattr(value, k, None) for k, _ in slots}
+    public = {k: v for k, v in state.items() if own or k[0] != "_"}
     # An address in a default repr would differ from one process to the next.
     return [type(value).__name__, public or repr(value).partition(" at 0x")[0]]

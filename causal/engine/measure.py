@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
@@ -17,7 +18,7 @@ from causal.engine.options import Estimate, Estimated, Resources
 from causal.engine.remote import as_executor, distribute
 from causal.engine.table import Table
 from causal.engine.work import Task, Work
-from causal.errors import check_choice
+from causal.errors import CausalError, check_choice
 from causal.hooks.sources import Sources
 from causal.metrics import Metric
 from causal.model import Model
@@ -82,6 +83,8 @@ def measure(
 def check_resources(resources: Any) -> None:
     for name in resources:
         check_choice("argument", name, Resources.__annotations__)
+    if not isinstance(folder := resources.get("checkpoint"), str | os.PathLike | None):
+        raise CausalError(f"checkpoint= is the path of a folder, not {folder!r}.")
 
 
 def _locally(works: list[Work], tasks: list[list[Task]]) -> Generator[Record, None, None]:

@@ -147,8 +147,8 @@ def _sources(order: _Order, frames: Frames, tokenizer: Any) -> Sources:
             ) from error
         if model_digest(model._network) != order.weights:
             raise CausalError(
-                f"A worker's copy of {name} differs from your model in weights, config or dtype. "
-                "Save your model with save_pretrained, and load that folder with a dtype=."
+                f"A worker's copy of {name} differs from your model in weights, modules, config or "
+                "dtype. Save your model with save_pretrained, and load that folder with a dtype=."
             )
         _models[order.weights] = model
     network = _models[order.weights]._network

@@ -93,8 +93,11 @@ class Removal:
                 self._pool += np.array(line.tracks[0].ids)[
                     ~special(self.model, line.tracks[0])
                 ].tolist()
-        if self.way == "infill" and (self.filler is None or self.filler.encoder.task != "masked"):
-            raise CausalError("removal='infill' needs a masked language model. Pass it as filler=.")
+        fills = isinstance(self.filler, Model) and self.filler.encoder.task == "masked"
+        if self.way == "infill" and not fills:
+            raise CausalError(
+                "removal='infill' needs a masked language model. Pass filler=causal.load(...)."
+            )
 
     def inputs(self, line: Line, keep: Array) -> list[Input]:
         """The inputs whose mean stands for the prompt with only the tokens `keep`."""

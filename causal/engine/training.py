@@ -148,7 +148,7 @@ def held_apart(texts: Sequence[Any], share: float, seed: int) -> tuple[Ints, Int
 
 def hold_out(examples: Any, held_out: Any, seed: int) -> tuple[Any, Any]:
     """`held_out` is a share of the examples, or other examples."""
-    if not isinstance(held_out, int | float):
+    if isinstance(held_out, type(examples)):
         return examples, held_out
     fitted, held = held_apart(examples.clean.text, held_out, seed)
     return examples[fitted], examples[held]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from causal.attribution.methods import REMOVAL_OPTIONS
 from causal.data.lines import Array
 from causal.data.prompts import Prompts, as_prompts
 from causal.engine.removal import Removal
@@ -19,6 +20,7 @@ from causal.faithfulness.entrants import Entrant, entrants
 from causal.faithfulness.perturbation import SHARES, Scores, rank_correlation, ranks
 from causal.faithfulness.shortcuts import RULES, planted
 from causal.hooks.made import randomised
+from causal.metrics import require_distribution
 from causal.model import Model, load, require_model
 from causal.patching import score
 from causal.progress import progress_bar
@@ -61,7 +63,8 @@ def audit(
     tests = [tests] if isinstance(tests, str) else tests
     for test in tests:
         check_choice("test", test, TESTS)
-    field, ways = entrants(methods, prompts), _removals(require_model(model), removals, seed)
+    require_distribution(require_model(model).encoder, "audit")
+    field, ways = entrants(methods, prompts), _removals(model, removals, seed)
     prompts = _as_predicted(model, as_prompts(prompts))
     if len(prompts) < FEWEST:
         warn(
@@ -90,9 +93,13 @@ def audit(
                 columns |= {name: own.mean(0)} | {
                     f"{name}_{way}": one for way, one in zip(ways, own, strict=True)
                 }
-        for name in ("polarity", "predictive_power"):
-            if name in tests:
-                columns[name] = getattr(perturbation, name)(subject, first, scores, seed)
+        if "polarity" in tests:
+            columns["polarity"], control = perturbation.polarity(subject, first, scores, seed)
+            dataset["polarity_control"] = (("explainer", "example"), control)
+        if "predictive_power" in tests:
+            columns["predictive_power"] = perturbation.predictive_power(
+                subject, first, scores, seed
+            )
         columns["completeness_error"] = np.array(errors)
         info, explained = subject.runs.info(), subject.prompts
     if "randomization" in tests:
@@ -135,6 +142,8 @@ def _removals(model: Model, removals: Sequence[Any], seed: int) -> dict[str, Rem
         options: dict[str, Any] = {"seed": seed} | (
             {"removal": own} if isinstance(own, str) else dict(own)
         )
+        for name in options:
+            check_choice("option of a removal", name, REMOVAL_OPTIONS)
         way = Removal(model, options.pop("removal", "mask"), **options)
         ways[way.way if way.way not in ways else f"{way.way}{len(ways)}"] = way
     if not ways:

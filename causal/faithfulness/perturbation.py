@@ -74,7 +74,11 @@ def curves(subject: Subject, removal: Removal, scores: Scores, seed: int) -> Arr
 
 
 def polarity(subject: Subject, removal: Removal, scores: Scores, seed: int) -> Array:
-    """1 if removing the strongest token moves the confidence as its sign says (Liu et al.)."""
+    """1 if removing the strongest token moves the confidence as its sign says (Liu et al.).
+
+    `[2, method, example]`. The second is the control: the same sign on the token of the last
+    method, which is random. Most removals do harm, so positive scores are often right by chance.
+    """
     sets = [
         np.array([ranks(abs(row), seed) > 0 for row in rows]) for rows in zip(*scores, strict=True)
     ]
@@ -82,9 +86,8 @@ def polarity(subject: Subject, removal: Removal, scores: Scores, seed: int) -> A
         [row[~kept].sum() for row, kept in zip(rows, own, strict=True)]
         for *rows, own in zip(*scores, sets, strict=True)
     ]
-    return (_drops(subject, removal, _confidence(subject), sets) * np.array(signs) > 0).T.astype(
-        float
-    )
+    drops = _drops(subject, removal, _confidence(subject), sets)
+    return np.array([(own * np.array(signs) > 0).T for own in (drops, drops[:, -1:])], float)
 
 
 def predictive_power(subject: Subject, removal: Removal, scores: Scores, seed: int) -> Array:

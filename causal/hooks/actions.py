@@ -91,7 +91,7 @@ class Write(Action):
     def apply(self, passing: Passing, mine: Ints) -> None:
         found = []
         for part in self.parts:
-            hits, slots = part.region.positions.locate(
+            hits, slots = part.region.positions.distinct.locate(
                 passing.rows.line[mine], passing.rows.position[mine]
             )
             if len(hits):

@@ -50,7 +50,8 @@ class Grid:
 
     @classmethod
     def of(cls, scope: Scope, sites: Sequence[Site], by: Any) -> Grid:
-        by = default_axes(sites) if by is None else (by,) if isinstance(by, str) else tuple(by)
+        by = default_axes(sites) if by is None else by
+        by = tuple(by) if np.iterable(by) and not isinstance(by, str) else (by,)
         for axis in by:
             check_choice("axis in by=", axis, AXES)
         if len(set(by)) < len(by) or {"span", "position"} <= set(by):

@@ -29,7 +29,11 @@ def generate(
     hf, encoder = network.hf, network.encoder
     if not encoder.generates:
         raise CausalError(f"{network.anatomy.name} does not generate text. Use model.run.")
-    defaults = hf.generation_config
+    defaults, options = hf.generation_config, dict(options)
+    if (config := options.pop("generation_config", None)) is not None:
+        # As options, so that the defaults below do not override it.
+        stated = config.to_diff_dict().items()
+        options = {k: v for k, v in stated if k[0] != "_" and k != "transformers_version"} | options
     ends = options.get("eos_token_id", defaults.eos_token_id)
     ends = [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
     length = {} if "max_length" in options else {"max_new_tokens": 20, "max_length": None}

@@ -108,7 +108,10 @@ class EdgeGraph:
 
     def node(self, name: str | tuple[int, int]) -> int:
         """A sender's number, from its name or a head's `(layer, head)`."""
-        name = name if isinstance(name, str) else f"a{name[0]}.{name[1]}"
+        if not isinstance(name, str):
+            if np.shape(name) != (2,):
+                raise CausalError(f"{name!r} is no node. Give a list such as [(9, 6), 'a10.0'].")
+            name = f"a{name[0]}.{name[1]}"
         if name not in self._numbers[0]:
             raise CausalError(
                 f"There is no sender {name!r}. Names are 'embed', 'a0.1' and 'm0' to "

@@ -12,6 +12,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from causal.data.lines import Ints, Line, Track
@@ -167,6 +168,12 @@ class Live:
         ids = given["input_ids"] if given.get("input_ids") is not None else given["inputs_embeds"]
         if given.get("input_ids") is None and any(point.kind == "embed" for point in self.points):
             raise CausalError("inputs_embeds skips the embedding, so its edit would do nothing.")
+        trains = owner.training and torch.is_grad_enabled()
+        if trains and self.network.hf.is_activation_checkpointing:
+            raise CausalError(
+                "Activation checkpointing reruns layers later, when their edits may have changed. "
+                "Call activation_checkpointing_disable() or eval() on the model."
+            )
         cache = given.get("past_key_values")
         past = int(cache.get_seq_length()) if cache is not None else 0
         if self.prompts is None or not self.prompts.generating:

@@ -24,6 +24,11 @@ from causal.hooks.rules import Binder
 from causal.hooks.scope import Scope
 from causal.hooks.sites import Site, as_sites
 
+_TRANSFORMERS = (
+    nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.TransformerDecoder,
+    nn.TransformerDecoderLayer,
+)  # fmt: skip
+
 
 class ModuleRun(Recording):
     """A module's `output`, and its recorded sites."""
@@ -31,6 +36,10 @@ class ModuleRun(Recording):
     def __init__(self, output: Any, values: dict[Site, Tensor]) -> None:
         super().__init__(values)
         self.output = output
+
+
+class _Copied(Set):
+    """A source's values at all its positions, which must not be spread over more."""
 
 
 class HookManager:
@@ -85,8 +94,9 @@ class HookManager:
                 value = run[recorded]
                 if isinstance(edit, Mean):
                     units = value.shape[-1:] if not isinstance(site.unit, int) else ()
-                    value = value.reshape(-1, *units).mean(0) if pooled else value.mean(0)
-                settled.append(Set(site, value))
+                    value = value.reshape(-1, *units).mean(0) if pooled else value.mean(0, True)
+                whole = site.position is None and not pooled
+                settled.append((_Copied if whole else Set)(site, value))
         return settled
 
     @contextmanager
@@ -115,7 +125,8 @@ class HookManager:
                     f"{path!r} runs more than once, so it has no one value to record."
                 )
             called.add(path)
-            return _edit_output(path, module, output, here, wanted, values)
+            time_first = _time_first(modules, path)
+            return _edit_output(path, module, time_first, output, here, wanted, values)
 
         def check(*_: Any) -> None:
             if silent := [path for path in paths if path not in called]:
@@ -128,9 +139,19 @@ class HookManager:
             yield
 
 
+def _time_first(modules: dict[str, nn.Module], path: str) -> bool:
+    """torch's Transformer layers keep `batch_first` on their attention, for all that they hold."""
+    steps = path.split(".")
+    for depth in range(len(steps) + 1):
+        if isinstance(owner := modules[".".join(steps[:depth])], _TRANSFORMERS):
+            return any(getattr(own, "batch_first", True) is False for own in owner.modules())
+    return getattr(modules[path], "batch_first", True) is False
+
+
 def _edit_output(
     path: str,
     module: nn.Module,
+    time_first: bool,
     output: Any,
     edits: Sequence[Edit],
     record: Sequence[Site],
@@ -143,9 +164,15 @@ def _edit_output(
             f"{path!r} does not return a padded [example, (position,) unit] tensor. Tap another."
         )
     flat = tensor.ndim == 2
-    time_first = not flat and getattr(module, "batch_first", True) is False
+    time_first = time_first and not flat
     grid = tensor[:, None] if flat else tensor.transpose(0, 1) if time_first else tensor
     n, length, width = grid.shape
+    for edit in edits:
+        if isinstance(edit, _Copied) and not flat and edit.value.shape[1] != length:
+            raise CausalError(
+                f"At {path!r} the source has {edit.value.shape[1]} positions, and this input "
+                f"{length}. Make them as long, or select with position=."
+            )
 
     def placed(site: Site) -> Site:
         if flat and site.position is not None:

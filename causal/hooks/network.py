@@ -94,6 +94,16 @@ class Network:
                 self.loan.depth -= 1
 
     @contextmanager
+    def reframed(self, change: Callable[[Any], Any]) -> Iterator[None]:
+        """Change each edit of `model.edit`, for a method that runs other examples than given."""
+        before = self.loan.frames
+        try:
+            self.loan.frames = tuple(tuple(map(change, frame)) for frame in before)
+            yield
+        finally:
+            self.loan.frames = before
+
+    @contextmanager
     def batching(self, tokens: int) -> Iterator[None]:
         before, self.batch_tokens = self.batch_tokens, tokens
         try:
@@ -103,14 +113,18 @@ class Network:
 
     def use_tokenizer(self, tokenizer: Any) -> None:
         self.encoder = make_encoder(self.hf, tokenizer)
+        self._tell_encoder()
+
+    def _tell_encoder(self) -> None:
         self.encoder.pools_last = self.anatomy.causal
+        self.encoder.pad_id = getattr(self.hf.config, "pad_token_id", None)
 
     def _examine(self, modules: list[nn.Module]) -> None:
         with plumbing.without_hooks(modules), torch.no_grad():
             inputs = probe_inputs(self.hf, self.encoder, self.device)
             self.anatomy = discover(self.hf, inputs)
             self.anatomy.causal = self.encoder.task != "seq2seq" and self._looks_left(inputs)
-        self.encoder.pools_last = self.anatomy.causal
+        self._tell_encoder()
         config = self.hf.config
         pools_by_pad = self.encoder.task == "classifier" and self.anatomy.causal
         unpadded = pools_by_pad and getattr(config, "pad_token_id", None) is None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,14 @@ class Positions:
         """Which of these rows are picked, and each one's slot."""
         rows, slots = np.nonzero((self.table[line] == position[:, None]) & (position[:, None] >= 0))
         return rows, slots
+
+    @cached_property
+    def distinct(self) -> Positions:
+        """A position that a list names twice keeps its first slot, so that it is edited once."""
+        order = self.table.argsort(axis=1, kind="stable")
+        repeats = np.diff(np.take_along_axis(self.table, order, 1), prepend=-2) == 0
+        repeats = np.take_along_axis(repeats, order.argsort(axis=1), 1)
+        return Positions(np.where(repeats, -1, self.table), self.single)
 
     def within(self, part: Positions) -> Positions:
         """The positions that `part` also picks, in their own slots."""

@@ -6,7 +6,7 @@ the kind has none. In a pattern the rows are queries and the units are keys.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -133,7 +133,8 @@ class Region:
             new = part.index_copy(2, to_device(self.units, device), new)
         elif self.keys is not None:
             padded = torch.nn.functional.pad(part, (0, 1))
-            new = padded.scatter(2, self._columns(part, rows), new)[..., :-1]
+            columns = replace(self, keys=self.keys.distinct)._columns(part, rows)
+            new = padded.scatter(2, columns, new)[..., :-1]
         return new if heads is None else values.index_copy(1, heads, new)
 
     def marks(self, rows: Rows, shape: tuple[int, ...]) -> Array:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from causal.data.lines import Ints
-from causal.errors import CausalError
+from causal.errors import CausalError, warn
 from causal.hooks import edits as kinds
 from causal.hooks.actions import Action, Mask, Part, Recorder, Rule, Write
 from causal.hooks.anatomy import Point
@@ -78,7 +78,20 @@ class Binder:
         return part
 
     def _set(self, edit: kinds.Set, region: Region) -> Part:
-        return Part(region, self._lookup(edit, edit.value, region))
+        part = Part(region, self._lookup(edit, edit.value, region))
+        if not self.scope.lenient and self._overwrites_foils(edit.value, region):
+            warn(
+                f"{edit} writes the same values at a foil's tokens as at its answer's. If they "
+                "were recorded on the answer, use position='prompt', or Patch."
+            )
+        return part
+
+    def _overwrites_foils(self, value: Tensor, region: Region) -> bool:
+        shown = [axis for axis, keep in axes(region).items() if keep]
+        if dict(zip(shown[::-1], value.shape[::-1], strict=False)).get("position", 1) == 1:
+            return False
+        rows = zip(self.scope.lines, region.positions.table, strict=True)
+        return any(x.spare and own.max() >= x.tracks[region.point.track].prompt for x, own in rows)
 
     def _add(self, edit: kinds.Add, region: Region) -> Part:
         lookup = self._lookup(edit, edit.vector, region)

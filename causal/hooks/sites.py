@@ -184,6 +184,16 @@ def as_sites(value: Any) -> tuple[Site, ...]:
     return sites
 
 
+def require_one_vector(site: Site) -> Site:
+    """For a site that is to get directions."""
+    several_heads = site.kind in KINDS_WITH_HEADS and not isinstance(site.head, int)
+    if site.unit is not None or site.features is not None or several_heads:
+        raise CausalError(
+            f"Directions span one whole vector, unlike {site}. Give one head, and no units."
+        )
+    return site
+
+
 def complement(sites: SiteLike, within: SiteLike | None = None) -> list[Site]:
     """Everything in `within` except `sites`: by default, all else of the same kinds.
 

@@ -249,13 +249,16 @@ class Average:
         scope = Scope(sources.network.anatomy, self.lines, lenient=named)
         table = scope.region(site, point).positions.table
         # A foil's line repeats its example's prompt, which must count once.
-        prompts = np.array([line.tracks[point.track].prompt * line.spare for line in self.lines])
-        self.counted = table >= prompts[:, None]
-        self.members = np.zeros((len(self.templates) + 1, len(self.lines)))
-        self.members[-1] = 1
+        prompts = np.array([[line.tracks[point.track].prompt] for line in self.lines])
+        once = table >= prompts * [[line.spare] for line in self.lines]
+        members = np.zeros((len(self.templates) + 1, len(self.lines), 1), bool)
+        members[-1] = True
         for index, line in enumerate(self.lines):
-            self.members[self.templates.get(line.template or "", -1), index] = 1
-        self.counts = self.members @ self.counted
+            members[self.templates.get(line.template or "", -1), index] = True
+        # Answer tokens count only in slots that no prompt reaches, whichever way a site names them.
+        in_prompt = members & once & (table < prompts)
+        self.counted = np.where(in_prompt.any(1, keepdims=True), in_prompt, members & once)
+        self.counts = self.counted.sum(1)
 
     def locate(self, lines: Sequence[Line], line: Ints, slots: Ints) -> tuple[Ints, Ints]:
         """Where in `values` each row's mean is."""
@@ -298,7 +301,7 @@ class Average:
                 values = recorder.values.to(
                     torch.promote_types(recorder.values.dtype, torch.float32)
                 )
-                weights = self.members[:, batch, None] * self.counted[batch, : values.shape[1]]
+                weights = self.counted[:, batch, : values.shape[1]]
                 spec = "gns,nshu->ghu" if self.pooled else "gns,nshu->gshu"
                 total = torch.einsum(
                     spec, to_device(weights, torch.device("cpu")).to(values), values

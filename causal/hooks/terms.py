@@ -37,7 +37,7 @@ class Terms:
     def __init__(self, anatomy: Anatomy, layer: int, values: Mapping[str, Tensor]) -> None:
         self.stream, self.added = values["resid_pre"][:, 0], values["attn_out"][:, 0]
         mixed, n = values["head"], len(self.stream)
-        self.weights = values["pattern"][..., :n]
+        self.weights = values["pattern"][..., :n].to(mixed.dtype)
         matrix, bias = affine(
             anatomy.taps[Point(None, "head", layer)].module, mixed[0].numel(), mixed
         )

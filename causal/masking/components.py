@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -20,7 +22,7 @@ from causal.hooks.edits import Edit, Set
 from causal.hooks.gates import gated
 from causal.hooks.sites import SiteLike
 from causal.masking.learned import LearnedMask, replacement
-from causal.metrics import Scorer, divergence
+from causal.metrics import Scorer, divergence, require_distribution
 from causal.model import Model
 from causal.patching import score
 from causal.results.effects import grid_to_json
@@ -74,6 +76,9 @@ def learn_mask(
     layout = Layout(model, pairs.clean, site, by)
     if size is not None and size > len(layout.grid):
         raise CausalError(f"size={size}, but the site has {len(layout.grid)} cells. Lower it.")
+    if size is None:
+        require_distribution(model.encoder, "learn_mask without size=")
+    _require_right_angles(layout)
     with passes(model, fitted.clean, metric, memory=memory) as runs:
         trainer = _Trainer(
             runs,
@@ -144,6 +149,23 @@ def learn_mask(
             "more steps."
         )
     return mask
+
+
+def _require_right_angles(layout: Layout) -> None:
+    """Gates act one after another, which gives the edit of their span only at right angles."""
+    grid, places = layout.grid, defaultdict[Any, list[Tensor]](list)
+    for site in grid.sites:
+        if site.directions is not None:
+            rows = torch.nn.functional.normalize(torch.atleast_2d(site.directions).cpu().double())
+            gates = rows.split(1) if "direction" in grid.by else [rows]
+            for point in layout.scope.anatomy.points(site):
+                places[point, site.position, site.head] += gates
+    for gates in places.values():
+        if any((a @ b.T).abs().max() > 1e-4 for a, b in itertools.combinations(gates, 2)):
+            raise CausalError(
+                "Directions with gates of their own must be at right angles. Use "
+                "torch.linalg.qr(directions.T).Q.T, or an autoencoder as features=."
+            )
 
 
 class _Trainer:

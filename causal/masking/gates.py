@@ -23,9 +23,11 @@ class Probe(nn.Module):
     def __init__(self, width: int, reads: int, masks: int) -> None:
         super().__init__()
         hidden = max(32, width // 4)
-        self.net = nn.Sequential(
-            weight_norm(nn.Linear(reads, hidden)), nn.Tanh(), weight_norm(nn.Linear(hidden, 1))
-        )
+        first = nn.Linear(reads, hidden)
+        # Near-linear at the start, it would be slow to single out states that lie between others.
+        for parameter in first.parameters():
+            parameter.data *= 3
+        self.net = nn.Sequential(weight_norm(first), nn.Tanh(), weight_norm(nn.Linear(hidden, 1)))
         self.bias, self.baseline = nn.Parameter(torch.tensor(5.0)), nn.Parameter(torch.zeros(masks))
         self.register_buffer("centre", torch.zeros(width))
         self.register_buffer("spread", torch.ones(width))

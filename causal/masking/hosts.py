@@ -25,6 +25,7 @@ from causal.hooks.manager import HookManager
 from causal.hooks.plumbing import first_tensor
 from causal.hooks.sites import Site, as_sites
 from causal.hooks.whole import Keep, Whole
+from causal.metrics import require_distribution
 from causal.model import Model
 from causal.subjects import Labels
 
@@ -68,6 +69,7 @@ class ModelHost:
             raise CausalError(
                 "DiffMask follows one stream, and an encoder-decoder has two. Use attribute."
             )
+        require_distribution(model.encoder, "DiffMask")
         depths = (Site("embed"), Site("resid_pre"), Site("resid_post", -1))
         self.points = [point for site in depths for point in anatomy.points(site)]
         self.layers = list(range(-1, len(self.points) - 1))

@@ -89,11 +89,9 @@ class LearnedMask(Shown):
         if self.info["to"] == "learned":
             values = self._arrays["values"].ravel()[self._arrays["order"]].tolist()
             return [Set(site, value) for site, value in zip(self.sites(), values, strict=True)]
-        sites = (
-            self.sites()
-            if self.info["goal"] == "flip"
-            else complement(self.sites(), self._grid.cover)
-        )
+        # Unlike `sites()`, these pass over a prompt that is too short for a position.
+        cells = [site for cell in self._arrays["order"].tolist() for site in self._grid.cell(cell)]
+        sites = cells if self.info["goal"] == "flip" else complement(cells, self._grid.cover)
         if self.info["to"] == "mean":
             stored = dict(self.info["over"])
             template, over = stored.pop("template"), Prompts(**stored)

@@ -18,7 +18,7 @@ from causal.errors import CausalError, check_count, warn
 from causal.hooks.sites import Site
 from causal.hooks.whole import Keep, Whole
 from causal.masking.gates import GATES
-from causal.metrics import Metric, divergence
+from causal.metrics import Metric, divergence, require_distribution
 from causal.progress import progress_bar
 from causal.subjects import Subject
 
@@ -34,6 +34,7 @@ def diffmask(
     check_count("steps", steps)
     if not margin > 0:
         raise CausalError(f"margin is a divergence in nats, such as 0.1, not {margin}.")
+    require_distribution(subject.model.encoder, "diffmask")
     runs, rows, missed = subject.runs, dict[int, Array](), []
     contrastive, n = subject.prompts.foil is not None, len(subject.examples)
     lines = (

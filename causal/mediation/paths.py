@@ -84,7 +84,7 @@ def path_patch(
     layout, job = patching_job(
         model, require_pairs(pairs, "path_patch"), sender, by, mode, metric, edits
     )
-    given = [receiver] if isinstance(receiver, Site | str) else list(receiver)
+    given = list(receiver) if isinstance(receiver, list | tuple) else [receiver]
     (measured,) = measure(
         model, [_path_job(layout, job, given, freeze)], engine, progress, **resources
     )

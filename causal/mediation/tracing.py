@@ -113,7 +113,8 @@ def trace(
         Noise(noised, noise * std, seed),
     )
     job = Job(repeated, variants, "prob" if metric is None else metric, held, repeated)
-    (drawn,) = measure(model, [job], engine, progress, **resources)
+    with model._network.reframed(lambda edit: _for_each_draw(edit, layout, samples)):
+        (drawn,) = measure(model, [job], engine, progress, **resources)
     parts: Any = (drawn.edited, drawn.baseline, drawn.source)
     edited, baseline, source = (
         part.reshape(*part.shape[:-1], -1, samples).mean(-1) for part in parts

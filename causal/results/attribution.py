@@ -114,10 +114,15 @@ class Attribution(Result, kind="attribution"):
         )
 
     def to_frame(self) -> pd.DataFrame:
-        """One row per token, with `example`, `position`, `token` and `score`."""
+        """One row per token, with `example`, `position`, `token` and `score`.
+
+        With `per_token=True`, `source` is the prompt's number and `target` the token explained.
+        """
         both = xr.Dataset(
             {"token": self.tokens, "score": self.scores, "length": self.dataset["length"]}
         )
+        if "source" in self.dataset:
+            both = both.assign(source=self.dataset["source"], target=self.dataset["target"])
         frame = both.to_dataframe(self.scores.dims).reset_index()
         return frame[frame["position"] < frame.pop("length")].reset_index(drop=True)
 

@@ -80,11 +80,17 @@ class Audit(Result, kind="audit"):
     def compare(
         self, against: str = "random", level: float = 0.95, *, samples: int = 2000, seed: int = 0
     ) -> pd.DataFrame:
-        """Each method less another, example by example, with whether it is `better` or `worse`."""
+        """Each method less another, example by example, with whether it is `better` or `worse`.
+
+        In polarity, random stands for the method's own sign on a random token.
+        """
         check_choice("method", against, self._methods)
         gaps = {
             test: own - own[self._methods.index(against)] for test, own in self._values().items()
         }
+        if against == "random" and "polarity_control" in self.dataset:
+            control = self.dataset["polarity_control"].to_numpy()
+            gaps["polarity"] = self._values()["polarity"] - control
         frame = self._intervals(gaps, level, samples, seed).drop(against, level="method")
         lower = frame.index.get_level_values("test").str.startswith(_LOWER_IS_BETTER)
         above, below = frame["low"] > 0, frame["high"] < 0
@@ -110,7 +116,9 @@ class Audit(Result, kind="audit"):
             return [f"No verdict: {n} examples are too few. Use at least {FEWEST}."]
         if len(self._methods) == 1:
             return []
-        gaps, means, found = self.compare().dropna(), self.to_frame(), []
+        # A method gets several tries, so each is held to a stricter level (Bonferroni).
+        level = 1 - 0.05 / max(1, len(self._values().keys() & _JUDGED))
+        gaps, means, found = self.compare(level=level).dropna(), self.to_frame(), []
         for method in self._methods[:-1]:
             own = gaps[gaps.index.get_level_values("method") == method].droplevel("method")
             own = own[own.index.isin(_JUDGED)]

@@ -9,7 +9,7 @@ import torch
 import xarray as xr
 
 from causal.errors import check_choice
-from causal.hooks.sites import KINDS_WITHOUT_LAYERS, Site, site_from_json
+from causal.hooks.sites import KINDS_WITHOUT_LAYERS, Site, require_one_vector, site_from_json
 from causal.results.base import Result
 from causal.results.effects import Effects
 
@@ -34,7 +34,7 @@ class Probes(Result, kind="probes"):
         """That layer's site, confined to its probe's weights."""
         check_choice("layer", layer, self.dataset["layer"].to_numpy().tolist())
         site, weights = (
-            site_from_json(self.info["where"]),
+            require_one_vector(site_from_json(self.info["where"])),
             torch.tensor(self.dataset["weights"].sel(layer=layer).to_numpy()),
         )
         return site.replace(
