@@ -15,6 +15,8 @@ SST = "distilbert-base-uncased-finetuned-sst-2-english"
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    # Notebook kernels too: with more threads than cores, they run several times slower.
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @functools.cache
