@@ -24,9 +24,11 @@ class Probe(nn.Module):
         super().__init__()
         hidden = max(32, width // 4)
         first = nn.Linear(reads, hidden)
-        # Near-linear at the start, it would be slow to single out states that lie between others.
-        for parameter in first.parameters():
-            parameter.data *= 3
+        if reads < 8:
+            # In few dimensions states lie between others, which a near-linear start is slow to
+            # single out. Wide probes train worse with this gain.
+            for parameter in first.parameters():
+                parameter.data *= 3
         self.net = nn.Sequential(weight_norm(first), nn.Tanh(), weight_norm(nn.Linear(hidden, 1)))
         self.bias, self.baseline = nn.Parameter(torch.tensor(5.0)), nn.Parameter(torch.zeros(masks))
         self.register_buffer("centre", torch.zeros(width))
