@@ -151,13 +151,18 @@ def test_pairs_of_unequal_length_patch_from_the_right():
         close(result.edited[1, position, 0], reference.logit_diff(model.hf, corrupt, 3, 4, change))
 
 
-def test_changed_weights_are_seen():
+@pytest.mark.parametrize("pack", [False, True])
+def test_changed_weights_are_seen(pack, monkeypatch):
+    monkeypatch.setenv("CAUSAL_PACK", str(int(pack)))
+    monkeypatch.setattr("causal.engine.work._ROWS_WORTH_REORDERING", 0)
     # Wide enough for its weights to be packed.
     model, pairs = causal.load(build("gpt2", hidden_size=192)), random_pairs()
     before = both(causal.patch, model, pairs, "head", tolerance=1e-3)
     model.hf.transformer.h[2].mlp.c_fc.weight.data.mul_(0.5)
     after = both(causal.patch, model, pairs, "head", tolerance=1e-3)
     assert abs(after.edited - before.edited).max() > 0.01
+    used = {strategy.packed for strategy, _ in model._network.verified.values()}
+    assert used == {pack and torch.backends.mkldnn.is_available()}
 
 
 def test_the_users_own_hooks_are_seen():
