@@ -1,7 +1,7 @@
 """Optional: float32 linear layers on a CPU through oneDNN, with the activation fused in.
 
 It uses private torch operators. The engine checks its numbers before relying on it, and nothing
-else depends on this file. `CAUSAL_PACK=0` turns it off, and `1` on.
+else depends on this file. Set `CAUSAL_PACK=0` to turn it off.
 """
 
 from __future__ import annotations
@@ -27,18 +27,9 @@ _FUSIBLE: dict[tuple[str, str], Any] = {
 _SMALLEST = 1 << 15
 
 
-def _wanted() -> bool:
-    if "CAUSAL_PACK" in os.environ:
-        return os.environ["CAUSAL_PACK"] != "0"
-    # On Intel, torch's default product is as fast, so packing only costs its copies. Timing both
-    # would make the last bits of a result differ from run to run.
-    about = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
-    return "Intel" not in str(about.get("cpu_name"))
-
-
 def available(network: Network) -> bool:
     return (
-        _wanted()
+        os.environ.get("CAUSAL_PACK") != "0"
         and torch.backends.mkldnn.is_available()
         and hasattr(torch.ops.mkldnn, "_linear_pointwise")
         and network.device.type == "cpu"
