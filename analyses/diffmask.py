@@ -125,10 +125,18 @@ def sentiment(n=500):
     }
 
 
-def agreement_neurons(n=4, sizes=(1, 2, 3, 5)):
-    """Neurons take their plural values at the subject. Top-k is ranked on `n` pairs."""
-    model, site = causal.load("gpt2"), Site("neuron", position="subject")
-    pairs = tasks.agreement(126, structure="simple")
+def agreement_neurons(n=4):
+    return flip_rates("simple", "subject", n)
+
+
+def agreement_neurons_later(n=4):
+    return flip_rates("one_distractor", -1, n)
+
+
+def flip_rates(structure, position, n, sizes=(1, 2, 3, 5)):
+    """Neurons take their plural values at the position. Top-k is ranked on `n` pairs."""
+    model, site = causal.load("gpt2"), Site("neuron", position=position)
+    pairs = tasks.agreement(126, structure=structure)
     known = np.isin(pairs.clean.text, sorted(set(pairs.clean.text))[::3], invert=True)
     fitted, unseen = pairs[known], pairs[~known]
     distinct = fitted[np.unique(fitted.clean.text, return_index=True)[1][:n]]
@@ -158,4 +166,4 @@ def ioi_heads(n=64):
 
 
 if __name__ == "__main__":
-    main(__doc__, digits, sentiment, agreement_neurons, ioi_heads)
+    main(__doc__, digits, sentiment, agreement_neurons, agreement_neurons_later, ioi_heads)
