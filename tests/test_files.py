@@ -73,7 +73,6 @@ def test_named_columns_spans_and_numbers(tmp_path):
         (b"clean,corrupt\ncaf\xe9,b\n", "row 2: not UTF-8"),
         (b"first,second\na,b\n", "no header row"),
         (b"clean,corrupt\n", "no examples"),
-        (b"clean, corrupt, answer\na, b, c\n", "row 1: a space follows each delimiter"),
         (b"", "no header row"),
     ],
 )

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from causal.data.files import read_json, read_table, read_text
+from causal.data.headers import read_table
 from causal.data.prompts import Pairs
+from causal.data.tables import read_json, read_text
 from causal.errors import CausalError, check_choice, check_count
 from causal.results.storage import PathLike
 from causal.tasks.draws import combinations
@@ -156,7 +157,7 @@ def read_winogender(
     check_choice("source", source, ("bls", "bergsma"))
 
     def read(file: PathLike, *names: str) -> list[Any]:
-        table = read_table(file, names, lambda name: str(name).strip().lower())
+        table = read_table(file, names)
         return list(zip(*map(table.texts, names), strict=True))
 
     statistics = statistics or Path(path).with_name("occupations-stats.tsv")

@@ -1,11 +1,12 @@
 """Subject-verb agreement (Finlayson et al. 2021), and BLiMP's minimal pairs."""
 
+import os
 import random
 from collections.abc import Mapping, Sequence
 
-from causal.data.files import read_table
+from causal.data.headers import read_table
 from causal.data.prompts import Pairs, Prompts
-from causal.errors import CausalError, check_choice, check_count
+from causal.errors import CausalError, check_choice, check_count, warn
 from causal.results.storage import PathLike
 from causal.tasks.draws import combinations
 
@@ -94,7 +95,8 @@ def read_blimp(path: PathLike, *, whole: bool = False) -> Prompts:
 
     By default the prompt is the shared prefix, and answer and foil the good and bad next word.
     With `whole=True` they are the rest of the two sentences after the words that they share,
-    so `logit_diff` is the difference of the sentences' log-probabilities.
+    so `logit_diff` is the difference of the sentences' log-probabilities. Pairs that share
+    no first word have no such prompt; they are skipped, and a warning counts them.
     """
     names = (
         ["sentence_good", "sentence_bad"]
@@ -102,25 +104,22 @@ def read_blimp(path: PathLike, *, whole: bool = False) -> Prompts:
         else [f"one_prefix_{end}" for end in ("prefix", "word_good", "word_bad")]
     )
     table = read_table(path, names, str)
+    data = table.cells.filter(["pairID", "UID"])
     columns = [table.texts(name) for name in names]
-    data = {
-        name: table.column(table.header.index(name))
-        for name in ("pairID", "UID")
-        if name in table.header
-    }
     if not whole:
         answer, foil = ([" " + word for word in column] for column in columns[1:])
         return Prompts(columns[0], answer, foil, data=data)
-    rows = []
-    for (number, _), good, bad in zip(table.rows, *columns, strict=True):
-        good_words, bad_words = good.split(" "), bad.split(" ")
-        pairs = zip(good_words[:-1], bad_words[:-1], strict=False)
-        most = min(len(good_words), len(bad_words)) - 1
-        shared = " ".join(good_words[: next((i for i, (a, b) in enumerate(pairs) if a != b), most)])
-        if not shared:
-            raise CausalError(
-                f"{path}, row {number}: the sentences share no first word. Score such pairs as "
-                "Prompts([bos_token_id], good, bad)."
-            )
-        rows.append((shared, good[len(shared) :], bad[len(shared) :]))
-    return Prompts(*map(list, zip(*rows, strict=True)), data=data)
+    rows = {}
+    for number, good, bad in zip(data.index, *columns, strict=True):
+        shared = " ".join(os.path.commonprefix([good.split(" ")[:-1], bad.split(" ")[:-1]]))
+        if shared:
+            rows[number] = (shared, good[len(shared) :], bad[len(shared) :])
+    if skipped := [number for number in data.index if number not in rows]:
+        cause = (
+            f"in {len(skipped)} of {len(data)} pairs, first in row {skipped[0]}, the sentences "
+            "share no first word. Score such pairs as Prompts([bos_token_id], good, bad)."
+        )
+        if not rows:
+            raise CausalError(f"{path}: {cause}")
+        warn(f"{path}: {len(skipped)} skipped, because {cause}")
+    return Prompts(*map(list, zip(*rows.values(), strict=True)), data=data.loc[list(rows)])

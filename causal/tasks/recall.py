@@ -1,9 +1,11 @@
 """Factual recall, for causal tracing."""
 
 import random
+from pathlib import Path
 
-from causal.data.files import read_records
+from causal.data.files import counterfact
 from causal.data.prompts import Prompts
+from causal.data.tables import records
 from causal.errors import CausalError, check_count
 from causal.results.storage import PathLike
 
@@ -40,14 +42,20 @@ def facts(n: int, seed: int = 0) -> Prompts:
 
 
 def read_known_facts(path: PathLike) -> Prompts:
-    """Meng et al.'s `known_1000.json`. The span `subject` is the subject's first mention."""
-    records = read_records(path, ("prompt", "subject", "attribute"))
-    spans = []
-    for number, record in enumerate(records, 1):
+    """Meng et al.'s `known_1000.json`, or their CounterFact, whose false target is the foil.
+
+    The span `subject` is the subject's first mention.
+    """
+    found, names, spans = records(Path(path), None), ("prompt", "subject", "attribute"), []
+    if not found or any(map(counterfact, found.values())):
+        return Prompts.read(path)
+    for number, record in found.items():
+        if not all(isinstance(record.get(name), str) for name in names):
+            raise CausalError(f"{path}, record {number}: give it the text fields {list(names)}.")
         if (start := record["prompt"].find(record["subject"])) < 0:
             raise CausalError(
                 f"{path}, record {number}: the subject is not in the prompt. Correct it."
             )
         spans.append((start, start + len(record["subject"])))
-    prompts, answers = [r["prompt"] for r in records], [" " + r["attribute"] for r in records]
-    return Prompts(prompts, answers, spans={"subject": spans})
+    prompts, answers = ([r[name] for r in found.values()] for name in ("prompt", "attribute"))
+    return Prompts(prompts, [" " + answer for answer in answers], spans={"subject": spans})
