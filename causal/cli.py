@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import causal
+from causal.checking import check_engines
 from causal.errors import CausalError
 
 _TASKS = ("ioi", "gender_bias", "agreement", "greater_than")
@@ -35,6 +36,26 @@ def _attribute(model: Any, prompts: Any, args: argparse.Namespace) -> Any:
     return causal.attribute(model, prompts, args.method, **options)
 
 
+def _check(model: Any) -> int:
+    print(model)
+    for name, (layers, reason) in model.describe().iterrows():
+        whole = layers and layers == list(range(layers[0], layers[-1] + 1))
+        have = (
+            f"layers {layers[0]}-{layers[-1]}"
+            if whole
+            else f"layers {layers}"
+            if layers
+            else "none"
+        )
+        name = " ".join(name) if isinstance(name, tuple) else name
+        print(f"  {name:<20}{have}" + f": {'elsewhere ' * bool(layers)}{reason}" * bool(reason))
+    table = check_engines(model)
+    print(table.to_string(index=False, float_format="{:.2g}".format))
+    agree = table["agree"].all()
+    print("The engines agree." if agree else "The engines differ: pass engine='plain'.")
+    return int(not agree)
+
+
 def _site(args: argparse.Namespace) -> Any:
     return causal.Site(args.site, args.layer, stack=args.stack)
 
@@ -60,14 +81,14 @@ def _parser() -> argparse.ArgumentParser:
         own.add_argument("--memory", help="a budget such as 2GB")
         own.add_argument("--top", type=int, default=10, help="rows to print (default: 10)")
         own.add_argument("--plot", metavar="FILE", help="write the picture (.png, .svg, .pdf)")
-        own.add_argument("--save", metavar="FILE", help="write the result")
+        own.add_argument("--save", metavar="FILE", help="write the result, or a .csv of it")
         return own
 
     def with_file(own: argparse.ArgumentParser, flag: str) -> Any:
         own.add_argument("--encoding", help="of the file (default: UTF-8)")
         own.add_argument("--sheet", help="of the workbook")
         data = own.add_mutually_exclusive_group(required=True)
-        data.add_argument(flag, metavar="FILE", help="CSV, TSV, JSON Lines or xlsx")
+        data.add_argument(flag, metavar="FILE", help="CSV, TSV, JSON or xlsx")
         return data
 
     def with_pairs(own: argparse.ArgumentParser, n: int = 8) -> argparse.ArgumentParser:
@@ -105,6 +126,13 @@ def _parser() -> argparse.ArgumentParser:
     attribute.add_argument("--method", default="erasure", help="default: erasure")
     attribute.add_argument("--words", action="store_true", help="merge sub-tokens into words")
     attribute.set_defaults(read=_prompts)
+
+    about = "list a model's sites, and test the engines on it"
+    check = verbs.add_parser("check", help=about, description=about)
+    check.set_defaults(run=_check)
+    check.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    check.add_argument("--device", help="default: the best one present")
+    check.add_argument("--dtype", help="default: float32 on a CPU")
     return parser
 
 
@@ -127,6 +155,8 @@ def _prompts(args: argparse.Namespace) -> Any:
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
+        if args.run is _check:
+            return _check(causal.load(args.model, device=args.device, dtype=args.dtype))
         inputs = args.read(args)
         model = causal.load(args.model, device=args.device, dtype=args.dtype)
         if getattr(args, "task", None) == "greater_than" and args.metric is None:

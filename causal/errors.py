@@ -45,3 +45,10 @@ def check_choice(what: str, value: object, options: Iterable[object]) -> None:
 def check_count(what: str, value: int, least: int = 1) -> None:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise CausalError(f"{what} must be a whole number of at least {least}, not {value!r}.")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # Only CUDA and XPU have an exception of their own.
+    said = any(words in str(error) for words in ("can't allocate memory", "out of memory"))
+    named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return named or (isinstance(error, RuntimeError) and said)

@@ -26,7 +26,7 @@ from causal.data.encoding import Encoder
 from causal.data.lines import Ints, Line, Reads
 from causal.data.prompts import Prompts
 from causal.errors import CausalError, unknown
-from causal.hooks.plumbing import to_device
+from causal.hooks.plumbing import to_device, widest_float
 
 # From the summed log-probabilities of answer and foil, and their numbers of tokens.
 _FORMULAS: dict[str, Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]] = {
@@ -67,21 +67,29 @@ def divergence(reference: Tensor, logits: Tensor) -> Tensor:
 
 
 def require_distribution(encoder: Encoder, method: str) -> None:
-    if encoder.task == "classifier" and not encoder.labels:
+    if encoder.independent:
         raise CausalError(
             f"{method} needs one distribution over classes, which a regression or multi-label "
-            "model lacks. Use patch or attribute, with a function as metric=."
+            "model lacks. Use patch or attribute, with an output as the answer."
         )
+
+
+def _only_output(logits: Tensor, data: Mapping[str, Any]) -> Tensor:
+    return logits[:, 0]
 
 
 def choose_metric(metric: Any, prompts: Prompts, encoder: Encoder) -> Metric:
     if callable(metric):
         return Metric(getattr(metric, "__name__", type(metric).__name__), metric, prompts.data)
-    if encoder.task == "classifier" and not encoder.labels:
-        raise CausalError(
-            "This model's outputs are not one distribution over classes. Read them with a "
-            "function: metric=lambda logits, data: logits[:, 0]."
-        )
+    if encoder.independent:
+        if metric in (None, "logit") and prompts.answer is None and len(encoder.labels) == 1:
+            return Metric("logit", _only_output, {})
+        metric = metric or ("logit_diff" if prompts.foil else "logit")
+        if metric in NAMES and (metric not in ("logit", "logit_diff") or prompts.answer is None):
+            raise CausalError(
+                "This model's outputs are not one distribution over classes. Name one as answer= "
+                "and read it with 'logit', or use a function: lambda logits, data: logits[:, 0]."
+            )
     if metric is None:
         metric = "logit_diff" if prompts.foil else "logprob" if prompts.answer else "kl"
     if metric not in NAMES:
@@ -130,14 +138,13 @@ class Scorer:
             values = self._custom(logits, self.examples[reads])
         else:
             assert self.reference is not None
-            values = divergence(self.reference[to_device(reads, device)], logits)
+            values = divergence(self.reference[to_device(reads, self.reference.device)], logits)
         values = values.masked_fill(to_device(~self.reads.first[reads], device), 0)
         return torch.stack([values, torch.zeros_like(values)], dim=1)
 
     def combine(self, terms: Tensor) -> Tensor:
         """`[..., read, 2]` to `[..., example]`."""
-        if terms.device.type != "mps":
-            terms = terms.double()
+        terms = terms.to(widest_float(terms.device))
         index, n = to_device(self.reads.example, terms.device), self.reads.n_examples
         sums = terms.new_zeros(*terms.shape[:-2], n, 2).index_add(-2, index, terms)
         if not self.metric.scores_tokens:
@@ -176,7 +183,7 @@ class _Columns(dict[str, Any]):
         for name, column in data.items():
             values = [column[row] for row in rows]
             numeric = all(isinstance(value, Real) for value in values)
-            self[name] = torch.tensor(values).to(device, non_blocking=True) if numeric else values
+            self[name] = to_device(torch.tensor(values), device) if numeric else values
 
     def __missing__(self, name: str) -> Any:
         raise unknown("data column", name, self)

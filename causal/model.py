@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import version
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -17,7 +17,9 @@ from causal.data.lines import Line, Reads
 from causal.data.prompts import Prompts, as_prompts
 from causal.errors import CausalError, check_choice
 from causal.hooks import lens
+from causal.hooks.description import describe
 from causal.hooks.edits import as_edits
+from causal.hooks.futility import warn_if_futile
 from causal.hooks.generation import generate
 from causal.hooks.live import editing
 from causal.hooks.network import Network
@@ -25,6 +27,7 @@ from causal.hooks.record import Recording, recorders_for, stacked
 from causal.hooks.sites import Site
 from causal.hooks.sources import Sources
 from causal.hooks.traits import hub_options, load_pretrained
+from causal.interrupts import guarded
 
 
 class Run(Recording):
@@ -68,7 +71,7 @@ class Model:
 
     @property
     def encoder(self) -> Encoder:
-        return self._network.encoder
+        return self._network.current_encoder()
 
     @property
     def n_layers(self) -> int:
@@ -96,6 +99,14 @@ class Model:
         wanted = (anatomy.stacks[-1].name, kind)
         return next((getattr(t, name) for p, t in anatomy.taps.items() if p[:2] == wanted), None)
 
+    def describe(self) -> pd.DataFrame:
+        """One row per kind of site: the `layers` that have it, and the `reason` why others do not.
+
+        On an encoder-decoder the rows are by stack and kind.
+        """
+        with self._network.borrowed():
+            return describe(self._network.anatomy)
+
     def tokens(self, text: Any, *, bos: bool | None = None, chat: bool = False) -> Any:
         """A prompt's tokens as the model gets them; for several prompts, a list for each."""
         prompts = as_prompts(text)
@@ -118,6 +129,8 @@ class Model:
             lines = [line for line in self.encoder.lines(prompts) if not line.spare]
             run = self._sources().open(lines, len(prompts))
             actions = run.bind(as_edits(edits))
+            if not record:
+                warn_if_futile(run, [actions], Reads(lines, only_first=True))
             recorders = recorders_for(run.scope, record)
             run.prefetch()
             everything = [*actions, *(r for own in recorders.values() for r in own)]
@@ -133,6 +146,7 @@ class Model:
         Options go to the model's own `generate`. Without a tokenizer, each is a list of ids.
         """
         lines = self.encoder.examples(as_prompts(prompts), read=False)
+        self._network.loan.warn_if_left_out()
         found = generate(self._network, lines, as_edits(edits), generate_options)
         return [
             self._continuation(line.tracks[-1].ids, tokens)
@@ -146,11 +160,11 @@ class Model:
         # Decoded after the prompt, a first token keeps its leading space.
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
         before, whole = (self.tokenizer.decode(ids, **options) for ids in (prompt, prompt + tokens))
-        return whole[len(before) :]
+        return whole[len(os.path.commonprefix([before, whole])) :]
 
-    @contextmanager
+    @guarded
     def edit(self, *edits: Any) -> Iterator[None]:
-        """Change the model itself for everything inside the block. It nests.
+        """Change the model itself for everything that this thread does inside the block. It nests.
 
         with model.edit(Zero(Site("head", 9, head=9))):
             model.hf.generate(**inputs)
@@ -159,6 +173,7 @@ class Model:
             yield
 
     def _sources(self) -> Sources:
+        self._network.loan.warn_if_left_out()
         return Sources(self._network, self._network.loan.frames)
 
     def _describe(self, prompts: Prompts, lines: Sequence[Line]) -> dict[str, Any]:
@@ -179,7 +194,9 @@ class Model:
 
     def _special_tokens(self, lines: Sequence[Line]) -> list[str]:
         special = set(() if self.tokenizer is None else self.tokenizer.all_special_ids)
-        return self.encoder.show([token for token in lines[0].tracks[0].ids if token in special])
+        return self.encoder.show(
+            [token for token in lines[0].tracks[0].ids if token in special], alone=True
+        )
 
     def __repr__(self) -> str:
         name = self.hf.config.name_or_path or type(self.hf).__name__
@@ -216,6 +233,8 @@ def load(
             "A live model is borrowed, not moved or converted. Call its .to(...) first, and "
             "drop device=, dtype= and loading options."
         )
+    # What `torch.compile(model)` returns wraps the model.
+    source = getattr(source, "_orig_mod", source)
     if isinstance(source, Model):
         source, tokenizer = source.hf, tokenizer or source.tokenizer
     if lens.is_bridge(source):
@@ -243,6 +262,8 @@ def _load_by_name(
     if device.type == "cuda" and not torch.cuda.is_available():
         raise CausalError("torch finds no CUDA device here. Drop device=, or pass 'cpu'.")
     dtype = dtype or (torch.float32 if device.type == "cpu" else "auto")
+    if os.path.isdir(name) and not os.access(name, os.R_OK | os.X_OK):
+        raise CausalError(f"Cannot load {name!r}: permission denied. Make the folder readable.")
     hf = load_pretrained(name, options | {"dtype": dtype})
     if "device_map" not in options:
         hf.to(device)

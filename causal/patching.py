@@ -58,9 +58,26 @@ def sweep(
     """
     if not isinstance(variants, Mapping) or not variants:
         raise CausalError("sweep takes a non-empty dict of variants: {label: edits, ...}.")
+    return listed_sweep(
+        model, prompts, variants, metric, edits, engine, progress, True, **resources
+    )
+
+
+def listed_sweep(
+    model: Model,
+    prompts: Any,
+    variants: Mapping[Any, Any],
+    metric: Any = None,
+    edits: Any = (),
+    engine: str = "auto",
+    progress: bool | None = None,
+    advise: bool = True,
+    **resources: Unpack[Resources],
+) -> Effects:
+    """`sweep`. A method's controls are meant to do nothing, so it may turn `advise` off."""
     listed = Listed([as_edits(own) for own in variants.values()])
     source = prompts.corrupt if isinstance(prompts, Pairs) else None
-    job = Job(as_prompts(prompts), listed, metric, as_edits(edits), source)
+    job = Job(as_prompts(prompts), listed, metric, as_edits(edits), source, advise=advise)
     (measured,) = measure(require_model(model), [job], engine, progress, **resources)
     labels = list(variants)
     numeric = all(isinstance(label, Real) and not isinstance(label, bool) for label in labels)
@@ -119,7 +136,9 @@ def patching_job(
     layout = Layout(model, run, site, by)
     variants = Cells(layout.grid, Patch(layout.sites, source))
     clean = source if mode == "denoise" else None
-    return layout, Job(run, variants, metric, as_edits(edits), source, clean)
+    return layout, Job(
+        run, variants, metric, as_edits(edits), source, clean, prompt_only=layout.prompt_only
+    )
 
 
 @may_dry_run
@@ -165,7 +184,14 @@ def ablate(
             edit = Mean(layout.sites, pool)
         else:
             edit = Patch(layout.sites, pool if pool is corrupt else _draw(model, run, pool, seed))
-    job = Job(run, Cells(layout.grid, edit), metric, as_edits(edits), corrupt)
+    job = Job(
+        run,
+        Cells(layout.grid, edit),
+        metric,
+        as_edits(edits),
+        corrupt,
+        prompt_only=layout.prompt_only,
+    )
     (measured,) = measure(model, [job], engine, progress, **resources)
     title = f"{to.capitalize()} ablation of {layout.name}"
     own = {"to": to, "seed": seed, "over": None if to == "zero" else repr(pool)}
@@ -176,7 +202,7 @@ def ablate(
 def _draw(model: Model, prompts: Prompts, pool: Prompts, seed: int) -> Prompts:
     """Another prompt for each example, of the same length where there is one."""
     if len(pool) == len(prompts) and all(
-        a != b for a, b in zip(prompts.text, pool.text, strict=True)
+        a != b for a, b in zip(prompts._keys, pool._keys, strict=True)
     ):
         return pool
     mine, theirs = (model.encoder.examples(own, read=False) for own in (prompts, pool))

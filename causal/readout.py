@@ -23,6 +23,7 @@ from causal.hooks.whole import Keep, Whole
 from causal.model import Model
 from causal.results.readings import Contributions, Lens
 from causal.results.storage import objects
+from causal.subjects import probabilities
 from causal.sweeps import Layout
 
 _WRITERS = (
@@ -56,6 +57,11 @@ def logit_lens(
     prompts = as_prompts(prompts)
     with passes(model, prompts, metric, edits, memory) as runs, torch.no_grad():
         network, anatomy = runs.network, runs.network.anatomy
+        if not network.behaviour.reads:
+            raise CausalError(
+                f"{anatomy.name}'s logits do not follow from one row of its last block's output, "
+                "so no layer can be read that way. Use patch on 'resid_post'."
+            )
         points = anatomy.points(Site("resid_post", stack=anatomy.stacks[-1].name))
         longest = max(line.tracks[-1].prompt for line in runs.lines)
         scores = np.zeros((len(points), len(prompts)))
@@ -72,15 +78,17 @@ def logit_lens(
                 scores[layer, batch.examples] = fetched(batch.values(logits)[0])
                 for row, line in enumerate(batch.lines):
                     n, track = line.tracks[-1].prompt, line.tracks[-1]
-                    top = network.read(stream[row, :n]).float().softmax(-1).max(-1)
-                    ids = top.indices.tolist()
+                    logits = network.read(stream[row, :n])
+                    ids = logits.argmax(-1).tolist()
                     classes = network.encoder.task == "classifier"
                     shown = (
-                        [labels.get(i, str(i)) for i in ids] if classes else model.encoder.show(ids)
+                        [labels.get(i, str(i)) for i in ids]
+                        if classes
+                        else model.encoder.show(ids, True, alone=True)
                     )
                     best[layer, :n, line.example] = shown
-                    chance[layer, :n, line.example] = fetched(top.values)
-                    inputs[:n, line.example] = objects(model.encoder.show(track.ids[:n]))
+                    chance[layer, :n, line.example] = fetched(probabilities(model, logits).amax(-1))
+                    inputs[:n, line.example] = objects(model.encoder.show(track.ids[:n], True))
         dims = ("layer", "position", "example")
         dataset = xr.Dataset(
             {
@@ -109,8 +117,9 @@ def logit_attribution(
         causal.logit_attribution(model, pairs, "head").top(5)
 
     Norms keep the scale that they had in the run, and a softcap its ratio of output to input,
-    so the embedding, all `attn_out` and all `mlp_out` add up to the real logit, but for biases
-    after the last block. Paths through later blocks do not count: `self_repair` compares the two.
+    so the embedding, all `attn_out` and all `mlp_out` add up to the real logit, but for position
+    embeddings and later biases: `.remainder` has what the cells leave out. Paths through later
+    blocks do not count: `self_repair` compares the two.
     """
     prompts, sites = as_prompts(prompts), as_sites(site)
     if strangers := [one for one in sites if one.kind not in _WRITERS]:
@@ -125,6 +134,8 @@ def logit_attribution(
                 f"{anatomy.name} normalises its stream inside each block, so no part writes "
                 "straight to the logits. Use path_patch."
             )
+        if not runs.network.behaviour.reads:
+            raise CausalError(f"{anatomy.name} mixes tokens after its last block. Use path_patch.")
         if any(one.stack == "encoder" for one in sites) and len(anatomy.stacks) == 2:
             raise CausalError(
                 "The encoder has no direct path to the logits. Use the decoder's sites."

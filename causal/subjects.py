@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +17,7 @@ from causal.engine.budget import chunks, examples_of
 from causal.engine.passes import Passes, passes
 from causal.engine.removal import Reruns, special
 from causal.errors import CausalError
+from causal.interrupts import guarded
 from causal.metrics import Metric, choose_metric
 from causal.model import Model, require_model
 from causal.results.attribution import Attribution
@@ -36,11 +36,12 @@ def likeliest(model: Model, prompts: Prompts, k: int) -> tuple[Array, Array]:
         for own in chunks(lines, network.batch_tokens, network.may_pad):
             logits = sources.open(own, len(lines), lenient=True).execute((), Reads(own))
             assert logits is not None
-            top = logits.float().softmax(-1).topk(min(k, logits.shape[1]))
+            top = logits.topk(min(k, logits.shape[1]))
+            shares = probabilities(model, logits).gather(1, top.indices)
             found.update(
                 zip(
                     examples_of(own),
-                    zip(top.values.tolist(), top.indices.tolist(), strict=True),
+                    zip(shares.tolist(), top.indices.tolist(), strict=True),
                     strict=True,
                 )
             )
@@ -48,10 +49,16 @@ def likeliest(model: Model, prompts: Prompts, k: int) -> tuple[Array, Array]:
     return np.array(chances), np.array(ids)
 
 
+def probabilities(model: Model, logits: torch.Tensor) -> torch.Tensor:
+    """NaN for outputs that stand alone, as in regression."""
+    independent = model.encoder.independent
+    return torch.full_like(logits, torch.nan) if independent else logits.float().softmax(-1)
+
+
 def target_names(model: Model, ids: Sequence[int]) -> str:
     if model.encoder.task == "classifier":
         return "".join(model.encoder.labels.get(own, str(own)) for own in ids)
-    return ("" if model.tokenizer is not None else " ").join(model.encoder.show(ids))
+    return ("" if model.tokenizer is not None else " ").join(model.encoder.show(ids, target=True))
 
 
 class Labels:
@@ -127,13 +134,15 @@ class Subject(Labels):
 
     def metric(self, alone: str = "logit", contrastive: str = "logit_diff") -> Metric:
         """The user's metric, else the method's usual one."""
+        if self.model.encoder.independent:
+            alone, contrastive = "logit", "logit_diff"
         usual = contrastive if self.prompts.foil else alone
         metric = choose_metric(self.given_metric or usual, self.prompts, self.model.encoder)
         self.notes["metric"] = metric.name
         return metric
 
 
-@contextmanager
+@guarded
 def subject_of(
     model: Model, prompts: Any, metric: Any, memory: Any, progress: bool | None
 ) -> Iterator[Subject]:

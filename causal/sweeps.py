@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from causal.data.lines import Line
 from causal.data.prompts import Prompts
 from causal.engine.jobs import Measured
+from causal.errors import warn
 from causal.hooks.cells import Grid
 from causal.hooks.edits import Edit
 from causal.hooks.scope import Scope
@@ -19,6 +19,8 @@ from causal.hooks.sites import SiteLike, as_sites
 from causal.model import Model, require_model
 from causal.results.effects import Effects, grid_to_json
 from causal.results.storage import objects
+
+_VARIES = "(varies)"
 
 
 @dataclass
@@ -66,29 +68,44 @@ class Layout:
             else kinds
         )
 
-    def coords(self) -> dict[str, Any]:
-        coords: dict[str, Any] = dict(self.grid.coords)
-        if "position" in coords:
-            track = self.scope.anatomy.points(self.sites[0])[0].track
-            tokens = [self._tokens(part, track) for part in self.grid.parts["position"]]
-            alike = all(len(set(own)) == 1 for own in tokens)
-            shown = self.model.encoder.show([own[0] for own in tokens])
-            title = "token (position)" if alike else "token of the first example (position)"
-            coords["token"] = ("position", objects(shown), {"title": title})
-        return coords
-
-    def _tokens(self, part: Any, track: int) -> list[int]:
-        positions = self.scope.positions(part, track, lenient=True).table[:, 0]
-        lines: Sequence[Line] = self.scope.lines
-        return [
-            line.tracks[track].ids[p] for line, p in zip(lines, positions, strict=True) if p >= 0
-        ]
+    @property
+    def prompt_only(self) -> bool:
+        on_answers = (s for s in self.sites if self.scope.anatomy.points(s)[0].track == -1)
+        return "position" in self.grid.by and any(site.position is None for site in on_answers)
 
     def effects(self, measured: Measured, cls: Any = Effects, **info: Any) -> Any:
         info |= {"site": [repr(site) for site in self.sites], "grid": grid_to_json(self.grid)}
-        result = cls(to_dataset(measured, self.grid.by, self.coords()), measured.info | info)
+        dataset = to_dataset(measured, self.grid.by, dict(self.grid.coords))
+        if "position" in self.grid.by:
+            dataset = self._with_tokens(dataset, aligns=info.get("method") != "trace")
+        result = cls(dataset, measured.info | info)
         result._grid = self.grid
         return result
+
+    def _with_tokens(self, dataset: xr.Dataset, aligns: bool) -> xr.Dataset:
+        """Each example's own `tokens`, and as the coordinate `token` what they all share."""
+        track = self.scope.anatomy.points(self.sites[0])[0].track
+        parts, encoder = self.grid.parts["position"], self.model.encoder
+        places = np.array([self.scope.positions(p, track, lenient=True).table[:, 0] for p in parts])
+        lines = [(row, line) for row, line in enumerate(self.scope.lines) if not line.spare]
+        tokens = np.full((len(parts), len(lines)), "", object)
+        for row, line in lines:
+            shown = [*encoder.show(line.tracks[track].ids, target=track == -1), ""]
+            tokens[:, line.example] = objects([shown[place] for place in places[:, row]])
+        present = places[:, [row for row, _ in lines]] >= 0
+        distinct = [list(dict.fromkeys(own[has])) for own, has in zip(tokens, present, strict=True)]
+        labels = objects([_VARIES if len(own) > 1 else "".join(own) for own in distinct])
+        tracks = [line.tracks[track] for _, line in lines]
+        shifted = len({(own.prompt, *own.spans.values()) for own in tracks}) > 1
+        counted = [isinstance(part, int) and part >= 0 for part in parts]
+        if aligns and shifted and (mixed := np.flatnonzero((labels == _VARIES) & counted)).size:
+            warn(
+                f"The examples do not line up: position {parts[mixed[0]]} holds "
+                f"{distinct[mixed[0]][:3]}, so its mean mixes them. Name spans and sweep "
+                "by='span', or count from the end with position=[-3, -2, -1]."
+            )
+        dataset = dataset.assign(tokens=(("position", "example"), tokens))
+        return dataset.assign_coords(token=("position", labels, {"title": "token (position)"}))
 
 
 def to_dataset(measured: Measured, by: Sequence[str], coords: dict[str, Any]) -> xr.Dataset:

@@ -12,6 +12,11 @@ B = "When Mary and John went to the store, Mary gave a drink to"
 S = "The capital of France is"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SST = "distilbert-base-uncased-finetuned-sst-2-english"
+# For tests of the numbers alone, whose random prompts and edits draw these warnings.
+unadvised = pytest.mark.filterwarnings(
+    "ignore:.*(have (no|an) effect|had any effect|reads only the first|leaves their positions out"
+    "|do not line up)"
+)
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

@@ -19,7 +19,7 @@ import causal
 from causal import Add, Apply, CausalError, Site, Zero
 from causal.engine import checkpoint, work
 from causal.engine.chunk import Chunk
-from causal.engine.fingerprint import digest
+from causal.engine.identity import digest
 from tests.conftest import close
 from tests.families import build, random_pairs, tiny
 
@@ -249,8 +249,6 @@ class Reader:
 
 
 def test_a_metrics_hidden_state_is_part_of_its_identity(monkeypatch):
-    from causal.engine.fingerprint import digest
-
     def by_class(logits, data):
         return logits[:, Reader.token]
 

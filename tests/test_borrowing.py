@@ -54,7 +54,8 @@ def test_nothing_leaks_after_an_exception(error, kind):
 
 def test_dropout_is_not_read_as_an_effect():
     hf = build("gpt2").train()
-    result = causal.patch(causal.load(hf), causal.Pairs(IDS, IDS, 3, 4), "head", engine="plain")
+    with pytest.warns(causal.CausalWarning, match="same tokens"):
+        result = causal.patch(causal.load(hf), causal.Pairs(IDS, IDS, 3, 4), "head", engine="plain")
     assert abs(result.effect).max() < 1e-6 and hf.training
 
 

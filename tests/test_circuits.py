@@ -13,7 +13,7 @@ from causal.circuits.evaluation import bench_for
 from causal.engine.edges import Trial
 from causal.hooks.graph import EdgeGraph
 from tests import reference
-from tests.conftest import close, real
+from tests.conftest import close, real, unadvised
 from tests.families import DECODERS, build, pairs_for, random_pairs, tiny, tokens
 
 X, X_ = tokens(7), [*tokens(7)[:2], 60, *tokens(7)[3:]]
@@ -162,6 +162,7 @@ def test_mean_ablation_of_whole_heads_equals_the_mean_edit():
         ),
     ],
 )
+@unadvised
 def test_refusals(call, words):
     with pytest.raises(CausalError, match=words):
         call()

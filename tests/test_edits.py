@@ -6,7 +6,7 @@ import torch
 import causal
 from causal import Add, Apply, Block, CausalError, Mean, Noise, Patch, Prompts, Set, Site, Zero
 from tests import reference
-from tests.conftest import close
+from tests.conftest import close, unadvised
 from tests.families import DECODERS, WIDTH, build, random_pairs, tiny, tokens
 
 IDS, OTHER = tokens(8, 1), tokens(8, 2)
@@ -183,6 +183,7 @@ def test_records_are_copies_of_only_what_was_asked(gpt2):
     close(recorded[0], gpt2.hf.transformer.wte.weight[100] + gpt2.hf.transformer.wpe.weight[100])
 
 
+@unadvised
 def test_metrics_follow_their_formulas():
     model, prompts = tiny("gpt2"), Prompts([IDS], [[3, 4]], [[5]], data={"token": [7]})
     answer, foil = (reference.logprob(model.hf, IDS, target).detach() for target in ([3, 4], [5]))

@@ -10,9 +10,10 @@ import causal
 from causal import Add, Apply, Block, Mean, Noise, Patch, Set, Site, Zero
 from causal.hooks.sites import KINDS, KINDS_WITH_HEADS
 from tests import reference
-from tests.conftest import close
+from tests.conftest import close, unadvised
 from tests.families import DECODERS, FAMILIES, LAYERS, build, pairs_for, random_pairs, tiny
 
+pytestmark = unadvised
 EVERY_KIND = [kind for kind in KINDS if kind != "module"]
 
 

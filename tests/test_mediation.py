@@ -5,7 +5,7 @@ import torch
 import causal
 from causal import CausalError, Pairs, Patch, Prompts, Site
 from tests import reference
-from tests.conftest import close
+from tests.conftest import close, unadvised
 from tests.families import LAYERS, build, pairs_for, random_pairs, tiny, tokens
 from tests.test_engines import both
 
@@ -203,6 +203,7 @@ def test_tracing_equals_hand_written_hooks(site, window, sever):
 
 
 @pytest.mark.parametrize("kind", ["neuron", "q", "k", "resid_pre", "pattern"])
+@unadvised
 def test_screen_finds_the_exact_top(kind):
     model, pairs = tiny("llama"), random_pairs(answer_lengths=(2, 2))
     by = ("layer", "head", "position") if kind in ("q", "k", "pattern") else None
@@ -253,6 +254,7 @@ def test_screen_refuses_a_metric_without_a_gradient():
 
 
 @pytest.mark.filterwarnings("ignore:.*unequal length")
+@unadvised
 def test_spans_of_different_lengths_can_be_swept():
     spans = {"job": [((1, 2), (1, 2)), ((1, 3), (1, 2))]}
     pairs = Pairs([[5, 6, 9, 8], [5, 6, 7, 9, 8]], [5, 20, 9, 8], 3, 4, spans=spans)
@@ -307,6 +309,7 @@ def test_a_stream_may_send_to_itself():
     close(causal.path_patch(model, ONE, last, last, by="layer").edited, expected)
 
 
+@unadvised
 def test_tracing_keeps_each_examples_own_model_edit():
     model = tiny("llama")
     prompts = Prompts([X, X_], 3, spans={"subject": [(1, 3)] * 2})

@@ -5,6 +5,7 @@
 
 import inspect
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -68,7 +69,8 @@ def surface():
                     )
     for verb, parser in cli._parser()._subparsers._group_actions[0].choices.items():
         found |= {
-            f"causal {verb} {a.option_strings[-1]}": [repr(a.default)] for a in parser._actions
+            f"causal {verb} {[a.dest, *a.option_strings][-1]}": [repr(a.default)]
+            for a in parser._actions
         }
     return found
 
@@ -152,11 +154,12 @@ def outputs(model, circuit, diffmask, learned, eraser, subspace):
     }
 
 
-def test_a_saved_checkpoint_resumes_without_running(monkeypatch):
+def test_a_saved_checkpoint_resumes_without_running(monkeypatch, tmp_path):
+    folder = shutil.copytree(SAVED / "checkpoint-v1", tmp_path / "work")
     expected = causal.patch(saved_model(), PAIRS, Site("head"))
     monkeypatch.delattr("causal.engine.chunk.Chunk.pieces")
     close(
-        causal.patch(saved_model(), PAIRS, Site("head"), checkpoint=SAVED / "checkpoint-v1").edited,
+        causal.patch(saved_model(), PAIRS, Site("head"), checkpoint=folder).edited,
         expected.edited,
     )
 

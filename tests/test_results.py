@@ -9,8 +9,10 @@ import xarray as xr
 import causal
 from causal import CausalError, Site, Zero
 from causal.results import statistics
-from tests.conftest import close
+from tests.conftest import close, unadvised
 from tests.families import random_pairs, tiny
+
+pytestmark = unadvised
 
 
 @pytest.fixture
@@ -20,7 +22,7 @@ def result():
 
 def test_top_sites_and_frame_agree(result):
     top, pairs = result.top(3), random_pairs()
-    assert list(top) == ["layer", "position", "effect"]
+    assert list(top) == ["layer", "position", "effect", "n"]
     assert abs(top.effect[0]) == pytest.approx(float(abs(result.effect.mean("example")).max()))
     frame = result.to_frame().groupby(["layer", "position"]).effect.mean()
     assert frame[top.layer[0], top.position[0]] == pytest.approx(top.effect[0])

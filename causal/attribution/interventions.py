@@ -15,6 +15,7 @@ from causal.engine.measure import measure
 from causal.engine.removal import Removal
 from causal.errors import CausalError, check_count
 from causal.hooks.edits import Block
+from causal.hooks.hiding import only_attention_mixes
 from causal.hooks.sites import Site
 from causal.metrics import Metric
 from causal.progress import progress_bar
@@ -71,6 +72,12 @@ def erasure(subject: Subject, removal: Removal) -> Sequence[Array]:
     metric, network = subject.metric("prob", "prob_diff"), subject.network
     games = [Game(subject, removal, example, metric) for example in range(len(subject.examples))]
     sweeps = network.anatomy.causal and removal.way == "mask" and not network.loan.frames
+    longest = max(games, key=lambda game: game.n)
+    sweeps = (
+        sweeps
+        and longest.n >= _LONG
+        and only_attention_mixes(network, subject.lengths[longest.example])
+    )
     short = [game for game in games if not sweeps or game.n < _LONG]
     requests = [
         r for game in short for r in game.requests(~np.eye(game.n + 1, game.n, -1, dtype=bool))
@@ -84,20 +91,25 @@ def erasure(subject: Subject, removal: Removal) -> Sequence[Array]:
         len(games) - len(short), subject.progress and len(games) > len(short), unit="example"
     ) as bar:
         for game in (game for game in games if game.example not in rows):
-            line = subject.examples[game.example]
-            last, forced = line.lengths[0] - 1, max(len(line.answer), len(line.foil)) - 1
-            # No later token sees a hidden one, so its own row matters only if it is read.
-            sites = (
-                Site("pattern", key=i, position=range(min(i + 1, last), last + 1 + forced))
-                for i in game.players.tolist()
-            )
-            blocks = [[Block(site)] for site in sites]
-            job = Job(subject.prompts[game.example], Listed(blocks), metric.function or metric.name)
-            (measured,) = measure(subject.model, [job], progress=False, memory=subject.memory)
-            rows[game.example] = game.spread(measured.baseline - measured.edited[:, 0])
+            rows[game.example] = game.spread(_drops_when_blocked(game, metric))
             subject.cost += game.n + 1
             bar.update()
     return [rows[game.example] for game in games]
+
+
+def _drops_when_blocked(game: Game, metric: Metric) -> Array:
+    """The fall in the metric with each token hidden from attention in turn."""
+    subject, line = game.subject, game.subject.examples[game.example]
+    last, forced = line.lengths[0] - 1, max(len(line.answer), len(line.foil)) - 1
+    # No later token sees a hidden one, so its own row matters only if it is read.
+    sites = (
+        Site("pattern", key=i, position=range(min(i + 1, last), last + 1 + forced))
+        for i in game.players.tolist()
+    )
+    blocks, name = Listed([[Block(site)] for site in sites]), metric.function or metric.name
+    job = Job(subject.prompts[game.example], blocks, name, advise=False)
+    (measured,) = measure(subject.model, [job], progress=False, memory=subject.memory)
+    return measured.baseline - measured.edited[:, 0]
 
 
 def shapley(

@@ -12,7 +12,7 @@ import numpy as np
 from causal.attribution import attention, gradients, interventions
 from causal.attribution.contrast import runners_up
 from causal.data.lines import Array
-from causal.data.prompts import Prompts, as_prompts
+from causal.data.prompts import Prompts, as_prompts, part_of
 from causal.engine.removal import Removal
 from causal.errors import CausalError, check_choice, warn
 from causal.hooks.edits import Mean, Noise, Patch
@@ -128,8 +128,9 @@ def _each_token(model: Model, prompts: Prompts) -> tuple[Prompts, Array]:
     steps = [(line, step) for line in encoder.examples(prompts) for step in range(len(line.answer))]
     source = np.array([line.example for line, _ in steps])
     grown = [line.tracks[-1].ids + line.answer[:step] for line, step in steps]
-    answers, repeated = [line.answer[step] for line, step in steps], prompts[source]
+    answers, repeated = [line.answer[step] for line, step in steps], part_of(prompts, source)
     if encoder.task == "seq2seq":
         prefixes = [ids[len(encoder.decoder_start) :] for ids in grown]
         return repeated.replace(prefix=prefixes, answer=answers), source
-    return Prompts(grown, answers, data=repeated.data), source
+    as_ids: dict[str, Any] = {"spans": {}, "bos": None, "chat": False, "text_pair": None}
+    return repeated.replace(text=grown, answer=answers, **as_ids), source

@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from causal.circuits.evaluation import bench_for, faithfulness_of
-from causal.data.files import read_json
 from causal.data.lines import Array
 from causal.data.prompts import Pairs, as_prompts
+from causal.data.tables import read_json
 from causal.engine.fingerprint import require_same_model, signature
 from causal.errors import CausalError, check_count
 from causal.hooks.graph import EdgeGraph
@@ -21,7 +21,7 @@ from causal.hooks.inlets import edge_graph
 from causal.hooks.sites import Site, as_sites
 from causal.model import Model, require_model
 from causal.results.base import Shown
-from causal.results.storage import PathLike, atomic, check_version, to_json
+from causal.results.storage import PathLike, atomic, check_version, saved_as_table, to_json
 
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
@@ -271,7 +271,9 @@ class Circuit(Shown):
             return faithfulness_of(bench, circuits, progress).mean(1)
 
     def save(self, path: PathLike) -> None:
-        """Write JSON, which `Circuit.load` reads."""
+        """Write JSON, which `Circuit.load` reads, or to a `.csv` the table."""
+        if saved_as_table(path, self.to_frame, ".json"):
+            return
         edges = [
             [s, r, None if np.isnan(x) else x]
             for s, r, x in self.to_frame().itertuples(index=False)
@@ -338,8 +340,9 @@ class Circuit(Shown):
             title += f"\nfaithfulness {self.info['faithfulness']:.2f} on {pairs}"
         return title
 
-    def _legend(self) -> str:
-        return f"ablating it {{}} {self.info.get('metric', 'the metric')}"
+    def _legend(self) -> list[str]:
+        metric = self.info.get("metric", "the metric")
+        return [f"ablating it {verb} {metric}" for verb in ("lowers", "raises")]
 
     def _draw(self) -> Picture:
         from causal.plots.circuits import draw_circuit

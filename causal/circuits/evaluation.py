@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,13 +12,14 @@ from causal.data.lines import Array
 from causal.data.prompts import Pairs, require_pairs
 from causal.engine.edges import Bench, Trial
 from causal.errors import CausalError
+from causal.interrupts import guarded
 from causal.model import Model, require_model
 from causal.progress import progress_bar
 
 
-@contextmanager
+@guarded
 def bench_for(model: Model, pairs: Pairs, metric: Any, **options: Any) -> Iterator[Bench]:
-    with torch.inference_mode(False), require_model(model)._network.borrowed():
+    with require_model(model)._network.borrowed(), torch.inference_mode(False):
         yield Bench(model._sources(), require_pairs(pairs, "A circuit"), metric, **options)
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Generator, Iterable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
+import torch
 import xarray as xr
 
 from causal.circuits.circuit import model_record
@@ -16,11 +18,11 @@ from causal.circuits.evaluation import bench_for
 from causal.circuits.ranking import EdgeScores
 from causal.data.lines import Array
 from causal.data.prompts import Pairs
+from causal.engine.advice import warn_if_partly_read
 from causal.engine.budget import Sizes, examples_of
-from causal.engine.checkpoint import Checkpoint, Record
+from causal.engine.checkpoint import Call, Checkpoint, Record
 from causal.engine.edges import Bench, Trial
-from causal.engine.fingerprint import digest
-from causal.engine.measure import FEWEST_TASKS, check_resources, model_identity
+from causal.engine.measure import FEWEST_TASKS, check_resources
 from causal.engine.options import Estimate, Resources
 from causal.engine.remote import as_executor, distribute
 from causal.errors import CausalError, check_choice, check_count
@@ -148,9 +150,10 @@ def score_edges(
     check_resources(resources)
     executor = None if resources.get("executor") is None else as_executor(resources["executor"])
     options = {"engine": engine, "memory": resources.get("memory")}
+    options["variants"] = 1024 if method == "exact" else 1
     scorer, checkpoint = _Scorer(pairs, metric, method, steps, options), None
-    with ExitStack() as stack, ExitStack() as loan:
-        bench = loan.enter_context(bench_for(model, pairs, metric, **options))
+    with bench_for(model, pairs, metric, **options) as bench:
+        warn_if_partly_read(bench.metric, bench.lines)
         if method == "eap" and bench.metric.needs_reference:
             raise CausalError(
                 "KL is at its minimum on the clean run, so plain EAP has no gradient and would "
@@ -160,33 +163,35 @@ def score_edges(
         if resources.get("dry_run"):
             return _estimate(bench, method, steps)  # type: ignore[return-value]
         if (folder := resources.get("checkpoint")) is not None:
-            identity = model_identity(model) | {
-                "data set": digest([bench.lines, pairs]),
-                "metric": digest([bench.metric.function or bench.metric.name]),
-                "site or edit": digest(["edges", method, steps * (method == "eap-ig")]),
+            aspects = {
+                "data set": [bench.lines, pairs],
+                "metric": [bench.metric.function or bench.metric.name],
+                "site or edit": ["edges", method, steps * (method == "eap-ig")],
             }
-            checkpoint = Checkpoint(folder, identity)
-            checkpoint.claim()
+            # Version 1 had the data columns in the pairs.
+            own = aspects | {"data set": [bench.lines, pairs, bench.metric.data]}
+            old = (aspects, model._network.loan.frames)
+            checkpoint = Checkpoint(
+                folder, Call(bench.network, own, partial(_confirms, bench), old)
+            )
             totals.add_all(checkpoint.records())
         info = model._describe(pairs.clean, bench.lines) | bench.info() | model_record(model)
+    with (
+        model._network.borrowed() if executor is None else nullcontext(),
+        torch.inference_mode(False),
+    ):
         if executor is None:
             scorer.bench, sources = bench, model._sources()
-            fresh = (
+            records = (
                 r for task in totals.tasks(bench, everyone) for r in scorer.run(sources, task, ())
             )
-            records = loan.enter_context(
-                closing(fresh if checkpoint is None else checkpoint.keeping(fresh))
-            )
+            records = records if checkpoint is None else checkpoint.keeping(records)
         else:
             tokens = sum(line.lengths[0] for line in bench.lines) // FEWEST_TASKS
             tasks = totals.tasks(bench, everyone, max(1, tokens))
-            loan.close()
-            records = stack.enter_context(
-                closing(distribute(model, scorer, tasks, executor, checkpoint))
-            )
-        with progress_bar(
-            len(bench.graph) * len(pairs), progress, method, "edge", int(totals.reached.sum())
-        ) as bar:
+            records = distribute(model, scorer, tasks, executor, checkpoint)
+        size, done = len(bench.graph) * len(pairs), int(totals.reached.sum())
+        with closing(records), progress_bar(size, progress, method, "edge", done) as bar:
             for record in records:
                 bar.update(totals.add(record))
     if (totals.reached < len(bench.graph)).any():
@@ -204,6 +209,14 @@ def score_edges(
         "corrupt": corrupt,
     }
     return EdgeScores(xr.Dataset({"score": ("edge", totals.sums / len(pairs))}), info)
+
+
+def _confirms(bench: Bench, records: list[Record]) -> bool:
+    """Whether one example's clean and corrupt values are still the stored ones."""
+    example, stored = records[0]["examples"][0], records[0]["unedited"][:, :1]
+    trial = Trial(bench, [line for line in bench.lines if line.example == example])
+    slack = 10 * bench.network.behaviour.slack * max(1, abs(stored).max())
+    return bool(np.allclose([trial.clean, trial.ablated], stored, rtol=0, atol=slack))
 
 
 def _estimate(bench: Bench, method: str, steps: int) -> Estimate:

@@ -62,7 +62,7 @@ def find_circuit(
     if not 0 < faithfulness <= 1:
         raise CausalError(f"faithfulness is a share such as 0.9, not {faithfulness}.")
     _check_options(method, threshold=threshold, candidates=candidates, steps=steps)
-    if len(set(require_pairs(pairs, "find_circuit").clean.text)) == 1 and np.isscalar(held_out):
+    if len(set(require_pairs(pairs, "find_circuit").clean._keys)) == 1 and np.isscalar(held_out):
         warn("One prompt leaves none to hold out, so faithfulness is measured on it. Add pairs.")
         fitted = unseen = pairs
     else:

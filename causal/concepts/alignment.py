@@ -21,7 +21,7 @@ from causal.hooks import lens
 from causal.hooks.edits import Patch
 from causal.hooks.sites import Site, site_to_json
 from causal.model import Model, require_model
-from causal.patching import sweep
+from causal.patching import listed_sweep, sweep
 from causal.results.concepts import Alignment
 
 
@@ -81,7 +81,9 @@ def align(
     )
     control = _arbitrary(model, unseen, seed)
     edit = {"arbitrary labels": Patch(own.replace(directions=forced), control.corrupt)}
-    fake = sweep(model, control.clean, edit, metric="logit_diff", memory=memory, progress=progress)
+    fake = listed_sweep(
+        model, control.clean, edit, "logit_diff", progress=progress, advise=False, memory=memory
+    )
     dataset = xr.Dataset(
         {
             "edited": xr.concat([real.edited, fake.edited], "variant").rename(variant="condition"),

@@ -16,6 +16,7 @@ from causal.concepts.erasure import Shift, fit_shifts
 from causal.concepts.probes import plain_site
 from causal.concepts.samples import Samples
 from causal.data.lines import Array, Ints, Line, Reads
+from causal.data.prompts import part_of
 from causal.engine.budget import chunks, examples_of
 from causal.engine.passes import fetched
 from causal.engine.training import held_apart
@@ -56,11 +57,11 @@ def amnesic(
     the accuracy of the language model at every word, with the KL divergence beside it.
     """
     samples = Samples(model, prompts, plain_site(site, layers=True), labels, (), memory, progress)
-    fitted, held = held_apart(samples.prompts.text, held_out, seed)
+    fitted, held = held_apart(samples.prompts._keys, held_out, seed)
     shifts, means = fit_shifts(samples, fitted.tolist(), method, rounds, seed)
-    table = np.full((len(held), max(len(samples.table[example]) for example in held) + 1), -1)
-    for row, example in zip(table, held, strict=True):
-        row[: len(samples.table[example])] = samples.table[example]
+    table = np.full((len(samples.table), max(map(len, samples.table)) + 1), -1)
+    for row, classes in zip(table, samples.table, strict=True):
+        row[: len(classes)] = classes
     generator, edits = torch.Generator().manual_seed(seed), list[Edit]()
     for point, shift, own in zip(samples.points, shifts, means, strict=True):
         at = samples.site._narrow(layer=point.layer if isinstance(point.layer, int) else None)
@@ -80,7 +81,7 @@ def amnesic(
     else:
         swept = sweep(
             model,
-            samples.prompts[held],
+            part_of(samples.prompts, held),
             dict(enumerate(edits)),
             metric=metric,
             memory=memory,
@@ -134,7 +135,10 @@ def _word_lines(samples: Samples, held: Ints) -> Iterator[Line]:
         if places:
             readout = tuple(place - before for place in places)
             yield Line(
-                number, (replace(track, readout=readout),), tuple(track.ids[p] for p in places)
+                number,
+                (replace(track, readout=readout),),
+                tuple(track.ids[p] for p in places),
+                origin=(int(example), len(samples.lines)),
             )
 
 

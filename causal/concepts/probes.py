@@ -66,7 +66,7 @@ def probe(
         model, prompts, plain_site(site, layers=True), labels, edits, memory, progress
     )
     rows, generator = samples.gathered(), np.random.default_rng(seed)
-    held = np.isin(rows.example, held_apart(samples.prompts.text, held_out, seed)[1])
+    held = np.isin(rows.example, held_apart(samples.prompts._keys, held_out, seed)[1])
     samples.check_counts(np.bincount(rows.label[~held]), rows.vectors.shape[-1])
     if samples.by_word:
         kinds = np.unique(rows.token, return_inverse=True)[1]
@@ -125,6 +125,7 @@ def direction(
     method: str = "mean",
     *,
     rank: int = 1,
+    toward: Any = None,
     edits: Any = (),
     memory: Any = None,
     progress: bool | None = None,
@@ -137,6 +138,10 @@ def direction(
         labels: Without them, `prompts` must be `Pairs`, and directions point to the clean side.
         method: `"mean"`: each class's mean less the first's, at its real length. `"probe"`: a
             probe's weights. `"pca"`: the `rank` main axes, uncentred, of the pairs' differences.
+        toward: The class that one direction points to, from all the rest; for `Pairs`, `"clean"`
+            or `"corrupt"`. By default labels are sorted, so the sign hangs on their spelling.
+
+    The result's `classes` are the class that it points from, then one for each direction.
     """
     check_choice("method", method, ("mean", "probe", "pca"))
     check_count("rank", rank)
@@ -146,28 +151,42 @@ def direction(
     if labels is None and not isinstance(prompts, Pairs) or labels is not None and method == "pca":
         raise CausalError("Give prompts with labels=, or Pairs without; 'pca' needs the Pairs.")
     if labels is not None:
-        samples = Samples(model, prompts, own, labels, *options)
-        if method == "mean":
-            means = class_means(samples)[0]
-            return own.replace(directions=(means[1:] - means[0]).float())
-        rows = samples.gathered()
-        samples.check_counts(np.bincount(rows.label), rows.vectors.shape[-1])
-        return own.replace(directions=_weights(rows.vectors[0], rows.label))
-    corrupt, clean = (
-        _example_means(Samples(model, side, own, None, *options))
-        for side in (prompts.corrupt, prompts.clean)
-    )
-    if method == "probe":
-        sides = np.arange(2).repeat(len(clean))
-        return own.replace(directions=_weights(torch.cat([corrupt, clean]), sides))
+        found, classes = _between_classes(
+            Samples(model, prompts, own, labels, *options), method, toward
+        )
+    else:
+        check_choice("toward=", toward, (None, "clean", "corrupt"))
+        classes = ["clean", "corrupt"] if toward == "corrupt" else ["corrupt", "clean"]
+        sides = (Samples(model, getattr(prompts, side), own, None, *options) for side in classes)
+        start, end = map(_example_means, sides)
+        found = _between_twins(start, end, method, rank)
+    return own.replace(directions=found)._narrow(classes=tuple(classes))
+
+
+def _between_classes(samples: Samples, method: str, toward: Any) -> tuple[torch.Tensor, list[Any]]:
+    if toward is not None:
+        check_choice("class", toward, samples.classes)
+        wanted, rest = samples.classes.index(toward), [c for c in samples.classes if c != toward]
+        samples.table = [np.where(own < 0, own, own == wanted) for own in samples.table]
+        samples.classes = [rest[0] if len(rest) == 1 else "the rest", toward]
     if method == "mean":
-        return own.replace(directions=(clean - corrupt).mean(0, keepdim=True))
-    if rank > (most := int(torch.linalg.matrix_rank(clean - corrupt))):
+        means, present = class_means(samples)
+        return (means[0, 1:] - means[0, 0]).float(), [samples.classes[i] for i in present]
+    rows = samples.gathered()
+    samples.check_counts(np.bincount(rows.label), rows.vectors.shape[-1])
+    classes = [samples.classes[index] for index in np.unique(rows.label)]
+    return _weights(rows.vectors[0], rows.label), ["the rest"] * (len(classes) > 2) + classes
+
+
+def _between_twins(start: torch.Tensor, end: torch.Tensor, method: str, rank: int) -> torch.Tensor:
+    if method == "probe":
+        return _weights(torch.cat([start, end]), np.arange(2).repeat(len(end)))
+    if method == "mean":
+        return (end - start).mean(0, keepdim=True)
+    if rank > (most := int(torch.linalg.matrix_rank(end - start))):
         raise CausalError(f"The differences span {most} dimension(s). Lower rank=, or add pairs.")
-    axes = torch.linalg.svd(clean - corrupt, full_matrices=False).Vh[:rank]
-    return own.replace(
-        directions=axes * torch.where(axes @ (clean - corrupt).mean(0) < 0, -1, 1)[:, None]
-    )
+    axes: torch.Tensor = torch.linalg.svd(end - start, full_matrices=False).Vh[:rank]
+    return axes * torch.where(axes @ (end - start).mean(0) < 0, -1, 1)[:, None]
 
 
 def _weights(vectors: torch.Tensor, labels: Ints) -> torch.Tensor:
@@ -176,8 +195,8 @@ def _weights(vectors: torch.Tensor, labels: Ints) -> torch.Tensor:
     return torch.from_numpy(found).float()
 
 
-def class_means(samples: Samples) -> torch.Tensor:
-    """`[layer, class, unit]`, of the classes that occur."""
+def class_means(samples: Samples) -> tuple[torch.Tensor, Ints]:
+    """`[layer, class, unit]` of the classes that occur, and their numbers."""
     sums, counts = torch.zeros(()).double(), np.zeros(len(samples.classes))
     for rows in samples.batches():
         members = np.arange(len(counts))[:, None] == rows.label
@@ -186,7 +205,8 @@ def class_means(samples: Samples) -> torch.Tensor:
             counts + members.sum(1),
         )
     samples.check_counts(counts, 0)
-    return sums[:, torch.from_numpy(counts > 0)] / torch.from_numpy(counts[counts > 0, None])
+    present = np.flatnonzero(counts)
+    return sums[:, torch.from_numpy(present)] / torch.from_numpy(counts[present, None]), present
 
 
 def _example_means(samples: Samples) -> torch.Tensor:

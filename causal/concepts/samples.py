@@ -109,7 +109,7 @@ class Samples:
         return given
 
     def _classes(self, line: Line, labels: Any, numbers: dict[Any, int]) -> Ints:
-        track, text = line.tracks[self.track], self.prompts.text[line.example]
+        track, text = line.tracks[self.track], self.prompts._typed(line.example)
         if not self.by_word:
             return np.full(track.prompt, numbers[labels], np.int32)
         if track is not line.tracks[0]:
@@ -127,7 +127,7 @@ class Samples:
                 "are "
                 "what text.split() gives, so put spaces around punctuation that has a label."
             )
-        offsets = self.model.encoder.tokenise(text, self.prompts.bos, self.prompts.chat).offsets
+        offsets = self.model.encoder.tokenise(self.prompts, line.example).offsets
         if offsets is None:
             raise CausalError(
                 "Labels per word need character offsets, which only a fast tokenizer gives."

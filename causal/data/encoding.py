@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
-from causal.data.fields import Answer, Span, Text
+from causal.data import display
+from causal.data.fields import SEGMENTS, Answer, Span, Text
 from causal.data.lines import Line, Track, teacher_forced
+from causal.data.segments import PairLayout
 from causal.errors import CausalError, unknown, warn
 
 if TYPE_CHECKING:
@@ -31,6 +34,7 @@ class Tokenised:
     ids: list[int]
     offsets: list[Span] | None
     text: str | None = None
+    segments: list[int] | None = None
 
 
 @dataclass
@@ -44,9 +48,19 @@ class Encoder:
     labels: Mapping[int, str] = field(default_factory=dict)
     decoder_start: tuple[int, ...] = ()
     bos_id: int | None = None
-    # Whether a classifier reads its last token, as a causal one does, or its first.
-    pools_last: bool = False
+    # Whether no token sees a later one. Such a classifier reads its last token, not its first.
+    causal: bool = False
     pad_id: int | None = None
+    # Whether the outputs stand alone, as in regression, so that no softmax may join them.
+    independent: bool = False
+    target_vocabulary: int | None = None
+    takes_segments: bool = False
+
+    @property
+    def blank(self) -> int:
+        """A fixed token for places whose token must not matter. Padding would move positions."""
+        token = min(self.vocabulary, self.target_vocabulary or self.vocabulary) // 3
+        return token + (token == self.pad_id)
 
     @property
     def generates(self) -> bool:
@@ -70,38 +84,43 @@ class Encoder:
                 raise CausalError(
                     f"Example {index} ({prompts.text[index]!r:.70}): {error}"
                 ) from None
-            ids = line.tracks[0].ids
-            lines.append(replace(line, repeat=seen[ids]) if seen[ids] else line)
+            ids, origin = line.tracks[0].ids, prompts._origin and prompts._origin[index]
+            lines.append(replace(line, repeat=seen[ids], origin=origin or None))
             seen[ids] += 1
         if notes and advise:
             warn(notes[0] + (f" ({len(notes) - 1} more like it.)" if len(notes) > 1 else ""))
         return lines
 
-    def show(self, ids: Sequence[int]) -> list[str]:
-        """Tokens as text."""
+    def show(self, ids: Sequence[int], target: bool = False, alone: bool = False) -> list[str]:
+        """Tokens as text: of an encoder-decoder's `target`, and each `alone` or as a sequence."""
         if self.tokenizer is None:
             return [str(token) for token in ids]
-        shown = []
-        for token, piece in zip(ids, self.tokenizer.convert_ids_to_tokens(list(ids)), strict=True):
-            text = self.tokenizer.decode([token], clean_up_tokenization_spaces=False)
-            # SentencePiece drops a lone token's leading space.
-            spaced = (piece or "").startswith("▁") and not text.startswith(" ")
-            shown.append(" " + text if spaced else text)
-        return shown
+        return (display.each_alone if alone else display.in_sequence)(self.tokenizer, ids, target)
 
-    def tokenise(self, text: Text, bos: bool | None = None, chat: bool = False) -> Tokenised:
-        if isinstance(text, str):
-            tokens = self._chat(text) if chat else self._call(text, special=True)
-        elif chat:
+    def tokenise(self, prompts: Prompts, index: int) -> Tokenised:
+        text = prompts.text[index]
+        if isinstance(text, str) and prompts.text_pair is not None:
+            tokens = self._pair(text, prompts.text_pair[index])
+        elif isinstance(text, str):
+            tokens = self._chat(text) if prompts.chat else self._call(text, special=True)
+        elif prompts.chat:
             raise CausalError("chat=True needs text, but the prompt is token ids.")
         else:
             tokens = Tokenised(self._checked(text), [(i, i + 1) for i in range(len(text))])
-        self._settle_bos(tokens, bos)
+        self._settle_bos(tokens, prompts.bos)
         return tokens
 
+    def segments(self, ids: tuple[int, ...]) -> tuple[int, ...]:
+        """Of tokens that did not come with theirs from the tokenizer."""
+        found = () if self._pair_layout is None else self._pair_layout.segments(ids)
+        return found if any(found) else ()
+
+    @cached_property
+    def _pair_layout(self) -> PairLayout | None:
+        return PairLayout.of(self.tokenizer) if self.takes_segments else None
+
     def _example(self, prompts: Prompts, index: int, read: bool, notes: list[str]) -> Line:
-        text = prompts.text[index]
-        tokens = self.tokenise(text, prompts.bos, prompts.chat)
+        text, tokens = prompts._typed(index), self.tokenise(prompts, index)
         ids = tuple(tokens.ids)
         if not ids:
             raise CausalError("it has no tokens. Give it text, or remove it.")
@@ -109,12 +128,14 @@ class Encoder:
             name: _token_range(name, span, text, tokens)
             for name, column in prompts.spans.items()
             if (span := column[index]) is not None
+            and (tokens.offsets is not None or prompts.text_pair is None or name not in SEGMENTS)
         }
-        tracks = [Track(ids, len(ids), self.readout(ids, read), spans)]
+        segments = self.segments(ids) if tokens.segments is None else tuple(tokens.segments)
+        tracks = [Track(ids, len(ids), self.readout(ids, read), spans, segments * any(segments))]
         before = tokens.text
         if self.task == "seq2seq":
             prefix = prompts.prefix[index] if prompts.prefix else ""
-            start = self.decoder_start + (self.piece(prefix) if prefix else ())
+            start = self.decoder_start + (self.piece(prefix, target=True) if prefix else ())
             tracks.append(Track(start, len(start), (len(start) - 1,)))
             before = prefix if isinstance(prefix, str) else None
         found: list[str] = []
@@ -124,6 +145,11 @@ class Encoder:
         )
         notes += [f"Example {index}: {note}" for note in found[:1]]
         forced = max(len(answer), len(foil), 1) - 1 if self.generates else 0
+        if forced and self.task == "decoder" and not self.causal:
+            raise CausalError(
+                "this model's tokens see later ones, so an answer of several tokens would give "
+                "itself away. Score one token, or set is_decoder=True in its config."
+            )
         longest = max(len(ids), len(tracks[-1].ids) + forced)
         if self.context is not None and longest > self.context:
             raise CausalError(
@@ -133,27 +159,45 @@ class Encoder:
         template = prompts.template[index] if prompts.template else None
         return Line(index, tuple(tracks), answer, foil, template)
 
-    def _call(self, text: str, special: bool) -> Tokenised:
+    def _encoded(self, *texts: str, **options: Any) -> Any:
         if self.tokenizer is None:
             raise CausalError(
                 "the model has no tokenizer. Give token ids, or use causal.load(..., tokenizer=)."
             )
         offsets = getattr(self.tokenizer, "is_fast", False)
-        found = self.tokenizer(
-            text, add_special_tokens=special, return_offsets_mapping=offsets, verbose=False
-        )
-        ids = self._checked(found["input_ids"])
-        return Tokenised(ids, list(found["offset_mapping"]) if offsets else None, text)
+        return self.tokenizer(*texts, return_offsets_mapping=offsets, verbose=False, **options)
 
-    def piece(self, text: Text) -> tuple[int, ...]:
-        return tuple(self._call(text, False).ids if isinstance(text, str) else self._checked(text))
+    def _call(self, text: str, special: bool) -> Tokenised:
+        found = self._encoded(text, add_special_tokens=special)
+        return Tokenised(self._checked(found["input_ids"]), found.get("offset_mapping"), text)
 
-    def _checked(self, ids: Sequence[int]) -> list[int]:
+    def _pair(self, text: str, second: str) -> Tokenised:
+        """Offsets count on from the first text, as in `Prompts._typed`."""
+        found = self._encoded(text, second)
+        tokens = Tokenised(self._checked(found["input_ids"]), None, f"{text} {second}")
+        if "offset_mapping" in found:
+            shifts = ((own == 1) * (len(text) + 1) for own in found.sequence_ids())
+            pairs = zip(found["offset_mapping"], shifts, strict=True)
+            tokens.offsets = [(start + shift, stop + shift) for (start, stop), shift in pairs]
+        given = found.get("token_type_ids") if self.takes_segments else None
+        tokens.segments = given or [0] * len(tokens.ids)
+        return tokens
+
+    def piece(self, text: Text, target: bool = False) -> tuple[int, ...]:
+        """An encoder-decoder's `target` may have a tokenizer and a vocabulary of its own."""
+        if isinstance(text, str) and target and self.task == "seq2seq":
+            text = self._encoded(text_target=text, add_special_tokens=False)["input_ids"]
+        elif isinstance(text, str):
+            text = self._encoded(text, add_special_tokens=False)["input_ids"]
+        return tuple(self._checked(text, target))
+
+    def _checked(self, ids: Sequence[int], target: bool = False) -> list[int]:
+        size = (self.target_vocabulary if target else None) or self.vocabulary
         for token in ids:
-            if not 0 <= token < self.vocabulary:
+            if not 0 <= token < size:
                 raise CausalError(
-                    f"token id {token} is outside the vocabulary (0..{self.vocabulary - 1}). "
-                    "Use this model's own tokenizer."
+                    f"token id {token} is outside the vocabulary (0..{size - 1}). Use this model's "
+                    "own tokenizer, and after adding tokens, resize_token_embeddings."
                 )
         return list(ids)
 
@@ -190,6 +234,8 @@ class Encoder:
         tokens.ids = [self.bos_id] * wanted + tokens.ids[leading:]
         if tokens.offsets is not None:
             tokens.offsets = [(0, 0)] * wanted + tokens.offsets[leading:]
+        if tokens.segments is not None:
+            tokens.segments = tokens.segments[:1] * wanted + tokens.segments[leading:]
 
     def readout(self, ids: tuple[int, ...], read: bool) -> tuple[int, ...]:
         if self.task == "masked":
@@ -209,7 +255,7 @@ class Encoder:
             return (len(ids) - 1,)
         # A causal classifier skips trailing pad tokens, which are often its end token.
         real = (at for at, token in enumerate(ids) if token != self.pad_id)
-        return (max(real, default=0) if self.pools_last else 0,)
+        return (max(real, default=0) if self.causal else 0,)
 
     def _target(
         self, value: Answer, before: str | None, track: Track, notes: list[str]
@@ -221,10 +267,11 @@ class Encoder:
             unknown_id = self.tokenizer.unk_token_id
             if not ids or (unknown_id in ids and self.tokenizer.unk_token not in value):
                 raise CausalError(
-                    f"{value!r} is unknown to the tokenizer ({self.show(ids)}). Use another word."
+                    f"{value!r} is unknown to the tokenizer ({self.show(ids, True)}). "
+                    "Use another word."
                 )
         else:
-            ids = self.piece((value,) if isinstance(value, int) else value)
+            ids = self.piece((value,) if isinstance(value, int) else value, target=True)
         if self.task == "masked" and len(ids) > len(track.readout):
             raise CausalError(
                 f"{value!r} has {len(ids)} tokens, {self.show(ids)}, but the prompt has "
@@ -233,7 +280,8 @@ class Encoder:
         return ids
 
     def _continuation(self, value: str, before: str | None, notes: list[str]) -> tuple[int, ...]:
-        ids = self.piece(value)
+        piece, show = partial(self.piece, target=True), partial(self.show, target=True)
+        ids: tuple[int, ...] = piece(value)
         if not before:
             return ids
         merged = False
@@ -241,27 +289,27 @@ class Encoder:
             before = before.partition(self.tokenizer.mask_token)[0]
             glued = before.endswith(" ") and value[0].isalnum()
         else:
-            head, joined = self.piece(before), self.piece(before + value)
+            head, joined = piece(before), piece(before + value)
             merged = joined[: len(head)] != head
             new_word = value[0].isalpha() or (value[0].isdigit() and before[-1].isalpha())
             # Scripts from U+0E00 on (Thai, CJK) put no spaces between words.
             glued = new_word and value[0] < "\u0e00"
             glued = glued and (before[-1].isalnum() or before[-1] in ",.:;?!")
             ids = ids if merged else joined[len(head) :]
-            if before.endswith(" ") and head != self.piece(before.rstrip(" ")):
+            if before.endswith(" ") and head != piece(before.rstrip(" ")):
                 notes.append(
-                    f"the prompt ends in a space, so the model sees {self.show(head[-3:])} and is "
-                    f"scored on {self.show(ids)}. Drop the space and use {' ' + value.lstrip()!r}."
+                    f"the prompt ends in a space, so the model sees {show(head[-3:])} and is "
+                    f"scored on {show(ids)}. Drop the space and use {' ' + value.lstrip()!r}."
                 )
-        if glued and ids != self.piece(" " + value):
+        if glued and ids != piece(" " + value):
             notes.append(
-                f"{value!r} has no leading space, so it is scored as {self.show(ids)}, glued to "
+                f"{value!r} has no leading space, so it is scored as {show(ids)}, glued to "
                 f"the word before it. You probably mean {' ' + value!r}."
             )
         elif merged:
             notes.append(
                 f"{value!r} would merge with the prompt's last token, so it is tokenised alone, "
-                f"as {self.show(ids)}. End the prompt on a token boundary."
+                f"as {show(ids)}. End the prompt on a token boundary."
             )
         return ids
 
@@ -269,8 +317,7 @@ class Encoder:
         by_name = {name.lower(): index for index, name in self.labels.items()}
         by_name |= {name: index for index, name in self.labels.items()}
         by_name = {str(index): index for index in self.labels} | by_name
-        # A model whose outputs are not classes is read by a function, whatever the answer.
-        if isinstance(value, int) and (value in self.labels or not self.labels):
+        if isinstance(value, int) and value in self.labels:
             return value
         if isinstance(value, str):
             for name in (value, value.strip().lower()):

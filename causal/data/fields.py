@@ -12,6 +12,7 @@ Answer = str | int | tuple[int, ...]
 Span = tuple[int, int]
 
 RESERVED_POSITIONS = ("readout", "prompt", "generated")
+SEGMENTS = ("first", "second")
 
 
 def plain(value: Any) -> Any:

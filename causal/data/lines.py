@@ -15,12 +15,16 @@ Array = NDArray[Any]
 
 @dataclass(frozen=True)
 class Track:
-    """The tokens that one stack of blocks runs. The first `prompt` of them are the prompt."""
+    """The tokens that one stack of blocks runs. The first `prompt` of them are the prompt.
+
+    `segments` are the token type ids, if the model takes them and any is not 0.
+    """
 
     ids: tuple[int, ...]
     prompt: int
     readout: tuple[int, ...] = ()
     spans: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    segments: tuple[int, ...] = ()
 
     def continued(self, tokens: tuple[int, ...]) -> Track:
         return replace(self, ids=self.ids[: self.prompt] + tokens)
@@ -46,6 +50,8 @@ class Line:
     repeat: int = 0
     # A second line of the same example, which exists only to score the foil.
     spare: bool = False
+    # In a part of the user's examples: its number among them, and how many they are.
+    origin: tuple[int, int] | None = None
 
     @property
     def lengths(self) -> tuple[int, ...]:
@@ -57,9 +63,20 @@ class Line:
     def with_prompt_of(self, other: Line) -> Line:
         """The other line's prompt, followed and scored like this line."""
         moved = replace(
-            other, example=self.example, answer=self.answer, foil=self.foil, spare=self.spare
+            other,
+            example=self.example,
+            answer=self.answer,
+            foil=self.foil,
+            spare=self.spare,
+            origin=self.origin,
         )
         return moved.continued(self.tracks[-1].continuation)
+
+
+def numbering(lines: Sequence[Line], n: int) -> tuple[list[int], int]:
+    """Each line's example as the user counts them, and their number; `n` if they are all here."""
+    origins = [line.origin or (line.example, n) for line in lines]
+    return [number for number, _ in origins], origins[0][1]
 
 
 def teacher_forced(examples: Sequence[Line], generates: bool) -> list[Line]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -35,7 +35,12 @@ class Prompts:
         bos: Force a leading BOS token on or off. By default the tokenizer decides.
         chat: Send each prompt as a user's turn through the chat template.
         prefix: The text that an encoder-decoder's output starts with.
+        text_pair: A second segment, joined to the text as the tokenizer joins a pair. The two
+            are the spans `"first"` and `"second"`.
     """
+
+    # In a part of the user's examples: each one's number among them, and how many they are.
+    _origin: list[tuple[int, int]] | None = None
 
     def __init__(
         self,
@@ -48,12 +53,14 @@ class Prompts:
         bos: bool | None = None,
         chat: bool = False,
         prefix: Any = None,
+        text_pair: Any = None,
     ) -> None:
         if foil is not None and answer is None:
             raise CausalError("A foil needs an answer to be compared with. Pass answer= too.")
         check_choice("bos=", bos, (None, True, False))
         given = {"text": fields.texts(text), "answer": answer, "foil": foil}
         given["prefix"] = None if prefix is None else fields.texts(prefix, may_be_empty=True)
+        given["text_pair"] = None if text_pair is None else fields.texts(text_pair)
         spans, data = dict(spans or {}), dict({} if data is None else data)
         given |= {f"spans[{name!r}]": fields.spans(name, span) for name, span in spans.items()}
         given |= {f"data[{name!r}]": column for name, column in data.items()}
@@ -62,12 +69,43 @@ class Prompts:
         self.answer: list[Answer] | None = fields.answers("answer", full["answer"])
         self.foil: list[Answer] | None = fields.answers("foil", full["foil"])
         self.prefix: list[Text] | None = full["prefix"]
+        self.text_pair: list[str] | None = full["text_pair"]
+        segments = {} if self.text_pair is None else self._segments(spans, chat)
+        typed = [self._typed(index) for index in range(len(self))]
         self.spans: dict[str, list[Span | None]] = {
-            name: fields.locate(name, full[f"spans[{name!r}]"], self.text) for name in spans
-        }
+            name: fields.locate(name, full[f"spans[{name!r}]"], typed) for name in spans
+        } | segments
         self.data: dict[str, list[Any]] = {name: full[f"data[{name!r}]"] for name in data}
         self.template: list[str] | None = None
         self.bos, self.chat = bos, chat
+
+    def _segments(self, spans: Mapping[str, Any], chat: bool) -> dict[str, list[Span | None]]:
+        assert self.text_pair is not None
+        if chat or not all(isinstance(own, str) for own in (*self.text, *self.text_pair)):
+            raise CausalError("text_pair= joins two plain texts. Drop token ids and chat=True.")
+        if taken := [name for name in fields.SEGMENTS if name in spans]:
+            raise CausalError(f"With text_pair=, the span {taken[0]!r} is a segment. Rename yours.")
+        sizes = [(len(a), len(b)) for a, b in zip(self.text, self.text_pair, strict=True)]
+        return {
+            "first": [(0, a) for a, _ in sizes],
+            "second": [(a + 1, a + 1 + b) for a, b in sizes],
+        }
+
+    def _typed(self, index: int) -> Text:
+        """The characters that spans count: the text, then a space and any second segment."""
+        text = self.text[index]
+        return text if self.text_pair is None else f"{text} {self.text_pair[index]}"
+
+    @property
+    def _keys(self) -> list[Text]:
+        """Equal for copies of a prompt."""
+        return [self._typed(index) for index in range(len(self))]
+
+    @property
+    def _named_spans(self) -> dict[str, list[Span | None]]:
+        """Those that the user gave."""
+        own = fields.SEGMENTS if self.text_pair else ()
+        return {name: column for name, column in self.spans.items() if name not in own}
 
     @classmethod
     def from_template(
@@ -88,18 +126,23 @@ class Prompts:
 
     @classmethod
     def read(cls, source: Any, *, columns: Mapping[str, str] | None = None, **options: Any) -> Self:
-        """Read a CSV, TSV, JSON Lines or xlsx file, a DataFrame or a Hugging Face dataset.
+        """Read a CSV, TSV, JSON or xlsx file, a DataFrame or a Hugging Face dataset.
 
-        The columns are `text` (or `prompt`) and optionally `answer`, `foil`, `prefix` and
-        `span:NAME`; the others become `data`. `columns={"text": "sentence"}` names yours.
+        The columns are `text` (or `prompt`) and optionally `answer`, `foil`, `prefix`,
+        `text_pair` and `span:NAME`; the others become `data`. `columns={"text": "sentence"}` names
+        yours, and `"outer.inner"` one in nested records.
         `sheet=` and `encoding=` describe the file; other keywords go to `Prompts`.
         """
         return cls(**files.read_fields(source, ("text",), columns, options))
 
     def replace(self, **changes: Any) -> Prompts:
         """A copy with other `answer`, `foil`, `data` or further constructor arguments."""
-        names = ("text", "answer", "foil", "spans", "data", "bos", "chat", "prefix")
-        prompts = Prompts(**{name: getattr(self, name) for name in names} | changes)
+        names = ("text", "answer", "foil", "data", "bos", "chat", "prefix", "text_pair")
+        given: dict[str, Any] = {name: getattr(self, name) for name in names} | {
+            "spans": self._named_spans
+        }
+        prompts = Prompts(**given | changes)
+        prompts._origin = self._origin if len(prompts) == len(self) else None
         prompts.template = None if "text" in changes else self.template
         return prompts
 
@@ -114,7 +157,7 @@ class Prompts:
         if not chosen:
             raise CausalError(f"[{selection!r}] selects none of the {len(self)} examples.")
         subset = copy.copy(self)
-        for name in ("text", "answer", "foil", "prefix", "template"):
+        for name in ("text", "answer", "foil", "prefix", "text_pair", "template", "_origin"):
             if (column := getattr(self, name)) is not None:
                 setattr(subset, name, [column[i] for i in chosen])
         for name in ("spans", "data"):
@@ -124,7 +167,8 @@ class Prompts:
 
     def to_frame(self) -> pd.DataFrame:
         """One row per example."""
-        columns = {name: getattr(self, name) for name in ("text", "answer", "foil", "prefix")}
+        names = ("text", "text_pair", "answer", "foil", "prefix")
+        columns = {name: getattr(self, name) for name in names}
         present = {name: column for name, column in columns.items() if column is not None}
         return pd.DataFrame(present | {k: v for k, v in self.data.items() if k not in present})
 
@@ -139,7 +183,8 @@ class Pairs:
 
     `answer` is what the clean prompt should give. The options are those of `Prompts`. A span
     that differs between the twins is a tuple: `spans={"country": ("France", "Peru")}`.
-    `clean` and `corrupt` may also be `Prompts`, which keep their own spans.
+    `clean` and `corrupt` may also be `Prompts`, which keep their own spans. `corrupt_pair` is the
+    corrupt twin's second segment, if that is not `text_pair`.
     """
 
     def __init__(
@@ -154,7 +199,16 @@ class Pairs:
         bos: bool | None = None,
         chat: bool = False,
         prefix: Any = None,
+        text_pair: Any = None,
+        corrupt_pair: Any = None,
     ) -> None:
+        if corrupt_pair is not None and text_pair is None and not isinstance(clean, Prompts):
+            raise CausalError("corrupt_pair= needs the clean second segment too. Pass text_pair=.")
+        seconds = {
+            "clean": text_pair,
+            "corrupt": text_pair if corrupt_pair is None else corrupt_pair,
+        }
+        seconds = {name: fields.texts(own) for name, own in seconds.items() if own is not None}
         shared = {"answer": answer, "foil": foil, "data": data, "bos": bos, "prefix": prefix}
         shared = {name: value for name, value in shared.items() if value is not None}
         if chat:
@@ -165,13 +219,15 @@ class Pairs:
                 for name, side in (("clean", clean), ("corrupt", corrupt))
             }
             | {"answer": answer, "foil": foil}
+            | {f"the {name} second segment": own for name, own in seconds.items()}
         )
 
         def build(side: Any, name: str) -> Prompts:
             own = {key: fields.side_of(span, name) for key, span in (spans or {}).items()}
+            second = {"text_pair": texts[f"the {name} second segment"]} if name in seconds else {}
             if isinstance(side, Prompts):
-                return side.replace(spans=side.spans | own, **shared)
-            return Prompts(texts[name], spans=own, **shared)
+                return side.replace(spans=side._named_spans | own, **shared, **second)
+            return Prompts(texts[name], spans=own, **shared, **second)
 
         self.clean = build(clean, "clean")
         shared |= {name: getattr(self.clean, name) for name in ("answer", "foil", "data")}
@@ -234,6 +290,8 @@ class Pairs:
         """One row per pair."""
         frame = self.clean.to_frame().rename(columns={"text": "clean"})
         frame.insert(1, "corrupt", pd.Series(self.corrupt.text))
+        if self.corrupt.text_pair is not None:
+            frame.insert(min(3, frame.shape[1]), "corrupt_pair", pd.Series(self.corrupt.text_pair))
         return frame
 
     def __repr__(self) -> str:
@@ -241,11 +299,24 @@ class Pairs:
         return f"Pairs({len(self)} examples, first {first}, spans {list(self.clean.spans)})"
 
 
+Examples = TypeVar("Examples", Prompts, Pairs)
+
+
 def as_prompts(value: Any) -> Prompts:
     """A bare string or list serves as `Prompts`, and `Pairs` as their clean prompts."""
     if isinstance(value, Pairs):
         return value.clean
     return value if isinstance(value, Prompts) else Prompts(value)
+
+
+def part_of(examples: Examples, chosen: Any) -> Examples:
+    """`examples[chosen]` for a method's own use. The user's edits still count the whole."""
+    whole = copy.copy(examples)
+    if isinstance(whole, Pairs):
+        whole.clean, whole.corrupt = (part_of(s, slice(None)) for s in (whole.clean, whole.corrupt))
+    else:
+        whole._origin = whole._origin or [(number, len(whole)) for number in range(len(whole))]
+    return whole[chosen]
 
 
 def require_pairs(value: Any, verb: str) -> Pairs:

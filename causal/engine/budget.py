@@ -6,11 +6,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import psutil
 import torch
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from causal.data.lines import Line, batches
+from causal.engine.memory import free_memory
 from causal.errors import CausalError
 from causal.hooks.anatomy import Point
 from causal.hooks.network import Network
@@ -53,7 +53,7 @@ def budget_of(memory: Any, device: torch.device) -> int:
     if memory is None:
         if device.type == "cuda":
             return torch.cuda.mem_get_info(device)[0] // 2
-        return int(psutil.virtual_memory().available // 2)
+        return max(1, free_memory() // 2)
     try:
         budget = int(_SIZE.validate_python(memory))
     except ValidationError:
@@ -65,18 +65,12 @@ def budget_of(memory: Any, device: torch.device) -> int:
 
 def require_room(numbers: int, what: str, way_out: str) -> None:
     """Refuse a result that cannot be held along with the two copies that reading it makes."""
-    size, free = 8 * numbers, psutil.virtual_memory().available
+    size, free = 8 * numbers, free_memory()
     if 3 * size > free:
         raise CausalError(
             f"The result of {what} would take {readable(size)}, and working with it three times "
             f"that, but {readable(free)} is free. {way_out}"
         )
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    # Only CUDA and XPU have an exception of their own.
-    said = any(words in str(error) for words in ("can't allocate memory", "out of memory"))
-    return isinstance(error, torch.OutOfMemoryError) or (isinstance(error, RuntimeError) and said)
 
 
 class Sizes:

@@ -12,14 +12,15 @@ import torch
 from torch import Tensor
 
 from causal.data.lines import Array, Line
-from causal.engine.budget import Limits, is_out_of_memory
+from causal.engine.budget import Limits
 from causal.engine.chunk import Chunk, Strategy, flattened
 from causal.engine.jobs import Job, Listed
-from causal.errors import CausalError, warn
+from causal.errors import CausalError, is_out_of_memory, warn
 from causal.hooks import packing, suffix
 from causal.hooks.anatomy import Point
 from causal.hooks.edits import Apply, Edit, Where
 from causal.hooks.network import Network
+from causal.hooks.positions import NEVER
 from causal.hooks.sources import Sources, whole_site
 from causal.metrics import Metric
 
@@ -36,8 +37,9 @@ def points_of(network: Network, edits: Sequence[Edit]) -> set[Point]:
 
 
 def choose(
-    network: Network, job: Job, metric: Metric, lines: Sequence[Line], engine: str
+    network: Network, job: Job, metric: Metric, lines: Sequence[Line], engine: str, rows: int = 0
 ) -> Strategy:
+    """`rows` is the most that a batch of variants will hold."""
     if engine == "plain":
         return PLAIN
     swept = points_of(network, job.variants.cover)
@@ -60,6 +62,15 @@ def choose(
         trial = Job(job.prompts, Listed(_trials(network, swept)))
         network.verified[key] = _first_to_agree(network, trial, metric, sample, candidates)
     strategy, reason = network.verified[key]
+    rows = min(rows, len(job.variants) * sum(sum(line.lengths) for line in lines))
+    while strategy != PLAIN and not _agrees_in_full_batches(
+        network, job, metric, sample, strategy, rows
+    ):
+        rest = [own for own in candidates if own.runner != strategy.runner == "suffix"]
+        trial = Job(job.prompts, Listed(_trials(network, swept)))
+        strategy, _ = _first_to_agree(network, trial, metric, sample, rest)
+        reason = f"in a batch of {rows} rows it differed from the plain engine"
+        network.verified[key] = strategy, reason
     if strategy == PLAIN:
         message = f"The fast engine cannot run {network.anatomy.name}: {reason}."
         if engine == "fast":
@@ -116,31 +127,80 @@ def _trials(network: Network, points: set[Point]) -> list[list[Edit]]:
     return [[Apply(site, _scramble)] for site in sites]
 
 
+def _agrees_in_full_batches(
+    network: Network, job: Job, metric: Metric, lines: list[Line], strategy: Strategy, rows: int
+) -> bool:
+    """A block may read its row number, so one variant is repeated until it fills a real batch."""
+    known = network.behaviour.batch_rows
+    tried, failed = known.get(strategy.runner, (0, NEVER))
+    if tried < rows < failed:
+        # Rounded up a little, so that a slowly growing sweep is not checked each time.
+        size = rows if tried == 0 else max(rows, min(tried * 3 // 2, failed - 1))
+        copies = -(-size // sum(sum(line.lengths) for line in lines))
+        taps = network.anatomy.taps
+        first = min(
+            (p for p in taps if p.kind not in ("embed", "module")), key=lambda p: taps[p].time
+        )
+        edits = [Apply(whole_site(first), _scramble)]
+        one, many = (Job(job.prompts, Listed([edits] * count)) for count in (1, copies))
+        expected = _values(network, one, metric, lines, PLAIN)
+        agrees = _attempt(network, many, metric, lines, strategy, expected) is None
+        tried, failed = (size, failed) if agrees else (tried, rows)
+        known[strategy.runner] = (tried, failed)
+    return bool(rows <= tried)
+
+
+def _values(
+    network: Network, job: Job, metric: Metric, lines: list[Line], strategy: Strategy
+) -> Array:
+    """The baseline, then each variant, all in one batch."""
+    with prepared(network, strategy, reorder=False):
+        chunk = Chunk(Sources(network, ()), job, metric, lines, strategy, Limits(NEVER, NEVER))
+        edited = (piece.values for piece in chunk.pieces(range(len(job.variants))))
+        return torch.cat([chunk.baseline[None], *edited]).cpu().numpy()
+
+
+def _difference(network: Network, got: Array, expected: Array) -> float | None:
+    """`None` if it is within rounding. The last expected row serves for any further ones."""
+    expected = expected[np.minimum(np.arange(len(got)), len(expected) - 1)]
+    eps, finite = torch.finfo(network.hf.dtype).eps, np.nan_to_num(expected, posinf=0, neginf=0)
+    effect, scale = abs(finite - finite[0]).max(), max(1, abs(finite).max())
+    single = network.behaviour.slack * (effect + scale)
+    slack = single if eps < 1e-6 else 0.25 * effect + 16 * eps * scale
+    if np.allclose(got, expected, rtol=0, atol=slack, equal_nan=True):
+        return None
+    return float(np.nan_to_num(abs(got - expected), nan=np.inf).max())
+
+
 def _first_to_agree(
     network: Network, job: Job, metric: Metric, lines: list[Line], candidates: Sequence[Strategy]
 ) -> tuple[Strategy, str]:
-    limits = Limits(network.batch_tokens, network.batch_tokens)
-
-    def values(strategy: Strategy) -> Array:
-        with prepared(network, strategy, reorder=False):
-            chunk = Chunk(Sources(network, ()), job, metric, lines, strategy, limits)
-            edited = (piece.values for piece in chunk.pieces(range(len(job.variants))))
-            return torch.cat([chunk.baseline[None], *edited]).cpu().numpy()
-
-    expected = values(PLAIN)
-    eps = torch.finfo(network.hf.dtype).eps
-    effect, scale = np.nanmax(abs(expected - expected[0])), max(1, np.nanmax(abs(expected)))
-    slack = 0.002 * effect + 1e-4 * scale if eps < 1e-6 else 0.25 * effect + 16 * eps * scale
-    reason = ""
+    expected, reason = _values(network, job, metric, lines, PLAIN), ""
     for strategy in candidates:
-        try:
-            got = values(strategy)
-        except Exception as error:  # Whatever a model's own code raises rules this way out.
-            if is_out_of_memory(error):
-                raise
-            reason = f"its code raised {type(error).__name__}: {error}"
-            continue
-        if np.allclose(got, expected, rtol=0, atol=slack, equal_nan=True):
+        if (fault := _attempt(network, job, metric, lines, strategy, expected)) is None:
             return strategy, ""
-        reason = f"a trial differed from the plain engine by {np.nanmax(abs(got - expected)):.2g}"
+        reason = fault
     return PLAIN, reason
+
+
+def _attempt(
+    network: Network,
+    job: Job,
+    metric: Metric,
+    lines: list[Line],
+    strategy: Strategy,
+    expected: Array,
+) -> str | None:
+    """What went wrong, if anything."""
+    try:
+        got = _values(network, job, metric, lines, strategy)
+    except Exception as error:  # Whatever a model's own code raises rules this way out.
+        if is_out_of_memory(error):
+            raise
+        return f"its code raised {type(error).__name__}: {error}"
+    difference = _difference(network, got, expected)
+    return (
+        None
+        if difference is None
+        else f"a trial differed from the plain engine by {difference:.2g}"
+    )

@@ -142,6 +142,10 @@ class Chunk:
         if batch:
             yield self._run(batch)
 
+    def alone(self, index: int) -> Tensor:
+        """One variant's values."""
+        return self._run([self._bind(index)]).values[0]
+
     def values(self, variants: Sequence[Sequence[Action]]) -> Tensor:
         """`[variant, example]`, for variants that are actions already."""
         return self.scorer.combine(self._terms(list(variants)))

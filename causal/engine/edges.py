@@ -18,13 +18,12 @@ from causal.engine.budget import (
     chunks,
     examples_of,
     gradient_tokens,
-    is_out_of_memory,
 )
 from causal.engine.check import choose, prepared
 from causal.engine.chunk import Chunk
 from causal.engine.jobs import Job, Listed
 from causal.engine.passes import fetched
-from causal.errors import CausalError, check_choice
+from causal.errors import CausalError, check_choice, is_out_of_memory
 from causal.hooks.actions import Program
 from causal.hooks.edits import Edit, Freeze, Mean, Patch
 from causal.hooks.inlets import wiring_of
@@ -51,7 +50,9 @@ class Bench:
         over: Any = None,
         engine: str = "auto",
         memory: Any = None,
+        variants: int = 1,
     ) -> None:
+        """`variants` is how many may share a batch."""
         check_choice("to=", to, ("resample", "mean"))
         check_choice("engine", engine, ("auto", "fast", "plain"))
         if over is not None and to != "mean":
@@ -68,8 +69,8 @@ class Bench:
         self.room = budget_of(memory, network.device) // 2
         with torch.no_grad():
             self.weights = Weights(wiring)
-            trial = Job(pairs.clean, Listed([[Patch(Site("head"), pairs.corrupt)]]))
-            self.strategy = choose(network, trial, self.metric, self.lines, engine)
+            trial = Job(pairs.clean, Listed([[Patch(Site("head"), pairs.corrupt)]] * variants))
+            self.strategy = choose(network, trial, self.metric, self.lines, engine, 2 * self.tokens)
         self._kept: dict[tuple[int, ...], Trial] = {}
         self._use(Patch(_SENDERS, pairs.corrupt))
         self._confirm()
@@ -122,7 +123,7 @@ class Bench:
         """Running out of memory ends the block, and halves the chunks from then on."""
         try:
             yield
-        except RuntimeError as error:
+        except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error) or self.tokens == 1:
                 raise
             self.tokens, self.room, self._kept = self.tokens // 2, 0, {}
@@ -139,6 +140,7 @@ class Bench:
         return {
             "metric": self.metric.name,
             "engine": self.strategy.engine,
+            "runner": self.strategy.runner,
             "examples": len(self.pairs),
         }
 

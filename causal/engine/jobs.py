@@ -55,6 +55,8 @@ class Job:
     held: Edits in the baseline and every variant.
     source: Prompts whose unedited metric is wanted too.
     clean: The prompts whose unedited run KL compares with, if not `prompts`.
+    advise: Whether the edits are the user's, so that warnings about them are of use.
+    prompt_only: Whether it sweeps the prompt's positions for want of being told which.
     """
 
     prompts: Prompts
@@ -63,6 +65,8 @@ class Job:
     held: tuple[Edit, ...] = ()
     source: Prompts | None = None
     clean: Prompts | None = None
+    advise: bool = True
+    prompt_only: bool = False
 
 
 @dataclass

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Generator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Unpack
 
-from causal.data.lines import Line
+from causal.engine import identity_v1
+from causal.engine.advice import warn_if_partly_read, warn_of_futile_edits
 from causal.engine.budget import chunks, require_room
-from causal.engine.checkpoint import Checkpoint, Record
+from causal.engine.checkpoint import Call, Checkpoint, Record
 from causal.engine.chunk import flattened
-from causal.engine.fingerprint import digest, hooks_digest, model_digest
 from causal.engine.jobs import Job, Measured
 from causal.engine.options import Estimate, Estimated, Resources
 from causal.engine.remote import as_executor, distribute
@@ -20,7 +20,6 @@ from causal.engine.table import Table
 from causal.engine.work import Task, Work
 from causal.errors import CausalError, check_choice
 from causal.hooks.sources import Sources
-from causal.metrics import Metric
 from causal.model import Model
 from causal.progress import progress_bar
 
@@ -51,33 +50,39 @@ def measure(
             # Bad sites and spans are refused now, whichever chunk they are in.
             edits = [*work.job.held, *flattened(work.job.variants.cover)]
             sources.open(work.lines, len(work.job.prompts)).bind(edits)
+        futile = jobs[0].advise and _advise(works[0])
         if resources.get("dry_run"):
             raise Estimated(_estimate(works, variants, examples))
         checkpoint = None
         if (folder := resources.get("checkpoint")) is not None:
-            checkpoint = Checkpoint(
-                folder, identity_of(model, [(w.job, w.lines, w.metric) for w in works])
-            )
-            checkpoint.claim()
+            checkpoint = Checkpoint(folder, call_of(works))
 
     tables = [Table(len(job.variants), len(job.prompts)) for job in jobs]
     for record in checkpoint.records() if checkpoint else ():
         tables[int(record["job"])].fill(record)
     tasks = [tables[number].tasks(number, work.lines) for number, work in enumerate(works)]
     total = sum(table.size for table in tables)
-    with ExitStack() as stack:
+    with network.borrowed() if executor is None else nullcontext():
         if executor is None:
-            stack.enter_context(network.borrowed())
             records = _locally(works, tasks)
             records = records if checkpoint is None else checkpoint.keeping(records)
         else:
             small = [piece for w, own in zip(works, tasks, strict=True) for piece in _split(w, own)]
             records = distribute(model, _Service(jobs, engine, memory), small, executor, checkpoint)
-        stack.enter_context(closing(records))
-        bar = stack.enter_context(progress_bar(total, progress, done=sum(t.filled for t in tables)))
-        for record in records:
-            bar.update(tables[int(record["job"])].fill(record))
+        done = sum(table.filled for table in tables)
+        with closing(records), progress_bar(total, progress, done=done) as bar:
+            for record in records:
+                bar.update(tables[int(record["job"])].fill(record))
+    if jobs[0].advise and not futile and jobs[0].variants.cover:
+        tables[0].warn_if_flat()
     return [t.measured(w.job, _info(model, w)) for t, w in zip(tables, works, strict=True)]
+
+
+def _advise(work: Work) -> bool:
+    """Whether an edit can have no effect."""
+    warn_if_partly_read(work.metric, work.lines, work.job.prompt_only)
+    run = work.sources.open(work.lines, len(work.job.prompts), lenient=True)
+    return warn_of_futile_edits(run, work.job, work.metric)
 
 
 def check_resources(resources: Any) -> None:
@@ -128,20 +133,29 @@ def _estimate(works: list[Work], variants: int, examples: int) -> Estimate:
     return Estimate(variants, examples, peak, result, seconds, strategy.engine)
 
 
-def model_identity(model: Model) -> dict[str, str]:
-    network = model._network
-    return {
-        "model": model_digest(network),
-        "set of hooks or model.edit": digest([hooks_digest(network), network.loan.frames]),
-    }
+def call_of(works: Sequence[Work]) -> Call:
+    def aspects(held: Sequence[Any]) -> dict[str, Any]:
+        return {
+            "data set": [(w.lines, w.job.source, w.job.clean, w.metric.data) for w in works],
+            "metric": [work.metric.function or work.metric.name for work in works],
+            "site or edit": [
+                (h, w.job.variants.identity) for h, w in zip(held, works, strict=True)
+            ],
+        }
 
+    def confirm(records: list[Record]) -> bool:
+        stored = [record for record in records if "values" in record]
+        return all(
+            work.confirms([r for r in stored if r["job"] == n]) for n, work in enumerate(works)
+        )
 
-def identity_of(model: Model, jobs: Sequence[tuple[Job, Sequence[Line], Metric]]) -> dict[str, str]:
-    return model_identity(model) | {
-        "data set": digest([(lines, j.source, j.clean, metric.data) for j, lines, metric in jobs]),
-        "metric": digest([metric.function or metric.name for *_, metric in jobs]),
-        "site or edit": digest([(job.held, job.variants.identity) for job, *_ in jobs]),
-    }
+    network, first = works[0].network, works[0]
+    call = Call(network, aspects([work.job.held for work in works]), confirm)
+    if first.lines[0].origin is not None and len(works) == 1:
+        edits = (first.job.held, *network.loan.frames)
+        held, *frames = (identity_v1.for_each_draw(network, first.lines, own) for own in edits)
+        call.version_1 = (aspects([held]), frames)
+    return call
 
 
 def _info(model: Model, work: Work) -> dict[str, Any]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,16 @@ from torch import Tensor
 
 from causal.data.lines import Array, Line
 from causal.data.prompts import Prompts
+from causal.engine.advice import warn_if_partly_read
 from causal.engine.budget import chunks, examples_of, gradient_tokens
+from causal.errors import CausalError
+from causal.hooks import deferred
 from causal.hooks.actions import Action, Program
 from causal.hooks.anatomy import Point
 from causal.hooks.edits import Edit, as_edits
 from causal.hooks.plumbing import Stop, to_device
 from causal.hooks.sources import Sources
+from causal.interrupts import guarded
 from causal.metrics import Metric, Scorer, choose_metric
 from causal.model import Model, require_model
 from causal.progress import progress_bar
@@ -53,6 +58,7 @@ class Batch:
         copies: int = 1,
         around: Callable[[Any], AbstractContextManager[Any]] = lambda wires: nullcontext(),
         stop: Point | None = None,
+        since: Point | None = None,
     ) -> Tensor:
         """At each read, for `copies` of the batch stacked one after another."""
         with torch.no_grad():
@@ -66,6 +72,7 @@ class Batch:
             (rows, np.tile(reads.position, copies)),
             vocabulary=self.scorer.vocabulary,
             around=around,
+            since=since,
         )
 
     def visit(self, actions: Sequence[Action]) -> None:
@@ -109,6 +116,7 @@ class Passes:
         else:
             self.metric = choose_metric(metric, prompts, model.encoder)
         self.lines = model.encoder.lines(prompts)
+        warn_if_partly_read(self.metric, self.lines)
         self.tokens = gradient_tokens(self.network, self.lines, memory, extra)
         self.check(self.held)
 
@@ -133,7 +141,7 @@ class Passes:
         return self.model._describe(self.prompts, self.lines) | own | more
 
 
-@contextmanager
+@guarded
 def passes(
     model: Model,
     prompts: Prompts,
@@ -143,9 +151,18 @@ def passes(
     extra: int = 0,
 ) -> Iterator[Passes]:
     """Borrow the model with gradients on, whatever the caller's mode. `extra` streams are held."""
-    with torch.inference_mode(False), torch.enable_grad(), require_model(model)._network.borrowed():
-        yield Passes(model, prompts, metric, edits, memory, extra)
+    with require_model(model)._network.borrowed(), torch.inference_mode(False), torch.enable_grad():
+        try:
+            yield Passes(model, prompts, metric, edits, memory, extra)
+        except AssertionError as error:
+            if not traceback.extract_tb(error.__traceback__)[-1].name.startswith("backward"):
+                raise
+            raise CausalError(
+                f"{type(model.hf).__name__} refuses a backward pass without dropout ({error}). "
+                "Use a method that needs no gradient."
+            ) from error
 
 
 def fetched(values: Tensor) -> Array:
+    deferred.settle()
     return values.detach().cpu().double().numpy()

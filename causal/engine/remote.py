@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Executor, as_completed
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -18,9 +18,11 @@ import cloudpickle
 from safetensors.torch import save_model
 
 from causal.engine.checkpoint import Checkpoint, Record
-from causal.engine.fingerprint import model_digest
+from causal.engine.identity import digest, model_difference, model_record
 from causal.errors import CausalError
-from causal.hooks.sources import Frames, Sources
+from causal.hooks.attention import users_backend
+from causal.hooks.loan import Frames
+from causal.hooks.sources import Sources
 from causal.model import Model, load
 
 
@@ -38,10 +40,10 @@ class _Order:
     """The part of a call that all its tasks share."""
 
     call: str
-    weights: str
+    model: dict[str, Any]
     origin: tuple[str, dict[str, Any]]
     hooked: bool
-    # The service, the edits of `model.edit` and the tokenizer, which may hold lambdas.
+    # The service, the edits of `model.edit`, the tokenizer and the generation config.
     payload: bytes
     checkpoint: Checkpoint | None
 
@@ -73,9 +75,13 @@ def distribute(
     """Records as tasks finish. The model must not be borrowed, as a thread may need it."""
     network, call = model._network, uuid.uuid4().hex
     with ExitStack() as stack:
-        payload = cloudpickle.dumps((service, network.loan.frames, model.tokenizer))
-        origin = model._origin or (stack.enter_context(_saved(model)), {"dtype": model.hf.dtype})
-        order = _Order(call, model_digest(network), origin, network.user_hooks, payload, checkpoint)
+        settings = (model.tokenizer, getattr(model.hf, "generation_config", None))
+        payload = cloudpickle.dumps((service, network.loan.frames, *settings))
+        with network.borrowed():
+            identity = model_record(network)
+        options = {"dtype": model.hf.dtype, "attn_implementation": users_backend(model.hf.config)}
+        origin = model._origin or (stack.enter_context(_saved(model)), options)
+        order = _Order(call, identity, origin, network.user_hooks, payload, checkpoint)
         _lent[os.getpid(), call] = model
         stack.callback(_lent.pop, (os.getpid(), call))
         stack.callback(_services.pop, call, None)
@@ -100,6 +106,8 @@ def _saved(model: Model) -> Iterator[str]:
         config = copy.deepcopy(model.hf.config)
         config.architectures = [type(model.hf).__name__]
         config.save_pretrained(folder)
+        if (generation := getattr(model.hf, "generation_config", None)) is not None:
+            generation.to_json_file(Path(folder, "generation_config.json"))
         save_model(model.hf, str(Path(folder, "model.safetensors")), {"format": "pt"})
         yield folder
 
@@ -113,9 +121,9 @@ def _serve(order: _Order, number: int, task: Any) -> tuple[list[Record], bool]:
     records = [] if checkpoint is None else list(checkpoint.records(writer))
     with _lock:
         if order.call not in _services:
-            service, frames, tokenizer = cloudpickle.loads(order.payload)
+            service, frames, *settings = cloudpickle.loads(order.payload)
             _services.clear()
-            _services[order.call] = (service, _sources(order, frames, tokenizer))
+            _services[order.call] = (service, _sources(order, frames, *settings))
         service, sources = _services[order.call]
         with sources.network.borrowed(), closing(service.run(sources, task, records[:])) as fresh:
             for record in fresh:
@@ -127,7 +135,7 @@ def _serve(order: _Order, number: int, task: Any) -> tuple[list[Record], bool]:
     return records, checkpoint is not None
 
 
-def _sources(order: _Order, frames: Frames, tokenizer: Any) -> Sources:
+def _sources(order: _Order, frames: Frames, tokenizer: Any, generation: Any) -> Sources:
     if (own := _lent.get((os.getpid(), order.call))) is not None:
         return Sources(own._network, frames)
     if order.hooked:
@@ -135,7 +143,8 @@ def _sources(order: _Order, frames: Frames, tokenizer: Any) -> Sources:
             "The model carries torch hooks, which other processes would lack. Make them edits "
             "(edits= or model.edit), or drop executor=."
         )
-    if order.weights not in _models:
+    key = digest([order.model[name] for name in ("weights", "settings", "classes")])
+    if key not in _models:
         _models.clear()
         name, options = order.origin
         try:
@@ -145,12 +154,16 @@ def _sources(order: _Order, frames: Frames, tokenizer: Any) -> Sources:
                 f"A worker cannot load the model: {error} Save it in a folder that all workers "
                 "see, and load it from there."
             ) from error
-        if model_digest(model._network) != order.weights:
+        with model._network.borrowed():
+            difference = model_difference(model_record(model._network), order.model)
+        if difference is not None:
             raise CausalError(
-                f"A worker's copy of {name} differs from your model in weights, modules, config or "
-                "dtype. Save your model with save_pretrained, and load that folder with a dtype=."
+                f"A worker's copy of {name} differs from your model in {difference}. Save your "
+                "model with save_pretrained and load that folder with a dtype=, or drop executor=."
             )
-        _models[order.weights] = model
-    network = _models[order.weights]._network
-    network.use_tokenizer(tokenizer)
+        _models[key] = model
+    network = _models[key]._network
+    network.encoder = replace(network.encoder, tokenizer=tokenizer)
+    if generation is not None:
+        network.hf.generation_config = generation
     return Sources(network, frames)

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from causal.data.lines import Array, Ints, Line, Reads, Track, batches, teacher_forced
-from causal.data.pieces import decoded
 from causal.data.prompts import as_prompts
 from causal.engine.budget import budget_of, sweep_limits
 from causal.engine.check import choose, prepared
@@ -19,14 +18,14 @@ from causal.engine.jobs import Job, Listed
 from causal.engine.passes import Batch, Passes, fetched
 from causal.errors import CausalError, check_choice, check_count
 from causal.hooks.edits import Zero
+from causal.hooks.hiding import blanked, hiding, require_masking
 from causal.hooks.sites import Site
-from causal.hooks.whole import Hide
 from causal.metrics import Metric, Scorer
 from causal.model import Model
 from causal.progress import progress_bar
 
 WAYS = ("mask", "delete", "token", "background", "infill")
-# An example, its prompt's tokens, and the positions that attention may not see.
+# An example, its prompt's tokens, and the positions that are masked.
 Input = tuple[int, tuple[int, ...], tuple[int, ...]]
 Request = tuple[int, Array]
 _NAMES = ("logit", "logprob", "prob", "logit_diff", "prob_diff", "foil_odds", "prob_share")
@@ -129,9 +128,7 @@ class Removal:
         else:
             words = [
                 "" if own else word
-                for word, own in zip(
-                    decoded(ours, track.ids), special(self.model, track), strict=True
-                )
+                for word, own in zip(ours.show(track.ids), special(self.model, track), strict=True)
             ]
             spaces = [" " * words[i].startswith(" ") for i in gone]
             words = [
@@ -151,7 +148,7 @@ class Removal:
             if spaces is not None:
                 options = [
                     ours.piece(spaces[place] + word.strip())
-                    for word in filler.encoder.show(tokens.tolist())
+                    for word in filler.encoder.show(tokens.tolist(), alone=True)
                 ]
             weights = fetched(chances) * [len(option) == 1 for option in options]
             ids = [option[0] if len(option) == 1 else self._token for option in options]
@@ -196,20 +193,15 @@ class Reruns:
     @torch.no_grad()
     def _run(self, inputs: list[Input], progress: bool | None) -> None:
         runs, network = self.runs, self.network
-        groups = [
-            teacher_forced([self._line(*one[:2])], network.encoder.generates) for one in inputs
-        ]
+        groups = [teacher_forced([self._line(*one)], network.encoder.generates) for one in inputs]
         sizes = [max(line.lengths for line in own) for own in groups]
         trial = Job(
             runs.prompts,
             Listed([[Zero(Site("resid_pre", 0, stack=network.anatomy.stacks[0].name))]]),
         )
         strategy = choose(network, trial, runs.metric, runs.lines, "auto")
-        patterns = [p for p in network.anatomy.taps if p.kind == "pattern" and p.stack != "decoder"]
-        if not patterns and any(hidden for *_, hidden in inputs):
-            raise CausalError(
-                f"{network.anatomy.name} has no attention to mask. Use removal='delete'."
-            )
+        if any(hidden for *_, hidden in inputs):
+            require_masking(network)
         reorder = self.limits.reorder and sum(map(sum, sizes)) > 5000
         with prepared(network, strategy, reorder), progress_bar(len(inputs), progress) as bar:
             for chosen in batches(
@@ -220,11 +212,7 @@ class Reruns:
                 hidden = np.zeros((len(chosen), max(line.lengths[0] for line in lines)), bool)
                 for marks, index in zip(hidden, chosen, strict=True):
                     marks[list(inputs[index][2])] = True
-                hides = [
-                    Hide(p, torch.from_numpy(hidden[batch.example]))
-                    for p in patterns
-                    if hidden.any()
-                ]
+                hides = hiding(network, hidden[batch.example], batch.scorer.reads)
                 found = self._metrics(batch, batch.logits(hides))
                 for row, index in enumerate(chosen):
                     self.known[inputs[index]] = {
@@ -247,9 +235,10 @@ class Reruns:
             found["custom"] = fetched(Scorer(self.runs.metric, batch.lines)(logits[firsts]))
         return found
 
-    def _line(self, example: int, ids: tuple[int, ...]) -> Line:
-        line = self.examples[example]
+    def _line(self, example: int, ids: tuple[int, ...], hidden: tuple[int, ...]) -> Line:
+        line, encoder = self.examples[example], self.network.encoder
         track = replace(line.tracks[0], ids=ids)
         if len(ids) != track.prompt:
-            track = Track(ids, len(ids), self.network.encoder.readout(ids, read=True))
-        return replace(line, tracks=(track, *line.tracks[1:]))
+            segments = encoder.segments(ids) if track.segments else ()
+            track = Track(ids, len(ids), encoder.readout(ids, read=True), segments=segments)
+        return replace(line, tracks=(blanked(track, hidden, encoder.blank), *line.tracks[1:]))

@@ -22,7 +22,7 @@ class Table:
         self.unedited = {
             name: np.full(examples, np.nan) for name in ("baseline", "source", "noise")
         }
-        self.faulty, self.fast = np.zeros(examples, bool), True
+        self.faulty, self.fast, self.runners = np.zeros(examples, bool), True, set[str]()
 
     @property
     def size(self) -> int:
@@ -44,6 +44,7 @@ class Table:
         self.faulty[examples] |= (present & ~np.isfinite(values)).any(0)
         self.faulty[examples] |= ~np.isfinite(record["baseline"])
         self.fast &= bool(record["fast"])
+        self.runners.add(str(record.get("runner", "unrecorded")))
         return new
 
     def tasks(self, job: int, lines: Sequence[Line], among: Ints | None = None) -> list[Task]:
@@ -56,9 +57,20 @@ class Table:
                 tasks.setdefault(np.packbits(left).tobytes(), ([], among[left]))[0].append(line)
         return [Task(job, own, variants) for own, variants in tasks.values()]
 
+    def warn_if_flat(self) -> None:
+        """For the causes that the sites alone do not show."""
+        baseline = self.unedited["baseline"]
+        moved = abs(self.edited - baseline) > 1e-6 * abs(baseline)
+        if np.isfinite(self.edited).any() and not moved.any() and not self.faulty.any():
+            warn(
+                "No edit had any effect on the metric, beyond rounding. The site may hold those "
+                "values already, lie outside an attention window, or be unread by the metric."
+            )
+
     def measured(self, job: Job, info: dict[str, Any]) -> Measured:
         baseline, source, noise = self.unedited.values()
         info = info | {"engine": "fast" if self.fast else "plain"}
+        info["runner"] = ", ".join(sorted(self.runners))
         if self.faulty.any():
             warn(
                 f"{info['metric']} is not finite for {self.faulty.sum()} of the examples, first "

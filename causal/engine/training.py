@@ -14,6 +14,7 @@ from scipy.optimize import brentq
 from torch import Tensor
 
 from causal.data.lines import Ints
+from causal.data.prompts import part_of
 from causal.errors import CausalError, warn
 from causal.progress import progress_bar
 
@@ -150,8 +151,8 @@ def hold_out(examples: Any, held_out: Any, seed: int) -> tuple[Any, Any]:
     """`held_out` is a share of the examples, or other examples."""
     if isinstance(held_out, type(examples)):
         return examples, held_out
-    fitted, held = held_apart(examples.clean.text, held_out, seed)
-    return examples[fitted], examples[held]
+    fitted, held = held_apart(examples.clean._keys, held_out, seed)
+    return part_of(examples, fitted), part_of(examples, held)
 
 
 def fewest(suffices: Callable[[int], bool], most: int, first: int = 8) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,15 +17,14 @@ from causal.engine.budget import (
     budget_of,
     chunks,
     examples_of,
-    is_out_of_memory,
     sweep_limits,
 )
-from causal.engine.check import choose, points_of, prepared
+from causal.engine.check import PLAIN, choose, points_of, prepared
 from causal.engine.checkpoint import Record
 from causal.engine.chunk import Chunk, Piece, Strategy
 from causal.engine.jobs import Job
 from causal.engine.passes import fetched
-from causal.errors import CausalError
+from causal.errors import CausalError, is_out_of_memory
 from causal.hooks.sources import Sources
 from causal.metrics import choose_metric
 
@@ -74,7 +73,7 @@ class Work:
                         for _ in pieces:
                             yield from self._chunk(waiting[-1])
                             waiting.pop()
-            except RuntimeError as error:
+            except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
                 if self.limits.rows == 1:
@@ -86,13 +85,13 @@ class Work:
 
     @contextmanager
     def _ready(self, reorder: bool) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(torch.no_grad())
-            stack.enter_context(self.network.batching(self.limits.rows))
+        with torch.no_grad(), self.network.batching(self.limits.rows):
             if self.strategy is None:
-                self.strategy = choose(self.network, self.job, self.metric, self.lines, self.engine)
-            stack.enter_context(prepared(self.network, self.strategy, reorder))
-            yield
+                self.strategy = choose(
+                    self.network, self.job, self.metric, self.lines, self.engine, self.limits.rows
+                )
+            with prepared(self.network, self.strategy, reorder):
+                yield
 
     def _chunk(self, task: Task) -> Iterator[Record]:
         """Takes what is finished out of `task.variants`, so that a retry does only the rest."""
@@ -126,7 +125,25 @@ class Work:
             "source": absent if chunk.source_values is None else fetched(chunk.source_values),
             "noise": absent if chunk.noise is None else fetched(chunk.noise),
             "fast": np.array(chunk.runner is not None),
+            "runner": np.array((self.strategy or PLAIN).runner),
         }
+
+    @torch.no_grad()
+    def confirms(self, records: Sequence[Record]) -> bool:
+        """Whether the strongest cell of some stored records is what a run gives now."""
+        effects = [np.nan_to_num(abs(r["values"] - r["baseline"])) * r["present"] for r in records]
+        if not any(own.size for own in effects):
+            return True
+        record, own = max(
+            zip(records, effects, strict=True), key=lambda pair: pair[1].max(initial=-1)
+        )
+        row, column = np.unravel_index(own.argmax(), own.shape)
+        lines = [line for line in self.lines if line.example == record["examples"][column]]
+        chunk = Chunk(self.sources, self.job, self.metric, lines, PLAIN, self.limits)
+        now = fetched(torch.cat([chunk.baseline, chunk.alone(int(record["variants"][row]))]))
+        stored = np.array([record["baseline"][column], record["values"][row, column]])
+        slack = 0.02 * own.max() + 10 * self.network.behaviour.slack * max(1, abs(stored).max())
+        return bool(np.allclose(now, stored, rtol=0, atol=slack, equal_nan=True))
 
     def seconds(self, number: int) -> float:
         """The time for the whole job, scaled up from a few batches of a typical chunk."""

@@ -13,6 +13,8 @@ import xarray as xr
 from causal.attribution.methods import REMOVAL_OPTIONS
 from causal.data.lines import Array
 from causal.data.prompts import Prompts, as_prompts
+from causal.engine.jobs import Job, Listed
+from causal.engine.measure import measure
 from causal.engine.removal import Removal
 from causal.errors import CausalError, CausalWarning, check_choice, warn
 from causal.faithfulness import perturbation
@@ -22,7 +24,6 @@ from causal.faithfulness.shortcuts import RULES, planted
 from causal.hooks.made import randomised
 from causal.metrics import require_distribution
 from causal.model import Model, load, require_model
-from causal.patching import score
 from causal.progress import progress_bar
 from causal.results.audit import FEWEST, Audit
 from causal.results.storage import objects
@@ -65,7 +66,7 @@ def audit(
         check_choice("test", test, TESTS)
     require_distribution(require_model(model).encoder, "audit")
     field, ways = entrants(methods, prompts), _removals(model, removals, seed)
-    prompts = _as_predicted(model, as_prompts(prompts))
+    prompts = _as_predicted(model, as_prompts(prompts), memory)
     if len(prompts) < FEWEST:
         warn(
             f"{len(prompts)} examples are too few for a verdict. Use at least {FEWEST}, and "
@@ -151,10 +152,11 @@ def _removals(model: Model, removals: Sequence[Any], seed: int) -> dict[str, Rem
     return ways
 
 
-def _as_predicted(model: Model, prompts: Prompts) -> Prompts:
+def _as_predicted(model: Model, prompts: Prompts, memory: Any) -> Prompts:
     if prompts.answer is None or prompts.foil is None:
         return prompts.replace(answer=None)
-    wins = score(model, prompts, metric="logit_diff").to_numpy() >= 0
+    job = Job(prompts, Listed([]), "logit_diff")
+    wins = measure(model, [job], "plain", False, memory=memory)[0].baseline >= 0
     ordered = [
         (a, f) if won else (f, a)
         for a, f, won in zip(prompts.answer, prompts.foil, wins, strict=True)

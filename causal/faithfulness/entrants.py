@@ -45,7 +45,8 @@ class Entrant:
                 for i, own in enumerate(ids)
             ]
         elif _named(self.source):
-            rows = run_method(subject, *self.source)
+            method, options = self.source
+            rows = run_method(subject, method, {"seed": seed} | options)
         else:
             rows = (
                 self.source(subject.model, subject.prompts)

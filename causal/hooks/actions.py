@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -14,9 +14,10 @@ from torch import Tensor
 from causal.data.lines import Array, Ints, Line
 from causal.errors import CausalError
 from causal.hooks.anatomy import Point
-from causal.hooks.plumbing import Stop, to_device
+from causal.hooks.deferred import check_later
+from causal.hooks.plumbing import Stop, like, to_device
 from causal.hooks.positions import NEVER
-from causal.hooks.regions import Region, Rows, encode, with_features
+from causal.hooks.regions import Region, Rows
 
 # (the selected values, their rows, their slots) -> the new values
 Rule = Callable[[Tensor, Rows, Ints], Tensor]
@@ -35,7 +36,7 @@ class Passing:
             new = torch.where(visible(self.rows.scores[index]), new, self.values[index])
         if self.values is self.original:
             self.values = self.values.clone(memory_format=torch.contiguous_format)
-        self.values.index_copy_(0, index, new.to(self.values.dtype))
+        self.values.index_copy_(0, index, new.to(self.values))
 
 
 def visible(scores: Tensor) -> Tensor:
@@ -104,10 +105,10 @@ class Write(Action):
 
 
 def _edited(part: Part, rows: Rows, slots: Ints, before: Tensor, current: Tensor) -> Tensor:
-    region, features = part.region, part.region.site.features
-    values = encode(features, before)
+    region, features = part.region, part.region.autoencoder
+    values = region.encode(before)
     old = region.take(values, rows)
-    new = part.rule(old, rows, slots).to(old).expand_as(old)
+    new = like(part.rule(old, rows, slots), old).expand_as(old)
     start = values if features is not None else current
     after = region.put(start, new, rows)
     for kept in region.kept:
@@ -115,7 +116,7 @@ def _edited(part: Part, rows: Rows, slots: Ints, before: Tensor, current: Tensor
         index = to_device(hits, after.device)
         restored = kept.put(after[index], kept.take(start[index], rows[hits]), rows[hits])
         after = after.index_copy(0, index, restored)
-    return after if features is None else with_features(features, current, values, after)
+    return after if features is None else features.moved(current, values, after)
 
 
 class Mask(Write):
@@ -143,16 +144,18 @@ class Mask(Write):
         logs = logs.masked_fill(marked | ~seen, -torch.inf)
         touched = marked.any(-1, keepdim=True)
         empty = (logs.amax(-1, keepdim=True).isneginf() & touched).flatten(1).any(1)
-        if empty.any():
-            row = int(empty.nonzero()[0])
-            raise CausalError(
-                f"Example {self.lines[rows.line[row]].example}: Block({self.parts[0].region.site}) "
-                f"leaves position {rows.position[row]} nothing to attend to in layer "
-                f"{self.point.layer}. Leave it a key, or leave it out of position=."
-            )
+        check_later(empty.any(), partial(self._refuse, rows, empty))
         renormalised = torch.where(touched, logs, 0).softmax(-1).to(weights.dtype)
         passing.write(index, torch.where(touched, renormalised, weights))
         self.fired = True
+
+    def _refuse(self, rows: Rows, empty: Tensor) -> None:
+        row = int(empty.nonzero()[0])
+        raise CausalError(
+            f"Example {self.lines[rows.line[row]].example}: Block({self.parts[0].region.site}) "
+            f"leaves position {rows.position[row]} nothing to attend to in layer "
+            f"{self.point.layer}. Leave it a key, or leave it out of position=."
+        )
 
 
 class Recorder(Action):
@@ -182,7 +185,7 @@ class Recorder(Action):
             return
         rows, device = passing.rows[mine[hits]], passing.values.device
         values = passing.values[to_device(mine[hits], device)]
-        values = region.take(encode(region.site.features, values), rows)
+        values = region.take(region.encode(values), rows)
         if self.project and region.subspace is not None:
             values = region.subspace.project(values)
         if self._values is None:
@@ -215,9 +218,11 @@ class Program:
             for action in actions:
                 self.own[action.point].append((owner, action))
         self.points = {*self.shared, *self.own}
+        self.visited: set[Point] = set()
 
     def visit(self, point: Point, values: Tensor, rows: Rows, shared: bool = True) -> Tensor:
         passing = Passing(values, rows)
+        self.visited.add(point)
         for action in self.shared.get(point, ()) if shared else ():
             action.apply(passing, np.arange(len(rows)))
         present = set() if rows.owner is None else set(np.unique(rows.owner).tolist())
@@ -225,5 +230,5 @@ class Program:
             if owner in present:
                 action.apply(passing, np.flatnonzero(rows.owner == owner))
         if point == self.stop:
-            raise Stop
+            raise Stop(passing.values)
         return passing.values

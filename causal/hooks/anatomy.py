@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from torch import nn
 
 from causal.errors import CausalError, unknown
-from causal.hooks.sites import KINDS_WITHOUT_LAYERS, Site
+from causal.hooks.sites import KINDS_WITHOUT_LAYERS, Site, alias_of
 
 
 class Point(NamedTuple):
@@ -75,6 +75,14 @@ class Layer:
     parallel: bool = False
     # Whether the stream passes from block to block by addition alone.
     additive: bool = False
+    # Whether it hands later blocks anything but the stream, or is handed it.
+    shares_state: bool = False
+    # Whether it does so through an argument, so that its output alone cannot stand for it.
+    fills_table: bool = False
+    # Whether it computes attention, in the open or not.
+    attends: bool = False
+    # Where `mlp_out` is not found, the output of the module that holds the neurons.
+    mlp: Tap | None = None
 
 
 @dataclass
@@ -91,6 +99,8 @@ class Anatomy:
     """Attributes:
     missing: Why a point does not exist.
     causal: Whether the model is one stack in which no token sees a later one.
+    selects_keys: Whether attention is to a top k, whose ties padding would break another way.
+    misnamed: For a point and one of its TransformerLens names, why that is another tensor.
     """
 
     name: str
@@ -98,11 +108,16 @@ class Anatomy:
     taps: dict[Point, Tap] = field(default_factory=dict)
     missing: dict[Point, str] = field(default_factory=dict)
     causal: bool = False
-    rotates: bool = False
+    selects_keys: bool = False
+    misnamed: dict[tuple[Point, str], str] = field(default_factory=dict)
 
     @property
     def layers(self) -> list[Layer]:
         return [layer for stack in self.stacks for layer in stack.layers]
+
+    def refuse(self, point: Point, reason: str) -> None:
+        self.taps.pop(point, None)
+        self.missing[point] = reason
 
     def depth(self, stack: str | None) -> int:
         return len(self.stacks[0 if stack == "encoder" else -1].layers)
@@ -122,11 +137,6 @@ class Anatomy:
     def points(self, site: Site) -> list[Point]:
         """The tensors that a site selects, layer by layer."""
         stack = self.stack_of(site)
-        if self.rotates and vars(site).get("_unrotated"):
-            raise CausalError(
-                f"hook_{site.kind} comes before {self.name}'s rotary embedding, and the site "
-                f"{site.kind!r} after it. Use hook_rot_{site.kind}."
-            )
         if site.kind in KINDS_WITHOUT_LAYERS:
             wanted = [Point(stack, site.kind, site.path)]
         else:
@@ -142,6 +152,11 @@ class Anatomy:
             have = [p.layer for p in self.taps if p[:2] == (stack, site.kind)]
             fix = f"Use layer={have}." if have else "Use another kind of site."
             raise CausalError(f"{self.name} has no {site}: {reason}. {fix}")
+        if (alias := alias_of(site)) and (why := self.misnamed.get((wanted[0], alias))):
+            raise CausalError(
+                f"On {self.name}, TransformerLens's {alias} is not the site {site.kind!r}: "
+                f"{why}. Name {site} itself if you mean it, or use Site('module', path=...)."
+            )
         return wanted
 
 

@@ -9,19 +9,18 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from causal.errors import CausalError
+from causal.hooks.changes import ABSENT, Changes
 
-# Two names, so that a call knows whether the user's model allowed the fused kernel.
-_EAGER, _FUSED = "causal_unfused", "causal_fused"
+_NAME, _HANDLER, _SETTING = "causal", "_causal_attention", "_attn_implementation_internal"
 SOFTMAXES = (torch.nn.functional.softmax, torch.softmax, Tensor.softmax)
 
 OnWeights = Callable[[Tensor, Tensor], Tensor]
@@ -47,14 +46,14 @@ class Attention:
         if on_weights is not None:
             with CatchSoftmax(on_weights):
                 return eager(*arguments, **self.options)
-        fused = getattr(self.module.config, "_attn_implementation", None) == _FUSED
+        fused = _route_of(self.module.config) == "fused"
         if fused and all(self.options.get(name) is None for name in ("softcap", "s_aux")):
             return sdpa_attention_forward(*arguments, **self.options)
         return eager(*arguments, **self.options)
 
 
 Handler = Callable[[Attention], tuple[Tensor, Tensor | None]]
-_handlers: dict[nn.Module, Handler] = {}
+Route = Literal["fused", "unfused", "untouched"]
 
 
 class CatchSoftmax(TorchFunctionMode):
@@ -79,61 +78,116 @@ def uses_interface(module: nn.Module) -> bool:
     return _eager_function(type(module).forward) is not None
 
 
-def _dispatch(
-    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any
-) -> Any:
+class _Backend(str):
+    """Our backend's name. It also equals the user's, since models' code compares it with "eager"
+    and "sdpa" to decide what to compute.
+    """
+
+    changes: Changes
+    route: Route
+    previous: Any
+
+    def __new__(cls, changes: Changes, route: Route) -> Self:
+        name = super().__new__(cls, _NAME)
+        name.changes, name.route = changes, route
+        return name
+
+    def _shown(self) -> str:
+        routed, name = _route_in(self) != "untouched", _users(self) or "eager"
+        return "sdpa" if routed and name != "eager" else name
+
+    def __eq__(self, other: object) -> bool:
+        return str(other) in (_NAME, self._shown())
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __contains__(self, part: Any) -> bool:
+        return part in self._shown()
+
+    def __hash__(self) -> int:
+        return hash(_NAME)
+
+    def __reduce__(self) -> Any:
+        """A copy of the config names the user's backend."""
+        return str, (_users(self) or "eager",)
+
+
+def _users(name: Any) -> str | None:
+    while isinstance(name, _Backend):
+        name = name.previous
+    return None if name is ABSENT else name
+
+
+def _route_in(name: Any) -> Route:
+    while isinstance(name, _Backend) and not name.changes.applies():
+        name = name.previous
+    return name.route if isinstance(name, _Backend) else "untouched"
+
+
+def _route_of(config: Any) -> Route:
+    return _route_in(config._attn_implementation)
+
+
+def routes(model: Any) -> bool:
+    return _route_of(model.config) != "untouched"
+
+
+def users_backend(config: Any) -> str | None:
+    return _users(config._attn_implementation)
+
+
+def _dispatch(module: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> Any:
     mask = rest[0] if rest else options.pop("attention_mask", None)
-    call = Attention(module, q, k, v, mask, options)
-    return _handlers.get(module, Attention.compute)(call)
+    if _route_of(module.config) == "untouched":
+        from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+        eager = _eager_function(type(module).forward)
+        function = ALL_ATTENTION_FUNCTIONS.get(users_backend(module.config), eager)
+        return function(module, q, k, v, mask, **options)
+    return handler_of(module)(Attention(module, q, k, v, mask, options))
+
+
+def _mask(*args: Any, **options: Any) -> Any:
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+
+    config = options.get("config")
+    untouched = config is not None and _route_of(config) == "untouched"
+    name = users_backend(config) if untouched else None
+    return ALL_MASK_ATTENTION_FUNCTIONS[name or "eager"](*args, **options)
 
 
 @functools.cache
 def _register() -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
-    from transformers.masking_utils import eager_mask
 
-    for name in (_EAGER, _FUSED):
-        AttentionInterface.register(name, _dispatch)
-        # Without a mask function of the same name, transformers builds no mask at all.
-        AttentionMaskInterface.register(name, eager_mask)
+    AttentionInterface.register(_NAME, _dispatch)
+    # Without a mask function of the same name, transformers builds no mask at all.
+    AttentionMaskInterface.register(_NAME, _mask)
 
 
 def handler_of(module: nn.Module) -> Handler:
-    return _handlers.get(module, Attention.compute)
+    handler: Handler = vars(module).get(_HANDLER, Attention.compute)
+    return handler
 
 
-@contextmanager
-def handling(module: nn.Module, handler: Handler) -> Iterator[None]:
-    previous = _handlers.get(module)
-    try:
-        _handlers[module] = handler
-        yield
-    finally:
-        if previous is None:
-            _handlers.pop(module, None)
-        else:
-            _handlers[module] = previous
+def handle(changes: Changes, module: nn.Module, handler: Handler) -> None:
+    changes.override(module, handler, _HANDLER, Attention.compute)
 
 
-@contextmanager
-def our_backend(modules: list[nn.Module], fused: bool = True) -> Iterator[None]:
-    """Route the model's attention through `_dispatch`, if its family allows that."""
+def route(changes: Changes, modules: list[nn.Module], way: Route = "fused") -> None:
+    """Send the model's attention through `_dispatch`, if its family allows that."""
     _register()
     configs: dict[int, Any] = {}
     if any(map(uses_interface, modules)):
         configs = {id(c): c for module in modules if (c := vars(module).get("config")) is not None}
-    saved = [(c, c._attn_implementation) for c in configs.values() if hasattr(c, "sub_configs")]
-    try:
-        for config, name in saved:
-            known = name in (None, "eager", "sdpa", "flex_attention", _EAGER, _FUSED)
-            if not known and "flash" not in name:
-                raise CausalError(
-                    f"The model computes attention with {name!r}, which would be bypassed. "
-                    "Load it with attn_implementation='sdpa' or 'eager'."
-                )
-            allowed = fused and name not in (None, "eager", _EAGER)
-            config._attn_implementation_internal = _FUSED if allowed else _EAGER
-        yield
-    finally:
-        for config, name in saved:
-            config._attn_implementation_internal = name
+    for config in (config for config in configs.values() if hasattr(config, "sub_configs")):
+        name = users_backend(config) or "eager"
+        if name not in ("eager", "sdpa", "flex_attention") and "flash" not in name:
+            raise CausalError(
+                f"The model computes attention with {name!r}, which would be bypassed. "
+                "Load it with attn_implementation='sdpa' or 'eager'."
+            )
+        if way != "untouched" or isinstance(config._attn_implementation, _Backend):
+            own = "unfused" if (name, way) == ("eager", "fused") else way
+            changes.link(config, _SETTING, _Backend(changes, own))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from causal.errors import CausalError
-from causal.hooks.attention import our_backend
-from causal.hooks.plumbing import override
+from causal.hooks.attention import route, routes
+from causal.hooks.changes import Changes
+from causal.hooks.plumbing import widest_float
 
 _ACTIVATIONS = ("tanh", "gelu", "relu", "silu")
 _ELEMENTWISE = (*_ACTIVATIONS, "sigmoid", "exp", "erf", "pow", "square", "sqrt", "rsqrt")
@@ -34,6 +35,11 @@ def _live(value: Any) -> bool:
 
 def _with_gradient_of(value: Tensor, stand_in: Tensor) -> Tensor:
     return value.detach() + (stand_in - stand_in.detach()).to(value.dtype)
+
+
+def _precise(x: Tensor) -> Tensor:
+    """In float64, which a quotient of small differences needs: on the host, if need be."""
+    return (x if widest_float(x.device) == torch.float64 else x.cpu()).detach().double()
 
 
 def _secant(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -99,15 +105,16 @@ def _in_force(
 ) -> Iterator[None]:
     """Some activations are several products, or have a backward of their own, yet count as one."""
     modules = list(model.modules())
-    with ExitStack() as stack:
-        stack.enter_context(our_backend(modules, fused=False))
+    with Changes() as changes:
+        if routes(model):
+            route(changes, modules, "unfused")
         for module in modules:
             kind = type(module)
             named = kind.__module__ == "transformers.activations" or kind.__name__.endswith("Gelu")
             if named and not list(module.parameters()):
-                stack.enter_context(override(module, partial(rule, module.forward)))
-        stack.enter_context(mode)
-        yield
+                changes.override(module, partial(rule, module.forward))
+        with mode:
+            yield
 
 
 def relevance(model: nn.Module, fixed_attention: bool) -> AbstractContextManager[None]:
@@ -140,11 +147,11 @@ class Rescale(TorchFunctionMode):
         return self.reference.popleft()
 
     def _slope(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        x0, x1 = self._earlier(x).double(), x.detach().double()
+        x0, x1 = _precise(self._earlier(x)), _precise(x)
         near = (x1 - x0).abs() <= 1e-9 * x0.abs().clamp_min(1e-200)
         x0 = torch.where(near, x1 - 1e-6 * x1.abs() - 1e-30, x0)
         slope = (function(x1.clone()) - function(x0.clone())) / (x1 - x0)
-        return _with_gradient_of(function(x.detach().clone()), x * slope.to(x.dtype))
+        return _with_gradient_of(function(x.detach().clone()), x * slope.to(x.dtype).to(x.device))
 
     def _product(self, multiply: Any, a: Tensor, b: Tensor) -> Tensor:
         a_mid, b_mid = ((self._earlier(x) + x.detach()) / 2 for x in (a, b))
@@ -153,11 +160,11 @@ class Rescale(TorchFunctionMode):
     def _softmax(self, scores: Tensor) -> Tensor:
         # Log-weights change by the scores' change less the log-normaliser's, whose own change
         # is shared among the keys by the logarithmic mean of their two weights.
-        now = scores.detach().double().log_softmax(-1).clamp_min(-600)
+        now = _precise(scores).log_softmax(-1).clamp_min(-600)
         before = self._earlier(now)
         gap = now - before
         between = torch.where(gap.abs() < 1e-9, now.exp(), (now.exp() - before.exp()) / gap)
-        between = between.to(scores.dtype)
+        between = between.to(scores.dtype).to(scores.device)
         normaliser = (between * scores).sum(-1, keepdim=True) / between.sum(-1, keepdim=True)
         return between * (scores - normaliser)
 

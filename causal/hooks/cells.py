@@ -11,6 +11,7 @@ import torch
 
 from causal.errors import CausalError, check_choice
 from causal.hooks.anatomy import indices
+from causal.hooks.autoencoders import joins_heads
 from causal.hooks.scope import Scope
 from causal.hooks.sites import KINDS_WITH_HEADS, KINDS_WITHOUT_LAYERS, Cell, Site, SpanToken
 
@@ -18,7 +19,8 @@ AXES = ("layer", "head", "unit", "position", "span", "direction", "site")
 
 
 def default_axes(sites: Sequence[Site]) -> tuple[str, ...]:
-    def of(kind: str) -> tuple[str, ...]:
+    def of(site: Site) -> tuple[str, ...]:
+        kind = "neuron" if joins_heads(site) else site.kind
         if kind in KINDS_WITHOUT_LAYERS:
             return ("position",)
         return (
@@ -26,7 +28,7 @@ def default_axes(sites: Sequence[Site]) -> tuple[str, ...]:
             "head" if kind in KINDS_WITH_HEADS else "unit" if kind == "neuron" else "position",
         )
 
-    defaults = {of(site.kind) for site in sites}
+    defaults = {of(site) for site in sites}
     return defaults.pop() if len(defaults) == 1 else ("site",)
 
 
@@ -122,7 +124,7 @@ def _parts(scope: Scope, site: Site, axis: str, number: int) -> list[Any]:
     points = scope.anatomy.points(site)
     lacks = {
         "layer": site.kind in KINDS_WITHOUT_LAYERS,
-        "head": site.kind not in KINDS_WITH_HEADS,
+        "head": site.kind not in KINDS_WITH_HEADS or joins_heads(site),
         "unit": site.kind == "pattern" or site.directions is not None,
         "direction": site.directions is None,
     }

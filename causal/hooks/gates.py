@@ -15,7 +15,7 @@ from causal.errors import CausalError
 from causal.hooks.actions import Part, Write
 from causal.hooks.cells import Grid
 from causal.hooks.edits import Edit
-from causal.hooks.plumbing import to_device
+from causal.hooks.plumbing import like, to_device
 from causal.hooks.regions import Region, Rows
 from causal.hooks.sites import Site
 from causal.hooks.sources import Run
@@ -77,13 +77,13 @@ def _per_token(run: Run, grid: Grid, number: int, region: Region, gates: Tensor)
         if part in grid.has[number][along]:
             table = run.scope.positions(part, track, lenient=True).table
             member[..., place] = (table[..., None] == everywhere).any(1)
-    return torch.einsum("ltp,lphu->lthu", torch.from_numpy(member).to(gates), gates)
+    return torch.einsum("ltp,lphu->lthu", like(member, gates), gates)
 
 
 def _scaled(part: Part, gates: Tensor) -> Part:
     def rule(old: Tensor, rows: Rows, slots: Ints) -> Tensor:
         where = (rows.line, rows.position * (gates.shape[1] > 1))
         share = gates[tuple(to_device(index, gates.device) for index in where)]
-        return old + share.to(old) * (part.rule(old, rows, slots).to(old) - old)
+        return old + share.to(old) * (like(part.rule(old, rows, slots), old) - old)
 
     return replace(part, rule=rule)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,11 +12,12 @@ from torch import Tensor, nn
 
 from causal.errors import CausalError
 from causal.hooks.anatomy import Layer, Point, Tap
-from causal.hooks.attention import Attention, handling
+from causal.hooks.attention import Attention, handle
 from causal.hooks.backward import Linearised
+from causal.hooks.changes import Changes
 from causal.hooks.graph import EdgeGraph
 from causal.hooks.network import Network
-from causal.hooks.plumbing import without_hooks
+from causal.hooks.plumbing import first_tensor, swap_first
 from causal.hooks.probe import Call, same, watch
 from causal.hooks.traits import probe_inputs
 
@@ -57,9 +57,13 @@ def edge_graph(network: Network) -> EdgeGraph:
     anatomy = network.anatomy
     if len(anatomy.stacks) == 2:
         raise _refusal(network, "it has two streams, the encoder's and the decoder's")
+    if lacking := [p for p in anatomy.missing if p.kind == "mlp_out" and p not in anatomy.taps]:
+        raise _refusal(network, f"in layer {lacking[0].layer}, {anatomy.missing[lacking[0]]}")
+    if any(layer.shares_state for layer in anatomy.layers):
+        raise _refusal(network, "its blocks hand each other more than the stream")
     if not all(layer.additive for layer in anatomy.layers):
         raise _refusal(
-            network, "its blocks normalise the stream itself, so it is not a sum of parts"
+            network, "its blocks normalise or scale the stream itself, so it is not a sum of parts"
         )
     shapes = set()
     for index, layer in enumerate(anatomy.layers):
@@ -84,7 +88,8 @@ def wiring_of(network: Network) -> Wiring:
     """Call it while the model is borrowed."""
     graph = edge_graph(network)
     if "inlets" not in network.verified:
-        with without_hooks(list(network.hf.modules())):
+        with Changes() as changes:
+            changes.without_user_hooks(network.hf.modules())
             network.verified["inlets"] = _Finder(network).find()
     blocks, taps = network.verified["inlets"]
     extended = copy.copy(network)
@@ -108,6 +113,8 @@ class _Finder:
         self.calls = watch(network.hf, self.inputs).calls
         self.outputs: dict[nn.Module, Tensor] = {}
         self.attentions: dict[nn.Module, Attention] = {}
+        # The inputs of each block and of its output projection.
+        self.streams: dict[nn.Module, Tensor] = {}
 
     def find(self) -> tuple[list[Reading], dict[Point, Tap]]:
         def cut(module: nn.Module, args: Any, output: Tensor) -> Tensor:
@@ -118,14 +125,25 @@ class _Finder:
             self.attentions[call.module] = call
             return call.compute()
 
+        def enter(module: nn.Module, args: Any, kwargs: Any) -> Any:
+            stream = first_tensor((args, kwargs))
+            assert stream is not None
+            self.streams[module] = stream.detach().requires_grad_()
+            return swap_first((args, kwargs), self.streams[module].clone())
+
         layers = self.network.anatomy.layers
         # A norm across heads would link all their columns, unless its scale is held.
-        with ExitStack() as stack, torch.enable_grad(), Linearised():
-            for layer in layers:
+        with Changes() as changes, torch.enable_grad(), Linearised():
+            for index, layer in enumerate(layers):
                 assert layer.attention is not None
-                stack.enter_context(handling(layer.attention, keep))
+                changes.before(layer.module, enter)
+                changes.before(
+                    self._tap_of(index, "head").module,
+                    lambda module, args, kwargs: self.streams.update({module: args[0]}),
+                )
+                handle(changes, layer.attention, keep)
                 for module in (p.module for p in layer.projections if p.end < layer.attention_time):
-                    stack.enter_context(module.register_forward_hook(cut))
+                    changes.after(module, cut)
             self.network.hf(**self.inputs)
         return [self._block(index, layer) for index, layer in enumerate(layers)], self.taps
 
@@ -145,6 +163,17 @@ class _Finder:
                 columns = owned.nonzero()[:, 1].view(len(owned), -1)
                 norm = self._norm(inner, block.input, call)
                 inlets.append(Inlet(point, call.module, norm, int(owners.min()), columns))
+        with torch.enable_grad():
+            ends = [
+                self.streams[layer.module],
+                *(self.outputs[m] for m in self.outputs.keys() - {i.module for i in inlets}),
+            ]
+            heads = self.streams[tap("head").module].sum()
+            others = torch.autograd.grad(heads, ends, retain_graph=True, allow_unused=True)
+        if any(slope is not None for slope in others):
+            raise _refusal(
+                self.network, "its heads read the stream other than as queries, keys and values"
+            )
         middle = None if layer.parallel else tap("resid_mid").module
         stream = next((call.input for call in inner if call.module is middle), block.input)
         sources = [stream, *(c.output for c in inner if _is_norm(c) and same(c.input, stream))]
@@ -167,6 +196,9 @@ class _Finder:
         written = [
             next(c.output for c in inner if c.module is module) for module in (out, end.module)
         ]
+        ending = next(call for call in inner if call.module is end.module)
+        if not same(*written) and not (_is_norm(ending) and same(ending.input, written[0])):
+            raise _refusal(self.network, "more than a norm lies between its heads and the stream")
         return Reading(inlets, mlp, out, None if same(*written) else end.module, end.scale)
 
     def _tap_of(self, index: int, kind: str) -> Tap:

@@ -25,10 +25,10 @@ _IN_BLOCK = {
 }  # fmt: skip
 
 
-def parse_hook_name(name: str) -> tuple[str, int | None] | None:
-    """The kind and layer that a hook name means; `None` if it is not shaped like one."""
+def parse_hook_name(name: str) -> tuple[str, int | None, str] | None:
+    """A hook name's kind, layer and name in its block; `None` if it is not shaped like one."""
     if name in ("hook_embed", "embed.hook_out"):
-        return "embed", None
+        return "embed", None, name
     match = re.fullmatch(r"blocks\.(\d+)\.(.+)", name)
     if match is None:
         return None
@@ -37,12 +37,7 @@ def parse_hook_name(name: str) -> tuple[str, int | None] | None:
             f"The TransformerLens hook {name!r} has no site that is the same tensor. Use one of "
             f"{list(_IN_BLOCK)}, or Site('module', path=...) for any submodule's output."
         )
-    return _IN_BLOCK[match[2]], int(match[1])
-
-
-def before_rotation(name: str) -> bool:
-    """These names mean our `q` and `k` only in a model that does not rotate them."""
-    return name.endswith(("attn.hook_q", "attn.hook_k"))
+    return _IN_BLOCK[match[2]], int(match[1]), match[2]
 
 
 def learned_subspace(width: int, rank: int, seed: int) -> Any:
@@ -69,7 +64,8 @@ def unwrap(bridge: Any) -> tuple[Any, Any, Callable[[], None]]:
         fix = "Load the model by name instead: causal.load(name)."
         if bridge.compatibility_mode or getattr(bridge, "_weights_processed", False):
             raise CausalError(f"The bridge's weights are processed (compatibility mode). {fix}")
-        if live := [name for name, point in bridge.hook_dict.items() if point.fwd_hooks]:
+        hooks = ((name, hook) for name, own in bridge.hook_dict.items() for hook in own.fwd_hooks)
+        if live := [name for name, hook in hooks if not _wires_the_bridge(hook)]:
             raise CausalError(
                 f"The bridge has live hooks ({live[0]}), which would not apply here. Remove them "
                 "with bridge.reset_hooks(), and express them as edits."
@@ -100,6 +96,12 @@ def unwrap(bridge: Any) -> tuple[Any, Any, Callable[[], None]]:
             "so results would not describe it. Load the model by name: causal.load(name)."
         )
     return twin, _untouched(bridge.tokenizer), guard
+
+
+def _wires_the_bridge(hook: Any) -> bool:
+    """Some bridges use permanent hooks of their own to feed their hook points."""
+    module = getattr(hook.user_hook, "__module__", None) or ""
+    return bool(hook.is_permanent) and module.startswith("transformer_lens.model_bridge.")
 
 
 def _find(module: Any, path: list[str]) -> Any:

@@ -3,30 +3,35 @@
 from __future__ import annotations
 
 import inspect
+import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from causal.data.lines import Ints, Line, Track
 from causal.errors import CausalError, warn
+from causal.hooks import deferred
 from causal.hooks.actions import Program
 from causal.hooks.anatomy import Point
-from causal.hooks.attention import our_backend
+from causal.hooks.attention import route
+from causal.hooks.changes import Changes
 from causal.hooks.edits import Edit, Patch
+from causal.hooks.loan import EditBlock, Frames, Loan, uncompiled
 from causal.hooks.network import Network
-from causal.hooks.plumbing import override
+from causal.hooks.plumbing import first_tensor
 from causal.hooks.regions import Rows
 from causal.hooks.scope import Scope
 from causal.hooks.sources import Run, Sources
 from causal.hooks.taps import Wires
+from causal.interrupts import guarded
 
 
 @dataclass
@@ -38,33 +43,53 @@ class _Prompts:
     generating: bool = False
     first: Run | None = None
     fired: set[int] = field(default_factory=set)
+    # While generating, the columns that have been run.
+    run: int = 0
 
 
-@contextmanager
+@guarded
 def editing(network: Network, edits: tuple[Edit, ...]) -> Iterator[Live]:
-    loan = network.loan
-    with network.borrowed():
-        for site in (site for edit in edits for site in edit.sites):
-            network.anatomy.points(site)
-    previous = loan.frames, loan.pause
-    with ExitStack() as stack:
-        if loan.pause is not None:
-            stack.enter_context(loan.pause())
-        try:
-            loan.frames = (*loan.frames, edits)
-            live = Live(network)
-            loan.pause = live.paused
-            with live.attached():
-                yield live
-        finally:
-            loan.frames, loan.pause = previous
+    """Blocks may be left in any order, and from any thread."""
+    loan, block = network.loan, EditBlock(edits, network)
+    with Changes(tracked=False) as changes:
+        changes.on_close(partial(_leave, loan, block))
+        with network.borrowed():
+            for site in (site for edit in edits for site in edit.sites):
+                network.anatomy.points(site)
+            loan.blocks = [*loan.blocks, block]
+        _attach_innermost(loan, block.thread)
+        yield block.live
+
+
+def _leave(loan: Loan, block: EditBlock) -> None:
+    with Changes() as turn:
+        loan.take_turn(turn)
+        loan.blocks = [other for other in loan.blocks if other is not block]
+        if block.live is not None:
+            block.live.detach()
+        _attach_innermost(loan, block.thread)
+
+
+def _attach_innermost(loan: Loan, thread: threading.Thread) -> None:
+    """A thread's innermost block applies the edits of all its blocks."""
+    with Changes() as turn:
+        loan.take_turn(turn)
+        blocks = loan.blocks_of(thread)
+        for block in blocks:
+            if block.live is not None:
+                block.live.detach()
+        if blocks:
+            top, frames = blocks[-1], tuple(block.edits for block in blocks)
+            if top.live is None or top.live.frames != frames:
+                top.live = Live(top.network, frames)
+            top.live.attach(thread)
 
 
 class Live:
     """Works out whose tokens each of the user's forward passes holds, and edits them."""
 
-    def __init__(self, network: Network) -> None:
-        self.network, self.frames = network, network.loan.frames
+    def __init__(self, network: Network, frames: Frames) -> None:
+        self.network, self.frames = network, frames
         self.edits = [edit for frame in self.frames for edit in frame]
         self.sites = [site for edit in self.edits for site in edit.sites]
         self.points = {point for site in self.sites for point in network.anatomy.points(site)}
@@ -73,40 +98,34 @@ class Live:
         # What `model.generate` knows beyond the ids: spans and templates.
         self.known: Sequence[Line] | None = None
         self.n_examples = 0
-        self._caches: WeakKeyDictionary[Any, _Prompts] = WeakKeyDictionary()
+        # For each cache that was filled here, whose it is and how many columns it holds.
+        self._caches = WeakIdKeyDictionary()
         self._columns: dict[int, tuple[int, int, int]] = {}
-        self._hooks = ExitStack()
+        self._hooks = Changes()
         self._continuing = False
 
-    @contextmanager
-    def attached(self) -> Iterator[None]:
-        try:
-            self._attach()
-            yield
-        finally:
-            self._hooks.close()
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Our own runs apply the frames themselves, with what they know of each line."""
+    def detach(self) -> None:
         self._hooks.close()
-        try:
-            yield
-        finally:
-            self._attach()
 
-    def _attach(self) -> None:
-        hf, enter = self.network.hf, self._hooks.enter_context
+    def attach(self, thread: threading.Thread) -> None:
+        """Our own runs apply the frames themselves, with what they know of each line."""
+        hf, loan = self.network.hf, self.network.loan
+        self._hooks = changes = Changes(thread, when=loan.outside_own_runs)
+        uncompiled(changes)
         self.wires.program.points = set(self.points)
         if any(self.network.anatomy.taps[point].side == "attention" for point in self.points):
-            enter(our_backend(list(hf.modules())))
-        enter(self.wires.attached())
+            route(changes, list(hf.modules()))
+        self.wires.attach(changes)
         for track, stack in enumerate(self.network.anatomy.stacks):
-            before = partial(self._before, track)
-            enter(stack.owner.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
-            enter(stack.owner.register_forward_hook(self._after))
+            changes.before(stack.owner, partial(self._before, track), first=True)
+            changes.before(stack.owner, self._elsewhere, others=True)
+            changes.after(stack.owner, partial(self._after, track))
         if hasattr(hf, "generate"):
-            enter(override(hf, partial(self._generate, hf.generate), "generate"))
+            changes.override(hf, partial(self._generate, hf.generate), "generate")
+
+    def _elsewhere(self, *_: Any) -> None:
+        if self.network.loan.outside_own_runs():
+            self.network.loan.warn_if_left_out()
 
     def _generate(self, generate: Any, *args: Any, **kwargs: Any) -> Any:
         ids = args[0] if args else kwargs.get("inputs", kwargs.get("input_ids"))
@@ -132,6 +151,7 @@ class Live:
             output = generate(*args, **kwargs)
         finally:
             self.prompts = None
+            deferred.settle()
         if prompts.first is not None:
             writes = prompts.first.ambient
             edited = {id(writes[index].edit) for index in prompts.fired}
@@ -174,13 +194,28 @@ class Live:
                 "Activation checkpointing reruns layers later, when their edits may have changed. "
                 "Call activation_checkpointing_disable() or eval() on the model."
             )
-        cache = given.get("past_key_values")
-        past = int(cache.get_seq_length()) if cache is not None else 0
+        cache = _cache_in(given)
+        past = self._past(track, cache, ids.shape[1])
         if self.prompts is None or not self.prompts.generating:
             self._follow(track, ids, given.get("attention_mask"), cache if past else None)
         assert self.prompts is not None
+        if track == len(self.network.anatomy.stacks) - 1:
+            self.prompts.run = past + ids.shape[1]
         self._columns[track] = (len(ids), past, ids.shape[1])
         self._bind(track, past + ids.shape[1])
+
+    def _past(self, track: int, cache: Any, width: int) -> int:
+        """The columns before this call's. Recurrent states do not count theirs, so we do."""
+        with suppress(AttributeError, ValueError):
+            if length := int(cache.get_seq_length()):
+                return length
+        if self.prompts is not None and self.prompts.generating:
+            # Without a cache, each step is longer than all that was run before it.
+            decodes = track == len(self.network.anatomy.stacks) - 1
+            return self.prompts.run if decodes and width <= self.prompts.run else 0
+        if not _is_filled(cache):
+            return 0
+        return int(self._caches[cache][1]) if cache in self._caches else 1
 
     def _follow(self, track: int, ids: Tensor, mask: Any, cache: Any) -> None:
         """A forward call outside `generate`: new prompts, or those that filled its cache."""
@@ -190,7 +225,7 @@ class Live:
                     "This cache was filled outside the model.edit block, so its prompts are "
                     "unknown and unedited. Run the prompt inside the block."
                 )
-            self.prompts = self._caches[cache]
+            self.prompts = self._caches[cache][0]
             self._continuing = True
             return
         self._continuing = False
@@ -207,11 +242,18 @@ class Live:
                 [([line.tracks[0] for line in self.prompts.lines], self.prompts.pads[0]), found]
             )
 
-    def _after(self, owner: Any, args: Any, output: Any) -> None:
+    def _after(self, track: int, owner: Any, args: Any, output: Any) -> None:
         assert self.prompts is not None
+        encodes = track < len(self.network.anatomy.stacks) - 1
+        points = self.wires.program.points
+        self.wires.require_visits(p for p in points if (p.stack == "encoder") == encodes)
+        if (stream := first_tensor(output)) is not None:
+            self.network.watch_for_nan(stream)
+        if not self.prompts.generating:
+            deferred.settle()
         self.prompts.fired |= {i for i, action in enumerate(self._actions) if action.fired}
-        if (cache := getattr(output, "past_key_values", None)) is not None:
-            self._caches[cache] = self.prompts
+        if isinstance(output, dict) and (cache := _cache_in(output)) is not None:
+            self._caches[cache] = (self.prompts, self.prompts.run)
 
     def _bind(self, track: int, columns: int) -> None:
         prompts, anatomy = self.prompts, self.network.anatomy
@@ -271,3 +313,20 @@ class Live:
         return Rows(
             line.repeat(steps), np.where(real, position, -1).ravel(), None, offset.repeat(steps)
         )
+
+
+def _cache_in(values: dict[str, Any]) -> Any:
+    """A list of tensors is known by its first."""
+    from transformers.generation.utils import ALL_CACHE_NAMES
+
+    cache = next((own for name in ALL_CACHE_NAMES if (own := values.get(name)) is not None), None)
+    return first_tensor(cache) if isinstance(cache, list | tuple) else cache
+
+
+def _is_filled(cache: Any) -> bool:
+    """For a cache that reports no length."""
+    if not hasattr(cache, "has_previous_state"):
+        return cache is not None and not hasattr(cache, "get_seq_length")
+    with suppress(ValueError):
+        return bool(cache.has_previous_state())
+    return False

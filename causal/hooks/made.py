@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from causal.hooks.changes import Changes
 from causal.hooks.network import Network
-from causal.hooks.plumbing import without_hooks
 
 
 def randomised(network: Network, seed: int) -> Any:
     """A copy whose matrices, embeddings aside, are drawn anew at their own scale."""
-    with network.borrowed(), without_hooks(list(network.hf.modules())):
+    with network.borrowed(), Changes() as changes:
+        changes.without_user_hooks(network.hf.modules())
         twin = copy.deepcopy(network.hf)
     tables = {id(module.weight) for module in twin.modules() if isinstance(module, nn.Embedding)}
     generator = torch.Generator().manual_seed(seed)

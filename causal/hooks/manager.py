@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,13 +15,16 @@ from causal.data.lines import Line, Track
 from causal.errors import CausalError, unknown
 from causal.hooks.actions import Program
 from causal.hooks.anatomy import Anatomy, Point, Tap
+from causal.hooks.changes import Changes
 from causal.hooks.edits import Edit, Mean, Patch, Set, as_edits
-from causal.hooks.plumbing import first_tensor, frozen, output_hook, swap_first
+from causal.hooks.loan import loan_of, uncompiled
+from causal.hooks.plumbing import first_tensor, swap_first
 from causal.hooks.record import Recording, recorders_for, stacked
 from causal.hooks.regions import Rows
 from causal.hooks.rules import Binder
 from causal.hooks.scope import Scope
 from causal.hooks.sites import Site, as_sites
+from causal.interrupts import guarded
 
 _TRANSFORMERS = (
     nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.TransformerDecoder,
@@ -59,18 +61,20 @@ class HookManager:
             raise CausalError(f"HookManager wraps a torch.nn.Module, not {type(module).__name__}.")
         self.module = module
 
-    @contextmanager
+    @guarded
     def edit(self, *edits: Any) -> Iterator[None]:
-        """Edit every call of the module inside the block. It nests."""
-        with self._tapped(self._settled(as_edits(edits)), (), {}):
+        """Edit every call of the module that this thread makes inside the block. It nests."""
+        with Changes() as changes:
+            uncompiled(changes)
+            self._tap(changes, self._settled(as_edits(edits)), (), {})
             yield
 
     def run(self, *args: Any, edits: Any = (), record: Any = (), **kwargs: Any) -> ModuleRun:
         """Call the module with dropout off. Gradients flow to edits, not to its weights."""
         sites, values = as_sites(record) if record else (), dict[Site, Tensor]()
-        with frozen(list(self.module.modules())):
-            with self._tapped(self._settled(as_edits(edits)), sites, values):
-                return ModuleRun(self.module(*args, **kwargs), values)
+        with loan_of(self.module).held(list(self.module.modules())), Changes() as changes:
+            self._tap(changes, self._settled(as_edits(edits)), sites, values)
+            return ModuleRun(self.module(*args, **kwargs), values)
 
     def _settled(self, edits: Sequence[Edit]) -> list[Edit]:
         """The edits, with each `Patch` and `Mean` turned into the values that it sets."""
@@ -99,10 +103,13 @@ class HookManager:
                 settled.append((_Copied if whole else Set)(site, value))
         return settled
 
-    @contextmanager
-    def _tapped(
-        self, edits: Sequence[Edit], record: Sequence[Site], values: dict[Site, Tensor]
-    ) -> Iterator[None]:
+    def _tap(
+        self,
+        changes: Changes,
+        edits: Sequence[Edit],
+        record: Sequence[Site],
+        values: dict[Site, Tensor],
+    ) -> None:
         modules = dict(self.module.named_modules(remove_duplicate=False))
         sites = [*(site for edit in edits for site in edit.sites), *record]
         for site in sites:
@@ -132,11 +139,9 @@ class HookManager:
             if silent := [path for path in paths if path not in called]:
                 raise CausalError(f"{silent[0]!r} was never called, so its site does nothing.")
 
-        with ExitStack() as stack:
-            for path in paths:
-                stack.enter_context(output_hook(modules[path], partial(visit, path)))
-            stack.enter_context(self.module.register_forward_hook(check))
-            yield
+        for path in paths:
+            changes.after(modules[path], partial(visit, path))
+        changes.after(self.module, check)
 
 
 def _time_first(modules: dict[str, nn.Module], path: str) -> bool:

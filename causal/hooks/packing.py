@@ -8,15 +8,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from causal.hooks.changes import Changes
 from causal.hooks.network import Network
-from causal.hooks.plumbing import override
 
 _FUSIBLE: dict[tuple[str, str], Any] = {
     ("gelu", "tanh"): partial(nn.functional.gelu, approximate="tanh"),
@@ -82,11 +82,11 @@ def packed(network: Network, reorder: bool) -> Iterator[None]:
     pairs: list[Any] = [
         (p.module, p.activation) for layer in network.anatomy.layers for p in layer.projections
     ]
-    with ExitStack() as stack:
+    with Changes() as changes:
         for module, activation in [*pairs, (network.hf.get_output_embeddings(), None)]:
             if (weight := _weight(module)) is not None:
                 fusion = _fusion(activation)
-                stack.enter_context(override(module, _Linear(weight, module.bias, fusion, reorder)))
+                changes.override(module, _Linear(weight, module.bias, fusion, reorder))
                 if fusion is not None:
-                    stack.enter_context(override(activation, lambda rows: rows))
+                    changes.override(activation, lambda rows: rows)
         yield

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from causal.errors import CausalError
+from causal.errors import CausalError, warn
 from causal.hooks.actions import Recorder
 from causal.hooks.scope import Scope, axes
-from causal.hooks.sites import Site, as_sites
+from causal.hooks.sites import Site, alias_of, as_sites
 
 
 def recorders_for(scope: Scope, record: Any) -> dict[Site, list[Recorder]]:
@@ -19,6 +19,11 @@ def recorders_for(scope: Scope, record: Any) -> dict[Site, list[Recorder]]:
     for site in sites:
         if site.without:
             raise CausalError(f"{site} has holes, so it is no tensor. Record the whole site.")
+        if alias_of(site) == "attn.hook_pattern":
+            warn(
+                "A pattern is [example, query, head, key] here, and [example, head, query, key] in "
+                "TransformerLens. Use .transpose(1, 2) for theirs, or name it Site('pattern', ...)."
+            )
     return {site: scope.recorders(site, project=True) for site in sites}
 
 

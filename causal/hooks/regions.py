@@ -16,6 +16,7 @@ from torch import Tensor
 
 from causal.data.lines import Array, Ints
 from causal.hooks.anatomy import Point
+from causal.hooks.autoencoders import Autoencoder
 from causal.hooks.plumbing import to_device
 from causal.hooks.positions import Positions
 from causal.hooks.sites import Site
@@ -56,34 +57,20 @@ class Subspace:
         self.inverse = torch.linalg.pinv(self.rows, rtol=1e-6)
         self._cast: dict[Any, tuple[Tensor, Tensor]] = {}
 
+    def unit_step(self) -> Tensor | None:
+        """The vector in the span that lies 1 along each unit direction, if there is one."""
+        step = self.inverse.sum(1)
+        return step if (self.rows @ step - 1).abs().max() < 1e-4 else None
+
     def project(self, vectors: Tensor) -> Tensor:
         kind = (vectors.device, torch.promote_types(vectors.dtype, torch.float32))
         if kind not in self._cast:
-            self._cast[kind] = (self.inverse.to(*kind), self.rows.to(*kind))
+            self._cast[kind] = (
+                self.inverse.to(kind[1]).to(kind[0]),
+                self.rows.to(kind[1]).to(kind[0]),
+            )
         inverse, rows = self._cast[kind]
         return (vectors.to(kind[1]) @ inverse @ rows).to(vectors.dtype)
-
-
-def encode(features: Any, rows: Tensor) -> Tensor:
-    """Rows as the autoencoder's features; as they are if there is none."""
-    if features is None:
-        return rows
-    weight = next(features.parameters(), None) if isinstance(features, torch.nn.Module) else None
-    flat = rows.flatten(0, 1)
-    encoded: Tensor = features.encode(flat if weight is None else flat.to(weight))
-    return encoded.unflatten(0, rows.shape[:2])
-
-
-def with_features(features: Any, rows: Tensor, before: Tensor, after: Tensor) -> Tensor:
-    """Rows moved as their features were, which keeps the reconstruction error."""
-
-    def decode(values: Tensor) -> Tensor:
-        # Autoencoders that normalise their input use up, in decode, what encode stored.
-        encode(features, rows)
-        decoded: Tensor = features.decode(values.flatten(0, 1))
-        return decoded.unflatten(0, rows.shape[:2])
-
-    return rows + (decode(after) - decode(before)).to(rows)
 
 
 @dataclass
@@ -100,6 +87,11 @@ class Region:
     keys: Positions | None = None
     subspace: Subspace | None = None
     kept: tuple[Region, ...] = ()
+    autoencoder: Autoencoder | None = None
+
+    def encode(self, rows: Tensor) -> Tensor:
+        """Rows as the autoencoder's features; as they are if there is none."""
+        return rows if self.autoencoder is None else self.autoencoder.encode(rows)
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -7,7 +7,6 @@ families with their own attention code, and models that carry the user's hooks.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,8 +19,9 @@ from torch.utils._pytree import tree_map_only
 from causal.data.lines import Ints, Line, Reads
 from causal.hooks.actions import Program
 from causal.hooks.anatomy import Layer, Point
+from causal.hooks.changes import Changes
 from causal.hooks.network import Network
-from causal.hooks.plumbing import override, to_device
+from causal.hooks.plumbing import to_device
 
 
 @dataclass
@@ -48,8 +48,9 @@ def reusable(layer: Layer, time: int) -> list[nn.Module]:
     return [projection.module for projection in layer.projections if projection.end <= time]
 
 
-@contextmanager
-def keeping_outputs(modules: Iterable[nn.Module], kept: dict[nn.Module, Any]) -> Iterator[None]:
+def keep_outputs(
+    changes: Changes, modules: Iterable[nn.Module], kept: dict[nn.Module, Any]
+) -> None:
     """Outputs are kept from before any hook, because hooks run again on each replay."""
 
     def keep(module: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
@@ -57,10 +58,8 @@ def keeping_outputs(modules: Iterable[nn.Module], kept: dict[nn.Module, Any]) ->
         kept[module] = tree_map_only(Tensor, Tensor.clone, output)
         return output
 
-    with ExitStack() as stack:
-        for module in modules:
-            stack.enter_context(override(module, partial(keep, module, module.forward)))
-        yield
+    for module in modules:
+        changes.override(module, partial(keep, module, module.forward))
 
 
 class ReplayRunner:
@@ -75,7 +74,8 @@ class ReplayRunner:
         self, program: Program, where: tuple[Ints, Ints], vocabulary: Ints | None
     ) -> Tensor:
         modules = {module for point in self.joins for module in self._skipped(point)}
-        with keeping_outputs(modules, self.outputs):
+        with Changes() as changes:
+            keep_outputs(changes, modules, self.outputs)
             everyone = np.arange(len(self.lines))
             return self.network.forward(self.lines, everyone, program, where, vocabulary=vocabulary)
 
@@ -86,12 +86,12 @@ class ReplayRunner:
         """For each point that variants join at: the owner, number and logits of their reads."""
         for point, part in items.by_point():
             row, read = np.nonzero(part.line[:, None] == self.reads.line)
-            with ExitStack() as stack:
-                for module in self._skipped(point):
-                    stack.enter_context(override(module, partial(self._replay, module, part.line)))
+            with Changes() as changes:
+                for module in self.outputs.keys() & set(self._skipped(point)):
+                    changes.override(module, partial(self._replay, module, part.line))
                 logits = self.network.forward(
                     self.lines, part.line, program, (row, self.reads.position[read]),
-                    owners=part.owner, vocabulary=vocabulary, widths=self.widths,
+                    owners=part.owner, vocabulary=vocabulary, widths=self.widths, since=point,
                 )  # fmt: skip
             yield part.owner[row], read, logits
 
@@ -101,7 +101,7 @@ class ReplayRunner:
         encoded = len(anatomy.stacks) == 2 and point.stack != "encoder"
         modules: list[nn.Module] = []
         for layer in anatomy.layers:
-            if layer.end <= time:
+            if layer.end <= time and not layer.fills_table:
                 modules.append(layer.module)
             else:
                 modules += reusable(layer, time)

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from causal.data.lines import Ints
+from causal.data.lines import Ints, numbering
 from causal.errors import CausalError, warn
 from causal.hooks import edits as kinds
 from causal.hooks.actions import Action, Mask, Part, Recorder, Rule, Write
 from causal.hooks.anatomy import Point
 from causal.hooks.edits import Edit, Where
-from causal.hooks.plumbing import to_device
+from causal.hooks.plumbing import like, to_device
 from causal.hooks.positions import NEVER
-from causal.hooks.regions import Region, Rows, encode
+from causal.hooks.regions import Region, Rows, Subspace
 from causal.hooks.scope import Scope, axes
 
 if TYPE_CHECKING:
@@ -28,14 +29,16 @@ class Binder:
     """Turns edits into actions on the lines of one scope.
 
     Attributes:
-        n_examples: In the whole call, which per-example values must match.
+        numbers, n_examples: Each line's example as the user counts them, and how many there are.
         disturbed: For each line, where the baseline first departs from a source run of the
             same tokens.
         baseline: The baseline run's tensors, for `Freeze`.
     """
 
     def __init__(self, scope: Scope, n_examples: int, donors: Donors | None = None) -> None:
-        self.scope, self.n_examples, self.donors = scope, n_examples, donors
+        self.scope, self.donors = scope, donors
+        numbers, self.n_examples = numbering(scope.lines, n_examples)
+        self.numbers = np.array(numbers)
         self.disturbed = np.full(len(scope.lines), NEVER)
         self.baseline: dict[Point, Recorder] = {}
         self._noise: dict[Any, np.ndarray] = {}
@@ -95,7 +98,7 @@ class Binder:
 
     def _add(self, edit: kinds.Add, region: Region) -> Part:
         lookup = self._lookup(edit, edit.vector, region)
-        return Part(region, lambda old, rows, slots: old + lookup(old, rows, slots).to(old))
+        return Part(region, lambda old, rows, slots: old + like(lookup(old, rows, slots), old))
 
     def _lookup(self, edit: Edit, value: Tensor, region: Region) -> Rule:
         """Each row's share of a value that broadcasts against `run[site]`."""
@@ -115,9 +118,11 @@ class Binder:
             )
         full = value.reshape([given.get(axis, 1) for axis in shown])
         table = full[:, points.index(region.point) if full.shape[1] > 1 else 0]
+        if region.subspace is not None and table.shape[-1] == 1:
+            table = _along_directions(edit, table, region.subspace)
 
         def lookup(old: Tensor, rows: Rows, slots: Ints) -> Tensor:
-            example = self.scope.examples[rows.line] * (table.shape[0] > 1)
+            example = self.numbers[rows.line] * (table.shape[0] > 1)
             where = (to_device(i, table.device) for i in (example, slots * (table.shape[1] > 1)))
             return table[tuple(where)][..., : old.shape[-1]]
 
@@ -147,7 +152,7 @@ class Binder:
                 [np.pad(d, ((0, 0), (0, width - d.shape[1]))) for d in draws] if keys else draws
             )
             selected = region.take(torch.from_numpy(noise), Rows(rows.line, rows.position))
-            return old + (edit.std * selected).to(old)
+            return old + like(edit.std * selected, old)
 
         return Part(region, rule)
 
@@ -157,7 +162,7 @@ class Binder:
 
         def call(old: Tensor, rows: Rows) -> Tensor:
             given = old.squeeze(dropped).clone()
-            where = (self.scope.examples[rows.line], rows.position)
+            where = (self.numbers[rows.line], rows.position)
             new = edit.function(given, Where(*(to_device(a, old.device) for a in where)))
             if not isinstance(new, Tensor) or new.shape != given.shape:
                 got = list(new.shape) if isinstance(new, Tensor) else type(new).__name__
@@ -193,7 +198,7 @@ class Binder:
             partner = donor.partner(point.track, rows.line, rows.position[:, None])
             table = donor.values(point)
             index = (to_device(a, table.device) for a in (rows.line, partner[:, 0].clip(0)))
-            new = region.pick(encode(region.site.features, table[tuple(index)]))
+            new = region.pick(region.encode(table[tuple(index)]))
             paired = partner >= 0
             if region.keys is not None:
                 columns = donor.partner(point.key_track, rows.line, region.keys.table[rows.line])
@@ -215,7 +220,9 @@ class Binder:
         def rule(old: Tensor, rows: Rows, slots: Ints) -> Tensor:
             table = average.values(region.point)
             where = average.locate(self.scope.lines, rows.line, slots)
-            new = region.pick(table[tuple(to_device(a, table.device) for a in where)])
+            new = table[tuple(to_device(a, table.device) for a in where)]
+            # An autoencoder may be for one head, which is then the only one averaged.
+            new = (region if average.site.head is None else replace(region, heads=None)).pick(new)
             return torch.nn.functional.pad(new, (0, old.shape[-1] - new.shape[-1]))
 
         return Part(region, rule)
@@ -224,9 +231,21 @@ class Binder:
         def rule(old: Tensor, rows: Rows, slots: Ints) -> Tensor:
             table = self.baseline[region.point].values
             index = (to_device(a, table.device) for a in (rows.line, rows.position))
-            return region.take(encode(region.site.features, table[tuple(index)]), rows)
+            return region.take(region.encode(table[tuple(index)]), rows)
 
         return Part(region, rule, lambda: np.full(len(self.scope.lines), NEVER))
+
+
+def _along_directions(edit: Edit, distances: Tensor, subspace: Subspace) -> Tensor:
+    """A number on directions is a distance along each one's unit vector."""
+    step = subspace.unit_step()
+    if step is None and distances.any():
+        raise CausalError(
+            f"{edit}: no vector lies that far along all these directions at once. Give "
+            "independent directions, or a whole vector."
+        )
+    step = subspace.rows[0] if step is None else step
+    return distances * to_device(step, distances.device)
 
 
 class Release(Write):

@@ -13,8 +13,9 @@ from causal.data.lines import Line
 from causal.errors import CausalError
 from causal.hooks.actions import Recorder
 from causal.hooks.anatomy import Anatomy, Point, indices
+from causal.hooks.autoencoders import Autoencoder, autoencoder_at, joins_heads
 from causal.hooks.positions import Positions, resolve
-from causal.hooks.regions import Region, Subspace, encode
+from causal.hooks.regions import Region, Subspace
 from causal.hooks.sites import KINDS_WITH_HEADS, KINDS_WITHOUT_LAYERS, Cell, Site
 
 
@@ -31,7 +32,7 @@ class Scope:
         self.examples = np.array([line.example for line in lines])
         self._positions: dict[Any, Positions] = {}
         self._subspaces: dict[int, tuple[Any, Subspace]] = {}
-        self._features: dict[tuple[int, int], int] = {}
+        self._autoencoders: dict[Any, tuple[Autoencoder, int]] = {}
 
     def positions(self, selector: Any, track: int, lenient: bool = False) -> Positions:
         key = (selector, track, lenient)
@@ -45,7 +46,9 @@ class Scope:
 
     def region(self, site: Site, point: Point, lenient: bool = False) -> Region:
         tap = self.anatomy.taps[point]
-        width = tap.width if site.features is None else self._count_features(site, tap.width)
+        coder, width = (
+            (None, tap.width) if site.features is None else self._autoencoder(site, point)
+        )
         try:
             positions = self.positions(site.position, point.track, lenient)
             pattern = site.kind == "pattern"
@@ -62,13 +65,14 @@ class Scope:
             site,
             point,
             positions,
-            tap.heads,
+            1 if joins_heads(site) else tap.heads,
             width,
             None if heads is None else np.array(heads),
             None if units is None else np.array(units),
             keys,
             self._subspace(site, width),
             tuple(self.disjoint(kept, point, merge_units=True)) if kept else (),
+            coder,
         )
 
     def by_point(self, sites: Iterable[Site]) -> dict[Point, list[Site]]:
@@ -115,18 +119,11 @@ class Scope:
             self._subspaces[id(directions)] = (directions, Subspace(directions))
         return self._subspaces[id(directions)][1]
 
-    def _count_features(self, site: Site, width: int) -> int:
-        key = (id(site.features), width)
-        if key not in self._features:
-            try:
-                with torch.no_grad():
-                    self._features[key] = encode(site.features, torch.ones(1, 1, width)).shape[-1]
-            except RuntimeError as error:
-                raise CausalError(
-                    f"{site}: the autoencoder cannot encode vectors of {width} units ({error}). "
-                    "Use one that was trained on this site."
-                ) from error
-        return self._features[key]
+    def _autoencoder(self, site: Site, point: Point) -> tuple[Autoencoder, int]:
+        key = (id(site.features), point, site.head)
+        if key not in self._autoencoders:
+            self._autoencoders[key] = autoencoder_at(self.anatomy, site, point)
+        return self._autoencoders[key]
 
 
 def axes(region: Region) -> dict[str, bool]:
@@ -137,7 +134,9 @@ def axes(region: Region) -> dict[str, bool]:
         "example": True,
         "layer": site.kind not in KINDS_WITHOUT_LAYERS and not isinstance(site.layer, int),
         "position": not region.positions.single,
-        "head": site.kind in KINDS_WITH_HEADS and not isinstance(site.head, int),
+        "head": site.kind in KINDS_WITH_HEADS
+        and not isinstance(site.head, int)
+        and not joins_heads(site),
         "key" if region.keys is not None else "unit": not last,
     }
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 
 from causal.data.fields import plain
 from causal.errors import CausalError, check_choice, unknown
-from causal.hooks.lens import before_rotation, parse_hook_name
+from causal.hooks.lens import parse_hook_name
 
 KINDS = (
     "embed", "resid_pre", "q", "k", "v", "pattern", "head", "attn_out", "resid_mid",
@@ -82,6 +82,8 @@ class Site:
     stack: str | None = None
     path: str | None = None
     without: Any = ()
+    # From `concepts.direction`: the class that its directions lead from, then those they lead to.
+    classes: ClassVar[tuple[Any, ...] | None] = None
 
     def __post_init__(self) -> None:
         settled: dict[str, Any] = {}
@@ -91,7 +93,7 @@ class Site:
                 raise unknown("kind of site", self.kind, KINDS)
             if self.layer is not None:
                 raise CausalError(f"{self.kind!r} already names its layer. Drop layer=.")
-            vars(self).update(kind=named[0], layer=named[1], _unrotated=before_rotation(self.kind))
+            vars(self).update(kind=named[0], layer=named[1], _alias=named[2])
         settled |= {axis: _indices(axis, getattr(self, axis)) for axis in ("layer", "head", "unit")}
         settled |= {axis: _positions(axis, getattr(self, axis)) for axis in ("position", "key")}
         settled["directions"] = _directions(self.directions)
@@ -126,6 +128,8 @@ class Site:
         changed = copy.copy(self)
         checked = Site(self.kind, **{"path": self.path} | selectors)
         vars(changed).update({name: getattr(checked, name) for name in selectors})
+        if "directions" in selectors:
+            vars(changed).pop("classes", None)
         changed._check()
         return changed
 
@@ -133,6 +137,8 @@ class Site:
         """`replace` for selectors that are already checked; sweeps make one per cell."""
         changed = object.__new__(Site)
         vars(changed).update(vars(self), **selectors)
+        if "directions" in selectors and "classes" not in selectors:
+            vars(changed).pop("classes", None)
         return changed
 
     def _identity(self) -> tuple[Any, ...]:
@@ -160,6 +166,10 @@ class Site:
             else:
                 value = repr(list(value) if isinstance(value, tuple) else value)
             shown.append(value if name == "layer" else f"{name}={value}")
+        if self.classes is not None:
+            shown.append(
+                f"from {self.classes[0]!r} toward {', '.join(map(repr, self.classes[1:]))}"
+            )
         return f"Site({', '.join(shown)})"
 
     def _selectors(self) -> dict[str, Any]:
@@ -182,6 +192,12 @@ def as_sites(value: Any) -> tuple[Site, ...]:
     if not sites:
         raise CausalError("The list of sites is empty, so nothing would happen. Add a site.")
     return sites
+
+
+def alias_of(site: Site) -> str | None:
+    """The TransformerLens name that the site was given by, less its block."""
+    alias: str | None = vars(site).get("_alias")
+    return alias
 
 
 def require_one_vector(site: Site) -> Site:

@@ -11,21 +11,19 @@ import torch
 from torch import Tensor
 
 from causal.data.alignment import align, first_difference
-from causal.data.lines import Ints, Line, Reads, batches, teacher_forced
+from causal.data.lines import Ints, Line, Reads, batches, numbering, teacher_forced
 from causal.data.prompts import as_prompts
 from causal.errors import CausalError, warn
 from causal.hooks.actions import Action, Recorder, Write
 from causal.hooks.anatomy import Point
 from causal.hooks.edits import Edit, Mean, Patch, Relay
+from causal.hooks.loan import Frames
 from causal.hooks.network import Network
 from causal.hooks.plumbing import to_device
 from causal.hooks.regions import Region
 from causal.hooks.rules import Binder
 from causal.hooks.scope import Scope
 from causal.hooks.sites import Cell, Site
-
-# The edits of each enclosing `with model.edit(...)`, outermost first.
-Frames = tuple[tuple[Edit, ...], ...]
 
 
 def _key(prompts: Any) -> Any:
@@ -55,7 +53,8 @@ class Sources:
         site = region.site
         position = site.position.whole if isinstance(site.position, Cell) else site.position
         whole = site._narrow(
-            layer=None, head=None, unit=None, directions=None, without=(),
+            layer=None, unit=None, directions=None, without=(),
+            head=site.head if site.features is not None and isinstance(site.head, int) else None,
             position=position if edit.per == "position" else "prompt",
         )  # fmt: skip
         key = (_key(edit.over), edit.per, whole)
@@ -65,6 +64,7 @@ class Sources:
         return self.averages[key]
 
     def open(self, lines: Sequence[Line], n_examples: int, lenient: bool = False) -> Run:
+        self.network.confirm_length(max(max(line.lengths) for line in lines))
         return Run(self, Scope(self.network.anatomy, lines, lenient), n_examples)
 
 
@@ -151,13 +151,19 @@ class Donor:
 
     def __init__(self, sources: Sources, source: Any, into: Sequence[Line], n: int) -> None:
         examples = sources.examples(source)
-        if len(examples) not in (1, n):
+        # The user's source follows the user's examples, of which these may be a part.
+        by_origin = into[0].origin is not None and examples[0].origin is None
+        numbers, count = numbering(into, n) if by_origin else ([x.example for x in into], n)
+        if len(examples) not in (1, count):
             raise CausalError(
-                f"The source has {len(examples)} prompts, but {n} are run. Give one source "
+                f"The source has {len(examples)} prompts, but {count} are run. Give one source "
                 "prompt, or one per example."
             )
         self.sources, self.key, self.into, self.n_examples = sources, _key(source), into, n
-        self.lines = [line.with_prompt_of(examples[line.example % len(examples)]) for line in into]
+        self.lines = [
+            line.with_prompt_of(examples[number % len(examples)])
+            for line, number in zip(into, numbers, strict=True)
+        ]
         self.points: set[Point] = set()
         self._values: dict[Point, Tensor] = {}
         self._partners: dict[int, Ints] = {}
@@ -303,14 +309,12 @@ class Average:
                 )
                 weights = self.counted[:, batch, : values.shape[1]]
                 spec = "gns,nshu->ghu" if self.pooled else "gns,nshu->gshu"
-                total = torch.einsum(
-                    spec, to_device(weights, torch.device("cpu")).to(values), values
-                )
+                total = torch.einsum(spec, to_device(weights, values.device).to(values), values)
                 total = total[:, None] if self.pooled else total
                 sums[recorder.point] = _padded_sum(sums.get(recorder.point), total)
         counts = self.counts.sum(1, keepdims=True) if self.pooled else self.counts
         for point, total in sums.items():
-            divisor = torch.from_numpy(counts[:, : total.shape[1]].clip(1)).to(total)
+            divisor = to_device(counts[:, : total.shape[1]].clip(1), total.device)
             self._values[point] = total / divisor[:, :, None, None]
 
 

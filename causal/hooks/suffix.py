@@ -8,7 +8,7 @@ attention each variant's rows are cut out again and meet the baseline's keys and
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -21,11 +21,12 @@ from torch.utils._pytree import tree_map_only
 from causal.data.lines import Ints, Line, Reads
 from causal.hooks.actions import Program
 from causal.hooks.anatomy import Layer, Point
-from causal.hooks.attention import Attention, handling
+from causal.hooks.attention import Attention, handle
+from causal.hooks.changes import Changes
 from causal.hooks.network import Network
-from causal.hooks.plumbing import Stop, first_tensor, output_hook, override, to_device
+from causal.hooks.plumbing import Stop, first_tensor, to_device
 from causal.hooks.regions import Rows
-from causal.hooks.replay import Items, keeping_outputs, reusable
+from causal.hooks.replay import Items, keep_outputs, reusable
 from causal.hooks.taps import Wires
 
 
@@ -73,7 +74,8 @@ def supports(network: Network, points: set[Point]) -> bool:
     anatomy = network.anatomy
     return (
         len(anatomy.stacks) == 1
-        and all(layer.attention is not None for layer in anatomy.layers)
+        and all(layer.attention is not None and not layer.shares_state for layer in anatomy.layers)
+        and network.behaviour.reads
         and not network.user_hooks
         and not any(point.kind == "module" for point in points)
     )
@@ -124,18 +126,13 @@ class SuffixRunner:
 
         @contextmanager
         def keeping(wires: Wires) -> Iterator[None]:
-            with ExitStack() as stack:
+            with Changes() as changes:
                 for index, layer in enumerate(self.layers):
                     assert layer.attention is not None
-                    hook = partial(keep_input, index)
-                    stack.enter_context(
-                        layer.module.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
-                    )
-                    stack.enter_context(
-                        handling(layer.attention, partial(keep_attention, index, wires))
-                    )
-                stack.enter_context(output_hook(self.layers[-1].module, keep_output))
-                stack.enter_context(keeping_outputs(modules, self.outputs))
+                    changes.before(layer.module, partial(keep_input, index), first=True)
+                    handle(changes, layer.attention, partial(keep_attention, index, wires))
+                changes.after(self.layers[-1].module, keep_output)
+                keep_outputs(changes, modules, self.outputs)
                 yield
 
         return self.network.forward(
@@ -152,7 +149,8 @@ class SuffixRunner:
         embedded = [self._embedded(program, part) for p, part in joining if p.kind == "embed"]
         self.wires = Wires(self.network.anatomy, program, lambda point, count: self.rows)
         groups = embedded
-        with self.wires.attached(attention=False):
+        with Changes() as changes:
+            self.wires.attach(changes, attention=False)
             for index, layer in enumerate(self.layers):
                 here = [(point, part) for point, part in joining if point.layer == index]
                 groups += [self._entering(index, part) for p, part in here if p.kind == "resid_pre"]
@@ -164,6 +162,7 @@ class SuffixRunner:
                         )
                     elif point.kind != "resid_pre":
                         groups.append(self._block(index, layer, self._entering(index, part), point))
+        self.wires.require_visits(point for point, _ in joining)
         del self.wires
         final = _joined(groups)
         assert final.rows.owner is not None
@@ -194,7 +193,8 @@ class SuffixRunner:
 
         first = self.layers[0].module
         nowhere = (items.line[:0], items.line[:0])
-        with first.register_forward_pre_hook(stop, with_kwargs=True, prepend=True), suppress(Stop):
+        with Changes() as changes, suppress(Stop):
+            changes.before(first, stop, first=True)
             self.network.forward(self.lines, items.line, program, nowhere, owners=items.owner)
         rows, item = self._rows(items)
         assert streams[0] is not None
@@ -264,10 +264,10 @@ class SuffixRunner:
 
         args, kwargs = tree_map_only(Tensor, per_row, self.arguments[index])
         assert layer.attention is not None
-        with ExitStack() as stack:
-            stack.enter_context(handling(layer.attention, attend))
+        with Changes() as changes:
+            handle(changes, layer.attention, attend)
             for module in self._reusable(join) if join else ():
-                stack.enter_context(override(module, partial(replayed, module)))
+                changes.override(module, partial(replayed, module))
             output = first_tensor(layer.module(*args, **kwargs))
         assert output is not None
         return _Group(rows, output[0])

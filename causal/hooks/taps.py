@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,10 +10,12 @@ from typing import Any
 from einops import rearrange
 from torch import Tensor, nn
 
+from causal.errors import CausalError
 from causal.hooks.actions import Program
 from causal.hooks.anatomy import Anatomy, Point, Tap
-from causal.hooks.attention import Attention, CatchSoftmax, handling
-from causal.hooks.plumbing import first_tensor, output_hook, override, swap_first
+from causal.hooks.attention import Attention, CatchSoftmax, handle
+from causal.hooks.changes import Changes
+from causal.hooks.plumbing import first_tensor, swap_first
 from causal.hooks.regions import Rows
 
 # The rows now passing a point, given their count (for keys, the count per sequence matters).
@@ -31,45 +32,44 @@ class Wires:
         self.anatomy, self.program, self.layout = anatomy, program, layout
         self._entered: set[nn.Module] = set()
 
-    @contextmanager
-    def attached(self, attention: bool = True) -> Iterator[None]:
+    def attach(self, changes: Changes, attention: bool = True) -> None:
         """`attention=False` leaves the attention function to the caller."""
         inner: dict[nn.Module, Point] = {}
-        with ExitStack() as stack:
-            # Where two points share a hook's place, the earlier must be registered first.
-            for point in sorted(self.program.points, key=self._order):
-                tap = self.anatomy.taps[point]
-                if tap.side == "attention":
-                    inner[tap.module] = point
-                else:
-                    self._attach(stack, point, tap)
-            for module, point in inner.items() if attention else ():
-                stack.enter_context(handling(module, partial(self.attend, point)))
-            yield
+        # Where two points share a hook's place, the earlier must be registered first.
+        for point in sorted(self.program.points, key=self._order):
+            tap = self.anatomy.taps[point]
+            if tap.side == "attention":
+                inner[tap.module] = point
+            else:
+                self._attach(changes, point, tap)
+        for module, point in inner.items() if attention else ():
+            handle(changes, module, partial(self.attend, point))
+
+    def require_visits(self, points: Iterable[Point]) -> None:
+        """A hook that never fires would pass for an edit without effect."""
+        if missed := set(points) - self.program.visited:
+            _, kind, layer = min(missed, key=self._order)
+            where = f"{kind!r}" + f" of layer {layer}" * (layer is not None)
+            raise CausalError(
+                f"{self.anatomy.name} ran without passing through {where}, so nothing was edited "
+                "or recorded there. Undo whatever bypasses that module, such as a replaced "
+                "forward, a fused kernel or layer drop."
+            )
 
     def _order(self, point: Point) -> tuple[int, bool]:
         return self.anatomy.taps[point].time, point.kind != "module"
 
-    def _attach(self, stack: ExitStack, point: Point, tap: Tap) -> None:
+    def _attach(self, changes: Changes, point: Point, tap: Tap) -> None:
         module = tap.module
-        if tap.within is not None:
-            stack.enter_context(self._tracking(tap.within))
+        if (owner := tap.within) is not None:
+            changes.before(owner, lambda *_: self._entered.add(owner))
+            changes.after(owner, lambda *_: self._entered.discard(owner), always=True)
         if tap.side == "output":
-            stack.enter_context(output_hook(module, partial(self._on_output, point, tap)))
+            changes.after(module, partial(self._on_output, point, tap))
         elif tap.side == "softmax":
-            forward = partial(self._on_forward, point, module.forward)
-            stack.enter_context(override(module, forward))
+            changes.override(module, partial(self._on_forward, point, module.forward))
         else:
-            hook = partial(self._on_input, point, tap)
-            stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-
-    @contextmanager
-    def _tracking(self, owner: nn.Module) -> Iterator[None]:
-        with (
-            owner.register_forward_pre_hook(lambda *_: self._entered.add(owner)),
-            owner.register_forward_hook(lambda *_: self._entered.discard(owner), always_call=True),
-        ):
-            yield
+            changes.before(module, partial(self._on_input, point, tap))
 
     def _visit(self, point: Point, tap: Tap, tensor: Tensor | None) -> Tensor | None:
         """The edited tensor, or `None` if it is unchanged."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from causal.errors import CausalError
 from causal.hooks.anatomy import Anatomy, Point
 from causal.hooks.backward import Linearised
+from causal.hooks.changes import Changes
 from causal.hooks.inlets import affine
 from causal.hooks.network import Network
 
@@ -84,5 +85,6 @@ def final_layer(network: Network, seen: list[Tensor]) -> Iterator[nn.Linear]:
         raise CausalError(
             f"{network.anatomy.name} is not a classifier that ends in a linear layer."
         )
-    with found[-1].register_forward_pre_hook(lambda _, args: seen.append(args[0])):
+    with Changes() as changes:
+        changes.before(found[-1], lambda _, args, kwargs: seen.append(args[0]))
         yield found[-1]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import functools
+import inspect
 from typing import Any
 
 import torch
@@ -11,6 +11,11 @@ from torch import nn
 
 from causal.data.encoding import Encoder, Task
 from causal.errors import CausalError
+from causal.hooks.attention import users_backend
+from causal.hooks.changes import Changes, own_forward
+
+# Enough positions to give each of 127 heads its own pattern of silence, in a decoder too.
+PROBE_LENGTH = 9
 
 _AUTO_CLASSES: dict[Task, str] = {
     "classifier": "AutoModelForSequenceClassification",
@@ -75,12 +80,18 @@ def make_encoder(hf: Any, tokenizer: Any) -> Encoder:
     task = task_of([cls.__name__ for cls in type(hf).__mro__], getattr(hf, "config", None))
     if task is None:
         raise _no_readout(type(hf).__name__)
+    table = hf.get_input_embeddings()
+    if not isinstance(getattr(table, "weight", None), torch.Tensor):
+        raise CausalError(
+            f"{type(hf).__name__} does not embed its input with one table of tokens. "
+            "causal.hooks.HookManager edits any module."
+        )
     config = hf.config.get_text_config() if task != "seq2seq" else hf.config
     context = getattr(config, "max_position_embeddings", None)
     for module in hf.modules():
         # RoBERTa counts positions from after its padding index.
         if isinstance(module, nn.Embedding) and module.num_embeddings == context:
-            if module.padding_idx is not None and module is not hf.get_input_embeddings():
+            if module.padding_idx is not None and module is not table:
                 context = module.num_embeddings - module.padding_idx - 1
                 break
     start: tuple[int, ...] = ()
@@ -93,13 +104,56 @@ def make_encoder(hf: Any, tokenizer: Any) -> Encoder:
         start = (first,) if forced is None else (first, forced)
     bos = getattr(config if tokenizer is None else tokenizer, "bos_token_id", None)
     labels = dict(config.id2label) if task == "classifier" else {}
-    if task == "classifier" and (
-        len(labels) < 2 or config.problem_type == "multi_label_classification"
-    ):
-        # Such logits are not a distribution over classes; only a custom metric reads them rightly.
-        labels = {}
-    vocabulary = hf.get_input_embeddings().weight.shape[0]
-    return Encoder(tokenizer, task, vocabulary, context, labels, start, bos)
+    independent = ("regression", "multi_label_classification")
+    head = hf.get_output_embeddings() if task == "seq2seq" else None
+    return Encoder(
+        tokenizer,
+        task,
+        table.weight.shape[0],
+        context,
+        labels,
+        start,
+        bos,
+        pad_id=getattr(config, "pad_token_id", None),
+        independent=task == "classifier"
+        and (len(labels) < 2 or config.problem_type in independent),
+        target_vocabulary=getattr(head, "out_features", None),
+        takes_segments=_takes_segments(hf.__class__) and getattr(config, "type_vocab_size", 2) > 1,
+    )
+
+
+@functools.cache
+def _takes_segments(cls: Any) -> bool:
+    owners = (own for own in cls.__mro__ if "forward" in vars(own))
+    return any("token_type_ids" in inspect.signature(own.forward).parameters for own in owners)
+
+
+_SCALARS = frozenset((bool, int, float, str, type(None)))
+
+
+def structure(hf: Any, modules: list[nn.Module]) -> list[Any]:
+    """What the anatomy and the self-checks depend on, in a form that is quick to compare."""
+    settings = [value for m in modules for value in vars(m).values() if type(value) in _SCALARS]
+    weights = [p for module in modules for p in module._parameters.values() if p is not None]
+    configs = {id(c): c for module in modules if (c := vars(module).get("config")) is not None}
+    stated = [
+        repr([own for own in vars(c).items() if own[0][0] != "_"] + [users_backend(c)])
+        for c in configs.values()
+        if hasattr(c, "sub_configs")
+    ]
+    kinds = [(type(m), own_forward(m) if "forward" in vars(m) else None) for m in modules]
+    return [modules, kinds, settings, stated, [(p.shape, p.dtype, p.device) for p in weights]]
+
+
+def refuse_nan_weights(hf: Any) -> None:
+    for name, weight in hf.named_parameters():
+        if not weight.is_meta and weight.is_floating_point() and not weight.isfinite().all():
+            layer = next((f" (layer {part})" for part in name.split(".") if part.isdigit()), "")
+            what = "NaN" if weight.isnan().any() else "infinite values"
+            raise CausalError(
+                f"{type(hf).__name__} gives NaN, and the first weight with {what} is {name}"
+                f"{layer}. Load the model again, from a checkpoint saved before it went wrong."
+            ) from None
 
 
 def stretches_positions(config: Any) -> bool:
@@ -108,37 +162,33 @@ def stretches_positions(config: Any) -> bool:
     return "longrope" in described or "dynamic" in described
 
 
+def probe_tokens(encoder: Encoder, length: int, shift: int = 0) -> tuple[int, ...]:
+    """Ordinary tokens, distinct as far as the vocabulary allows."""
+    size = min(encoder.vocabulary, encoder.target_vocabulary or encoder.vocabulary)
+    ids = ((step + shift) * max(1, size // 97) % (size - size // 3) for step in range(length))
+    return tuple(
+        encoder.blank if own + size // 3 == encoder.pad_id else own + size // 3 for own in ids
+    )
+
+
 def probe_inputs(hf: Any, encoder: Encoder, device: torch.device) -> dict[str, Any]:
-    """A few distinct tokens. The two stacks get different lengths, which tells them apart."""
-    size = encoder.vocabulary
-
-    def tokens(length: int) -> torch.Tensor:
-        return (torch.arange(length, device=device)[None] * max(1, size // 97) + size // 3) % size
-
-    inputs = {"input_ids": tokens(3), "attention_mask": torch.ones_like(tokens(3))}
+    """The two stacks get different lengths, which tells them apart."""
+    length = min(PROBE_LENGTH, encoder.context or PROBE_LENGTH)
+    ids = torch.tensor([probe_tokens(encoder, length)], device=device)
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     if encoder.task == "seq2seq":
-        inputs["decoder_input_ids"] = tokens(2)
-    return inputs | _call_options(hf)
+        inputs["decoder_input_ids"] = ids[:, 2:]
+    return inputs | call_options(hf)
 
 
-def _call_options(hf: Any) -> dict[str, Any]:
+def call_options(hf: Any) -> dict[str, Any]:
     caches = getattr(hf.config.get_text_config(), "use_cache", None) is not None
     return {"return_dict": True} | ({"use_cache": False} if caches else {})
 
 
-@contextmanager
-def _batchable(config: Any) -> Iterator[None]:
-    """A causal classifier refuses batches unless it has a padding token; -1 matches none."""
-    lacking = getattr(config, "pad_token_id", 0) is None
-    try:
-        if lacking:
-            vars(config)["pad_token_id"] = -1
-        yield
-    finally:
-        if lacking:
-            vars(config)["pad_token_id"] = None
-
-
 def call_model(hf: Any, inputs: dict[str, Any]) -> Any:
-    with _batchable(hf.config):
-        return hf(**inputs, **_call_options(hf))
+    with Changes() as changes:
+        if getattr(hf.config, "pad_token_id", 0) is None and hasattr(hf, "num_labels"):
+            # A causal classifier refuses batches unless it has a padding token; -1 matches none.
+            changes.set(hf.config, "pad_token_id", -1)
+        return hf(**inputs, **call_options(hf))

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 from einops import rearrange
 from torch import Tensor
 
 from causal.data.lines import Ints
-from causal.errors import CausalError
-from causal.hooks.actions import Action, Passing, visible
+from causal.hooks.actions import Action, Passing
 from causal.hooks.anatomy import Anatomy, Point
-from causal.hooks.attention import Attention, handler_of, handling
+from causal.hooks.attention import Attention, handle, handler_of
+from causal.hooks.changes import Changes
 
 
 def _batched(passing: Passing) -> Tensor:
@@ -33,8 +32,8 @@ class Whole(Action):
     def apply(self, passing: Passing, mine: Ints) -> None:
         new = self.function(_batched(passing))
         if new is not None:
-            # Later actions write in place, which autograd forbids on this tensor.
-            passing.values = passing.original = new.flatten(0, 1).to(passing.values.dtype)
+            # The model's code may write in place. So would later actions, which autograd forbids.
+            passing.values = passing.original = new.flatten(0, 1).to(passing.values, copy=True)
 
 
 class Keep(Action):
@@ -52,32 +51,6 @@ class Keep(Action):
             passing.values = passing.original = self.value.flatten(0, 1).clone()
 
 
-class Hide(Action):
-    """No query attends to the keys `hidden[sequence, key]`, as under an attention mask.
-
-    A mask proper would also renumber positions in some families. A query that is left with
-    nothing attends to itself.
-    """
-
-    def __init__(self, point: Point, hidden: Tensor) -> None:
-        self.point, self.hidden = point, hidden
-
-    def apply(self, passing: Passing, mine: Ints) -> None:
-        assert passing.rows.scores is not None
-        if passing.values is not passing.original:
-            raise CausalError(
-                "Masking tokens would undo the edit of a pattern. Use removal='token'."
-            )
-        scores = passing.rows.scores.unflatten(0, (len(self.hidden), -1))
-        queries, keys = scores.shape[1], scores.shape[3]
-        hidden = torch.nn.functional.pad(self.hidden, (0, keys - self.hidden.shape[1]))
-        blocked = hidden.to(scores.device)[:, None, None] | ~visible(scores)
-        itself = torch.eye(queries, keys, dtype=torch.bool, device=scores.device)[:, None]
-        blocked = blocked & ~(blocked.all(-1, keepdim=True) & itself)
-        weights = scores.masked_fill(blocked, torch.finfo(scores.dtype).min).softmax(-1)
-        passing.values = weights.flatten(0, 1).to(passing.values.dtype)
-
-
 @contextmanager
 def keeping_calls(
     anatomy: Anatomy, points: list[Point], kept: dict[Point, Attention]
@@ -88,10 +61,10 @@ def keeping_calls(
         kept[point] = call
         return inner(call)
 
-    with ExitStack() as stack:
+    with Changes() as changes:
         for point in points:
             module = anatomy.taps[point].module
-            stack.enter_context(handling(module, partial(keep, point, handler_of(module))))
+            handle(changes, module, partial(keep, point, handler_of(module)))
         yield
 
 

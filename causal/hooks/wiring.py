@@ -2,14 +2,15 @@
 
 Nothing here knows a family by name. A branch's output is whichever module output, added to the
 stream, gives a tensor that a later module reads. That finds norms and multipliers on a branch,
-post-norm blocks and parallel ones. A site whose wiring cannot be confirmed is left out, with
-the reason.
+post-norm blocks and parallel ones. The heads are the input of whichever linear layer falls silent
+just where heads are silenced. A site with no such evidence is left out, with the reason, and
+`confirmation.py` tests the rest by editing them.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,19 +18,20 @@ import torch
 from torch import Tensor, nn
 
 from causal.errors import CausalError
+from causal.hooks.aliases import misnamed
 from causal.hooks.anatomy import Anatomy, Layer, Point, Projection, Stack, Tap
-from causal.hooks.probe import Call, Mixing, Trace, same, watch
+from causal.hooks.probe import Call, Mixing, Trace, same, speaking, watch
 
 _UNCONFIRMED = "no module's output could be confirmed as what the block adds to the stream"
 
 
 def discover(model: nn.Module, inputs: dict[str, Any]) -> Anatomy:
-    trace = watch(model, inputs)
+    trace, silenced = watch(model, inputs), watch(model, inputs, silence=True)
     token_ids = [
         inputs[name].cpu() for name in ("input_ids", "decoder_input_ids") if name in inputs
     ]
     anatomy = Anatomy(type(model).__name__)
-    anatomy.rotates = any("rotary" in path for path, _ in model.named_modules())
+    anatomy.selects_keys = trace.selects
     found = _block_lists(model, trace)
     if len(found) != len(token_ids):
         raise CausalError(
@@ -39,15 +41,22 @@ def discover(model: nn.Module, inputs: dict[str, Any]) -> Anatomy:
         )
     names = (None,) if len(found) == 1 else ("encoder", "decoder")
     for name, blocks, ids in zip(names, found, token_ids, strict=True):
-        owner = [c for c in trace.calls if blocks[0].inside(c) and hasattr(c.module, "base_model")][
-            -1
-        ]
-        reader = _StackReader(anatomy, trace, name, ids)
+        owner = _owner(trace, blocks[0], ids)
+        reader = _StackReader(anatomy, trace, silenced, name, ids)
         layers = [reader.block(index, block) for index, block in enumerate(blocks)]
+        reader.handovers(blocks, layers)
         reader.embedding(owner)
         reader.modules(owner)
         anatomy.stacks.append(Stack(name, owner.module, layers))
+    anatomy.misnamed = dict(misnamed(anatomy, trace))
     return anatomy
+
+
+def _owner(trace: Trace, block: Call, ids: Tensor) -> Call:
+    """The innermost model around the blocks that is given the token ids, not their embeddings."""
+    around = [c for c in trace.calls if block.inside(c) and hasattr(c.module, "base_model")]
+    tables = [c for c in trace.calls if isinstance(c.module, nn.Embedding) and same(c.input, ids)]
+    return ([call for call in around if any(own.inside(call) for own in tables)] or around)[-1]
 
 
 def _block_lists(model: nn.Module, trace: Trace) -> list[list[Call]]:
@@ -85,8 +94,33 @@ class _Sum:
 
 
 class _StackReader:
-    def __init__(self, anatomy: Anatomy, trace: Trace, name: str | None, ids: Tensor) -> None:
+    def __init__(
+        self, anatomy: Anatomy, trace: Trace, silenced: Trace, name: str | None, ids: Tensor
+    ) -> None:
         self.anatomy, self.trace, self.name, self.ids = anatomy, trace, name, ids
+        self.silenced = {call.module: call.input for call in silenced.calls}
+        self.weighted = {mixing.module for mixing in silenced.mixings if mixing.weighted}
+
+    def handovers(self, blocks: list[Call], layers: list[Layer]) -> None:
+        """What goes from block to block, besides the stream."""
+        for index, (block, layer) in enumerate(zip(blocks, layers, strict=True)):
+            later = [own for call in blocks[index + 1 :] for own in call.given]
+            passed = [own for own in block.returned[1:] if any(own is other for other in later)]
+            # A tensor that the block was given itself, such as a position bias, is not its work.
+            made = [
+                t for t in passed if isinstance(t, Tensor) and all(t is not g for g in block.given)
+            ]
+            layer.fills_table = any(
+                isinstance(own, MutableMapping | list) and own for own in block.given
+            )
+            layer.shares_state = layer.fills_table or bool(made)
+            following = blocks[index + 1].input if later else block.output
+            layer.additive &= same(block.output, following)
+            if any(own.shape == block.returned[0].shape for own in made):
+                for kind, at in itertools.product(("resid_pre", "resid_post"), range(len(blocks))):
+                    self.anatomy.refuse(
+                        Point(self.name, kind, at), "its blocks pass on two streams"
+                    )
 
     def embedding(self, owner: Call) -> None:
         point = Point(self.name, "embed", None)
@@ -124,23 +158,26 @@ class _StackReader:
         layer.projections = [self._projection(call) for call in linears]
         self._tap("resid_pre", Tap(block.module, "input", block.start, self.width))
         self._tap("resid_post", Tap(block.module, "output", block.end, self.width))
+        layer.attends = any(call.attends for call in self.inner)
         mixings = [m for m in self.trace.mixings if block.start < m.time < block.end]
-        if len(mixings) == 1 and mixings[0].shapes:
+        mixings = [mixing for mixing in mixings if mixing.queries == self.ids.shape[1]]
+        if len(mixings) == 1 and mixings[0].tensors:
             layer.attention, layer.attention_time = mixings[0].module, mixings[0].time
         stacks = (self.name, "cross") if self.name == "decoder" else (self.name,)
+        closed = "no attention weights are computed in the open in this block"
+        if len(mixings) > len(stacks):
+            closed = "this block computes attention more than once"
         for stack, kind in itertools.product(stacks, ("q", "k", "v", "pattern", "head")):
-            self._lack(kind, "no attention weights are computed in the open in this block", stack)
+            self._lack(kind, closed, stack)
         for stack, kind in itertools.product(stacks, ("attn_out", "resid_mid")):
             self._lack(kind, _UNCONFIRMED, stack)
         self._lack("mlp_out", _UNCONFIRMED)
-        self._lack("neuron", "its MLP has no single down projection, as in a mixture of experts")
-        outs = [next((c for c in linears if c.start > m.time), None) for m in mixings]
-        if len(mixings) == len(stacks) and all(outs):
-            projections = [out for out in outs if out is not None]
-            for stack, mixing, out in zip(stacks, mixings, projections, strict=True):
-                self._attention(stack, mixing, out)
-            self._neurons(linears, projections[-1])
-            self._stream(layer, stacks, projections)
+        self._lack("neuron", "no MLP follows attention that is computed in the open in this block")
+        if len(mixings) == len(stacks):
+            outs = [self._attention(*own, linears) for own in zip(stacks, mixings, strict=True)]
+            if len(projections := [out for out in outs if out is not None]) == len(stacks):
+                self._stream(layer, stacks, projections)
+                self._neurons(layer, linears, projections[-1])
         return layer
 
     def _tap(self, kind: str, tap: Tap, stack: str | None = None) -> None:
@@ -156,25 +193,65 @@ class _StackReader:
         activation = after.module if after and follows and bare else None
         return Projection(linear.module, linear.end, not self._per_token(linear.input), activation)
 
-    def _attention(self, stack: str | None, mixing: Mixing, out: Call) -> None:
-        for offset, kind in enumerate("qkv"):
-            if shape := mixing.shapes.get(kind):
-                tap = Tap(mixing.module, "attention", mixing.time - 3 + offset, shape[3], shape[1])
-                self._tap(kind, tap, stack)
-            else:
-                self._lack(kind, "this family does not use transformers' AttentionInterface", stack)
-        side: Any = "attention" if mixing.shapes else "softmax"
-        self._tap("pattern", Tap(mixing.module, side, mixing.time, 0, mixing.heads), stack)
-        if out.input is not None and out.input.shape[-1] % mixing.heads == 0:
+    def _attention(self, stack: str | None, mixing: Mixing, linears: list[Call]) -> Call | None:
+        """Returns the first linear layer that the heads can feed."""
+        later = [call for call in linears if call.start > mixing.time]
+        out = next((call for call in later if self._reads_heads(call, mixing)), None)
+        if out is not None and out.input is not None:
             width = out.input.shape[-1] // mixing.heads
             self._tap("head", Tap(out.module, "input", out.start, width, mixing.heads), stack)
+        else:
+            self._lack("head", "no linear layer reads the heads' outputs side by side", stack)
+        keys = mixing.tensors.get("k")
+        only_tokens = keys is None or stack == "cross" or keys.shape[2] == mixing.queries
+        for offset, kind in enumerate("qkv"):
+            if (tensor := mixing.tensors.get(kind)) is None:
+                self._lack(kind, "its attention does not go through AttentionInterface", stack)
+            elif kind == "q" or only_tokens:
+                time, (_, heads, _, width) = mixing.time - 3 + offset, tensor.shape
+                self._tap(kind, Tap(mixing.module, "attention", time, width, heads), stack)
+            else:
+                self._lack(kind, "its keys are not one for each token", stack)
+        if only_tokens and (mixing.module in self.weighted if mixing.tensors else out is not None):
+            side: Any = "attention" if mixing.tensors else "softmax"
+            self._tap("pattern", Tap(mixing.module, side, mixing.time, 0, mixing.heads), stack)
+        else:
+            self._lack("pattern", "no softmax could be confirmed as the weights on tokens", stack)
+        return out or next(iter(later), None)
 
-    def _neurons(self, linears: list[Call], attention_out: Call) -> None:
-        down = linears[-1]
-        routed = any("expert" in name.lower() for name, _ in self.call.module.named_modules())
-        if down is not attention_out and not routed and self._per_token(down.input):
-            assert down.input is not None
-            self._tap("neuron", Tap(down.module, "input", down.start, down.input.shape[-1]))
+    def _reads_heads(self, call: Call, mixing: Mixing) -> bool:
+        silenced = self.silenced.get(call.module)
+        if not self._per_token(call.input) or call.input is None or silenced is None:
+            return False
+        if call.input.shape[-1] % mixing.heads or silenced.shape != call.input.shape:
+            return False
+        clean, heard = (
+            own.reshape(mixing.queries, mixing.heads, -1).any(-1) for own in (call.input, silenced)
+        )
+        # A head that has been pruned to zero is silent either way.
+        expected = speaking(mixing.queries, mixing.heads) & clean.any(0)
+        return not (heard & ~expected).any() and bool((heard.any(0) == expected.any(0)).all())
+
+    def _neurons(self, layer: Layer, linears: list[Call], attention_out: Call) -> None:
+        if any("expert" in name.lower() for name, _ in self.call.module.named_modules()):
+            self._lack(
+                "neuron", "its MLP has no single down projection, as in a mixture of experts"
+            )
+            return
+        self._lack("neuron", "no linear layer could be confirmed as the MLP's down projection")
+        end = self.anatomy.taps.get(Point(self.name, "mlp_out", self.index))
+        inside = [c for c in linears if attention_out.end < c.start < (end.time if end else c.end)]
+        if len(inside) < 2 and not layer.parallel or not inside:
+            return
+        down = inside[-1]
+        if not self._wide(down.output) or not self._per_token(down.input) or down.input is None:
+            return
+        if end is None:
+            holders = [c for c in self.inner if down.inside(c) and not attention_out.inside(c)]
+            if not holders or not holders[0].only_call or not self._wide(holders[0].output):
+                return
+            layer.mlp = Tap(holders[0].module, "output", holders[0].end, self.width)
+        self._tap("neuron", Tap(down.module, "input", down.start, down.input.shape[-1]))
 
     def _wide(self, tensor: Tensor | None) -> bool:
         return tensor is not None and self._per_token(tensor) and tensor.shape[-1] == self.width

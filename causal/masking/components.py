@@ -14,6 +14,8 @@ from torch import Tensor
 from causal.data.lines import Array
 from causal.data.prompts import Pairs, require_pairs
 from causal.engine.budget import Sizes, budget_of, chunks
+from causal.engine.jobs import Job, Listed
+from causal.engine.measure import measure
 from causal.engine.passes import Batch, Passes, fetched, passes
 from causal.engine.training import Rationed, endlessly, fewest, hold_out, shrinking, train
 from causal.errors import CausalError, check_choice, check_count, warn
@@ -24,7 +26,6 @@ from causal.hooks.sites import SiteLike
 from causal.masking.learned import LearnedMask, replacement
 from causal.metrics import Scorer, divergence, require_distribution
 from causal.model import Model
-from causal.patching import score
 from causal.results.effects import grid_to_json
 from causal.sweeps import Layout
 
@@ -118,8 +119,9 @@ def learn_mask(
         )
         values = None if trainer.shifts is None else fetched(trainer.values())
     if to == "mean":
-        names = ("text", "spans", "bos", "chat", "prefix", "template")
+        names = ("text", "bos", "chat", "prefix", "text_pair", "template")
         info["over"] = {name: getattr(fitted.corrupt, name) for name in names}
+        info["over"]["spans"] = fitted.corrupt._named_spans
     title = f"Learned mask over {layout.name} that {goal}s the behaviour"
     tensors = {
         "probability": fetched(trainer.gates.chances(trainer.size.value)),
@@ -135,7 +137,8 @@ def learn_mask(
         ("source", unseen.corrupt, ()),
         ("edited", unseen.clean, mask.edits(unseen)),
     ):
-        mask._arrays[name] = score(model, prompts, edits, metric=metric).to_numpy()
+        job = Job(prompts, Listed([]), metric, tuple(edits), advise=False)
+        mask._arrays[name] = measure(model, [job], "plain", False, memory=memory)[0].baseline
     if runs.metric.needs_reference:
         mask._arrays["source"] = np.full(len(unseen), np.nan)
     if budget is not None and info["divergence"] > budget:
@@ -254,6 +257,8 @@ class _Trainer:
         distance = (got - batch.values(wanted)[0]).abs()
         if self.flips and self.runs.metric.name == "logit_diff":
             distance = torch.nn.functional.softplus(got)
+        if self.runs.network.encoder.independent:
+            return (wanted - logits).square().mean(-1).cpu(), distance.cpu()
         return divergence(wanted[first], logits[first]).cpu(), distance.cpu()
 
     @torch.no_grad()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,6 +24,7 @@ from causal.hooks.manager import HookManager
 from causal.hooks.plumbing import first_tensor
 from causal.hooks.sites import Site, as_sites
 from causal.hooks.whole import Keep, Whole
+from causal.interrupts import guarded
 from causal.metrics import require_distribution
 from causal.model import Model
 from causal.subjects import Labels
@@ -82,7 +82,7 @@ class ModelHost:
         ids = torch.tensor([stand_in(self.model)], device=self.model._network.device)
         return self.model.hf.get_input_embeddings()(ids)[0].detach()
 
-    @contextmanager
+    @guarded
     def data(self, prompts: Any, mask: Any, memory: Any) -> Iterator[Data]:
         if mask is not None:
             raise CausalError("mask= is for bare modules; a Model's padding is known. Drop it.")
@@ -100,7 +100,9 @@ class ModelHost:
 
                 def rerun(depth: int, state: Tensor) -> Tensor:
                     swap = Whole(self.points[depth], lambda _: state[:, :, None])
-                    return batch.logits([swap], around=lambda _: network.skipping(depth - 1))
+                    return batch.logits(
+                        [swap], around=lambda _: network.skipping(depth - 1), since=swap.point
+                    )
 
                 return Clean(
                     examples_of(lines), [k.value[:, :, 0] for k in kept], real, free, logits, rerun
@@ -134,7 +136,7 @@ class ModuleHost:
     def start(self) -> Tensor | None:
         return None
 
-    @contextmanager
+    @guarded
     def data(self, inputs: Any, mask: Any, memory: Any) -> Iterator[Data]:
         inputs = inputs if isinstance(inputs, tuple) else (inputs,)
         given = (*inputs, *([] if mask is None else [mask := torch.as_tensor(mask).bool()]))

@@ -18,7 +18,7 @@ from causal.hooks.edits import Edit, Mean, Patch, Set, Zero
 from causal.hooks.sites import Site, complement
 from causal.results.base import Shown
 from causal.results.effects import grid_from_json
-from causal.results.storage import PathLike, read_tensors, write_tensors
+from causal.results.storage import PathLike, read_tensors, saved_as_table, write_tensors
 
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
@@ -104,7 +104,9 @@ class LearnedMask(Shown):
         return self.probability.to_dataframe().iloc[self._arrays["order"]].reset_index()
 
     def save(self, path: PathLike) -> None:
-        """Write safetensors, which `LearnedMask.load` reads."""
+        """Write safetensors, which `LearnedMask.load` reads, or to a `.csv` the table."""
+        if saved_as_table(path, self.to_frame, ".safetensors"):
+            return
         tensors = {name: torch.from_numpy(np.array(own)) for name, own in self._arrays.items()}
         write_tensors(path, "learned_mask", tensors, self.info)
 

@@ -151,7 +151,11 @@ def select_mediators(
 
     def run(name: str, **changes: Any) -> Measured:
         return measure(
-            model, [replace(job, **changes)], engine, progress, **stage(resources, name)
+            model,
+            [replace(job, advise=name == "singles", **changes)],
+            engine,
+            progress,
+            **stage(resources, name),
         )[0]
 
     def joint(cells: Sequence[int]) -> Patch:

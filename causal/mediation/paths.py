@@ -114,12 +114,18 @@ def _path_job(layout: Layout, job: Job, given: list[Any], freeze: str) -> Job:
             f"A {inner.pop()!r} sender would be frozen with its head. Send from 'head'."
         )
     receivers = () if given == ["logits"] else tuple(_receivers(anatomy, given, "neuron" in kinds))
+    taps = anatomy.taps
+    sent, received = (
+        [taps[p].time for s in own for p in anatomy.points(s)] for own in (layout.sites, receivers)
+    )
+    if below := bool(received) and max(received) < min(sent):
+        warn("The senders can have no effect: every receiver comes before them. Swap the two.")
     # A neuron must be frozen before it is patched, not after, at the MLP's output.
     wanted = ("head", "neuron" if "neuron" in kinds else "mlp_out")[: 1 + (freeze == "all")]
     stacks = dict.fromkeys(point.stack for point in anatomy.taps)
     frozen = [Site(k, stack=s) for k in wanted for s in stacks if k == "head" or s != "cross"]
     assert isinstance(job.variants, Cells)
-    return replace(job, variants=_Paths(job.variants, Freeze(frozen), receivers))
+    return replace(job, variants=_Paths(job.variants, Freeze(frozen), receivers), advise=not below)
 
 
 def _receivers(anatomy: Anatomy, given: list[Any], from_neurons: bool) -> list[Site]:

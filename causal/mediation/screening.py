@@ -14,9 +14,10 @@ from causal.engine.budget import require_room
 from causal.engine.checkpoint import Checkpoint, Record
 from causal.engine.estimates import estimate, existing
 from causal.engine.jobs import Job, Measured
-from causal.engine.measure import check_resources, identity_of, measure
+from causal.engine.measure import call_of, check_resources, measure
 from causal.engine.options import Resources, may_dry_run, stage
 from causal.engine.passes import Passes, fetched, passes
+from causal.engine.work import Work
 from causal.errors import CausalError, check_count, warn
 from causal.hooks.sites import SiteLike
 from causal.model import Model
@@ -60,7 +61,7 @@ def screen(
 
     def verify(chosen: Ints) -> None:
         chosen = np.unique(chosen)
-        own = replace(job, variants=replace(cells, only=chosen.tolist()))
+        own = replace(job, variants=replace(cells, only=chosen.tolist()), advise=not rounds)
         rounds.extend(
             measure(model, [own], engine, progress, **stage(resources, f"round-{len(rounds)}"))
         )
@@ -123,8 +124,7 @@ def _estimates(
     """Each example once: from the checkpoint, or from a batch's gradients."""
     checkpoint, done = None, set[int]()
     if folder is not None:
-        checkpoint = Checkpoint(folder, identity_of(runs.model, [(job, runs.lines, runs.metric)]))
-        checkpoint.claim()
+        checkpoint = Checkpoint(folder, call_of([Work(runs.sources, job, "plain", None)]))
         for record in checkpoint.records():
             if done.isdisjoint(record["examples"].tolist()):
                 done.update(record["examples"].tolist())

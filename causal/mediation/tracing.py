@@ -9,13 +9,12 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 
-from causal.data.prompts import Prompts, as_prompts
+from causal.data.prompts import Prompts, as_prompts, part_of
 from causal.engine.jobs import Job, Measured
 from causal.engine.measure import measure
 from causal.engine.options import Resources, may_dry_run
 from causal.errors import CausalError, check_choice, check_count
-from causal.hooks.edits import Add, Apply, Edit, Freeze, Noise, Patch, Set, as_edits
-from causal.hooks.scope import axes
+from causal.hooks.edits import Edit, Freeze, Noise, Patch, as_edits
 from causal.hooks.sites import Site, SiteLike
 from causal.model import Model
 from causal.results.tracing import Trace, widened
@@ -103,18 +102,14 @@ def trace(
     noised = Site("embed", position=span, stack=anatomy.stacks[0].name)
     table = layout.scope.positions(span, 0).table[[not line.spare for line in layout.scope.lines]]
     std = _spread(model, prompts, span) if std is None else std
-    repeated = prompts[np.arange(len(prompts)).repeat(samples)]
+    repeated = part_of(prompts, np.arange(len(prompts)).repeat(samples))
     pinned = None if sever is None else Site(sever, stack=stack)
     variants = _Restorations(
         Cells(layout.grid, Patch(layout.sites, repeated)), window, anatomy.depth(stack), pinned
     )
-    held = (
-        *(_for_each_draw(edit, layout, samples) for edit in as_edits(edits)),
-        Noise(noised, noise * std, seed),
-    )
+    held = (*as_edits(edits), Noise(noised, noise * std, seed))
     job = Job(repeated, variants, "prob" if metric is None else metric, held, repeated)
-    with model._network.reframed(lambda edit: _for_each_draw(edit, layout, samples)):
-        (drawn,) = measure(model, [job], engine, progress, **resources)
+    (drawn,) = measure(model, [job], engine, progress, **resources)
     parts: Any = (drawn.edited, drawn.baseline, drawn.source)
     edited, baseline, source = (
         part.reshape(*part.shape[:-1], -1, samples).mean(-1) for part in parts
@@ -139,26 +134,9 @@ def trace(
     return result
 
 
-def _for_each_draw(edit: Edit, layout: Layout, samples: int) -> Edit:
-    """The edit for prompts that are each repeated `samples` times."""
-    if isinstance(edit, Patch) and len(source := as_prompts(edit.source)) > 1:
-        return Patch(edit.site, source[np.arange(len(source)).repeat(samples)])
-    if isinstance(edit, Apply):
-        function = edit.function
-        return Apply(
-            edit.site, lambda rows, at: function(rows, at._replace(example=at.example // samples))
-        )
-    if isinstance(edit, Set | Add):
-        site, value = edit.sites[0], edit.value if isinstance(edit, Set) else edit.vector
-        region = layout.scope.region(site, layout.scope.anatomy.points(site)[0])
-        if value.ndim == sum(axes(region).values()) and len(value) > 1:
-            return type(edit)(edit.site, value.repeat_interleave(samples, 0))
-    return edit
-
-
 def _spread(model: Model, prompts: Prompts, span: str) -> float:
     ids: list[int] = []
-    for text, where in zip(prompts.text, prompts.spans[span], strict=True):
+    for text, where in zip(prompts._keys, prompts.spans[span], strict=True):
         assert where is not None
         ids += model.encoder.piece(text[slice(*where)])
     with torch.no_grad():

@@ -34,7 +34,7 @@ def places(graph: nx.MultiDiGraph) -> dict[str, tuple[float, int]]:
     return {name: (x[name], number) for number, row in enumerate(rows) for name in row}
 
 
-def draw_circuit(graph: nx.MultiDiGraph, title: str, legend: str) -> Picture:
+def draw_circuit(graph: nx.MultiDiGraph, title: str, legend: list[str]) -> Picture:
     edges = sorted(graph.edges(keys=True, data=True), key=lambda e: -abs(e[3].get("score", 0)))
     if len(edges) > _MOST_EDGES:
         title, edges = f"{title} ({_MOST_EDGES} edges drawn)", edges[:_MOST_EDGES]
@@ -63,8 +63,8 @@ def draw_circuit(graph: nx.MultiDiGraph, title: str, legend: str) -> Picture:
         axes.set(xlim=(min(xs) - 1, max(xs) + 1), ylim=(-0.6, height + 0.6))
         axes.axis("off")
         keys: dict[str, Any] = {
-            legend.format("lowers"): (NEGATIVE, "-"),
-            legend.format("raises"): (POSITIVE, "-"),
+            legend[0]: (NEGATIVE, "-"),
+            legend[1]: (POSITIVE, "-"),
         }
         keys |= {"into a query": (NEUTRAL, _STYLES["q"]), "into a key": (NEUTRAL, _STYLES["k"])}
         lines = [Line2D([], [], color=colour, linestyle=style) for colour, style in keys.values()]

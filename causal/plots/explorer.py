@@ -36,14 +36,14 @@ class Page:
 def explorer(
     graph: nx.MultiDiGraph,
     title: str,
-    legend: str,
+    legend: list[str],
     tokens: Sequence[str],
     patterns: Mapping[str, np.ndarray],
 ) -> Page:
     edges = [{"from": a, "to": b, **data} for a, b, data in graph.edges(data=True)]
     data = {
         "title": title.replace("\n", "; "),
-        "legend": [legend.format(verb) for verb in ("lowers", "raises")],
+        "legend": legend,
         "nodes": dict(graph.nodes(data=True)),
         "edges": sorted(edges, key=lambda edge: -abs(edge.get("score", 0))),
         "tokens": [label(token) for token in tokens],

@@ -11,7 +11,7 @@ import pandas as pd
 import xarray as xr
 
 from causal.errors import CausalError
-from causal.results.storage import PathLike, atomic, read_netcdf, write_netcdf
+from causal.results.storage import PathLike, atomic, read_netcdf, saved_as_table, write_netcdf
 
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
@@ -94,8 +94,12 @@ class Result(Shown):
         return self.dataset.to_dataframe().reset_index()
 
     def save(self, path: PathLike) -> None:
-        """Write a netCDF file, whole or not at all, that `load_result` reads."""
-        write_netcdf(path, self.kind, self.dataset, self.info)
+        """Write a netCDF file, whole or not at all, that `load_result` reads.
+
+        A name that ends in `.csv` or `.tsv` gets the table of `to_frame` instead.
+        """
+        if not saved_as_table(path, self.to_frame, ".nc"):
+            write_netcdf(path, self.kind, self.dataset, self.info)
 
 
 def load_result(path: PathLike) -> Any:

@@ -19,6 +19,9 @@ from causal.results.base import Result
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
 
+FEWEST = 5
+_TOO_NARROW = f"An interval from fewer than {FEWEST} examples is far too narrow: add examples."
+
 
 class Effects(Result, kind="effects"):
     """A metric for every cell of a sweep and every example."""
@@ -63,8 +66,11 @@ class Effects(Result, kind="effects"):
     def interval(self, level: float = 0.95, *, samples: int = 2000, seed: int = 0) -> xr.Dataset:
         """The mean `effect` of each cell, with `low` and `high` from a bootstrap over examples."""
         values = self._values()
+        counts = statistics.counts(values)
         if values.shape[1] < 2:
             warn("An interval over examples needs at least two of them, so it is NaN.")
+        elif (fewest := counts[counts > 0].min(initial=FEWEST)) < FEWEST:
+            warn(f"Some intervals rest on {fewest} example(s). {_TOO_NARROW}")
         low, high = statistics.bootstrap(values, level, samples, seed)
         columns = {"effect": statistics.mean(values), "low": low, "high": high}
         return xr.Dataset({name: self._per_cell(column) for name, column in columns.items()})
@@ -75,7 +81,10 @@ class Effects(Result, kind="effects"):
         return self._per_cell(p).rename("p")
 
     def top(self, k: int = 10) -> pd.DataFrame:
-        """The `k` cells of largest mean effect, by magnitude: a column per axis, and `effect`."""
+        """The `k` cells of largest mean effect, by magnitude: a column per axis, and `effect`.
+
+        If some examples lack some cells, `n` is the number of examples in each mean.
+        """
         top = self._top(k)
         if (faint := int((top["effect"].abs() < self.info.get("noise", 0)).sum())) > 0:
             warn(f"{faint} of these {len(top)} effects are below {self._noise()}.")
@@ -85,7 +94,8 @@ class Effects(Result, kind="effects"):
         return f"the rounding noise of {self.info['dtype']}, about {self.info['noise']:.2g}"
 
     def _notes(self) -> list[str]:
-        return [f"Trust no effect below {self._noise()}."] if "noise" in self.info else []
+        notes = [f"Trust no effect below {self._noise()}."] if "noise" in self.info else []
+        return notes + [_TOO_NARROW] * (1 < self.dataset.sizes["example"] < FEWEST)
 
     def _top(self, k: int) -> pd.DataFrame:
         cells = self._ranked(k)
@@ -93,7 +103,10 @@ class Effects(Result, kind="effects"):
         columns = {
             axis: self.dataset[axis].to_numpy()[i] for axis, i in zip(self.by, at, strict=True)
         }
-        return pd.DataFrame(columns | {"effect": statistics.mean(self._values()[cells])})
+        values = self._values()
+        counts, columns["effect"] = statistics.counts(values), statistics.mean(values[cells])
+        uneven = (counts[counts > 0] < values.shape[1]).any()
+        return pd.DataFrame(columns | ({"n": counts[cells]} if uneven else {}))
 
     def sites(self, k: int = 10, *, features: Any = None) -> list[Site]:
         """The cells of `top(k)` as sites. A loaded result needs its autoencoder as `features`."""
@@ -101,8 +114,7 @@ class Effects(Result, kind="effects"):
 
     def to_frame(self) -> pd.DataFrame:
         """One row per cell and example, with `edited`, `baseline` and `effect`."""
-        frame = self.dataset.assign(effect=self.effect).to_dataframe([*self.by, "example"])
-        return frame.reset_index()
+        return long_form(self.dataset.assign(effect=self.effect), [*self.by, "example"])
 
     def _sites_of(self, cells: Ints, features: Any = None) -> list[Site]:
         if "grid" not in self.info:
@@ -142,6 +154,13 @@ class Effects(Result, kind="effects"):
         from causal.plots.effects import draw_effects
 
         return draw_effects(self.effect, self._title(), self._quantity())
+
+
+def long_form(dataset: xr.Dataset, dims: Any) -> pd.DataFrame:
+    """Each row has its own example's token, not the label of its position."""
+    if "tokens" in dataset:
+        dataset = dataset.drop_vars("token").rename(tokens="token")
+    return dataset.to_dataframe(dims).reset_index()
 
 
 def grid_to_json(grid: Grid) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from causal.hooks.cells import Grid
 from causal.hooks.sites import Site
 from causal.results import statistics
 from causal.results.base import Result
-from causal.results.effects import Effects
+from causal.results.effects import Effects, long_form
 
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
@@ -52,23 +52,34 @@ class _Parts(Result, kind=""):
         info = self.info | {"title": f"{self.info['title']}: {name}", "quantity": quantity}
         if edited.ndim < data["edited"].ndim:
             del info["grid"]
+        elif "tokens" in data:
+            dataset["tokens"] = data["tokens"]
         effects = Effects(dataset, info)
         effects._grid = self._grid
         return effects
 
     def top(self, k: int = 10) -> pd.DataFrame:
-        """The `k` strongest cells, with the mean of each kind of effect."""
+        """The `k` strongest cells, with the mean of each kind of effect.
+
+        A row's means are all over the examples that have its cell. `n` counts them, if some do not.
+        """
         lead: Effects = getattr(self, self._names[0])
         table, cells = lead._top(k).drop(columns="effect"), lead._ranked(k)
-        for name in self._names:
-            values = getattr(self, name)._values()
-            table[name] = statistics.mean(values[cells % len(values)])
-        return table
+        for name, effect in self._effects().items():
+            values = effect.to_numpy().reshape(-1, effect.sizes["example"])
+            table[name] = statistics.mean(values[cells])
+        return table.assign(n=table.pop("n")) if "n" in table else table
+
+    def _effects(self) -> xr.Dataset:
+        """Each kind of effect in every cell, for the examples that have the cell."""
+        edited = self.dataset["edited"]
+        parts = xr.Dataset({name: getattr(self, name).effect for name in self._names})
+        return parts.where(edited.notnull()).transpose(*edited.dims)
 
     def to_frame(self) -> pd.DataFrame:
         """One row per cell and example, with each kind of effect."""
-        parts = xr.Dataset({name: getattr(self, name).effect for name in self._names})
-        return parts.to_dataframe(self.dataset["edited"].dims).reset_index()
+        tokens = {name: self.dataset[name] for name in ("tokens",) if name in self.dataset}
+        return long_form(self._effects().assign(tokens), self.dataset["edited"].dims)
 
     def _table(self) -> pd.DataFrame:
         return self.top(8)

@@ -8,19 +8,37 @@ import pandas as pd
 import xarray as xr
 
 from causal.results.base import Result
-from causal.results.effects import Effects
+from causal.results.effects import Effects, long_form
 
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
 
 
 class Contributions(Effects, kind="contributions"):
-    """`effect` is what each cell adds to the logit `baseline`, and `edited` is the remainder."""
+    """`effect` is what each cell adds to the logit `baseline`, and `edited` the rest of it."""
 
     @property
     def effect(self) -> xr.DataArray:
         """`baseline - edited`, for each example."""
         return (-(self.edited - self.baseline)).rename("effect")
+
+    @property
+    def remainder(self) -> xr.DataArray:
+        """The logit less all cells: what other sites, position embeddings and biases write."""
+        return (self.baseline - self.effect.sum(self.by)).rename("remainder")
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row per cell and example, with that example's `remainder`."""
+        dataset = self.dataset.assign(effect=self.effect, remainder=self.remainder)
+        return long_form(dataset, [*self.by, "example"])
+
+    def _notes(self) -> list[str]:
+        whole, rest = float(self.baseline.mean()), float(self.remainder.mean())
+        note = (
+            f"The cells add up to {whole - rest:.4g}. With the remainder, {rest:.4g}, that is the "
+            f"mean {self.info['metric']}, {whole:.4g}."
+        )
+        return [note, *super()._notes()]
 
 
 class Lens(Result, kind="lens"):

@@ -11,9 +11,13 @@ from causal.errors import CausalError, check_count
 _CELLS_AT_ONCE = 2048
 
 
+def counts(values: Array) -> Array:
+    return np.asarray((~np.isnan(values)).sum(-1))
+
+
 def mean(values: Array) -> Array:
-    counts = (~np.isnan(values)).sum(-1)
-    return np.where(counts > 0, np.nansum(values, -1) / np.maximum(counts, 1), np.nan)
+    n = counts(values)
+    return np.where(n > 0, np.nansum(values, -1) / np.maximum(n, 1), np.nan)
 
 
 def bootstrap(values: Array, level: float = 0.95, samples: int = 2000, seed: int = 0) -> Array:

@@ -5,28 +5,35 @@ from __future__ import annotations
 import json
 import os
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import safetensors.torch
 import xarray as xr
 from torch import Tensor
 
-from causal.errors import CausalError
+from causal.errors import CausalError, warn
 
 PathLike = str | os.PathLike[str]
 NETCDF_VERSION = 1
 TENSORS_VERSION = 1
+_SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_OTHER_FORMATS = ".xlsx .json .jsonl .parquet .html .png .pdf .svg .txt .pkl .pt .npz .nc".split()
 _LOADERS = "Circuit, DiffMask, LearnedMask and causal.concepts each have a load of their own."
 
 
 @contextmanager
 def atomic(path: PathLike) -> Iterator[Path]:
     """A temporary file that takes the place of `path` only if the block succeeds."""
-    target = Path(path).expanduser()
+    target = Path(path).expanduser() if isinstance(path, str | os.PathLike) else Path()
+    if target.name in ("", "..") or "\0" in str(target):
+        raise CausalError(
+            f"{path!r} is not the name of a file. Give one, such as 'results/heads.nc'."
+        )
     temporary = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -40,8 +47,26 @@ def atomic(path: PathLike) -> Iterator[Path]:
             "place; files written before are unharmed."
         ) from error
     finally:
-        if temporary.exists():
+        with suppress(OSError):
             temporary.unlink()
+
+
+def saved_as_table(path: PathLike, table: Callable[[], pd.DataFrame], usual: str) -> bool:
+    """Write a table if the name asks for one. None of its text can be taken for a formula."""
+    suffix = Path(str(path)).suffix.lower()
+    if suffix not in _SEPARATORS:
+        if suffix in _OTHER_FORMATS and suffix != usual:
+            warn(f"{path} is saved in the format of a {usual} file. For a table, end it in .csv.")
+        return False
+
+    def as_text(cell: Any) -> Any:
+        return "'" + cell if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+
+    frame = table().rename(columns=as_text).map(as_text)
+    with atomic(path) as temporary:
+        # Excel takes a file for UTF-8 only if it starts with the mark.
+        frame.to_csv(temporary, sep=_SEPARATORS[suffix], index=False, encoding="utf-8-sig")
+    return True
 
 
 def check_version(path: PathLike, found: Any, newest: int) -> None:
