@@ -60,3 +60,16 @@ def keyed_classifier():
         hf(ids, labels=labels).loss.backward()
         optimiser.step()
     return causal.load(hf)
+
+
+class Autoencoder(torch.nn.Module):
+    def __init__(self, width, features=12):
+        super().__init__()
+        generator = torch.Generator().manual_seed(0)
+        self.weight = torch.nn.Parameter(torch.randn(width, features, generator=generator) / 4)
+
+    def encode(self, rows):
+        return (rows @ self.weight).relu()
+
+    def decode(self, features):
+        return features @ self.weight.T

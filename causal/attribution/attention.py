@@ -64,6 +64,8 @@ def each_layers_terms(
     values: dict[str, Tensor] = {}
 
     def keep(point: Point, tensor: Tensor) -> None:
+        # A block's input may still be on the device of the block before it.
+        values.update({kind: own.to(tensor.device) for kind, own in values.items()})
         values[point.kind] = tensor[0].clone()
         if point.kind == KINDS[-1]:
             assert isinstance(point.layer, int)

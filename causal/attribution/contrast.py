@@ -63,6 +63,7 @@ def contrastive_projection(
             reads, hidden = batch.scorer.reads, seen.pop()
             hidden = hidden[reads.line, reads.position] if hidden.ndim == 3 else hidden
             contrast = last.weight[reads.answer] - last.weight[reads.foil]
+            hidden = hidden.to(contrast.device)
             share = (hidden * contrast).sum(1) / contrast.square().sum(1).clamp_min(1e-30)
             projected = contrast * share[:, None]
             found = map(fetched, (hidden, projected, last.forward(hidden), last.forward(projected)))

@@ -1,4 +1,7 @@
-"""Gives receivers their own inputs: the stream, plus the change in each sender that is cut off."""
+"""Gives receivers their own inputs: the stream, plus the change in each sender that is cut off.
+
+On a model that spans devices, all senders' outputs are kept on the first.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from causal.data.lines import Ints
 from causal.hooks.actions import Action, Passing
 from causal.hooks.anatomy import Point
 from causal.hooks.inlets import Inlet, Wiring, affine
-from causal.hooks.plumbing import to_device
+from causal.hooks.plumbing import like, to_device
 
 # A run's values at the senders' sites, `[row, head, unit]`.
 Tables = Mapping[Point, Tensor]
@@ -32,16 +35,14 @@ class Weights:
 
     def __init__(self, wiring: Wiring) -> None:
         self.wiring, self.graph, network = wiring, wiring.graph, wiring.network
-        like, taps = (
-            torch.empty(0, dtype=network.hf.dtype, device=network.device),
-            network.anatomy.taps,
-        )
+        empty = torch.empty(0, dtype=network.hf.dtype, device=network.device)
+        taps = network.anatomy.taps
         self.inlets: dict[Point, tuple[Tensor, Tensor, Tensor]] = {}
         self.outs: list[tuple[Tensor, Tensor]] = []
         for layer, block in enumerate(wiring.blocks):
             for inlet in block.inlets:
                 matrix, bias = affine(
-                    inlet.module, taps[Point(None, "resid_pre", layer)].width, like
+                    inlet.module, taps[Point(None, "resid_pre", layer)].width, empty
                 )
                 columns = inlet.columns.to(matrix.device)
                 order = columns.flatten().argsort()
@@ -50,17 +51,18 @@ class Weights:
                 cut = matrix.unflatten(1, columns.shape) if whole else matrix[:, columns]
                 self.inlets[inlet.point] = (cut.transpose(0, 1), bias[columns][:, None], order)
             head = taps[Point(None, "head", layer)]
-            matrix, bias = affine(block.out, head.heads * head.width, like)
+            matrix, bias = affine(block.out, head.heads * head.width, empty)
             self.outs.append((matrix.unflatten(0, (head.heads, -1)), bias))
 
     def heads(self, layer: int, mixed: Tensor, total: Tensor) -> Tensor:
         """What each head adds to the stream, `[head, row, unit]`, less any bias that runs share."""
         block, (matrix, bias) = self.wiring.blocks[layer], self.outs[layer]
-        written = torch.bmm(mixed.transpose(0, 1), matrix)
+        written = torch.bmm(mixed.to(matrix.device).transpose(0, 1), matrix)
         if block.post_norm is None:
             return written if block.scale == 1 else written * block.scale
         # The heads share this run's norm scale, and what it makes of the bias.
-        gain, total = block.post_norm.forward(torch.ones_like(bias)[None]), total[:, 0]
+        gain = block.post_norm.forward(torch.ones_like(bias)[None]).to(matrix.device)
+        total = total[:, 0].to(matrix.device)
         unscaled = ((written.sum(0) + bias) * gain).float()
         scale = (total * unscaled).sum(-1, keepdim=True) / unscaled.square().sum(
             -1, keepdim=True
@@ -150,14 +152,18 @@ class Routes:
         layer, place = divmod(receiver, self.graph.inlets + 1)
 
         def moved(rows: Ints, *kinds: str) -> Tensor:
-            index = to_device(rows, self.changes.device)
-            streams = (self.clean[Point(None, kind, layer)][index, 0] for kind in kinds)
-            return sum(streams, self.changes[sender, index])
+            tables = (
+                self.changes[sender],
+                *(self.clean[Point(None, k, layer)][:, 0] for k in kinds),
+            )
+            change, *streams = (own[to_device(rows, own.device)] for own in tables)
+            return sum((stream.to(change.device) for stream in streams), change)
 
         def projected(inlet: Inlet, values: Tensor, rows: Ints) -> Tensor:
             (matrix, bias, _), own = self.weights.inlets[inlet.point], place - inlet.first
-            new = torch.addmm(bias[own], _normed(inlet.norm, moved(rows, "resid_pre")), matrix[own])
-            return values.index_copy(2, inlet.columns[own].to(values.device), new[:, None])
+            normed = _normed(inlet.norm, moved(rows, "resid_pre")).to(matrix.device)
+            new = torch.addmm(bias[own], normed, matrix[own])[:, None].to(values.device)
+            return values.index_copy(2, to_device(inlet.columns[own], values.device), new)
 
         def read(norm: nn.Module | None, values: Tensor, rows: Ints) -> Tensor:
             kinds = ("resid_pre",) if self.graph.parallel else ("resid_pre", "attn_out")
@@ -165,7 +171,7 @@ class Routes:
 
         if layer == self.graph.n_layers:
             last = Point(None, "resid_post", layer - 1)
-            return [self.step(last, lambda values, rows: values + moved(rows)[:, None])]
+            return [self.step(last, lambda values, rows: values + moved(rows)[:, None].to(values))]
         if place == self.graph.inlets:
             return [self.step(p, partial(read, norm)) for p, norm in self.blocks[layer].mlp.items()]
         owners = (i for i in self.blocks[layer].inlets if 0 <= place - i.first < len(i.columns))
@@ -203,7 +209,7 @@ class _Run:
         self.routes, self.graph, self.toward = routes, routes.graph, toward
         self.ablated = routes.ablated if toward is None else routes.changes
         self.changes = torch.empty_like(self.ablated) if toward is None else routes.changes
-        self.cut, self.parts = cut.to(self.changes), dict[int, Tensor]()
+        self.cut, self.parts = like(cut, self.changes), dict[int, Tensor]()
 
     def actions(self) -> list[Action]:
         step, actions = self.routes.step, []
@@ -221,7 +227,7 @@ class _Run:
 
     def _send(self, first: int, outputs: Callable[[], Tensor]) -> None:
         if self.toward is None:
-            written = outputs()
+            written = outputs().to(self.changes.device)
             self.parts[first] = self.ablated[first : first + len(written)] - written
             self.changes[first : first + len(written)] = self.parts[first].detach()
 
@@ -229,17 +235,17 @@ class _Run:
         reach = int(self.graph.reach[first])
         parts = [self.parts[sender] for sender in sorted(self.parts) if sender < reach]
         cut, idle = self.cut[first : first + count, :reach], self.toward is not None
-        mixed: Tensor = _Mix.apply(stream, cut, [self.changes[:reach]], idle, *parts)
+        mixed: Tensor = _Mix.apply(stream.to(cut.device), cut, [self.changes[:reach]], idle, *parts)
         return mixed
 
     def _enter(self, layer: int, values: Tensor, rows: Ints) -> Tensor | None:
         if len(rows) < self.changes.shape[1]:
             # In the last block, only the rows that are read go on.
-            index = to_device(rows, values.device)
+            index = to_device(rows, self.changes.device)
             self.ablated, self.changes = self.ablated[:, index], self.changes[:, index]
             self.parts = {sender: part[:, index] for sender, part in self.parts.items()}
         if layer == 0 and self.toward:
-            values = values + self.toward * self.changes[0, :, None]
+            values = values + self.toward * self.changes[0, :, None].to(values.device)
         self.stream = self.middle = values[:, 0]
         if layer == 0:
             self._send(0, lambda: self.stream[None])
@@ -250,7 +256,7 @@ class _Run:
         inputs = self._inputs(
             self.graph.first_receiver(layer) + inlet.first, len(matrix), self.stream
         )
-        projected = torch.baddbmm(bias, _normed(inlet.norm, inputs), matrix)
+        projected = torch.baddbmm(bias, _normed(inlet.norm, inputs).to(matrix.device), matrix)
         return rearrange(projected, "r n u -> n 1 (r u)").index_select(2, order)
 
     def _mixed(self, layer: int, values: Tensor, rows: Ints) -> None:
@@ -259,7 +265,8 @@ class _Run:
     def _attended(self, layer: int, values: Tensor, rows: Ints) -> None:
         heads = partial(self.routes.weights.heads, layer, self.mixed, values)
         self._send(self.graph.first_sender(layer), heads)
-        self.middle = self.stream if self.graph.parallel else self.stream + values[:, 0]
+        if not self.graph.parallel:
+            self.middle = self.stream + values[:, 0].to(self.stream.device)
 
     def _read(self, layer: int, norm: nn.Module | None, values: Tensor, rows: Ints) -> Tensor:
         receiver = self.graph.first_receiver(layer) + self.graph.inlets

@@ -135,7 +135,8 @@ class DiffMask(Shown):
         if not any(run.free.any() for run in runs):
             raise CausalError("The prompts have only special tokens, so there is nothing to mask.")
         states = [
-            torch.cat([run.states[d][run.free] for run in runs]) for d in range(len(runs[0].states))
+            torch.cat([run.states[d][run.free.cpu()] for run in runs])
+            for d in range(len(runs[0].states))
         ]
         widths = [state.shape[-1] for state in states]
         with torch.random.fork_rng(devices=[]):
