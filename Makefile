@@ -1,7 +1,7 @@
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-slow lint docs notebooks
+.PHONY: demo test test-slow census lint docs notebooks
 
 demo: $(READY)
 	$(BIN)/causal patch --model gpt2 --task ioi --site head --plot heads.png
@@ -12,6 +12,10 @@ test: $(READY)
 # Notebooks, the manual's examples, installs and the longer reproductions.
 test-slow: $(READY)
 	$(BIN)/pytest -n 2 -m slow
+
+# Every model family in transformers against plain hooks. Rewrites docs/families.md.
+census: $(READY)
+	TQDM_DISABLE=1 $(BIN)/python -m tests.census
 
 lint: $(READY)
 	$(BIN)/ruff check .

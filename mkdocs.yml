@@ -9,6 +9,7 @@ nav:
       - Prompts and metrics: prompts.md
       - Sites and edits: sites.md
       - Models: models.md
+      - Model families: families.md
       - Coming from TransformerLens or nnsight: migrating.md
   - Methods:
       - Patching: patching.md

@@ -262,13 +262,18 @@ def _load_by_name(
     if device.type == "cuda" and not torch.cuda.is_available():
         raise CausalError("torch finds no CUDA device here. Drop device=, or pass 'cpu'.")
     dtype = dtype or (torch.float32 if device.type == "cpu" else "auto")
-    if os.path.isdir(name) and not os.access(name, os.R_OK | os.X_OK):
-        raise CausalError(f"Cannot load {name!r}: permission denied. Make the folder readable.")
+    try:
+        files = os.listdir(name) if os.path.isabs(name) or os.path.isdir(name) else None
+    except OSError as error:
+        raise CausalError(
+            f"Cannot load {name!r}: {error.strerror}. Give a readable folder with a config and "
+            "safetensors weights, or a model's name on the hub."
+        ) from None
     hf = load_pretrained(name, options | {"dtype": dtype})
     if "device_map" not in options:
         hf.to(device)
-    saved_with_tokenizer = not os.path.isdir(name) or any(
-        file.startswith(("tokenizer", "vocab", "spiece")) for file in os.listdir(name)
+    saved_with_tokenizer = files is None or any(
+        file.startswith(("tokenizer", "vocab", "spiece")) for file in files
     )
     if tokenizer is None and saved_with_tokenizer:
         where = {"trust_remote_code": False} | hub_options(options)

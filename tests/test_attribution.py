@@ -274,12 +274,24 @@ def test_interactions_show_redundancy():
 @pytest.mark.filterwarnings("ignore:.*no such set")
 @pytest.mark.parametrize("goal", ["keep", "anchor", "reduce", "flip"])
 def test_smallest_sets_find_the_deciding_token(goal):
-    ids, _, places = keyed(12, 0)
-    found = causal.smallest_set(
-        keyed_classifier(), ids, goal, removal="token", token=20
-    ).scores.to_numpy()
+    model, (ids, labels, places) = keyed_classifier(), keyed(12, 0)
+    found = causal.smallest_set(model, ids, goal, removal="token", token=20).scores.to_numpy()
+    keys = np.eye(8, dtype=bool)[places]
     # Without its key the model still guesses one class, which then needs no token.
-    assert (found == np.eye(8)[places]).all(1).mean() >= 0.5
+    guessed = model.hf(torch.tensor(np.where(keys, 20, ids))).logits.argmax(1).numpy() == labels
+    blank = model.hf(torch.full((1, 8), 20)).logits.argmax().item() == labels
+    decided = ~guessed & ~blank
+    assert decided.sum() >= 6 and (found == keys)[decided].all()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_smallest_set_of_a_linear_model_is_its_largest_weights(seed):
+    ids = tokens(7, seed)
+    weights = WEIGHTS[ids].numpy() * np.sign(WEIGHTS[ids].sum().item())
+    order = np.argsort(-weights)
+    needed = order[: (weights[order].cumsum() > weights.sum()).argmax() + 1]
+    found = causal.smallest_set(linear(), ids, "flip", token=0).scores[0]
+    assert np.flatnonzero(found).tolist() == sorted(needed)
 
 
 def test_contrastive_projection_keeps_the_logit_difference():

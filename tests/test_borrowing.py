@@ -137,7 +137,7 @@ def test_memory_does_not_creep():
 def test_half_precision_is_near_float32_and_overflow_is_reported(dtype):
     model, pairs = causal.load(build("llama").to(dtype)), random_pairs()
     result = causal.patch(model, pairs, "head")
-    assert result.info["engine"] == "fast"
+    assert result.info["runner"] == "suffix"
     close(
         result.edited,
         causal.patch(tiny("llama"), pairs, "head").edited,

@@ -211,14 +211,28 @@ def test_curve_completeness_and_minimality():
 
 
 @pytest.mark.parametrize("method", ["eap-ig", "exact", "acdc", "mask"])
+@pytest.mark.filterwarnings("ignore:Faithfulness is")
 def test_search_meets_its_target_and_reports_held_out_faithfulness(method):
-    model, pairs = tiny("llama"), random_pairs([6] * 4)
+    model, pairs, unseen = tiny("llama"), random_pairs([6] * 4), random_pairs([6] * 3, seed=1)
     steps = 60 if method == "mask" else None
     circuit = causal.find_circuit(
-        model, pairs, 0.8, method=method, metric="kl", held_out=pairs[:4], steps=steps
+        model, pairs, 0.8, method=method, metric="kl", held_out=unseen, steps=steps
     )
-    assert circuit.info["faithfulness"] == pytest.approx(circuit.faithfulness(model, pairs, "kl"))
-    assert circuit.info["faithfulness"] >= 0.8 and len(circuit) < 150
+    fitted, held = (circuit.faithfulness(model, own, "kl") for own in (pairs, unseen))
+    assert circuit.info["faithfulness"] == pytest.approx(held) != pytest.approx(fitted, abs=1e-3)
+    assert circuit.info["fitted_faithfulness"] == pytest.approx(fitted)
+    assert fitted >= 0.8 and len(circuit) < 150
+
+
+@pytest.mark.filterwarnings("ignore:Faithfulness is")
+def test_the_search_never_sees_its_held_out_share():
+    model, pairs = tiny("llama"), random_pairs([6] * 4)
+    circuit = causal.find_circuit(model, pairs, 0.8, metric="kl")
+    each = [circuit.faithfulness(model, pairs[i], "kl") for i in range(4)]
+    (held,) = np.flatnonzero(np.isclose(each, circuit.info["faithfulness"]))
+    rest = pairs[[i for i in range(4) if i != held]]
+    alone = causal.find_circuit(model, rest, 0.8, metric="kl", held_out=rest)
+    assert circuit.to_frame().equals(alone.to_frame())
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")

@@ -66,9 +66,11 @@ def test_both_features_are_encoded_and_only_one_is_used(method):
     for labels in (USED, UNUSED):
         assert concepts.probe(model, IDS, EMBEDDED, labels).accuracy.item() == 1
         eraser = concepts.erase(model, IDS, EMBEDDED, labels, method)
-        assert concepts.probe(model, IDS, EMBEDDED, labels, edits=eraser).accuracy.item() < (
-            1 if method == "inlp" else 0.65
-        )
+        # Unlike `probe`, this one does not magnify the traces that INLP leaves of a unit.
+        rows = model.run(IDS, eraser, EMBEDDED)[EMBEDDED].numpy()
+        assert LogisticRegression().fit(rows, labels).score(rows, labels) < 0.7
+        if method != "inlp":
+            assert concepts.probe(model, IDS, EMBEDDED, labels, edits=eraser).accuracy.item() < 0.65
         left.append(causal.score(model, PLANTED, eraser).mean().item() / 8)
     assert abs(left[0]) < 0.1 and left[1] > 0.9
 

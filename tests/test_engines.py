@@ -15,6 +15,8 @@ from tests.families import DECODERS, FAMILIES, LAYERS, build, pairs_for, random_
 
 pytestmark = unadvised
 EVERY_KIND = [kind for kind in KINDS if kind != "module"]
+# Those in which the fast engine skips layers but not positions.
+WHOLE_SEQUENCES = ("gptj", "gpt_neo", "bloom", "t5", "bart")
 
 
 def sites_of(model):
@@ -23,9 +25,11 @@ def sites_of(model):
     return [Site(kind, stack=stack) for stack, kind in found]
 
 
-def both(method, *args, tolerance=1e-4, **options):
-    fast, plain = (method(*args, engine=engine, **options) for engine in ("fast", "plain"))
+def both(method, model, *args, tolerance=1e-4, runner=None, **options):
+    fast, plain = (method(model, *args, engine=engine, **options) for engine in ("fast", "plain"))
+    runner = runner or ("replay" if model.hf.config.model_type in WHOLE_SEQUENCES else "suffix")
     assert (fast.info["engine"], plain.info["engine"]) == ("fast", "plain")
+    assert (fast.info["runner"], plain.info["runner"]) == (runner, "plain")
     close(fast.edited, plain.edited, tolerance)
     close(fast.baseline, plain.baseline, tolerance)
     return fast
@@ -174,7 +178,7 @@ def test_the_users_own_hooks_are_seen():
         output[:, 2] *= 2
 
     with model.hf.model.layers[1].mlp.register_forward_hook(double_third_token):
-        after = both(causal.patch, model, pairs, "resid_pre")
+        after = both(causal.patch, model, pairs, "resid_pre", runner="replay")
         one = (pairs.corrupt.text[1], pairs.clean.text[1], pairs.answer[1], pairs.foil[1])
         close(after.edited[1, 3, 1], reference.patched(model.hf, *one, ("resid_pre", 1, 3)))
     assert abs(after.edited - before.edited).max() > 0.01
@@ -189,7 +193,7 @@ def test_a_model_that_mixes_positions_outside_attention_is_not_run_by_suffix():
 
     for block in hf.model.layers:
         block.mlp.act_fn = Smeared()
-    both(causal.patch, causal.load(hf), random_pairs(), "resid_pre")
+    both(causal.patch, causal.load(hf), random_pairs(), "resid_pre", runner="replay")
 
 
 def test_auto_says_when_it_falls_back_and_fast_refuses(monkeypatch):

@@ -6,7 +6,7 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from causal import CausalError, Pairs, Prompts
+from causal import CausalError, CausalWarning, Pairs, Prompts, concepts, tasks
 from causal.cli import main
 from causal.results.base import load_result
 from tests.conftest import A, B
@@ -31,6 +31,8 @@ def rows_of(pairs):
         ("index.csv", FRAME.to_csv()),
         ("case.CSV", CSV.replace("clean,corrupt", "Clean, CORRUPT ")),
         ("title.csv", "My study,,,,\n\n" + CSV.replace("NA\n", "NA\n,,,,\n") + "\n\n"),
+        ("spaced.csv", FRAME.to_csv(index=False, sep="|", quoting=1).replace("|", ", ")),
+        ("list.json", FRAME.to_json(orient="records", indent=1)),
         (
             "lines.jsonl",
             "\n\n".join(json.dumps(dict(zip(HEADER, row, strict=True))) for row in ROWS),
@@ -105,3 +107,81 @@ def test_a_single_column_with_two_possible_headers_is_refused(content, tmp_path)
     with pytest.raises(CausalError, match="row 3.*could be the header"):
         Prompts.read(tmp_path / "words.csv")
     assert Prompts.read(pd.DataFrame({"text": ["a", "text"]})).text == ["a", "text"]
+
+
+def test_one_space_after_a_comma_is_not_the_answers(tmp_path):
+    (tmp_path / "p.csv").write_text('text, answer\nGo to,  Paris\n"Hi, you", " there"\n')
+    prompts = Prompts.read(tmp_path / "p.csv")
+    assert (prompts.text, prompts.answer) == (["Go to", "Hi, you"], [" Paris", " there"])
+
+
+def test_quotes_in_tab_separated_text_are_text(tmp_path):
+    texts = ['"It is late', 'she said"', "and left"]
+    (tmp_path / "p.tsv").write_text("text\tanswer\n" + "".join(f"{text}\t.\n" for text in texts))
+    assert Prompts.read(tmp_path / "p.tsv").text == texts
+    texts += ["two\nlines"]
+    pd.DataFrame({"text": texts, "answer": "."}).to_csv(tmp_path / "p.tsv", sep="\t", index=False)
+    assert Prompts.read(tmp_path / "p.tsv").text == texts
+
+
+@pytest.mark.parametrize(
+    "value, layout, outcome",
+    [
+        (0.5, "0%", "cell C2 stores 0.5"),
+        ("=A2", "General", "cell C2 is a formula"),
+        ("#N/A", "General", "cell C2 holds the error"),
+        (7, "000", ["007"]),
+        (1999, "General", ["1999"]),
+    ],
+)
+def test_a_cell_is_read_as_it_is_shown_or_named(value, layout, outcome, tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["text", "answer", "foil"])
+    book.active.append(["It is", " all", value])
+    book.active["C2"].number_format = layout
+    book.save(tmp_path / "p.xlsx")
+    if isinstance(outcome, list):
+        assert Prompts.read(tmp_path / "p.xlsx").foil == outcome
+    else:
+        with pytest.raises(CausalError, match=outcome):
+            Prompts.read(tmp_path / "p.xlsx")
+
+
+def test_nested_records(tmp_path):
+    targets = {"target_true": {"str": "Paris"}, "target_new": {"str": "Rome"}}
+    rewrite = {"prompt": "The {} is in", "subject": "Louvre"} | targets
+    (path := tmp_path / "facts.json").write_text(json.dumps([{"requested_rewrite": rewrite}]))
+    for facts in (Prompts.read(path), tasks.read_known_facts(path)):
+        assert (facts.text, facts.answer, facts.foil) == (
+            ["The Louvre is in"],
+            [" Paris"],
+            [" Rome"],
+        )
+        assert facts.spans == {"subject": [(4, 10)]}
+    path.write_text(json.dumps([{"item": {"words": "Hello"}}]))
+    assert Prompts.read(path, columns={"text": "item.words"}).text == ["Hello"]
+
+
+def test_a_treebank_keeps_the_lemma_underscore_and_counts_what_it_skips(tmp_path):
+    def sentence(*words):
+        return "".join(
+            f"{n}\t{w}\t{w}\t{tag}\t_\t_\t0\troot\t_\t_\n" for n, (w, tag) in enumerate(words, 1)
+        )
+
+    text = sentence(("a", "X"), ("_", "SYM")) + "\n" + sentence(("b", "_")) + "\n"
+    (tmp_path / "bank.conllu").write_text(text)
+    assert concepts.read_conllu(tmp_path / "bank.conllu", "lemma").data["lemma"] == [
+        ["a", "_"],
+        ["b"],
+    ]
+    with pytest.warns(CausalWarning, match="skipped 1 of 2"):
+        assert concepts.read_conllu(tmp_path / "bank.conllu").text == ["a _"]
+
+
+def test_blimp_counts_the_pairs_that_it_skips(tmp_path):
+    pairs = [("He runs.", "They runs."), ("Ann hurt herself.", "Ann hurt himself.")]
+    lines = (json.dumps({"sentence_good": good, "sentence_bad": bad}) for good, bad in pairs)
+    (tmp_path / "blimp.jsonl").write_text("\n".join(lines))
+    with pytest.warns(CausalWarning, match="1 skipped"):
+        prompts = tasks.read_blimp(tmp_path / "blimp.jsonl", whole=True)
+    assert (prompts.text, prompts.answer) == (["Ann hurt"], [" herself."])

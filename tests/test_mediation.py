@@ -150,7 +150,21 @@ def test_self_repair_sets_direct_beside_total():
     close(
         result.total.effect, causal.patch(model, pairs, "mlp_out", by="layer", mode="noise").effect
     )
-    close(result.direct.effect + result.repair.effect, result.total.effect)
+    one = (pairs.clean.text[0], pairs.answer[0], pairs.foil[0])
+    mine, theirs = (
+        reference.forward(model.hf, side.text[0])[1] for side in (pairs.clean, pairs.corrupt)
+    )
+
+    def straight_to_the_logits(kind, layer, tensor, seen):
+        if (kind, layer) == ("resid_post", 2):
+            tensor += theirs["mlp_out", 0] - mine["mlp_out", 0]
+
+    direct = reference.logit_diff(model.hf, *one, straight_to_the_logits)
+    total = reference.patched(
+        model.hf, one[0], pairs.corrupt.text[0], *one[1:], ("mlp_out", 0, ...)
+    )
+    close(result.direct.effect[0, 0], direct - reference.logit_diff(model.hf, *one))
+    close(result.repair.effect[0, 0], total - direct)
     close(result.repair.effect[-1], np.zeros(3))
     through_neurons = causal.self_repair(model, pairs, "neuron", by="layer")
     close(through_neurons.direct.effect, result.direct.effect)

@@ -56,7 +56,7 @@ def test_patching_equals_hand_written_hooks(name, pair):
     expected = reference.patched(
         model.hf, corrupt, clean, answer, foil, ("head", layer, (slice(None), head))
     )
-    assert result.info["engine"] == "fast"
+    assert result.info["runner"] == "suffix"
     close(result.edited[0, head, 0], expected, 1e-3)
 
 

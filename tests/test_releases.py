@@ -10,8 +10,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+import xarray as xr
 
 import causal
 from causal import Site, cli, concepts
@@ -154,14 +156,42 @@ def outputs(model, circuit, diffmask, learned, eraser, subspace):
     }
 
 
-def test_a_saved_checkpoint_resumes_without_running(monkeypatch, tmp_path):
-    folder = shutil.copytree(SAVED / "checkpoint-v1", tmp_path / "work")
-    expected = causal.patch(saved_model(), PAIRS, Site("head"))
-    monkeypatch.delattr("causal.engine.chunk.Chunk.pieces")
-    close(
-        causal.patch(saved_model(), PAIRS, Site("head"), checkpoint=folder).edited,
-        expected.edited,
-    )
+def _third_logit(logits, data):
+    return logits[:, 3]
+
+
+_FACT = causal.Prompts([3, 4, 5], 10, spans={"subject": (0, 2)})
+_EDITS = [causal.Add("mlp_out", 0.5), causal.Mean(Site("head", head=0), PAIRS.corrupt)]
+RESUMABLE = {
+    "patch": lambda model, **own: causal.patch(model, PAIRS, Site("head"), **own),
+    "edges": lambda model, **own: causal.score_edges(model, PAIRS, **own),
+    "mediate": lambda model, **own: causal.mediate(model, PAIRS, "v", edits=_EDITS, **own),
+    "trace": lambda model, **own: causal.trace(model, _FACT, "subject", samples=2, **own),
+    "function": lambda model, **own: causal.patch(model, PAIRS, "v", metric=_third_logit, **own),
+}
+
+
+@pytest.mark.parametrize("folder", sorted(SAVED.glob("checkpoint-*")), ids=lambda path: path.name)
+def test_a_saved_checkpoint_resumes_without_running(folder, tmp_path):
+    _, version, name = (*folder.name.split("-"), "patch")[:3]
+    if (version, name) == ("v1", "function") and sys.version_info[:2] != (3, 11):
+        pytest.skip("version 1 knew a function by the bytecode of the Python that wrote it")
+    work, call = shutil.copytree(folder, tmp_path / "work"), RESUMABLE[name]
+    pieces = sorted(work.rglob("*.npz"))
+    for _ in ("as it was saved", "as it was upgraded"):
+        got = call(saved_model(), checkpoint=work).dataset
+        xr.testing.assert_allclose(got, call(saved_model()).dataset, atol=1e-4)
+    assert pieces and sorted(work.rglob("*.npz")) == pieces
+    assert {json.loads(own.read_text())["format_version"] for own in work.rglob("*.json")} == {2}
+
+
+def test_a_first_version_checkpoint_of_other_numbers_is_refused(tmp_path):
+    work, model = shutil.copytree(SAVED / "checkpoint-v1", tmp_path / "work"), saved_model()
+    (piece,) = work.glob("*.npz")
+    arrays = dict(np.load(piece))
+    np.savez(piece, **{k: own * 2 if k.endswith("values") else own for k, own in arrays.items()})
+    with pytest.raises(causal.CausalError, match="another metric or model"):
+        RESUMABLE["patch"](model, checkpoint=work)
 
 
 def test_import_and_help_do_not_load_the_heavy_libraries():

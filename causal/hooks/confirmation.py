@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,6 +12,9 @@ from torch import Tensor
 from causal.data.lines import Line
 from causal.hooks.actions import Action, Program
 from causal.hooks.anatomy import Point
+from causal.hooks.behaviour import Comparison
+from causal.hooks.changes import Changes
+from causal.hooks.plumbing import first_tensor, swap_first
 from causal.hooks.probe import gap, watch
 from causal.hooks.traits import call_options
 from causal.hooks.whole import Keep, Whole
@@ -32,25 +35,41 @@ def _confirm_rows(network: Network, line: Line) -> None:
     for name in inputs.keys() & {"input_ids", "decoder_input_ids"}:
         inputs[name][2, -1] = inputs[name][2, 0]
     anatomy, calls = network.anatomy, {c.module: c for c in watch(network.hf, inputs).calls}
+    streams = [
+        _holds_the_tokens(network, line, track, calls[stack.layers[0].module].input)
+        for track, stack in enumerate(anatomy.stacks)
+    ]
     for point, tap in list(anatomy.taps.items()):
         if tap.side in ("attention", "softmax") or tap.within is not None:
             continue
         call, length = calls.get(tap.module), line.lengths[point.track]
         tensor = None if call is None else call.output if tap.side == "output" else call.input
         if point.kind in ("resid_pre", "resid_post"):
-            first = calls[anatomy.stacks[point.track].layers[0].module].input
-            fits = first is not None and _starts_with_the_tokens(first, length)
+            fits = streams[point.track]
         else:
             fits = tensor is not None and tensor.numel() == 3 * length * tap.heads * tap.width
         if tensor is None or not fits or gap(*tensor.reshape(3, -1)[:2]) > 0.3:
             anatomy.refuse(point, "its rows are not the tokens of a batch, in order")
 
 
-def _starts_with_the_tokens(stream: Tensor, length: int) -> bool:
-    """Some models pad it further. The third example differs from the others in its last token."""
-    if len(stream) != 3 or stream.shape[1] <= length:
-        return stream.shape[:2] == (3, length)
-    return bool((stream[2] != stream[0]).any(-1).nonzero().flatten().tolist() == [length - 1])
+def _holds_the_tokens(network: Network, line: Line, track: int, stream: Tensor | None) -> bool:
+    """Some models pad their stream further, and then nothing may hang on the further rows."""
+    length = line.lengths[track]
+    if stream is None or len(stream) != 3 or stream.shape[1] <= length:
+        return stream is not None and stream.shape[:2] == (3, length)
+    # The third example differs from the others in its last token.
+    if (stream[2] != stream[0]).any(-1).nonzero().flatten().tolist() != [length - 1]:
+        return False
+
+    def scramble(module: Any, args: Any, output: Any) -> Any:
+        rows = first_tensor(output)
+        assert rows is not None
+        return swap_first(output, torch.cat([rows[:, :length], _reversed(rows[:, length:])], 1))
+
+    comparison = Comparison(network, line)
+    with Changes() as changes:
+        changes.after(network.anatomy.stacks[track].layers[0].module, scramble)
+        return comparison.agrees(comparison.untouched)
 
 
 def _run(network: Network, line: Line, actions: list[Action]) -> None:

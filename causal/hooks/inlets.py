@@ -19,7 +19,7 @@ from causal.hooks.graph import EdgeGraph
 from causal.hooks.network import Network
 from causal.hooks.plumbing import first_tensor, swap_first
 from causal.hooks.probe import Call, same, watch
-from causal.hooks.traits import probe_inputs
+from causal.hooks.traits import probe_inputs, refuse_nan_weights
 
 
 @dataclass
@@ -90,7 +90,11 @@ def wiring_of(network: Network) -> Wiring:
     if "inlets" not in network.verified:
         with Changes() as changes:
             changes.without_user_hooks(network.hf.modules())
-            network.verified["inlets"] = _Finder(network).find()
+            try:
+                network.verified["inlets"] = _Finder(network).find()
+            except CausalError:
+                refuse_nan_weights(network.hf)
+                raise
     blocks, taps = network.verified["inlets"]
     extended = copy.copy(network)
     extended.anatomy = replace(network.anatomy, taps=network.anatomy.taps | taps)

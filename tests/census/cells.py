@@ -1,0 +1,236 @@
+"""What the census asks of one model. Each cell is right, or refused with a reason."""
+
+import functools
+import traceback
+import warnings
+
+import numpy as np
+import torch
+import transformers as tf
+from tokenizers import Tokenizer, models
+
+import causal
+from causal import Add, CausalError, Site
+from tests.census.hooks import Plain, after, before
+from tests.census.models import VOCAB, build
+
+_MASK, _READ = 3, 5
+# Of different lengths, so that they are padded, and longer than any window.
+_CLEAN = [[17, 40, 23, 61, 35, 52, 19, 77, 28, 44, 90, 13], [55, 21, 83, 30, 66, 47, 15]]
+_CHANGED = {1: 70, 3: 9}
+
+
+class Wrong(Exception):
+    pass
+
+
+def same(got, expected, what=""):
+    got, expected = (
+        np.array(own.detach() if isinstance(own, torch.Tensor) else own, dtype=float)
+        for own in (got, expected)
+    )
+    if got.shape != expected.shape:
+        raise Wrong(f"{what} has the shape {got.shape}, not {expected.shape}")
+    if not abs(got - expected).max() <= 2e-4 * max(1, abs(expected).max()):
+        raise Wrong(f"{what} is off by {abs(got - expected).max():.2g}")
+
+
+def word_tokenizer():
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCAB)}, unk_token="w4"))
+    return tf.PreTrainedTokenizerFast(tokenizer_object=words, mask_token=f"w{_MASK}")
+
+
+class Family:
+    """Each cell raises, or returns how many of the layers it could check."""
+
+    def __init__(self, hf):
+        two_stacks = getattr(hf.config, "is_encoder_decoder", False)
+        masked = "MaskedLM" in type(hf).__name__ and not two_stacks
+        self.hf, self.plain = hf, Plain(hf, _READ if masked else -1)
+        self.stacks = ("encoder", "decoder") if two_stacks else (None,)
+        self.clean = [
+            [_MASK if masked and at == _READ else token for at, token in enumerate(ids)]
+            for ids in _CLEAN
+        ]
+        self.corrupt = [[_CHANGED.get(at, t) for at, t in enumerate(ids)] for ids in self.clean]
+        self.options = {"prefix": self.plain.start[1:]} if two_stacks else {}
+        self.pairs = causal.Pairs(self.clean, self.corrupt, 10, 11, **self.options)
+        self.untouched = torch.stack([self.plain.forward(ids) for ids in self.clean])
+        self.model = causal.load(hf, tokenizer=word_tokenizer() if masked else None)
+        self.runners = set()
+
+    def logits(self):
+        same(self.model.run(self.pairs).logits, self.untouched)
+
+    def _each_layer(self, kind, check):
+        done, total, refusal = 0, 0, None
+        for stack in self.stacks:
+            for layer, block in enumerate(self.plain.blocks(stack)):
+                total += 1
+                try:
+                    self.model.run(self.pairs, record=Site(kind, layer, stack=stack))
+                except CausalError as error:
+                    refusal = refusal or error
+                    continue
+                check(Site(kind, layer, stack=stack), block)
+                done += 1
+        if not done:
+            raise refusal
+        return done / total
+
+    def _recorded(self, kind):
+        def check(site, block):
+            got = self.model.run(self.pairs, record=site)[site]
+            for own, ids in zip(got, self.clean, strict=True):
+                expected = self.plain.value(ids, before, self.plain.part(block, kind))
+                n = len(self.plain.start if site.stack == "decoder" else ids)
+                same(own[:n].flatten(1), expected.reshape(n, -1), site)
+
+        return self._each_layer(kind, check)
+
+    def head(self):
+        return self._recorded("head")
+
+    def neuron(self):
+        return self._recorded("neuron")
+
+    def _swept(self, site, by):
+        result = causal.patch(self.model, self.pairs, site, by=by)
+        self.runners.add(result.info.get("runner"))
+        return result.edited.to_numpy()
+
+    def _patched(self, place, module, index=...):
+        twins = zip(self.corrupt, self.clean, strict=True)
+        return [self.plain.patched(ids, source, place, module, index) for ids, source in twins]
+
+    def head_sweep(self):
+        def check(site, block):
+            got, out = self._swept(site, "head"), self.plain.part(block, "head")
+            width = self.plain.value(self.clean[0], before, out).shape[-1] // len(got)
+            assert len(got) == 4, f"{len(got)} heads"
+            for head in (0, len(got) - 1):
+                columns = (..., slice(head * width, (head + 1) * width))
+                same(got[head], self._patched(before, out, columns), site)
+
+        return self._each_layer("head", check)
+
+    def mlp_sweep(self):
+        def check(site, block):
+            parts = [self.plain.part(block, "mlp")]
+            same(self._swept(site, ()), self._patched(after, *parts), site)
+
+        return self._each_layer("mlp_out", check)
+
+    def stream_sweep(self):
+        def check(site, block):
+            got = self._swept(site, "position")
+            for position in (1, 2):
+                same(got[position], self._patched(before, block, (0, position)), site)
+
+        return self._each_layer("resid_pre", check)
+
+    def erasure(self):
+        def without(texts):
+            prompts = causal.Prompts(texts, 10, 11, **self.options)
+            scores = causal.attribute(self.model, prompts, metric="logit_diff").scores.to_numpy()
+            return causal.score(self.model, prompts).to_numpy()[:, None] - scores
+
+        got = without(self.clean)
+        for position in (0, 3):
+            swapped = [[*ids[:position], 88, *ids[position + 1 :]] for ids in self.clean]
+            same(without(swapped)[:, position], got[:, position], "a swap of the removed token")
+            expected = [self.plain.without(ids, position, VOCAB // 3) for ids in self.clean]
+            same(got[:, position], expected, "erasure")
+
+    def edges(self):
+        pair, plain, (clean, _), (corrupt, _) = self.pairs[0], self.plain, self.clean, self.corrupt
+        table = causal.score_edges(self.model, pair, "exact").to_frame()
+        scores = table.set_index(["sender", "receiver"]).score
+        blocks, base = plain.blocks(None), plain.metric(clean)
+        mine, theirs = (plain.value(ids, before, blocks[0]) for ids in (clean, corrupt))
+        moved = (after, blocks[-1], lambda stream: stream + theirs - mine)
+        same(scores["embed", "logits"], plain.metric(clean, moved) - base, "embed -> logits")
+        last = plain.patched(clean, corrupt, after, plain.part(blocks[-1], "mlp"))
+        same(scores[f"m{len(blocks) - 1}", "logits"], last - base, "the last MLP -> logits")
+        out, mlp = (plain.part(blocks[0], name) for name in ("head", "mlp"))
+        mixed = plain.value(clean, before, out)
+        fed = plain.value(corrupt, after, mlp, (before, out, lambda _: mixed))
+        same(scores["embed", "m0"], plain.metric(clean, (after, mlp, lambda _: fed)) - base, "m0")
+        kept = [edge for edge in scores.index if not edge[1].startswith("a0.")]
+        share = causal.Circuit.from_edges(self.model, kept).faithfulness(self.model, pair)
+        nothing = plain.metric(corrupt)
+        expected = plain.patched(clean, corrupt, before, out)
+        same(nothing + share * (base - nothing), expected, "embed -> the first heads")
+        causal.score_edges(self.model, self.pairs)
+
+    def logit_lens(self):
+        scores = causal.logit_lens(self.model, self.pairs).scores[-1]
+        same(scores, self.untouched[:, 10] - self.untouched[:, 11], "the last layer")
+
+    def gradient(self):
+        got = causal.attribute(self.model, self.pairs, "gradient_x_input").scores.to_numpy()
+        for own, ids in zip(got, self.clean, strict=True):
+            seen = []
+
+            def watched(embedded, seen=seen):
+                seen.append(embedded.detach().requires_grad_())
+                return seen[-1].clone()
+
+            with torch.enable_grad():
+                value = self.plain.metric(ids, (after, self.plain.embedding(), watched))
+                (slope,) = torch.autograd.grad(value, seen[0])
+            same(own[: len(ids)], (slope * seen[0]).sum(-1).flatten(), "gradient x input")
+
+    def generation(self):
+        stack, at = self.stacks[-1], 1
+        site = Site("resid_pre", 1, position=at, stack=stack)
+        width = self.model.run(self.pairs, record=site)[site].shape[-1]
+        vector = 3 * torch.randn(width, generator=torch.Generator().manual_seed(0))
+        options = {"max_new_tokens": 4, "eos_token_id": None, "forced_eos_token_id": None}
+        got = self.model.generate(self.pairs, Add(site, vector), **options)
+        block = self.plain.blocks(stack)[1]
+        for tokens, ids in zip(got, self.clean, strict=True):
+            inputs = {"input_ids": torch.tensor([ids])}
+            if stack:
+                inputs["decoder_input_ids"] = torch.tensor([self.plain.start])
+            places = functools.partial(torch.nn.functional.one_hot, torch.tensor(at))
+            with before(block, lambda own, at=places: own + at(own.shape[1])[:, None] * vector):
+                expected = self.hf.generate(**inputs, use_cache=False, do_sample=False, **options)
+            if tokens != expected[0, -4:].tolist():
+                raise Wrong(f"{tokens} for {expected[0, -4:].tolist()}")
+
+
+CELLS = (
+    "logits", "head", "neuron", "head_sweep", "mlp_sweep", "stream_sweep", "erasure", "edges",
+    "logit_lens", "gradient", "generation",
+)  # fmt: skip
+FAULTS = ("wrong", "crash")
+
+
+def _outcome(call):
+    try:
+        return "right" if call() in (None, 1) else "some layers", ""
+    except CausalError as error:
+        return "refused", str(error)
+    except Wrong as error:
+        return "wrong", str(error)
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        return "crash", f"{type(error).__name__}: {error} ({place.name}:{place.lineno})"
+
+
+@torch.no_grad()
+def survey(family):
+    """`{cell: (outcome, reason)}`, and under `runner` how the sweeps ran."""
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            hf = build(family)
+            Plain(hf, -1).forward(_CLEAN[0])
+        except Exception as error:
+            return dict.fromkeys(CELLS, ("not built", f"{type(error).__name__}: {error}"))
+        made = []
+        loading = _outcome(lambda: made.append(Family(hf)))
+        if not made:
+            return dict.fromkeys(CELLS, loading)
+        found = {cell: _outcome(getattr(made[0], cell)) for cell in CELLS}
+    return found | {"runner": (", ".join(sorted(filter(None, made[0].runners))), "")}

@@ -1,0 +1,83 @@
+"""The manual's table of model families, from what the census found."""
+
+from collections import Counter, defaultdict
+
+import transformers as tf
+
+from tests.census.cells import CELLS
+
+_TASKS = {"causal": "Decoders", "masked": "Masked language models", "seq2seq": "Encoder-decoders"}
+_MARKS = {"right": "✓", "some layers": "◐", "refused": "–"}
+_TITLES = [cell.replace("_", " ").replace("mlp", "MLP") for cell in CELLS]
+_INTRODUCTION = """# Model families
+
+`make census` writes this page. It builds a tiny random model of each of the {total} causal, \
+masked and sequence-to-sequence families in transformers {version}, and compares the library with \
+plain torch hooks, in float32 on a CPU. Gains and biases are random, two prompts of different \
+lengths share a batch, and windows are shorter than the prompts. A value is right within 0.0002 \
+of the largest one, or of 1. Each family runs in its own process, with 4 GiB and four minutes.
+
+✓ is right, ◐ is right in some layers and refused in the others, and – is refused with a reason. \
+No cell is wrong, and none crashes. A real checkpoint may be configured otherwise: \
+[`causal check`](models.md#what-a-model-has) tests yours, and gives the reasons.
+
+| Column | Compared |
+|---|---|
+| logits | With the untouched model's |
+| head, neuron | The recorded tensors, in every layer |
+| head, MLP and stream sweep | Patched logit differences, in every layer |
+| erasure | `attribute`'s default; swapping the removed token must also change nothing |
+| edges | Exact edge scores, and a circuit's faithfulness |
+| logit lens | The last layer's reading, with the logits |
+| gradient | Gradient × input, with autograd |
+| generation | Steered, cached and batched, with a run that has no cache |
+| runner | In the sweeps: `suffix` skips layers and positions, `replay` layers, `plain` nothing |
+"""
+
+
+def marks(cells):
+    return (*(_MARKS[cells[cell][0]] for cell in CELLS), cells.get("runner", [""])[0])
+
+
+def listed(page, family):
+    """A family's marks on the page."""
+    task, name = family.split("/")
+    section = page.partition(f"## {_TASKS[task]}")[2]
+    rows = ([cell.strip() for cell in row.split("|")[1:-1]] for row in section.splitlines())
+    return next(tuple(row[1:]) for row in rows if row and name in row[0].split(", "))
+
+
+def _row(cells):
+    return f"| {' | '.join(cells)} |"
+
+
+def _section(title, families):
+    """Families with the same outcomes share a row, and the fullest rows come first."""
+    groups = defaultdict(list)
+    for name, cells in sorted(families.items()):
+        groups[marks(cells)].append(name)
+    ordered = sorted(groups, key=lambda own: (-own.count("✓"), -len(groups[own]), own))
+    counts = Counter(
+        cell for own in families.values() for cell in CELLS if own[cell][0] != "refused"
+    )
+    return [
+        f"## {title}\n",
+        _row(["Families", *_TITLES, "runner"]),
+        "|---" * (len(CELLS) + 2) + "|",
+        _row([f"**Not refused, of {len(families)}**", *(str(counts[cell]) for cell in CELLS), ""]),
+        *(_row([", ".join(groups[own]), *own]) for own in ordered),
+        "",
+    ]
+
+
+def page(found):
+    lines = [_INTRODUCTION.format(total=len(found), version=tf.__version__)]
+    unbuilt = [family for family, cells in found.items() if cells["logits"][0] == "not built"]
+    for task, title in _TASKS.items():
+        built = (family for family in found if family.startswith(task) and family not in unbuilt)
+        lines += _section(title, {family.partition("/")[2]: found[family] for family in built})
+    if unbuilt:
+        names = ", ".join(dict.fromkeys(family.partition("/")[2] for family in unbuilt))
+        reason = "The census could not build these, or run them on token ids alone"
+        lines += ["## Not tried\n", f"{reason}: {names}.\n"]
+    return "\n".join(lines)

@@ -1,0 +1,153 @@
+"""Other libraries' autoencoders and hook names mean the same tensor here, or are refused."""
+
+import warnings
+
+import pytest
+import sae_lens
+import torch
+import transformers as tf
+
+import causal
+from causal import CausalError, Site, Zero
+from tests import reference
+from tests.census.cells import word_tokenizer
+from tests.conftest import close
+from tests.families import WIDTH, build, tiny, tokens
+
+# The last is the mask token, for BERT.
+IDS = [*tokens(7, 1), 3]
+
+
+def trained_on(hook_name, width=WIDTH, reshape="none", **metadata):
+    torch.manual_seed(0)
+    known = sae_lens.saes.sae.SAEMetadata(hook_name=hook_name, **metadata)
+    sizes = {"d_in": width, "d_sae": 20, "reshape_activations": reshape}
+    return sae_lens.StandardSAE(sae_lens.StandardSAEConfig(**sizes, metadata=known))
+
+
+def assert_features(site, features, decoder):
+    """They are recorded, and zeroing the strongest takes its direction out."""
+    model, unit = tiny("gpt2"), int(features.sum(0).argmax())
+    close(model.run(IDS, record=site)[site][0].squeeze(), features)
+
+    def change(kind, layer, tensor, seen):
+        if (kind, layer) == (site.kind, site.layer):
+            own = tensor if site.head is None else tensor[:, site.head]
+            own -= (features[:, unit, None] * decoder[unit]).view_as(own)
+
+    expected = reference.forward(model.hf, IDS, change)[0][-1]
+    close(model.run(IDS, Zero(site.replace(unit=unit))).logits[0], expected)
+
+
+@pytest.fixture
+def seen():
+    return reference.forward(tiny("gpt2").hf, IDS)[1]
+
+
+def test_an_autoencoder_is_fed_what_it_was_trained_on(seen):
+    sae = trained_on("blocks.1.hook_resid_pre")
+    assert_features(
+        Site("resid_post", 0, features=sae), sae.encode(seen["resid_pre", 1]), sae.W_dec
+    )
+    centring = {"model_from_pretrained_kwargs": {"center_writing_weights": True}}
+    sae, stream = trained_on("blocks.1.hook_resid_pre", **centring), seen["resid_pre", 1]
+    features = sae.encode(stream - stream.mean(-1, keepdim=True))
+    assert_features(Site("resid_pre", 1, features=sae), features, sae.W_dec)
+
+
+@pytest.mark.parametrize("reshape", ["none", "hook_z"])
+def test_an_autoencoder_of_all_heads(seen, reshape):
+    sae, heads = trained_on("blocks.1.attn.hook_z", reshape=reshape), seen["head", 1]
+    features = sae.encode(heads.flatten(1) if reshape == "none" else heads)
+    assert_features(Site("head", 1, features=sae), features, sae.W_dec)
+
+
+def test_an_autoencoder_of_one_head(seen):
+    sae = trained_on("blocks.1.attn.hook_z", 8, hook_head_index=2)
+    assert_features(
+        Site("head", 1, head=2, features=sae), sae.encode(seen["head", 1][:, 2]), sae.W_dec
+    )
+    with pytest.raises(CausalError, match="head=2"):
+        tiny("gpt2").run(IDS, record=Site("head", 1, head=1, features=sae))
+
+
+def test_a_sparsify_autoencoder(seen):
+    import sparsify
+
+    torch.manual_seed(0)
+    sae = sparsify.SparseCoder(WIDTH, sparsify.SparseCoderConfig(num_latents=20, k=4))
+    features = sae.encoder(seen["mlp_out", 1] - sae.b_dec).relu()
+    features = features * (features >= features.topk(4).values[:, -1:])
+    assert_features(Site("mlp_out", 1, features=sae), features, sae.W_dec)
+
+
+def test_an_autoencoder_of_another_tensor_is_refused():
+    import sparsify
+
+    for features, words in (
+        (trained_on("blocks.2.hook_mlp_out"), r"Use it at Site\('mlp_out', 2\)"),
+        (trained_on("blocks.1.hook_resid_pre"), "another tensor"),
+        (trained_on(None, 8), "cannot encode"),
+        (
+            sae_lens.Transcoder(
+                sae_lens.TranscoderConfig(
+                    d_in=WIDTH, d_sae=8, d_out=WIDTH, apply_b_dec_to_input=False
+                )
+            ),
+            "transcoder",
+        ),
+        (
+            sparsify.SparseCoder(
+                WIDTH, sparsify.SparseCoderConfig(num_latents=8, k=2, transcode=True)
+            ),
+            "transcoder",
+        ),
+    ):
+        with pytest.raises(CausalError, match=words):
+            tiny("gpt2").run(IDS, record=Site("mlp_out", 1, features=features))
+
+
+def bridge_of(family, folder, **changes):
+    from transformer_lens.model_bridge import TransformerBridge
+
+    hf = build(family, **changes)
+    hf = tf.BertForMaskedLM(hf.config).eval() if family == "bert" else hf
+    hf.save_pretrained(folder)
+    tokenizer = word_tokenizer()
+    return TransformerBridge.boot_transformers(
+        str(folder), device="cpu", hf_model=hf, tokenizer=tokenizer
+    )
+
+
+@pytest.mark.parametrize(
+    "family, changes, refused",
+    [
+        ("gpt2", {}, []),
+        ("opt", {}, ["attn.hook_q"]),
+        ("granite", {"embedding_multiplier": 3.0}, ["hook_embed"]),
+        ("bert", {}, ["hook_attn_out"]),
+    ],
+)
+@torch.no_grad()
+def test_a_hook_name_gives_the_bridges_tensor_or_is_refused(family, changes, refused, tmp_path):
+    from causal.hooks.lens import _IN_BLOCK
+
+    bridge = bridge_of(family, tmp_path, **changes)
+    model, cache = causal.load(bridge), bridge.run_with_cache(torch.tensor([IDS]))[1]
+    names, right = {"hook_embed", *(f"blocks.1.{name}" for name in _IN_BLOCK)}, []
+    for name in sorted(names & cache.keys()):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                got = model.run(IDS, record=name)[name]
+        except CausalError:
+            continue
+        got = got.transpose(1, 2) if "pattern" in name else got
+        close(got.flatten(), cache[name].flatten())
+        right.append(name.removeprefix("blocks.1."))
+    assert len(right) >= 8 and not set(refused) & set(right)
+
+
+def test_the_axes_of_hook_pattern_are_pointed_out():
+    with pytest.warns(causal.CausalWarning, match="head") as caught:
+        tiny("gpt2").run(IDS, record="blocks.1.attn.hook_pattern")
+    assert len(caught) == 1
