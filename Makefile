@@ -1,17 +1,21 @@
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-slow census lint docs notebooks
+.PHONY: demo test test-slow test-full census lint docs notebooks
 
 demo: $(READY)
 	$(BIN)/causal patch --model gpt2 --task ioi --site head --plot heads.png
 
 test: $(READY)
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(BIN)/pytest -n 2 -m "not slow and not full"
 
 # Notebooks, the manual's examples, installs and the longer reproductions.
 test-slow: $(READY)
-	$(BIN)/pytest -n 2 -m slow
+	$(BIN)/pytest -n 2 -m "slow and not full"
+
+# Whole data sets and long training, which CI has no time for.
+test-full: $(READY)
+	$(BIN)/pytest -n 2 -m full
 
 # Every model family in transformers against plain hooks. Rewrites docs/families.md.
 census: $(READY)

@@ -16,13 +16,13 @@ def known(model, facts):
     return facts.replace(answer=top)[np.array(right)]
 
 
-def traces(n=10, among=None):
+def traces(n=10, among=None, draws=10):
     model = causal.load("gpt2")
     facts = known(
         model, causal.tasks.read_known_facts(data("known-facts", "known_1000.json"))[:among]
     )
     sample = facts[np.random.default_rng(0).permutation(len(facts))[:n]]
-    states = causal.trace(model, sample, "subject")
+    states = causal.trace(model, sample, "subject", samples=draws)
     last = states.by_role().effect.sel(role="last token", layer=model.n_layers - 1)
     early = states.effect.where(states.effect["position"] < states.dataset["first"], 0)
     found = {
@@ -34,7 +34,7 @@ def traces(n=10, among=None):
         "resid_post": states.by_role().effect.mean("example").to_pandas().T,
     }
     for site in ("mlp_out", "attn_out"):
-        windowed = causal.trace(model, sample, "subject", site, window=5)
+        windowed = causal.trace(model, sample, "subject", site, window=5, samples=draws)
         found[site] = windowed.by_role().effect.mean("example").to_pandas().T
     return found
 

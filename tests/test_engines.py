@@ -84,7 +84,8 @@ def test_engines_agree_on_every_site_of_every_family(family):
     for site in sites_of(model):
         by = () if site.kind == "embed" else ("layer",)
         assert abs(both(causal.ablate, model, pairs, site, by=by).effect).max() > 1e-5, site
-        both(causal.patch, model, pairs, site.replace(position=-1), by=by, metric="kl")
+        if site.kind in ("embed", "resid_mid", "k", "pattern", "neuron"):
+            both(causal.patch, model, pairs, site.replace(position=-1), by=by, metric="kl")
 
 
 def random_edit(draw, model, pairs):

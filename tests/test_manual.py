@@ -43,7 +43,7 @@ def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.full)])
 def test_an_install_runs_the_main_job_outside_the_checkout(way, tmp_path):
     def run(*words, **options):
         return subprocess.run(

@@ -13,17 +13,18 @@ from tests.conftest import SMOL, SST, A, B, S, close, real
 def bridge():
     from transformer_lens.model_bridge import TransformerBridge
 
-    return TransformerBridge.boot_transformers("gpt2", device="cpu")
+    return TransformerBridge.boot_transformers("distilgpt2", device="cpu")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["head", "resid_pre"])
 @torch.no_grad()
-def test_sweeps_equal_transformer_lens(gpt2, bridge, pair, kind):
+def test_sweeps_equal_transformer_lens(bridge, pair, kind):
     from benchmarks.peers import transformer_lens_sweep
 
-    expected = transformer_lens_sweep(gpt2, bridge, pair, kind)
-    close(causal.patch(gpt2, pair, kind).edited[..., 0], expected, 1e-3)
+    model = real("distilgpt2")
+    expected = transformer_lens_sweep(model, bridge, pair, kind)
+    close(causal.patch(model, pair, kind).edited[..., 0], expected, 1e-3)
 
 
 @torch.no_grad()
@@ -32,7 +33,7 @@ def test_a_bridge_and_its_hook_names_give_its_own_numbers(bridge):
     ids = torch.tensor([model.tokenizer(A)["input_ids"]])
     logits, cache = bridge.run_with_cache(ids)
     ends = ("attn.hook_z", "hook_resid_mid", "hook_mlp_out", "mlp.hook_post", "attn.hook_k")
-    names = [f"blocks.9.{end}" for end in ends]
+    names = [f"blocks.4.{end}" for end in ends]
     run = model.run(A, record=names)
     close(run.logits, logits[:, -1], 1e-3)
     for name in names:

@@ -73,7 +73,8 @@ def measure(
         with closing(records), progress_bar(total, progress, done=done) as bar:
             for record in records:
                 bar.update(tables[int(record["job"])].fill(record))
-    if jobs[0].advise and not futile and jobs[0].variants.cover:
+    # In half precision a result warns of its rounding noise instead.
+    if jobs[0].advise and not futile and jobs[0].variants.cover and model.hf.dtype.itemsize > 2:
         tables[0].warn_if_flat()
     return [t.measured(w.job, _info(model, w)) for t, w in zip(tables, works, strict=True)]
 
