@@ -393,3 +393,10 @@ def test_per_token_rows_are_named_and_do_not_move_an_edit():
     with model.edit(causal.Zero(Site("mlp_out", position=-1))):
         with pytest.raises(CausalError, match="would move"):
             causal.attribute(model, prompt, per_token=True)
+
+
+def test_an_mlps_share_of_a_route_follows_its_formula():
+    model, kinds = tiny("llama"), [Site("resid_mid", 1), Site("mlp_out", 1)]
+    stream, mlp = (own[0, 4] for own in model.run(IDS, record=kinds)[kinds])
+    near = [max(0, (stream + mlp).abs().sum() - other.abs().sum()) for other in (stream, mlp)]
+    close(causal.attention_graph(model, IDS, kind="routes").nodes[2, 4]["mlp"], near[0] / sum(near))

@@ -310,3 +310,14 @@ def test_a_search_on_one_pair_says_that_nothing_is_held_out():
 def test_bad_search_options(options, words):
     with pytest.raises(CausalError, match=words):
         causal.find_circuit(tiny("llama"), PAIRS, **options)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("offset", [100, -100])
+def test_the_most_helpful_edges_help_whatever_the_metrics_sign_and_offset(sign, offset):
+    def metric(logits, data):
+        return sign * logits[:, 3] + offset
+
+    scores = causal.score_edges(tiny("gpt2"), ONE, metric=metric)
+    curve = scores.curve(tiny("gpt2"), ONE, metric).faithfulness
+    assert curve.sel(ranking="most helpful first", share=0.5) > 1

@@ -172,3 +172,22 @@ def test_a_probe_of_all_heads_gives_no_site_and_a_dict_is_no_labels():
         probes.site(1)
     with pytest.raises(CausalError, match="as a list"):
         concepts.probe(tiny("llama"), IDS[:2], LAST, {0: "a", 1: "b"})
+
+
+def test_a_probes_weights_are_for_the_raw_vectors():
+    from causal.concepts.probes import fit_linear
+
+    vectors = np.random.default_rng(0).normal(size=(200, 2))
+    labels, vectors = (vectors.sum(1) > 0).astype(int), vectors * [1, 100]
+    weights = fit_linear(vectors, labels)[1][0]
+    assert weights[0] / weights[1] == pytest.approx(100, rel=0.1)
+
+
+def test_inlp_does_not_hang_on_the_vectors_scale():
+    erasers = []
+    for scale in (1, 1000):
+        model = two_features()
+        model.hf.model.embed_tokens.weight.data *= scale
+        eraser = concepts.erase(model, IDS, EMBEDDED, USED, "inlp")
+        erasers.append(model.run(IDS, eraser, EMBEDDED)[EMBEDDED] / scale)
+    close(*erasers, 1e-2)

@@ -21,6 +21,7 @@ from tests.conftest import close, unadvised
 from tests.families import VOCAB, WIDTH, build, random_pairs, tiny, tokens
 
 IDS, PAIRS = tokens(6), random_pairs()
+ROW_NUMBERED = {"floor_scale": 256, "attn_scale": 1.0, "no_rope_layers": [0, 1, 0, 1]}
 # One for each kind of wiring.
 WIRINGS = {
     "causal/gpt2": "fused projections",
@@ -130,8 +131,7 @@ def test_sparse_attention_stays_sparse(length):
 
 @unadvised
 def test_a_block_that_reads_its_row_number_is_caught_in_a_full_batch():
-    scaled = {"floor_scale": 256, "attn_scale": 1.0, "no_rope_layers": [0, 1, 0, 1]}
-    hf = models.build("causal/llama4_text", attention_chunk_size=64, **scaled)
+    hf = models.build("causal/llama4_text", attention_chunk_size=64, **ROW_NUMBERED)
     model, pairs = causal.load(hf), random_pairs([16] * 8)
     fast, plain = (causal.patch(model, pairs, "head", engine=own) for own in ("auto", "plain"))
     close(fast.edited, plain.edited)
@@ -291,3 +291,41 @@ def test_a_model_that_is_noisy_or_couples_its_batch_is_refused():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_confirms_the_same_sites(family, dtype):
     assert causal.load(build(family).to(dtype)).describe().equals(tiny(family).describe())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("family", ["falcon_h1", "doge", "llama4_text", "llama", "mixtral"])
+@pytest.mark.filterwarnings("ignore::causal.CausalWarning")
+def test_half_precisions_rounding_hides_no_wrong_runner(family, dtype):
+    hf = models.build(f"causal/{family}", **ROW_NUMBERED if "llama4" in family else {})
+    model, pairs = causal.load(hf.to(dtype)), random_pairs((12, 15, 9, 12, 16))
+    before = [own.dtype for own in (*hf.parameters(), *hf.buffers())]
+    runner = causal.patch(model, pairs, "resid_pre").info["runner"]
+    assert runner == ("suffix" if family in ("llama", "mixtral") else "replay")
+    assert [own.dtype for own in (*hf.parameters(), *hf.buffers())] == before
+
+
+def test_the_self_check_is_made_again_for_new_weights():
+    hf, trained = models.build("causal/falcon_h1"), census_model("falcon_h1").hf
+    for block in hf.model.layers:
+        block.mamba.out_proj.weight.data.zero_()
+    model, pairs = causal.load(hf), random_pairs([7] * 3)
+    assert causal.patch(model, pairs, "resid_pre").info["runner"] == "suffix"
+    hf.load_state_dict(trained.state_dict())
+    close(*(causal.patch(model, pairs, "resid_pre", engine=e).edited for e in ("auto", "plain")))
+
+
+def test_gpt2_with_upcast_attention_has_its_heads():
+    model = causal.load(build("gpt2", reorder_and_upcast_attn=True, attn_implementation="eager"))
+    close(*(causal.patch(own, PAIRS, "q").edited for own in (model, tiny("gpt2"))))
+
+
+def test_a_model_that_runs_only_at_some_lengths_is_refused():
+    with pytest.raises(CausalError, match="at any length"):
+        causal.load(build("bert", chunk_size_feed_forward=2))
+
+
+def test_lengths_and_end_tokens_may_be_given_in_any_form():
+    (new,) = tiny("llama").generate(IDS, max_new_tokens=None, max_length=9, eos_token_id=None)
+    assert len(new) == 3
+    assert tiny("llama").generate(IDS, eos_token_id=np.int64(new[0])) == [[]]

@@ -185,3 +185,16 @@ def test_blimp_counts_the_pairs_that_it_skips(tmp_path):
     with pytest.warns(CausalWarning, match="1 skipped"):
         prompts = tasks.read_blimp(tmp_path / "blimp.jsonl", whole=True)
     assert (prompts.text, prompts.answer) == (["Ann hurt"], [" herself."])
+
+
+def test_a_quote_swallows_no_rows(tmp_path):
+    (tmp_path / "p.txt").write_text('text\n"Hello\nyou, there\nend"\n')
+    assert Prompts.read(tmp_path / "p.txt").text == ['"Hello', "you, there", 'end"']
+    (tmp_path / "p.tsv").write_text('text\tanswer\tfoil\n"Hi\t a\t b\nmid\t c\nend"\t d\t e\n')
+    with pytest.raises(CausalError, match="row 2: a quote"):
+        Prompts.read(tmp_path / "p.tsv")
+
+
+def test_an_error_in_an_extra_column_is_only_data(tmp_path):
+    pd.DataFrame({"text": ["Hi"], "note": ["#N/A"]}).to_excel(tmp_path / "p.xlsx", index=False)
+    assert Prompts.read(tmp_path / "p.xlsx").data == {"note": ["#N/A"]}

@@ -1,5 +1,6 @@
 """A checkpoint resumes the same experiment, and no other. Examples keep their numbers."""
 
+import functools
 import json
 import linecache
 import subprocess
@@ -51,6 +52,31 @@ def test_a_metrics_state_counts(make, tmp_path):
     metric.token = 4
     with pytest.raises(CausalError, match="another metric"):
         sweep(tmp_path, metric=metric)
+
+
+def test_whatever_a_metric_can_reach_counts():
+    class Settings:
+        token = 3
+
+        def pick(self, logits):
+            return logits[:, self.token]
+
+    def read(logits, data, settings):
+        return settings.pick(logits)
+
+    def by_default(logits, data, settings=Settings()):  # noqa: B008
+        return settings.pick(logits)
+
+    holder = Named()
+    holder.settings = Settings()
+    metrics, seen = (functools.partial(read, settings=Settings), by_default, holder), set()
+    for name, value in (("token", 3), ("token", 4), ("pick", lambda self, logits: logits[:, 0])):
+        setattr(Settings, name, value)
+        seen |= set(map(identity.digest, metrics))
+    assert len(seen) == 9
+    assert identity.digest({"a": 1, "b": 2}) != identity.digest({"b": 2, "a": 1})
+    column = torch.eye(3)[:1, 0]
+    assert len({identity.digest(own) for own in (column, column.to_sparse(), torch.ones(1))}) == 1
 
 
 @pytest.mark.parametrize("name", ["muted", "_muted"])

@@ -151,3 +151,15 @@ def test_the_axes_of_hook_pattern_are_pointed_out():
     with pytest.warns(causal.CausalWarning, match="head") as caught:
         tiny("gpt2").run(IDS, record="blocks.1.attn.hook_pattern")
     assert len(caught) == 1
+
+
+def test_a_sweep_over_features_resumes_with_the_same_autoencoder_only(tmp_path):
+    def sweep(sae):
+        site = Site("resid_pre", 1, features=sae)
+        return causal.ablate(tiny("gpt2"), IDS, site, by="unit", checkpoint=tmp_path).edited
+
+    same, other = (trained_on("blocks.1.hook_resid_pre") for _ in range(2))
+    close(sweep(same), sweep(other))
+    other.W_dec.data[0, 0] += 1
+    with pytest.raises(CausalError, match="another site"):
+        sweep(other)

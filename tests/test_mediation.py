@@ -338,3 +338,10 @@ def test_screening_passes_over_a_batch_without_the_site():
     site, model = Site("mlp_out", position="generated"), tiny("llama")
     found = causal.screen(model, pairs, site, by="layer", memory=1000)
     close(found.top(1).effect, causal.patch(model, pairs, site, by="layer").top(1).effect)
+
+
+def test_the_picture_of_a_mediation_shows_its_parts():
+    result = causal.mediate(tiny("gpt2"), random_pairs(), "head")
+    parts = (result.indirect.effect, result.indirect.effect + result.interaction.effect)
+    for axes, part in zip(result.plot().axes, parts, strict=False):
+        close(np.array(axes.images[0].get_array()), part.mean("example"))

@@ -61,6 +61,11 @@ def test_patching_equals_hand_written_hooks(name, pair):
     close(result.edited[0, head, 0], expected, 1e-3)
 
 
+def test_a_sensitive_models_rounding_is_not_taken_for_a_fault():
+    model, pairs = causal.load("EleutherAI/pythia-70m"), causal.tasks.ioi(2, 2)
+    assert causal.patch(model, pairs, Site("head", 4)).info["runner"] == "suffix"
+
+
 def test_padding_and_end_of_text_do_not_disturb_a_row(gpt2):
     texts, edit = [S, A, "One<|endoftext|>Two and"], Zero(Site("head", 9, head=9))
     close(gpt2.run(texts, edit).logits, torch.cat([gpt2.run(t, edit).logits for t in texts]), 1e-3)

@@ -75,11 +75,19 @@ def test_the_users_forward_pass_runs_beside_sweeps(model, restless):
         close(sweep.result().edited, expected)
 
 
-def test_a_thread_that_starts_inside_a_block_is_told_that_it_is_unedited(model):
-    clean = model.hf(IDS).logits
-    with model.edit(EDITS[0]), ThreadPoolExecutor(1) as pool:
-        with pytest.warns(causal.CausalWarning, match="covers only the thread"):
-            close(pool.submit(model.hf, IDS).result().logits, clean)
+@pytest.mark.parametrize("earlier, opener", [(False, "main"), (True, "main"), (False, "other")])
+def test_a_worker_beside_a_block_is_told_that_it_is_unedited(model, earlier, opener):
+    def work():
+        with ThreadPoolExecutor(1) as pool:
+            if earlier:
+                pool.submit(int).result()
+            with model.edit(EDITS[0]):
+                return pool.submit(model.hf, IDS).result().logits
+
+    with pytest.warns(causal.CausalWarning, match="covers only the thread"):
+        with ThreadPoolExecutor(1) as other:
+            got = work() if opener == "main" else other.submit(work).result()
+    close(got, model.hf(IDS).logits)
 
 
 def interrupted(call, at):

@@ -123,3 +123,14 @@ def test_words_are_whole_in_every_script(bytewise, text):
     )
     words = causal.attribute(model, Prompts(text, 5), "gradient_x_input", words=True).to_frame()
     assert [word.strip() for word in words.token] == text.split()
+
+
+def test_padding_and_a_closing_separator_start_no_second_segment(bert):
+    padded = {"padding": "max_length", "max_length": 16}
+    for inputs in (
+        bert.tokenizer(FIRST, **padded),
+        bert.tokenizer(FIRST, SECOND, **padded),
+        bert.tokenizer(FIRST + " [SEP]"),
+    ):
+        given = {name: torch.tensor([inputs[name]]) for name in ("input_ids", "token_type_ids")}
+        close(bert.run(inputs.input_ids).logits, bert.hf(**given).logits)

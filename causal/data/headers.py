@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from causal.data import fields, tables
-from causal.data.tables import Formatted, Rows
+from causal.data.tables import Doubtful, Rows
 from causal.errors import CausalError
 
 # What a column's name means.
@@ -29,7 +29,7 @@ class Table:
     def filled(self, name: str, may_be_empty: bool = False) -> list[Any]:
         """A column of text or token ids."""
         for number, value in self.cells[name].items():
-            if isinstance(value, Formatted):
+            if isinstance(value, Doubtful):
                 raise self.error(number, value.cause)
             if blank(value) and not may_be_empty:
                 raise self.error(number, f"{name!r} is empty. Fill it in, or delete the row.")
@@ -127,7 +127,7 @@ def _readings(
         yield str(path), _under_keys(tables.records(path, encoding), prepare), True
     elif suffix in (".csv", ".tsv", ".txt"):
         text = tables.read_text(path, encoding)
-        for delimiter in "\t,;|" if suffix == ".tsv" else ",;\t|":
+        for delimiter in "\t,;|" if suffix != ".csv" else ",;\t|":
             yield str(path), _as_its_header_is(text, delimiter, header), False
     else:
         raise CausalError(f"Cannot read {path}. Save it as .csv, .tsv, .json, .jsonl or .xlsx.")
@@ -152,6 +152,7 @@ def _as_its_header_is(text: str, delimiter: str, header: Callable[[Rows], int | 
         lines = tables.delimited(text, delimiter, spaced, quoted=False)
         if not tables.quotes_cells({n: row for n, row in lines.items() if n >= at}, len(names)):
             return lines
+        return tables.without_swallowed_rows(loose if spaced else rows)
     return loose if spaced else rows
 
 

@@ -19,6 +19,7 @@ class PairLayout:
     between: Stretch
     second: int
     after: Stretch
+    pad: int | None
 
     @classmethod
     def of(cls, tokenizer: Any) -> PairLayout | None:
@@ -41,14 +42,19 @@ class PairLayout:
         if len(stretches) != 5:
             return None
         before, first, between, second, after = stretches
-        return cls(before, first[1][0], between, second[1][0], after)
+        return cls(before, first[1][0], between, second[1][0], after, tokenizer.pad_token_id)
 
     def segments(self, ids: tuple[int, ...]) -> tuple[int, ...]:
         """Empty for a single sentence."""
+        padding = len(list(itertools.takewhile(lambda token: token == self.pad, reversed(ids))))
+        found = self._unpadded(ids[: len(ids) - padding])
+        return found and found + (0,) * padding
+
+    def _unpadded(self, ids: tuple[int, ...]) -> tuple[int, ...]:
         head = self.before[1] if ids[: len(self.before[0])] == self.before[0] else ()
         tail = self.after[1] if ids[len(ids) - len(self.after[0]) :] == self.after[0] else ()
         separator, stop = self.between[0], len(ids) - len(tail)
-        for at in range(len(head), stop - len(separator) + 1):
+        for at in range(len(head), stop - len(separator)):
             if ids[at : at + len(separator)] == separator:
                 first, second = at - len(head), stop - at - len(separator)
                 return (

@@ -13,7 +13,7 @@ from typing import Any
 
 from causal.errors import CausalError, unknown
 
-# By row number. A cell that cannot be read is the error to raise if it is needed.
+# By row number. A cell that cannot be read is the error to raise.
 Rows = dict[int, list[Any]]
 
 
@@ -52,6 +52,8 @@ def records(path: Path, encoding: str | None) -> dict[int, dict[str, Any]]:
     text = read_text(path, encoding)
     if text.lstrip().startswith("["):
         found = dict(enumerate(read_json(path, list, encoding), 1))
+    elif re.match(r"\s*{\s*\n", text):
+        found = {1: read_json(path, dict, encoding)}
     else:
         lines = enumerate(io.StringIO(text, newline=None), 1)
         found = {n: _parsed(path, line.rstrip(), n) for n, line in lines if line.strip()}
@@ -92,6 +94,15 @@ def quotes_cells(lines: Rows, width: int) -> bool:
     return all(re.fullmatch(r'"(?:[^"]|"")*"', str(cell)) for cell in marked)
 
 
+def without_swallowed_rows(rows: Rows) -> Rows:
+    """In tab-separated text, a cell with both tabs and line breaks is probably several rows."""
+    cause = "a quote here runs on through later rows. Give every row all its cells, or close it."
+    return {
+        number: [CausalError(cause)] if any({"\t", "\n"} <= set(str(c)) for c in row) else row
+        for number, row in rows.items()
+    }
+
+
 def sheets(path: Path, sheet: str | None) -> dict[str, Rows]:
     import openpyxl
 
@@ -111,27 +122,31 @@ def sheets(path: Path, sheet: str | None) -> dict[str, Rows]:
     }
 
 
-class Formatted(str):
-    """A number that its cell shows in another way: right as a number, and wrong as text."""
+class Doubtful(str):
+    """A cell that does not store what it shows. It may be data, but not a prompt or an answer."""
 
     cause: str
+
+
+def _doubtful(value: Any, cause: str) -> Doubtful:
+    text = Doubtful(value)
+    text.cause = cause
+    return text
 
 
 def _shown(cell: Any, formula: Any) -> Any:
     """A cell as the text that was typed; a number must not become a token id."""
     where, layout = f"cell {cell.coordinate}", cell.number_format
     if cell.value is None and formula.data_type == "f" and cell.data_type == "n":
-        return CausalError(
-            f"{where} is a formula with no result. Save it from a spreadsheet program."
-        )
+        cause = f"{where} is a formula with no result. Save it from a spreadsheet program."
+        return _doubtful(formula.value, cause)
     if cell.data_type == "e":
-        return CausalError(f"{where} holds the error {cell.value}. Correct it.")
+        return _doubtful(cell.value, f"{where} holds the error {cell.value}. Correct it.")
     if isinstance(cell.value, str | bool | datetime.date | datetime.time | datetime.timedelta):
         return cell.value
     if cell.value is None or layout in ("General", "@"):
         return "" if cell.value is None else f"{cell.value:.15g}"
     if isinstance(cell.value, int) and set(layout) == {"0"}:
         return f"{cell.value:0{len(layout) + (cell.value < 0)}}"
-    number = Formatted(cell.value)
-    number.cause = f"{where} stores {number} but shows it as {layout!r}. Store it as text."
-    return number
+    cause = f"{where} stores {cell.value} but shows it as {layout!r}. Store it as text."
+    return _doubtful(cell.value, cause)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,10 +19,13 @@ from causal.engine.jobs import Job, Listed
 from causal.errors import CausalError, is_out_of_memory, warn
 from causal.hooks import packing, suffix
 from causal.hooks.anatomy import Point
+from causal.hooks.behaviour import perturb_embeddings, rounding_in_float32
+from causal.hooks.changes import Changes
 from causal.hooks.edits import Apply, Edit, Where
 from causal.hooks.network import Network
 from causal.hooks.positions import NEVER
 from causal.hooks.sources import Sources, whole_site
+from causal.hooks.widening import in_float32
 from causal.metrics import Metric
 
 PLAIN = Strategy("plain")
@@ -143,8 +147,8 @@ def _agrees_in_full_batches(
         )
         edits = [Apply(whole_site(first), _scramble)]
         one, many = (Job(job.prompts, Listed([edits] * count)) for count in (1, copies))
-        expected = _values(network, one, metric, lines, PLAIN)
-        agrees = _attempt(network, many, metric, lines, strategy, expected) is None
+        fault = _comparer(network, one, metric, lines, _precisions(network)[-1])
+        agrees = fault(many, strategy) is None
         tried, failed = (size, failed) if agrees else (tried, rows)
         known[strategy.runner] = (tried, failed)
     return bool(rows <= tried)
@@ -160,47 +164,77 @@ def _values(
         return torch.cat([chunk.baseline[None], *edited]).cpu().numpy()
 
 
-def _difference(network: Network, got: Array, expected: Array) -> float | None:
+def _difference(got: Array, expected: Array, of_effect: float, of_scale: float) -> float | None:
     """`None` if it is within rounding. The last expected row serves for any further ones."""
     expected = expected[np.minimum(np.arange(len(got)), len(expected) - 1)]
-    eps, finite = torch.finfo(network.hf.dtype).eps, np.nan_to_num(expected, posinf=0, neginf=0)
-    effect, scale = abs(finite - finite[0]).max(), max(1, abs(finite).max())
-    single = network.behaviour.slack * (effect + scale)
-    slack = single if eps < 1e-6 else 0.25 * effect + 16 * eps * scale
+    finite = np.nan_to_num(expected, posinf=0, neginf=0)
+    slack = of_effect * abs(finite - finite[0]).max() + of_scale * max(1, abs(finite).max())
     if np.allclose(got, expected, rtol=0, atol=slack, equal_nan=True):
         return None
     return float(np.nan_to_num(abs(got - expected), nan=np.inf).max())
 
 
+@dataclass
+class _Precision:
+    """A way to compute a trial, and its rounding as shares of the effect and of the metric.
+
+    If it is `fine`, a far larger rounding would still leave a fault in sight.
+    """
+
+    context: Callable[[], AbstractContextManager[Any]]
+    slack: tuple[float, float]
+    fine: bool = True
+
+
+def _precisions(network: Network) -> list[_Precision]:
+    """The model's own, and then float32 if that is finer and the model runs in it."""
+    eps, slack = torch.finfo(network.hf.dtype).eps, network.behaviour.slack
+    if eps < 1e-6:
+        return [_Precision(nullcontext, (slack, slack))]
+    own = _Precision(nullcontext, (0.25, 16 * eps), fine=False)
+    if (fine := rounding_in_float32(network)) is None:
+        return [own]
+    return [own, _Precision(partial(in_float32, network.hf), (fine, fine))]
+
+
 def _first_to_agree(
     network: Network, job: Job, metric: Metric, lines: list[Line], candidates: Sequence[Strategy]
 ) -> tuple[Strategy, str]:
-    expected, reason = _values(network, job, metric, lines, PLAIN), ""
+    checks = [_comparer(network, job, metric, lines, own) for own in _precisions(network)]
+    reason = ""
     for strategy in candidates:
-        if (fault := _attempt(network, job, metric, lines, strategy, expected)) is None:
+        if not (reason := next(filter(None, (check(job, strategy) for check in checks)), "")):
             return strategy, ""
-        reason = fault
     return PLAIN, reason
 
 
-def _attempt(
-    network: Network,
-    job: Job,
-    metric: Metric,
-    lines: list[Line],
-    strategy: Strategy,
-    expected: Array,
-) -> str | None:
-    """What went wrong, if anything."""
-    try:
-        got = _values(network, job, metric, lines, strategy)
-    except Exception as error:  # Whatever a model's own code raises rules this way out.
-        if is_out_of_memory(error):
-            raise
-        return f"its code raised {type(error).__name__}: {error}"
-    difference = _difference(network, got, expected)
-    return (
-        None
-        if difference is None
-        else f"a trial differed from the plain engine by {difference:.2g}"
-    )
+def _comparer(
+    network: Network, job: Job, metric: Metric, lines: list[Line], precision: _Precision
+) -> Callable[[Job, Strategy], str | None]:
+    """A function that says how a run fails to match the plain engine's run of `job`, if it does."""
+    with precision.context():
+        expected = _values(network, job, metric, lines, PLAIN)
+
+    @cache
+    def rounding() -> float:
+        """On these very prompts: some make a model, such as Pythia, far more sensitive."""
+        with precision.context(), Changes() as changes:
+            perturb_embeddings(changes, network)
+            moved = _values(network, job, metric, lines, PLAIN) - expected
+        return float(np.nan_to_num(abs(moved), posinf=0).max())
+
+    def fault(tried: Job, strategy: Strategy) -> str | None:
+        try:
+            with precision.context():
+                got = _values(network, tried, metric, lines, strategy)
+        except Exception as error:  # Whatever a model's own code raises rules this way out.
+            if is_out_of_memory(error):
+                raise
+            return f"its code raised {type(error).__name__}: {error}"
+        if (difference := _difference(got, expected, *precision.slack)) is None:
+            return None
+        if precision.fine and difference <= 20 * rounding():
+            return None
+        return f"a trial differed from the plain engine by {difference:.2g}"
+
+    return fault

@@ -46,7 +46,9 @@ class Digester:
     def content(self, value: Any) -> Any:
         """Its bytes, or its parts."""
         if isinstance(value, Tensor):
-            raw = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+            dense = value.detach().cpu().to_dense().flatten()
+            dense = dense if dense.stride() == (1,) else torch.cat([dense, dense[:0]])
+            raw = dense.view(torch.uint8).numpy()
             return f"{value.dtype}{value.shape}".encode() + raw.tobytes()
         if isinstance(value, np.ndarray):
             return [value.shape, value.tolist() if value.dtype.hasobject else value.tobytes()]
@@ -60,7 +62,7 @@ class Digester:
             parts = [
                 (
                     type(m).forward,
-                    members(m, type(m).forward),
+                    members(m, type(m).forward) | self.class_attributes(type(m)),
                     {k: v for k, v in vars(m).items() if k not in MODULE_STATE},
                 )
                 for m in value.modules()
@@ -78,7 +80,7 @@ class Digester:
         if isinstance(value, types.CodeType):
             return [_source(value) or _instructions(value)]
         if isinstance(value, type | types.ModuleType):
-            return [value.__name__]
+            return [value.__name__, self.class_attributes(value)]
         if isinstance(value, types.BuiltinFunctionType):
             return [value.__name__, value.__self__]
         attributes = getattr(value, "__dict__", {})
@@ -87,27 +89,40 @@ class Digester:
             if hasattr(value, "__name__") and not is_the_users(type(value)):
                 return [value.__name__, attributes]
             call = type(value).__call__
-            return [
-                call if is_the_users(type(value)) else None,
-                members(value, call),
-                *self.state(value),
-            ]
+            own = call if is_the_users(type(value)) else None
+            return [own, members(value, call), *self.state(value)]
         captured = [cell.cell_contents for cell in value.__closure__ or ()]
         if is_a_librarys(value):
             return [value.__name__, captured, attributes]
         known = value.__globals__
-        used = {name: known[name] for name in names(value.__code__) if name in known}
-        reached = [members(own, value) for own in (*(used[n] for n in sorted(used)), *captured)]
+        used = {name: known[name] for name in sorted(names(value.__code__)) if name in known}
+        reached = [members(own, value) for own in (*used.values(), *captured)]
         reached = [{k: v for k, v in own.items() if v is not None} for own in reached]
         defaults = [value.__defaults__, value.__kwdefaults__]
         return [value.__code__, defaults, captured, used, reached, attributes]
 
     def state(self, value: Any) -> list[Any]:
-        if hasattr(value, "to_numpy"):
+        if hasattr(type(value), "to_numpy"):
             return [value.to_numpy(), [list(axis) for axis in getattr(value, "axes", ())]]
         if is_dataclass(value) and not is_the_users(type(value)):
             return [{field.name: getattr(value, field.name) for field in fields(value)}]
-        return attributes_of(value)
+        return [*attributes_of(value), self.class_attributes(type(value))]
+
+    def class_attributes(self, owner: Any) -> dict[str, Any]:
+        """Any constant or method of a class that the user wrote may be reached."""
+        bases = filter(_is_local, reversed(owner.__mro__)) if isinstance(owner, type) else ()
+        found = {name: own for base in bases for name, own in vars(base).items()}
+        return {
+            name: own.fget if isinstance(own, property) else getattr(own, "__func__", own)
+            for name, own in sorted(found.items())
+            if not name.endswith("__") and name != "_abc_impl"
+        }
+
+
+def _is_local(owner: type) -> bool:
+    """Whether it is not from an installed package, whose upgrades should keep the work."""
+    path = getattr(sys.modules.get(owner.__module__), "__file__", None) or ""
+    return is_the_users(owner) and "-packages" not in path
 
 
 def attributes_of(value: Any) -> list[Any]:
@@ -131,7 +146,7 @@ def members(owner: Any, function: Any) -> dict[str, Any]:
             member = member.fget if isinstance(member, property) else member
             found[name] = getattr(member, "__func__", member)
             waiting += [found[name]] * isinstance(owner, type)
-    return found
+    return dict(sorted(found.items()))
 
 
 def is_a_librarys(function: Any) -> bool:

@@ -60,6 +60,8 @@ class _Schema(Digester):
             with value._network.borrowed():
                 record = model_record(value._network)
             return [record["weights"], record["settings"]]
+        if isinstance(value, Mapping):  # A function may read it in order.
+            return list(value.items())
         for kind in type(value).__mro__:
             if kind in _SCHEMA:
                 name, fields = _SCHEMA[kind]

@@ -29,6 +29,9 @@ class _Version1(Digester):
     def content(self, value: Any) -> Any:
         return [_model(value._network)] if isinstance(value, Model) else super().content(value)
 
+    def class_attributes(self, owner: Any) -> dict[str, Any]:
+        return {}
+
     def code(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):
             return [value.co_code, value.co_consts, value.co_names]

@@ -86,15 +86,16 @@ class _Backend(str):
     changes: Changes
     route: Route
     previous: Any
+    passes_for_eager: bool
 
-    def __new__(cls, changes: Changes, route: Route) -> Self:
+    def __new__(cls, changes: Changes, route: Route, passes_for_eager: bool) -> Self:
         name = super().__new__(cls, _NAME)
-        name.changes, name.route = changes, route
+        name.changes, name.route, name.passes_for_eager = changes, route, passes_for_eager
         return name
 
     def _shown(self) -> str:
         routed, name = _route_in(self) != "untouched", _users(self) or "eager"
-        return "sdpa" if routed and name != "eager" else name
+        return "sdpa" if routed and not self.passes_for_eager else name
 
     def __eq__(self, other: object) -> bool:
         return str(other) in (_NAME, self._shown())
@@ -190,4 +191,6 @@ def route(changes: Changes, modules: list[nn.Module], way: Route = "fused") -> N
             )
         if way != "untouched" or isinstance(config._attn_implementation, _Backend):
             own = "unfused" if (name, way) == ("eager", "fused") else way
-            changes.link(config, _SETTING, _Backend(changes, own))
+            # With this setting, GPT-2 goes around the interface if the name is "eager".
+            eager = name == "eager" and not getattr(config, "reorder_and_upcast_attn", False)
+            changes.link(config, _SETTING, _Backend(changes, own, eager))

@@ -24,6 +24,7 @@ from causal.hooks.plumbing import first_tensor
 from causal.hooks.probe import gap
 from causal.hooks.traits import call_model, probe_tokens, stretches_positions
 from causal.hooks.whole import Keep
+from causal.hooks.widening import can_widen, in_float32
 
 if TYPE_CHECKING:
     from causal.hooks.network import Network
@@ -114,22 +115,27 @@ class Comparison:
                 raise
             return False
 
-    def rounding(self) -> float:
+    def rounding(self, dtype: torch.dtype) -> float:
         """How far the logits move when the embeddings are off by their last bit."""
-        generator = torch.Generator().manual_seed(0)
-
-        def shake(module: Any, args: Any, output: Any) -> Any:
-            if not isinstance(output, Tensor) or not output.is_floating_point():
-                return None
-            signs = torch.randint(-1, 2, output.shape, generator=generator).to(output)
-            return output * (1 + torch.finfo(output.dtype).eps * signs)
-
         with Changes() as changes:
-            changes.after(self.network.hf.get_input_embeddings(), shake)
+            perturb_embeddings(changes, self.network)
             moved = gap(self.untouched(), self.expected)
-        eps = torch.finfo(self.network.hf.dtype).eps
+        eps = torch.finfo(dtype).eps
         # Attention and norms are often in float32 whatever the model's dtype.
         return max(10 * moved, 1e-4) if eps < 1e-6 else max(3 * moved, 8 * eps)
+
+
+def perturb_embeddings(changes: Changes, network: Network) -> None:
+    """By their last bit, so that everything after them rounds another way."""
+    generator = torch.Generator().manual_seed(0)
+
+    def perturb(module: Any, args: Any, output: Any) -> Any:
+        if not isinstance(output, Tensor) or not output.is_floating_point():
+            return None
+        signs = torch.randint(-1, 2, output.shape, generator=generator).to(output)
+        return output * (1 + torch.finfo(output.dtype).eps * signs)
+
+    changes.after(network.hf.get_input_embeddings(), perturb)
 
 
 def compare_backends(network: Network) -> Comparison:
@@ -149,11 +155,27 @@ def compare_backends(network: Network) -> Comparison:
             f"{type(network.hf).__name__} gives other logits each time that it runs, even without "
             "dropout, so noise would pass for effects. Fix its seed in its config, if it has one."
         )
-    behaviour.slack = comparison.rounding()
+    behaviour.slack = comparison.rounding(network.hf.dtype)
     with Changes() as changes:
         route(changes, list(network.hf.modules()))
         behaviour.routes = comparison.agrees(comparison.ours)
     return comparison
+
+
+def rounding_in_float32(network: Network) -> float | None:
+    """The slack of a half-precision model under `in_float32`. `None` if it cannot run so."""
+    if "float32" not in network.verified:
+        network.verified["float32"] = None
+        if can_widen(network.hf):
+            with network.unhooked():
+                own = Comparison(network, probe_line(network, _SHORTEST))
+                with in_float32(network.hf):
+                    # Kernels of its own may not take float32. Routes to experts may differ.
+                    if own.agrees(own.untouched, times=10):
+                        wide = Comparison(network, own.line)
+                        network.verified["float32"] = wide.rounding(torch.float32)
+    slack: float | None = network.verified["float32"]
+    return slack
 
 
 def compare_shortcuts(comparison: Comparison) -> None:

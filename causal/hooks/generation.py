@@ -33,14 +33,16 @@ def generate(
     hf, encoder = network.hf, network.current_encoder()
     if not encoder.generates or not hasattr(hf, "generate"):
         raise CausalError(f"{network.anatomy.name} does not generate text. Use model.run.")
-    defaults, options = hf.generation_config, dict(options)
+    lengths = ("max_new_tokens", "max_length")
+    defaults = hf.generation_config
+    options = {k: v for k, v in options.items() if v is not None or k not in lengths}
     if (config := options.pop("generation_config", None)) is not None:
         # As options, so that the defaults below do not override it.
         options = _stated(config) | options
     if encoder.task == "seq2seq":
         lines = [_restarted(line, encoder.decoder_start, options) for line in lines]
     ends = options.get("eos_token_id", defaults.eos_token_id)
-    ends = [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
+    ends = [] if ends is None else torch.as_tensor(ends).flatten().tolist()
     length = {} if "max_length" in options else {"max_new_tokens": 20, "max_length": None}
     pad = next((t for t in (defaults.pad_token_id, *ends) if t is not None), 0)
     options = {"do_sample": False, "pad_token_id": pad} | length | options

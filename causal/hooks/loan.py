@@ -28,13 +28,14 @@ Frames = tuple[tuple[Edit, ...], ...]
 
 @dataclass(eq=False)
 class EditBlock:
-    """An open `with model.edit(...)`. `earlier` are the threads that it need not warn."""
+    """An open `with model.edit(...)`. `earlier` are the threads that ran before it."""
 
     edits: tuple[Edit, ...]
     network: Any
     thread: threading.Thread = field(default_factory=threading.current_thread)
     earlier: set[threading.Thread] = field(default_factory=lambda: set(threading.enumerate()))
     live: Any = None
+    warned: bool = False
 
 
 class Loan:
@@ -62,13 +63,13 @@ class Loan:
         return not (self.in_own_run and self.holder is threading.current_thread())
 
     def warn_if_left_out(self) -> None:
-        """A thread that was started inside a block is probably meant to be edited."""
-        thread = threading.current_thread()
-        if self.frames:
+        """A worker may be meant to be edited: any of the main thread's, or one started since."""
+        thread, main = threading.current_thread(), threading.main_thread()
+        if self.frames or thread is main:
             return
-        for block in self.blocks_of(threading.main_thread()):
-            if thread not in block.earlier:
-                block.earlier.add(thread)
+        for block in self.blocks:
+            if not block.warned and (block.thread is main or thread not in block.earlier):
+                block.warned = True
                 warn(
                     "This thread runs the model unedited: a model.edit block covers only the "
                     "thread that opened it. Open the block inside the thread's own function."

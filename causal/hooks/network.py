@@ -48,7 +48,7 @@ class Network:
     user_hooks: Whether the user's own torch hooks were on the model when it was borrowed.
         They may index positions, so they must see whole, unpadded sequences.
     batch_tokens: How many tokens a whole forward pass takes at a time.
-    verified: What the self-checks have found, which holds until the model's `structure` changes.
+    verified: What the self-checks have found, which holds until the model or its weights change.
     padding: The token under the mask, if not the model's own.
     """
 
@@ -60,6 +60,7 @@ class Network:
         self.verified: dict[Any, Any] = {}
         self.anatomy, self.behaviour = Anatomy(type(hf).__name__), Behaviour()
         self._structure: list[Any] = []
+        self._writes = 0
         self._in_use = self._weights_scanned = False
         with self.borrowed():
             pass
@@ -115,6 +116,10 @@ class Network:
                 self._examine()
             modules = list(self.hf.modules())
             self._structure = structure(self.hf, modules)
+        writes = sum(p._version for m in modules for p in m._parameters.values() if p is not None)
+        if writes != self._writes:
+            # A branch that was all zeros may have hidden a fault from the self-checks.
+            self._writes, self.verified, self.behaviour.batch_rows = writes, {}, {}
         self.user_hooks = has_user_hooks(modules)
         if self.behaviour.routes:
             route(changes, modules)
@@ -128,17 +133,21 @@ class Network:
             yield
 
     def _examine(self) -> None:
-        hf, name = self.hf, type(self.hf).__name__
+        name = type(self.hf).__name__
         self.anatomy, self.behaviour, self.verified = Anatomy(name), Behaviour(), {}
         try:
-            comparison = compare_backends(self)
+            self._probe()
         except Exception as error:
             if isinstance(error, CausalError) or is_out_of_memory(error):
                 raise
             raise CausalError(
                 f"{name} does not run on a few token ids alone ({type(error).__name__}: {error}). "
-                "Make model(input_ids) work first, or use causal.hooks.HookManager."
+                "Make model(input_ids) work at any length first, or use causal.hooks.HookManager."
             ) from error
+
+    def _probe(self) -> None:
+        hf, name = self.hf, type(self.hf).__name__
+        comparison = compare_backends(self)
         deferred.settle()
         if not self.behaviour.slack:
             raise CausalError(f"{name}'s logits are not finite. Load it in bfloat16 or float32.")

@@ -22,7 +22,9 @@ PathLike = str | os.PathLike[str]
 NETCDF_VERSION = 1
 TENSORS_VERSION = 1
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
-_OTHER_FORMATS = ".xlsx .json .jsonl .parquet .html .png .pdf .svg .txt .pkl .pt .npz .nc".split()
+_OTHER_FORMATS = (
+    ".xlsx .json .jsonl .parquet .html .png .pdf .svg .txt .pkl .pt .npz .nc .gz .zip".split()
+)
 _LOADERS = "Circuit, DiffMask, LearnedMask and causal.concepts each have a load of their own."
 
 
