@@ -70,12 +70,8 @@ def test_the_published_ioi_circuit_keeps_most_of_the_behaviour():
 
 
 @pytest.mark.full
-def test_greater_than_on_all_its_data(data):
+def test_greater_than(data):
     assert greater_than.whole_model()["probability difference"] == pytest.approx(0.8143, abs=1e-4)
-
-
-@pytest.mark.slow
-def test_the_greater_than_circuit(data):
     found = greater_than.circuits(40)
     assert found["eap"] < found["eap-ig"] == pytest.approx(0.7449, abs=0.06)
 
