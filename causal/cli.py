@@ -36,19 +36,20 @@ def _attribute(model: Any, prompts: Any, args: argparse.Namespace) -> Any:
     return causal.attribute(model, prompts, args.method, **options)
 
 
+def _listed(layers: list[int]) -> str:
+    if not layers:
+        return "none"
+    if layers == list(range(layers[0], layers[-1] + 1)):
+        return f"layers {layers[0]}-{layers[-1]}"
+    return f"layers {layers}"
+
+
 def _check(model: Any) -> int:
     print(model)
     for name, (layers, reason) in model.describe().iterrows():
-        whole = layers and layers == list(range(layers[0], layers[-1] + 1))
-        have = (
-            f"layers {layers[0]}-{layers[-1]}"
-            if whole
-            else f"layers {layers}"
-            if layers
-            else "none"
-        )
         name = " ".join(name) if isinstance(name, tuple) else name
-        print(f"  {name:<20}{have}" + f": {'elsewhere ' * bool(layers)}{reason}" * bool(reason))
+        why = f": {'elsewhere ' if layers else ''}{reason}" if reason else ""
+        print(f"  {name:<20}{_listed(layers)}{why}")
     table = check_engines(model)
     print(table.to_string(index=False, float_format="{:.2g}".format))
     agree = table["agree"].all()

@@ -58,26 +58,9 @@ def sweep(
     """
     if not isinstance(variants, Mapping) or not variants:
         raise CausalError("sweep takes a non-empty dict of variants: {label: edits, ...}.")
-    return listed_sweep(
-        model, prompts, variants, metric, edits, engine, progress, True, **resources
-    )
-
-
-def listed_sweep(
-    model: Model,
-    prompts: Any,
-    variants: Mapping[Any, Any],
-    metric: Any = None,
-    edits: Any = (),
-    engine: str = "auto",
-    progress: bool | None = None,
-    advise: bool = True,
-    **resources: Unpack[Resources],
-) -> Effects:
-    """`sweep`. A method's controls are meant to do nothing, so it may turn `advise` off."""
     listed = Listed([as_edits(own) for own in variants.values()])
     source = prompts.corrupt if isinstance(prompts, Pairs) else None
-    job = Job(as_prompts(prompts), listed, metric, as_edits(edits), source, advise=advise)
+    job = Job(as_prompts(prompts), listed, metric, as_edits(edits), source)
     (measured,) = measure(require_model(model), [job], engine, progress, **resources)
     labels = list(variants)
     numeric = all(isinstance(label, Real) and not isinstance(label, bool) for label in labels)

@@ -14,6 +14,8 @@ from torch import Tensor
 from causal.concepts.probes import site_for_directions
 from causal.data.prompts import Pairs, require_pairs
 from causal.engine.budget import chunks
+from causal.engine.jobs import Job, Listed
+from causal.engine.measure import measure
 from causal.engine.passes import Batch, passes
 from causal.engine.training import endlessly, hold_out, train
 from causal.errors import CausalError, check_count, warn
@@ -21,8 +23,10 @@ from causal.hooks import lens
 from causal.hooks.edits import Patch
 from causal.hooks.sites import Site, site_to_json
 from causal.model import Model, require_model
-from causal.patching import listed_sweep, sweep
+from causal.patching import sweep
 from causal.results.concepts import Alignment
+from causal.results.storage import objects
+from causal.sweeps import to_dataset
 
 
 def align(
@@ -80,13 +84,16 @@ def align(
         progress=progress,
     )
     control = _arbitrary(model, unseen, seed)
-    edit = {"arbitrary labels": Patch(own.replace(directions=forced), control.corrupt)}
-    fake = listed_sweep(
-        model, control.clean, edit, "logit_diff", progress=progress, advise=False, memory=memory
-    )
+    edit = Patch(own.replace(directions=forced), control.corrupt)
+    # A control may well do nothing, which needs no warning.
+    job = Job(control.clean, Listed([[edit]]), "logit_diff", advise=False)
+    (measured,) = measure(model, [job], progress=progress, memory=memory)
+    fake = to_dataset(measured, ["variant"], {"variant": objects(["arbitrary labels"])})
     dataset = xr.Dataset(
         {
-            "edited": xr.concat([real.edited, fake.edited], "variant").rename(variant="condition"),
+            "edited": xr.concat([real.edited, fake["edited"]], "variant").rename(
+                variant="condition"
+            ),
             "directions": (("row", "unit"), learned.numpy()),
             "loss": ("step", history["loss"]),
         }

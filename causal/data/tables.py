@@ -41,7 +41,11 @@ def _parsed(path: Path, text: str, first_row: int = 1) -> Any:
 
 
 def read_json(path: Any, kind: type = list, encoding: str | None = None) -> Any:
-    content = _parsed(path, read_text(Path(path), encoding))
+    return _whole(path, read_text(Path(path), encoding), kind)
+
+
+def _whole(path: Path, text: str, kind: type) -> Any:
+    content = _parsed(path, text)
     if not isinstance(content, kind) or not content:
         raise CausalError(f"{path} must hold a JSON {kind.__name__} with content. Check the file.")
     return content
@@ -51,9 +55,9 @@ def records(path: Path, encoding: str | None) -> dict[int, dict[str, Any]]:
     """Of a JSON list, or of JSON Lines under either name."""
     text = read_text(path, encoding)
     if text.lstrip().startswith("["):
-        found = dict(enumerate(read_json(path, list, encoding), 1))
+        found = dict(enumerate(_whole(path, text, list), 1))
     elif re.match(r"\s*{\s*\n", text):
-        found = {1: read_json(path, dict, encoding)}
+        found = {1: _whole(path, text, dict)}
     else:
         lines = enumerate(io.StringIO(text, newline=None), 1)
         found = {n: _parsed(path, line.rstrip(), n) for n, line in lines if line.strip()}

@@ -176,13 +176,16 @@ def handle(changes: Changes, module: nn.Module, handler: Handler) -> None:
     changes.override(module, handler, _HANDLER, Attention.compute)
 
 
+def configs_of(modules: list[nn.Module]) -> list[Any]:
+    """Each transformers config that the modules hold, once."""
+    held = {id(c): c for module in modules if (c := vars(module).get("config")) is not None}
+    return [config for config in held.values() if hasattr(config, "sub_configs")]
+
+
 def route(changes: Changes, modules: list[nn.Module], way: Route = "fused") -> None:
     """Send the model's attention through `_dispatch`, if its family allows that."""
     _register()
-    configs: dict[int, Any] = {}
-    if any(map(uses_interface, modules)):
-        configs = {id(c): c for module in modules if (c := vars(module).get("config")) is not None}
-    for config in (config for config in configs.values() if hasattr(config, "sub_configs")):
+    for config in configs_of(modules) if any(map(uses_interface, modules)) else ():
         name = users_backend(config) or "eager"
         if name not in ("eager", "sdpa", "flex_attention") and "flash" not in name:
             raise CausalError(

@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -228,16 +229,16 @@ def _pads(network: Network, line: Line) -> bool:
     lengths = [max(1, n - 5) for n in line.lengths]
     tracks = (Track(t.ids[-n:], n) for t, n in zip(line.tracks, lengths, strict=True))
     short = Comparison(network, replace(line, tracks=tuple(tracks)))
-    if not short.agrees(lambda: short.ours([line])):
+    padded = cache(lambda: short.ours([line]))
+    if not short.agrees(padded):
         return False
     # In half precision a small leak would hide in the rounding. But runs of one shape round
     # alike, so other tokens under the mask must change next to nothing.
-    short.expected = short.ours([line])
     if short.classifies and network.anatomy.causal:
         return True  # It finds its last token by the padding's id.
     with Changes() as changes:
         changes.set(network, "padding", line.tracks[0].ids[0])
-        return gap(short.ours([line]), short.expected) <= min(network.behaviour.slack, 2e-3)
+        return gap(short.ours([line]), padded()) <= min(network.behaviour.slack, 2e-3)
 
 
 def _from_the_last_block(comparison: Comparison) -> Tensor:

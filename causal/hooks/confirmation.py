@@ -91,11 +91,9 @@ def _confirm_branch_inputs(network: Network, line: Line) -> None:
             if end in taps:
                 ends[point] = end
     kept = {point: Keep(end) for point, end in ends.items()}
-    network.anatomy = replace(anatomy, taps=taps)
-    try:
+    with Changes() as changes:
+        changes.set(network, "anatomy", replace(anatomy, taps=taps))
         _run(network, line, [*(Whole(point, torch.zeros_like) for point in ends), *kept.values()])
-    finally:
-        network.anatomy = anatomy
     for point, keep in kept.items():
         value = keep.value[0].float()
         rounding = 8 * max(torch.finfo(keep.value.dtype).eps, 1e-7) * value.abs().max()

@@ -17,7 +17,7 @@ from torch import Tensor
 from causal.data.lines import Array, Ints
 from causal.hooks.anatomy import Point
 from causal.hooks.autoencoders import Autoencoder
-from causal.hooks.plumbing import to_device
+from causal.hooks.plumbing import like, to_device
 from causal.hooks.positions import Positions
 from causal.hooks.sites import Site
 
@@ -65,10 +65,7 @@ class Subspace:
     def project(self, vectors: Tensor) -> Tensor:
         kind = (vectors.device, torch.promote_types(vectors.dtype, torch.float32))
         if kind not in self._cast:
-            self._cast[kind] = (
-                self.inverse.to(kind[1]).to(kind[0]),
-                self.rows.to(kind[1]).to(kind[0]),
-            )
+            self._cast[kind] = (like(self.inverse, vectors), like(self.rows, vectors))
         inverse, rows = self._cast[kind]
         return (vectors.to(kind[1]) @ inverse @ rows).to(vectors.dtype)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, ClassVar, TypeAlias
@@ -125,11 +124,8 @@ class Site:
 
     def replace(self, **selectors: Any) -> Site:
         """A copy with other selectors."""
-        changed = copy.copy(self)
         checked = Site(self.kind, **{"path": self.path} | selectors)
-        vars(changed).update({name: getattr(checked, name) for name in selectors})
-        if "directions" in selectors:
-            vars(changed).pop("classes", None)
+        changed = self._narrow(**{name: getattr(checked, name) for name in selectors})
         changed._check()
         return changed
 

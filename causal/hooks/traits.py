@@ -11,7 +11,7 @@ from torch import nn
 
 from causal.data.encoding import Encoder, Task
 from causal.errors import CausalError
-from causal.hooks.attention import users_backend
+from causal.hooks.attention import configs_of, users_backend
 from causal.hooks.changes import Changes, own_forward
 
 # Enough positions to give each of 127 heads its own pattern of silence, in a decoder too.
@@ -135,11 +135,9 @@ def structure(hf: Any, modules: list[nn.Module]) -> list[Any]:
     """What the anatomy and the self-checks depend on, in a form that is quick to compare."""
     settings = [value for m in modules for value in vars(m).values() if type(value) in _SCALARS]
     weights = [p for module in modules for p in module._parameters.values() if p is not None]
-    configs = {id(c): c for module in modules if (c := vars(module).get("config")) is not None}
     stated = [
         repr([own for own in vars(c).items() if own[0][0] != "_"] + [users_backend(c)])
-        for c in configs.values()
-        if hasattr(c, "sub_configs")
+        for c in configs_of(modules)
     ]
     kinds = [(type(m), own_forward(m) if "forward" in vars(m) else None) for m in modules]
     return [modules, kinds, settings, stated, [(p.shape, p.dtype, p.device) for p in weights]]
