@@ -168,6 +168,11 @@ RESUMABLE = {
     "mediate": lambda model, **own: causal.mediate(model, PAIRS, "v", edits=_EDITS, **own),
     "trace": lambda model, **own: causal.trace(model, _FACT, "subject", samples=2, **own),
     "function": lambda model, **own: causal.patch(model, PAIRS, "v", metric=_third_logit, **own),
+    "screen": lambda model, **own: causal.screen(model, PAIRS, "neuron", top=2, **own),
+    "exact": lambda model, **own: causal.score_edges(model, PAIRS, "exact", memory=1, **own),
+    "paths": lambda model, **own: causal.path_patch(
+        model, PAIRS, "head", "mlp_out", edits=concepts.load(SAVED / "eraser-v1.safetensors"), **own
+    ),
 }
 
 
@@ -192,6 +197,18 @@ def test_a_first_version_checkpoint_of_other_numbers_is_refused(tmp_path):
     np.savez(piece, **{k: own * 2 if k.endswith("values") else own for k, own in arrays.items()})
     with pytest.raises(causal.CausalError, match="another metric or model"):
         RESUMABLE["patch"](model, checkpoint=work)
+
+
+@pytest.mark.parametrize(
+    ("site", "released"),
+    [
+        ("embed", [1.78822, 0.88826]),
+        (Site("pattern", 0), [2.00031, 1.35803]),
+        (Site("module", path="transformer.h.0.mlp"), [2.02742, 1.17413]),
+    ],
+)
+def test_a_seed_gives_the_noise_that_it_gave_when_released(site, released):
+    close(causal.score(saved_model(), PAIRS, causal.Noise(site, 0.5, 7)), released)
 
 
 def test_import_and_help_do_not_load_the_heavy_libraries():

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from causal.data.lines import Line
+from causal.data.lines import Line, Track
 from causal.data.prompts import Prompts, as_prompts
 from causal.engine.digests import Digester, attributes_of, is_a_librarys, members, names
 from causal.engine.identity import weights_of
@@ -19,10 +19,18 @@ from causal.hooks.changes import own_forward, user_hooks
 from causal.hooks.edits import Add, Apply, Edit, Patch, Set
 from causal.hooks.network import Network
 from causal.hooks.scope import Scope, axes
+from causal.hooks.sites import Cell, Site, SpanToken
 from causal.model import Model
 
 _INCIDENTAL = ("transformers_version", "architectures", "dtype", "use_cache")
-_ADDED_SINCE = ("segments", "text_pair")
+# Each class's name at the time, and its fields in the order of the time.
+_CLASSES: dict[type, tuple[str, str]] = {
+    Track: ("Track", "ids prompt readout spans"),
+    Line: ("Line", "example tracks answer foil template repeat spare"),
+    SpanToken: ("SpanToken", "span index"),
+    Cell: ("Cell", "whole part"),
+    Site: ("Site", "kind layer head unit position key directions features stack path without"),
+}
 
 
 class _Version1(Digester):
@@ -54,20 +62,19 @@ class _Version1(Digester):
         return [call, members(value, call), *self.state(value)]
 
     def state(self, value: Any) -> list[Any]:
-        if is_dataclass(value):
-            found = {field.name: getattr(value, field.name) for field in fields(value)}
-            if isinstance(value, Line):
-                del found["origin"]
-            return [type(value).__name__, *_as_it_was(value, found).values()]
+        if type(value) in _CLASSES:
+            name, known = _CLASSES[type(value)]
+            # Version 1 had no segments, so it must not pass for a sequence that has them.
+            added = [value.segments] if getattr(value, "segments", ()) else []
+            return [name, *(getattr(value, field) for field in known.split()), *added]
+        if is_dataclass(value):  # The user's, or an edit, whose names are public.
+            return [type(value).__name__, *(getattr(value, field.name) for field in fields(value))]
         if hasattr(value, "to_numpy"):
             return [value.to_numpy()]
         name, state = attributes_of(value)
-        return [name, _as_it_was(value, state) if isinstance(value, Prompts) else state]
-
-
-def _as_it_was(value: Any, state: dict[str, Any]) -> dict[str, Any]:
-    ours = type(value).__module__.startswith("causal.")
-    return {k: v for k, v in state.items() if not (ours and k in _ADDED_SINCE and not v)}
+        if isinstance(value, Prompts) and value.text_pair is None:
+            del state["text_pair"]
+        return [name, state]
 
 
 def digest(value: Any) -> str:

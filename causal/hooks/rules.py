@@ -137,7 +137,7 @@ class Binder:
             key = (edit.seed, point, line_index, position, width)
             if key not in self._noise:
                 prompt = line.tracks[0].ids[: line.tracks[0].prompt]
-                entropy = [edit.seed, line.repeat, position, *repr(tuple(point)).encode(), *prompt]
+                entropy = [edit.seed, line.repeat, position, *_seed_of(point), *prompt]
                 # Units first, so that a longer row of keys starts with the same numbers.
                 shape = (width, region.n_heads)
                 self._noise[key] = np.random.default_rng(entropy).standard_normal(shape).T
@@ -234,6 +234,11 @@ class Binder:
             return region.take(region.encode(table[tuple(index)]), rows)
 
         return Part(region, rule, lambda: np.full(len(self.scope.lines), NEVER))
+
+
+def _seed_of(point: Point) -> bytes:
+    """Saved results hang on these very bytes."""
+    return f"({point.stack!r}, {point.kind!r}, {point.layer!r})".encode()
 
 
 def _along_directions(edit: Edit, distances: Tensor, subspace: Subspace) -> Tensor:
