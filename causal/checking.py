@@ -11,8 +11,8 @@ import torch
 
 from causal.data.prompts import Prompts
 from causal.errors import CausalWarning
+from causal.hooks.architecture.config import probe_tokens
 from causal.hooks.sites import Site
-from causal.hooks.traits import probe_tokens
 from causal.model import Model
 from causal.patching import ablate
 

@@ -73,40 +73,40 @@ def _parser() -> argparse.ArgumentParser:
     verbs = parser.add_subparsers(required=True, metavar="VERB")
 
     def verb(name: str, run: Any, about: str) -> argparse.ArgumentParser:
-        own = verbs.add_parser(name, help=about, description=about)
-        own.set_defaults(run=run)
-        own.add_argument("--model", required=True, help="a hub name or a folder")
-        own.add_argument("--device", help="default: the best one present")
-        own.add_argument("--dtype", help="default: float32 on a CPU")
-        own.add_argument("--metric", help="default: logit_diff where there is a foil")
-        own.add_argument("--memory", help="a budget such as 2GB")
-        own.add_argument("--top", type=int, default=10, help="rows to print (default: 10)")
-        own.add_argument("--plot", metavar="FILE", help="write the picture (.png, .svg, .pdf)")
-        own.add_argument("--save", metavar="FILE", help="write the result, or a .csv of it")
-        return own
+        sub = verbs.add_parser(name, help=about, description=about)
+        sub.set_defaults(run=run)
+        sub.add_argument("--model", required=True, help="a hub name or a folder")
+        sub.add_argument("--device", help="default: the best one present")
+        sub.add_argument("--dtype", help="default: float32 on a CPU")
+        sub.add_argument("--metric", help="default: logit_diff where there is a foil")
+        sub.add_argument("--memory", help="a budget such as 2GB")
+        sub.add_argument("--top", type=int, default=10, help="rows to print (default: 10)")
+        sub.add_argument("--plot", metavar="FILE", help="write the picture (.png, .svg, .pdf)")
+        sub.add_argument("--save", metavar="FILE", help="write the result, or a .csv of it")
+        return sub
 
-    def with_file(own: argparse.ArgumentParser, flag: str) -> Any:
-        own.add_argument("--encoding", help="of the file (default: UTF-8)")
-        own.add_argument("--sheet", help="of the workbook")
-        data = own.add_mutually_exclusive_group(required=True)
+    def with_file(sub: argparse.ArgumentParser, flag: str) -> Any:
+        sub.add_argument("--encoding", help="of the file (default: UTF-8)")
+        sub.add_argument("--sheet", help="of the workbook")
+        data = sub.add_mutually_exclusive_group(required=True)
         data.add_argument(flag, metavar="FILE", help="CSV, TSV, JSON or xlsx")
         return data
 
-    def with_pairs(own: argparse.ArgumentParser, n: int = 8) -> argparse.ArgumentParser:
-        with_file(own, "--pairs").add_argument("--task", choices=_TASKS, help="a built-in task")
-        own.add_argument("--n", type=int, default=n, help=f"pairs of the task (default: {n})")
-        own.add_argument("--seed", type=int, default=0, help="default: 0")
-        own.add_argument("--checkpoint", metavar="FOLDER", help="keep work there, and resume")
-        own.set_defaults(read=_pairs)
-        return own
+    def with_pairs(sub: argparse.ArgumentParser, n: int = 8) -> argparse.ArgumentParser:
+        with_file(sub, "--pairs").add_argument("--task", choices=_TASKS, help="a built-in task")
+        sub.add_argument("--n", type=int, default=n, help=f"pairs of the task (default: {n})")
+        sub.add_argument("--seed", type=int, default=0, help="default: 0")
+        sub.add_argument("--checkpoint", metavar="FOLDER", help="keep work there, and resume")
+        sub.set_defaults(read=_pairs)
+        return sub
 
-    def with_sweep(own: argparse.ArgumentParser) -> argparse.ArgumentParser:
-        own.add_argument("--site", default="head", help="a kind of site (default: head)")
-        own.add_argument("--layer", type=int, nargs="+", help="default: all")
-        own.add_argument("--stack", help="encoder, decoder or cross")
-        own.add_argument("--by", nargs="*", metavar="AXIS", help="the axes to sweep")
-        own.add_argument("--engine", default="auto", choices=["auto", "fast", "plain"])
-        return with_pairs(own)
+    def with_sweep(sub: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        sub.add_argument("--site", default="head", help="a kind of site (default: head)")
+        sub.add_argument("--layer", type=int, nargs="+", help="default: all")
+        sub.add_argument("--stack", help="encoder, decoder or cross")
+        sub.add_argument("--by", nargs="*", metavar="AXIS", help="the axes to sweep")
+        sub.add_argument("--engine", default="auto", choices=["auto", "fast", "plain"])
+        return with_pairs(sub)
 
     patch = with_sweep(verb("patch", _patch, "activation patching"))
     patch.add_argument("--mode", default="denoise", choices=["denoise", "noise"])

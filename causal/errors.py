@@ -1,11 +1,15 @@
-"""The library's one exception and one warning."""
+"""The library's exception and warning, and checks of arguments."""
 
 import difflib
 import inspect
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TypeVar
 
+import torch
+
+T = TypeVar("T")
 _PACKAGE = str(Path(__file__).parent)
 
 
@@ -13,12 +17,16 @@ class CausalError(ValueError):
     """Input that cannot be used. The message names the cause and the fix."""
 
 
+class OutOfMemoryError(CausalError, torch.OutOfMemoryError):
+    """Even the smallest batch did not fit. Code that catches torch's error catches this one."""
+
+
 class CausalWarning(UserWarning):
     """The call went on, but its result may not mean what was intended."""
 
 
 def warn(message: str) -> None:
-    """Warn at the user's own line, however deep the call is."""
+    """Warn at the user's own sequence, however deep the call is."""
     frame, level, user_level = inspect.currentframe(), 1, 2
     while frame is not None:
         if frame.f_code.co_filename.startswith(_PACKAGE):
@@ -52,3 +60,13 @@ def is_out_of_memory(error: BaseException) -> bool:
     said = any(words in str(error) for words in ("can't allocate memory", "out of memory"))
     named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
     return named or (isinstance(error, RuntimeError) and said)
+
+
+def attempt(run: Callable[[], T]) -> T | Exception:
+    """For trying a model's own code in a new way: whatever it raises rules that way out."""
+    try:
+        return run()
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return error

@@ -14,20 +14,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from causal.data.encoding import Encoder
-from causal.data.lines import Ints, Line, Reads
 from causal.data.prompts import Prompts
+from causal.data.sequences import Ints, Reads, TokenSequence
 from causal.errors import CausalError, unknown
-from causal.hooks.plumbing import to_device, widest_float
+from causal.hooks.lowlevel.tensors import at_least_float32, to_device, widest_float
 
+# From logits `[n, vocab]` and the examples' columns of `data` to `[n]`.
+MetricFunction: TypeAlias = Callable[[Tensor, Mapping[str, Any]], Tensor | ArrayLike]
+MetricLike: TypeAlias = str | MetricFunction | None
 # From the summed log-probabilities of answer and foil, and their numbers of tokens.
 _FORMULAS: dict[str, Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]] = {
     "logit_diff": lambda answer, foil, n, m: answer - foil,
@@ -47,8 +51,8 @@ class Metric:
     """A metric that has been checked against the prompts whose `data` it carries."""
 
     name: str
-    function: Callable[[Tensor, Mapping[str, Any]], Any] | None
-    data: Mapping[str, Sequence[Any]]
+    function: MetricFunction | None = None
+    data: Mapping[str, Sequence[object]] = field(default_factory=dict)
 
     @property
     def scores_tokens(self) -> bool:
@@ -61,7 +65,7 @@ class Metric:
 
 def divergence(reference: Tensor, logits: Tensor) -> Tensor:
     """KL(reference || logits) for each row, in float32 at least."""
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    logits = at_least_float32(logits)
     clean = reference.to(logits).log_softmax(-1)
     return (clean.exp() * (clean - logits.log_softmax(-1)).masked_fill(clean.isneginf(), 0)).sum(-1)
 
@@ -78,7 +82,7 @@ def _only_output(logits: Tensor, data: Mapping[str, Any]) -> Tensor:
     return logits[:, 0]
 
 
-def choose_metric(metric: Any, prompts: Prompts, encoder: Encoder) -> Metric:
+def choose_metric(metric: MetricLike, prompts: Prompts, encoder: Encoder) -> Metric:
     if callable(metric):
         return Metric(getattr(metric, "__name__", type(metric).__name__), metric, prompts.data)
     if encoder.independent:
@@ -99,11 +103,11 @@ def choose_metric(metric: Any, prompts: Prompts, encoder: Encoder) -> Metric:
         raise CausalError(
             f"The metric {metric!r} needs {lacking}. Add to the prompts, or use 'kl'."
         )
-    return Metric(metric, None, {})
+    return Metric(metric)
 
 
 class Scorer:
-    """Computes a metric on some lines in two steps, so that reads can come from different runs.
+    """Computes a metric on some sequences in two steps, so that reads can come from different runs.
 
     `terms` reduces each read's logits to two numbers; `combine` makes examples' values of them.
 
@@ -112,10 +116,10 @@ class Scorer:
         reference: For KL, the clean run's logits at each read.
     """
 
-    def __init__(self, metric: Metric, lines: Sequence[Line], narrow: bool = False) -> None:
+    def __init__(self, metric: Metric, seqs: Sequence[TokenSequence], narrow: bool = False) -> None:
         self.metric = metric
-        self.reads = reads = Reads(lines, only_first=not metric.scores_tokens)
-        self.examples = np.array([line.example for line in lines])[reads.line]
+        self.reads = reads = Reads(seqs, only_first=not metric.scores_tokens)
+        self.examples = np.array([seq.example for seq in seqs])[reads.seq]
         self.tokens = np.stack([reads.answer, reads.foil], axis=1)
         self.vocabulary: Ints | None = None
         self.reference: Tensor | None = None
@@ -128,7 +132,7 @@ class Scorer:
 
     def terms(self, logits: Tensor, reads: Ints | None = None) -> Tensor:
         reads = np.arange(len(self.reads)) if reads is None else reads
-        logits, device = logits.to(torch.promote_types(logits.dtype, torch.float32)), logits.device
+        logits, device = at_least_float32(logits), logits.device
         if self.metric.scores_tokens:
             tokens = to_device(self.tokens[reads], device)
             picked = logits.gather(1, tokens.clamp_min(0))

@@ -3,31 +3,31 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
-from functools import cache
-from importlib.metadata import version
+from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from causal.data.encoding import Encoder
-from causal.data.lines import Line, Reads
-from causal.data.prompts import Prompts, as_prompts
-from causal.errors import CausalError, check_choice
-from causal.hooks import lens
-from causal.hooks.description import describe
-from causal.hooks.edits import as_edits
-from causal.hooks.futility import warn_if_futile
-from causal.hooks.generation import generate
-from causal.hooks.live import editing
-from causal.hooks.network import Network
-from causal.hooks.record import Recording, recorders_for, stacked
-from causal.hooks.sites import Site
-from causal.hooks.sources import Sources
-from causal.hooks.traits import hub_options, load_pretrained
+from causal.data.prompts import PromptsLike, as_prompts
+from causal.data.sequences import Reads
+from causal.errors import CausalError
+from causal.hooks import transformerlens
+from causal.hooks.architecture.description import describe
+from causal.hooks.architecture.loading import load_by_name
+from causal.hooks.edits import EditsLike, as_edits
+from causal.hooks.interventions.recording import Recording, recorders_for, stacked
+from causal.hooks.runtime.edit_context import editing
+from causal.hooks.runtime.generation import generate
+from causal.hooks.runtime.hooked_model import HookedModel
+from causal.hooks.runtime.ineffective_edits import warn_if_ineffective
+from causal.hooks.runtime.prepared_run import CallContext
+from causal.hooks.sites import Site, SiteLike
 from causal.interrupts import guarded
+from causal.storage import PathLike
+from causal.verbs import documented
 
 
 class Run(Recording):
@@ -45,7 +45,7 @@ class Run(Recording):
         super().__init__(values)
         self.logits, self.mask, self._masks = logits, mask, Recording(masks)
 
-    def mask_of(self, site: Any) -> Any:
+    def mask_of(self, site: SiteLike) -> Any:
         """`[example, position]` for a recorded site: which of its positions exist."""
         return self._masks[site]
 
@@ -57,25 +57,27 @@ class Model:
     attention backend are as they were. Sizes are the decoder's on an encoder-decoder.
     """
 
-    def __init__(self, network: Network, origin: tuple[str, dict[str, Any]] | None = None) -> None:
-        self._network, self._origin = network, origin
+    def __init__(
+        self, hooked: HookedModel, origin: tuple[str, dict[str, Any]] | None = None
+    ) -> None:
+        self._hooked, self._origin = hooked, origin
 
     @property
     def hf(self) -> Any:
         """The Hugging Face model itself."""
-        return self._network.hf
+        return self._hooked.hf
 
     @property
     def tokenizer(self) -> Any:
-        return self._network.encoder.tokenizer
+        return self._hooked.encoder.tokenizer
 
     @property
     def encoder(self) -> Encoder:
-        return self._network.current_encoder()
+        return self._hooked.current_encoder()
 
     @property
     def n_layers(self) -> int:
-        return self._network.anatomy.depth(None)
+        return self._hooked.arch.depth(None)
 
     @property
     def n_heads(self) -> int:
@@ -95,62 +97,84 @@ class Model:
         return self._size("neuron", "width")
 
     def _size(self, kind: str, name: str) -> int | None:
-        anatomy = self._network.anatomy
-        wanted = (anatomy.stacks[-1].name, kind)
-        return next((getattr(t, name) for p, t in anatomy.taps.items() if p[:2] == wanted), None)
+        arch = self._hooked.arch
+        wanted = (arch.stacks[-1].name, kind)
+        return next((getattr(t, name) for p, t in arch.locations.items() if p[:2] == wanted), None)
 
     def describe(self) -> pd.DataFrame:
         """One row per kind of site: the `layers` that have it, and the `reason` why others do not.
 
         On an encoder-decoder the rows are by stack and kind.
         """
-        with self._network.borrowed():
-            return describe(self._network.anatomy)
+        with self._hooked.borrowed():
+            return describe(self._hooked.arch)
 
-    def tokens(self, text: Any, *, bos: bool | None = None, chat: bool = False) -> Any:
+    def tokens(self, text: PromptsLike, *, bos: bool | None = None, chat: bool = False) -> Any:
         """A prompt's tokens as the model gets them; for several prompts, a list for each."""
         prompts = as_prompts(text)
         if bos is not None or chat:
             prompts = prompts.replace(bos=bos, chat=chat)
-        lines = self.encoder.examples(prompts, read=False)
-        shown = [self.encoder.show(line.tracks[0].ids) for line in lines]
+        seqs = self.encoder.examples(prompts, read=False)
+        shown = [self.encoder.show(seq.inputs[0].ids) for seq in seqs]
         return shown[0] if len(shown) == 1 else shown
 
-    def run(self, prompts: Any, edits: Any = (), record: Any = ()) -> Run:
+    @documented
+    def run(self, prompts: PromptsLike, edits: EditsLike = (), record: SiteLike = ()) -> Run:
         """One forward pass, with edits applied and sites recorded.
-
-            run = model.run("The capital of France is", record=Site("resid_post", 6))
 
         An answer of several tokens is teacher-forced, so its tokens are recorded too.
         Gradients flow to any edit's tensor that requires them, and never to the weights.
-        """
-        prompts, network = as_prompts(prompts), self._network
-        with network.borrowed():
-            lines = [line for line in self.encoder.lines(prompts) if not line.spare]
-            run = self._sources().open(lines, len(prompts))
-            actions = run.bind(as_edits(edits))
-            if not record:
-                warn_if_futile(run, [actions], Reads(lines, only_first=True))
-            recorders = recorders_for(run.scope, record)
-            run.prefetch()
-            everything = [*actions, *(r for own in recorders.values() for r in own)]
-            logits = run.execute(everything, Reads(lines, only_first=True))
-        assert logits is not None
-        masks = {site: torch.from_numpy(own[0].filled) for site, own in recorders.items()}
-        mask = torch.from_numpy(run.scope.positions(None, 0).table >= 0).to(logits.device)
-        return Run(logits, mask, {site: stacked(own) for site, own in recorders.items()}, masks)
 
-    def generate(self, prompts: Any, edits: Any = (), **generate_options: Any) -> list[Any]:
+        Args:
+            edits: Applied in the order given.
+            record: The sites to keep.
+
+        Returns:
+            The logits at the readout, and as `run[site]` each recorded site.
+
+        Examples:
+            >>> model.run("The capital of France is", record="head")["head"].shape
+        """
+        prompts, hooked = as_prompts(prompts), self._hooked
+        with hooked.borrowed():
+            seqs = [seq for seq in self.encoder.sequences(prompts) if not seq.foil_only]
+            hooked.lock.warn_if_left_out()
+            run = CallContext(hooked, hooked.lock.edit_stack).prepare(seqs, len(prompts))
+            actions = run.compile(as_edits(edits))
+            if not record:
+                warn_if_ineffective(run, [actions], Reads(seqs, only_first=True))
+            recorders = recorders_for(run.resolver, record)
+            run.prefetch()
+            everything = [*actions, *(r for layers in recorders.values() for r in layers)]
+            logits = run.execute(everything, Reads(seqs, only_first=True))
+        masks = {site: torch.from_numpy(layers[0].filled) for site, layers in recorders.items()}
+        mask = torch.from_numpy(run.resolver.positions(None, 0).table >= 0).to(logits.device)
+        return Run(
+            logits, mask, {site: stacked(layers) for site, layers in recorders.items()}, masks
+        )
+
+    @documented
+    def generate(
+        self, prompts: PromptsLike, edits: EditsLike = (), **generate_options: Any
+    ) -> list[Any]:
         """The continuations, greedy and 20 tokens long unless the options say otherwise.
 
-        Options go to the model's own `generate`. Without a tokenizer, each is a list of ids.
+        Args:
+            edits: Applied at every step.
+            **generate_options: Go to the model's own `generate`.
+
+        Returns:
+            A text for each; without a tokenizer, a list of ids.
+
+        Examples:
+            >>> model.generate("One, two, three,", max_new_tokens=3)
         """
-        lines = self.encoder.examples(as_prompts(prompts), read=False)
-        self._network.loan.warn_if_left_out()
-        found = generate(self._network, lines, as_edits(edits), generate_options)
+        seqs = self.encoder.examples(as_prompts(prompts), read=False)
+        self._hooked.lock.warn_if_left_out()
+        found = generate(self._hooked, seqs, as_edits(edits), generate_options)
         return [
-            self._continuation(line.tracks[-1].ids, tokens)
-            for line, sequences in zip(lines, found, strict=True)
+            self._continuation(seq.inputs[-1].ids, tokens)
+            for seq, sequences in zip(seqs, found, strict=True)
             for tokens in sequences
         ]
 
@@ -163,125 +187,78 @@ class Model:
         return whole[len(os.path.commonprefix([before, whole])) :]
 
     @guarded
-    def edit(self, *edits: Any) -> Iterator[None]:
+    def edit(self, *edits: EditsLike) -> Iterator[None]:
         """Change the model itself for everything that this thread does inside the block. It nests.
 
-        with model.edit(Zero(Site("head", 9, head=9))):
-            model.hf.generate(**inputs)
+        Examples:
+            >>> with model.edit(Zero(Site("head", 9, head=9))):
+            ...     logits = model.hf(**model.tokenizer("Hello", return_tensors="pt")).logits
         """
-        with editing(self._network, as_edits(edits)):
+        with editing(self._hooked, as_edits(edits)):
             yield
 
-    def _sources(self) -> Sources:
-        self._network.loan.warn_if_left_out()
-        return Sources(self._network, self._network.loan.frames)
-
-    def _describe(self, prompts: Prompts, lines: Sequence[Line]) -> dict[str, Any]:
-        """What a result records about the model that made it."""
-        config = self.hf.config
-        packages = {"causal": "causal-hooks", "torch": "torch", "transformers": "transformers"}
-        return {
-            "model": config.name_or_path or type(self.hf).__name__,
-            "revision": getattr(config, "_commit_hash", None),
-            "dtype": str(self.hf.dtype).removeprefix("torch."),
-            "device": str(self._network.device),
-            "special_tokens": self._special_tokens(lines),
-            "bos": prompts.bos,
-            "chat": prompts.chat,
-            "model_edits": [repr(edit) for frame in self._network.loan.frames for edit in frame],
-            "versions": {name: _version(package) for name, package in packages.items()},
-        }
-
-    def _special_tokens(self, lines: Sequence[Line]) -> list[str]:
-        special = set(() if self.tokenizer is None else self.tokenizer.all_special_ids)
-        return self.encoder.show(
-            [token for token in lines[0].tracks[0].ids if token in special], alone=True
-        )
+    @property
+    def _name(self) -> str:
+        return str(self.hf.config.name_or_path or type(self.hf).__name__)
 
     def __repr__(self) -> str:
-        name = self.hf.config.name_or_path or type(self.hf).__name__
         sizes = f"{self.n_layers} layers, {self.n_heads} heads, d_model {self.d_model}"
-        return f"Model({name!r}, {self.encoder.task}, {sizes})"
+        return f"Model({self._name!r}, {self.encoder.task}, {sizes})"
 
 
-_version = cache(version)
-
-
+@documented
 def load(
-    source: Any,
+    source: PathLike | nn.Module | Model,
     *,
     tokenizer: Any = None,
-    device: Any = None,
-    dtype: Any = None,
+    device: torch.device | str | int | None = None,
+    dtype: torch.dtype | str | None = None,
     **from_pretrained_options: Any,
 ) -> Model:
     """Wrap a model: a hub name, a folder, a live Hugging Face model or a `TransformerBridge`.
 
-        model = causal.load("gpt2")
+    Args:
+        source: Any of those. A live model stays where and as it is.
+        tokenizer: A tokenizer or its name. A live model needs one unless its prompts are token ids.
+        device: For a model that is loaded by name; by default the best one present.
+        dtype: Likewise; by default float32 on a CPU, and else the saved one.
+        **from_pretrained_options: Go to transformers.
 
-    By name it goes to the best device present, in float32 on a CPU. A live model stays where
-    and as it is, and needs `tokenizer=` unless its prompts are token ids.
+    Returns:
+        The wrapped model.
+
+    Examples:
+        >>> causal.load("distilgpt2")
     """
     import transformers
 
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)
     if isinstance(source, str | os.PathLike):
-        return _load_by_name(os.fspath(source), tokenizer, device, dtype, from_pretrained_options)
+        name, options = os.fspath(source), from_pretrained_options
+        origin = (name, options | {"device": device, "dtype": dtype})
+        return Model(HookedModel(*load_by_name(name, tokenizer, device, dtype, options)), origin)
     if device is not None or dtype is not None or from_pretrained_options:
         raise CausalError(
             "A live model is borrowed, not moved or converted. Call its .to(...) first, and "
             "drop device=, dtype= and loading options."
         )
     # What `torch.compile(model)` returns wraps the model.
-    source = getattr(source, "_orig_mod", source)
-    if isinstance(source, Model):
-        source, tokenizer = source.hf, tokenizer or source.tokenizer
-    if lens.is_bridge(source):
-        twin, own, guard = lens.unwrap(source)
-        return Model(Network(twin, tokenizer or own, guard))
-    if not isinstance(source, transformers.PreTrainedModel):
+    hf: Any = getattr(source, "_orig_mod", source)
+    if isinstance(hf, Model):
+        hf, tokenizer = hf.hf, tokenizer or hf.tokenizer
+    if transformerlens.is_bridge(hf):
+        twin, theirs, guard = transformerlens.unwrap(hf)
+        return Model(HookedModel(twin, tokenizer or theirs, guard))
+    if not isinstance(hf, transformers.PreTrainedModel):
         raise CausalError(
-            f"Cannot load a {type(source).__name__}. Give a name, a folder or a Hugging Face model "
+            f"Cannot load a {type(hf).__name__}. Give a name, a folder or a Hugging Face model "
             "(of a PEFT model, its get_base_model()); causal.hooks.HookManager edits any module."
         )
-    return Model(Network(source, tokenizer))
+    return Model(HookedModel(hf, tokenizer))
 
 
-def _load_by_name(
-    name: str, tokenizer: Any, device: Any, dtype: Any, options: dict[str, Any]
-) -> Model:
-    import transformers
-
-    origin = (name, options | {"device": device, "dtype": dtype})
-    if device is not None and "device_map" in options:
-        raise CausalError("Give device= or device_map=, not both.")
-    if isinstance(dtype, str):
-        check_choice("dtype", dtype, ("auto", "float64", "float32", "bfloat16", "float16"))
-    device = torch.device(device or torch.accelerator.current_accelerator(True) or "cpu")
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise CausalError("torch finds no CUDA device here. Drop device=, or pass 'cpu'.")
-    dtype = dtype or (torch.float32 if device.type == "cpu" else "auto")
-    try:
-        files = os.listdir(name) if os.path.isabs(name) or os.path.isdir(name) else None
-    except OSError as error:
-        raise CausalError(
-            f"Cannot load {name!r}: {error.strerror}. Give a readable folder with a config and "
-            "safetensors weights, or a model's name on the hub."
-        ) from None
-    hf = load_pretrained(name, options | {"dtype": dtype})
-    if "device_map" not in options:
-        hf.to(device)
-    saved_with_tokenizer = files is None or any(
-        file.startswith(("tokenizer", "vocab", "spiece")) for file in files
-    )
-    if tokenizer is None and saved_with_tokenizer:
-        where = {"trust_remote_code": False} | hub_options(options)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **where)
-    return Model(Network(hf, tokenizer), origin)
-
-
-def require_model(model: Any) -> Model:
+def require_model(model: object) -> Model:
     if not isinstance(model, Model):
         raise CausalError(
             f"The first argument must be a causal Model, not {type(model).__name__}. "

@@ -2,173 +2,184 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import torch
 import xarray as xr
 from torch import Tensor
 
-from causal.data.prompts import as_prompts
-from causal.engine.estimates import closed_gates, existing
-from causal.engine.jobs import Measured
-from causal.engine.passes import fetched, passes
+from causal.data.prompts import PromptsLike, as_prompts
+from causal.engine.attribution_patching import closed_gates, existing
+from causal.engine.batch import Batch, to_numpy
+from causal.engine.call import Call
+from causal.engine.checkpoints.folder import Record
+from causal.engine.options import ExecutorLike, Folder, Memory
+from causal.engine.passes import Passes
+from causal.engine.variants import Measured
 from causal.errors import CausalError
-from causal.hooks.anatomy import Anatomy, Point
-from causal.hooks.backward import Linearised
-from causal.hooks.edits import Zero
-from causal.hooks.gates import gated
+from causal.explained import probabilities
+from causal.hooks.architecture.hook_points import Architecture, HookPoint
+from causal.hooks.edits import EditsLike, Zero
+from causal.hooks.gradients.backward_rules import Linearised
+from causal.hooks.gradients.gates import gated
+from causal.hooks.interventions.batch_actions import Capture, Transform
+from causal.hooks.interventions.grid import Axes
+from causal.hooks.kinds import KINDS
 from causal.hooks.sites import Site, SiteLike, as_sites
-from causal.hooks.whole import Keep, Whole
+from causal.metrics import MetricLike
 from causal.model import Model
 from causal.results.readings import Contributions, Lens
-from causal.results.storage import objects
-from causal.subjects import probabilities
+from causal.storage import objects
 from causal.sweeps import Layout
-
-_WRITERS = (
-    "embed",
-    "resid_pre",
-    "resid_mid",
-    "resid_post",
-    "attn_out",
-    "mlp_out",
-    "head",
-    "neuron",
-)
+from causal.verbs import verb
 
 
+@verb
 def logit_lens(
     model: Model,
-    prompts: Any,
+    prompts: PromptsLike,
     *,
-    metric: Any = None,
-    edits: Any = (),
-    memory: Any = None,
+    metric: MetricLike = None,
+    edits: EditsLike = (),
+    memory: Memory = None,
+    checkpoint: Folder = None,
+    executor: ExecutorLike = None,
     progress: bool | None = None,
 ) -> Lens:
     """What the model would say if it stopped after each block.
 
-        causal.logit_lens(model, Prompts("The capital of France is", " Paris"))
-
     Each block's output goes through the model's own final norm, head and softcap, so the last
     layer gives the model's real output.
+
+    Returns:
+        The metric after each layer, and the likeliest token at each position.
+
+    Examples:
+        >>> causal.logit_lens(model, pair).prediction.values[-3:, -1, 0]
     """
-    prompts = as_prompts(prompts)
-    with passes(model, prompts, metric, edits, memory) as runs, torch.no_grad():
-        network, anatomy = runs.network, runs.network.anatomy
-        if not network.behaviour.reads:
-            raise CausalError(
-                f"{anatomy.name}'s logits do not follow from one row of its last block's output, "
-                "so no layer can be read that way. Use patch on 'resid_post'."
-            )
-        points = anatomy.points(Site("resid_post", stack=anatomy.stacks[-1].name))
-        longest = max(line.tracks[-1].prompt for line in runs.lines)
-        scores = np.zeros((len(points), len(prompts)))
-        best = np.full((len(points), longest, len(prompts)), "", dtype=object)
-        chance, inputs = np.full(best.shape, np.nan), best[0].copy()
-        labels = network.encoder.labels
-        for batch in runs.batches(progress):
-            batch.compare_with()
-            kept, reads = [Keep(point) for point in points], batch.scorer.reads
-            batch.visit(kept)
-            for layer, keep in enumerate(kept):
-                stream = keep.value[:, :, 0]
-                logits = network.read(stream[reads.line, reads.position], batch.scorer.vocabulary)
-                scores[layer, batch.examples] = fetched(batch.values(logits)[0])
-                for row, line in enumerate(batch.lines):
-                    n, track = line.tracks[-1].prompt, line.tracks[-1]
-                    logits = network.read(stream[row, :n])
-                    ids = logits.argmax(-1).tolist()
-                    classes = network.encoder.task == "classifier"
-                    shown = (
-                        [labels.get(i, str(i)) for i in ids]
-                        if classes
-                        else model.encoder.show(ids, True, alone=True)
-                    )
-                    best[layer, :n, line.example] = shown
-                    chance[layer, :n, line.example] = fetched(probabilities(model, logits).amax(-1))
-                    inputs[:n, line.example] = objects(model.encoder.show(track.ids[:n], True))
-        dims = ("layer", "position", "example")
-        dataset = xr.Dataset(
-            {
-                "scores": (("layer", "example"), scores),
-                "prediction": (dims, best),
-                "probability": (dims, chance),
-                "tokens": (dims[1:], inputs),
-            },
-            {dim: np.arange(size) for dim, size in zip(dims, best.shape, strict=True)},
+    call = Call(model, progress, memory, checkpoint, executor)
+    passes, encoder = Passes(call, as_prompts(prompts), metric, edits), call.encoder
+    if not call.can_unembed:
+        raise CausalError(
+            f"{call.arch.name}'s logits do not follow from one row of its last block's output, "
+            "so no layer can be read that way. Use patch on 'resid_post'."
         )
-        return Lens(dataset, runs.info(title="Logit lens", method="logit_lens"))
+    points = call.arch.points(Site("resid_post", stack=call.arch.stacks[-1].name))
+
+    def read(batch: Batch) -> Record:
+        batch.compare_with()
+        captures, reads = [Capture(point) for point in points], batch.scorer.reads
+        batch.visit(captures)
+        shape = (len(batch.examples), len(points), max(seq.inputs[-1].prompt for seq in batch.seqs))
+        scores, best, chance = np.zeros(shape[:2]), np.zeros(shape, int), np.full(shape, np.nan)
+        for layer, stream in enumerate(capture.value[:, :, 0] for capture in captures):
+            logits = call.unembed(stream[reads.seq, reads.position], batch.scorer.vocabulary)
+            scores[:, layer] = to_numpy(batch.values(logits)[0])
+            for example, seq, rows in zip(batch.example, batch.seqs, stream, strict=True):
+                logits = call.unembed(rows[: seq.inputs[-1].prompt])
+                best[example, layer, : len(logits)] = to_numpy(logits.argmax(-1))
+                chance[example, layer, : len(logits)] = to_numpy(
+                    probabilities(call.encoder, logits).amax(-1)
+                )
+        return {"scores": scores, "best": best, "chance": chance}
+
+    found = {k: np.moveaxis(v, 0, -1) for k, v in passes.map(read, "logit_lens").items()}
+    best = np.full(found["best"].shape, "", object)
+    tokens, dims = best[0].copy(), ("layer", "position", "example")
+    for seq in passes.seqs:
+        n = seq.inputs[-1].prompt
+        tokens[:n, seq.example] = objects(encoder.show(seq.inputs[-1].ids[:n], True))
+        for layer, ids in enumerate(found["best"][:, :n, seq.example].tolist()):
+            labels = [encoder.labels.get(i, str(i)) for i in ids]
+            best[layer, :n, seq.example] = (
+                labels if encoder.labels else encoder.show(ids, True, alone=True)
+            )
+    variables = {"scores": (dims[::2], found["scores"]), "prediction": (dims, best)}
+    variables |= {"probability": (dims, found["chance"]), "tokens": (dims[1:], tokens)}
+    dataset = xr.Dataset(variables, dict(zip(dims, map(np.arange, best.shape), strict=True)))
+    return Lens(dataset, passes.info(title="Logit lens", method="logit_lens"))
 
 
+@verb
 def logit_attribution(
     model: Model,
-    prompts: Any,
+    prompts: PromptsLike,
     site: SiteLike = "head",
     *,
-    by: Any = None,
-    edits: Any = (),
-    memory: Any = None,
+    by: Axes = None,
+    edits: EditsLike = (),
+    memory: Memory = None,
+    checkpoint: Folder = None,
+    executor: ExecutorLike = None,
     progress: bool | None = None,
 ) -> Contributions:
     """What each cell writes straight into the answer's logit, less the foil's if there is one.
 
-        causal.logit_attribution(model, pairs, "head").top(5)
-
     Norms keep the scale that they had in the run, and a softcap its ratio of output to input,
     so the embedding, all `attn_out` and all `mlp_out` add up to the real logit, but for position
-    embeddings and later biases: `.remainder` has what the cells leave out. Paths through later
-    blocks do not count: `self_repair` compares the two.
+    embeddings and later biases. Paths through later blocks do not count: `self_repair` compares
+    the two.
+
+    Returns:
+        Each cell's share as `effect`, and as `remainder` what the cells leave out.
+
+    Examples:
+        >>> causal.logit_attribution(model, pair, "head").sites(2)
     """
-    prompts, sites = as_prompts(prompts), as_sites(site)
-    if strangers := [one for one in sites if one.kind not in _WRITERS]:
-        raise CausalError(f"{strangers[0]} does not write to the stream. Use one of {_WRITERS}.")
-    if by is None and {one.kind for one in sites} <= set(_WRITERS[1:6]):
+    call, prompts, sites = (
+        Call(model, progress, memory, checkpoint, executor),
+        as_prompts(prompts),
+        as_sites(site),
+    )
+    if strangers := [one for one in sites if not KINDS[one.kind].writes]:
+        writers = [name for name, kind in KINDS.items() if kind.writes]
+        raise CausalError(f"{strangers[0]} does not write to the stream. Use one of {writers}.")
+    if by is None and all(KINDS[one.kind].stream and KINDS[one.kind].layers for one in sites):
         by = ("layer",) if len(sites) == 1 else ("site", "layer")
-    layout = Layout(model, prompts, sites, by)
-    with passes(model, prompts, "logit_diff" if prompts.foil else "logit", edits, memory) as runs:
-        anatomy = runs.network.anatomy
-        if not all(layer.additive for layer in anatomy.stacks[-1].layers):
-            raise CausalError(
-                f"{anatomy.name} normalises its stream inside each block, so no part writes "
-                "straight to the logits. Use path_patch."
-            )
-        if not runs.network.behaviour.reads:
-            raise CausalError(f"{anatomy.name} mixes tokens after its last block. Use path_patch.")
-        if any(one.stack == "encoder" for one in sites) and len(anatomy.stacks) == 2:
-            raise CausalError(
-                "The encoder has no direct path to the logits. Use the decoder's sites."
-            )
-        if long := [line for line in runs.lines if max(len(line.answer), len(line.foil)) > 1]:
-            raise CausalError(
-                f"Example {long[0].example}: the answer or foil has several tokens, so it has no "
-                "one "
-                "logit. Give the token that you mean."
-            )
-        written, logit = np.zeros((len(layout.grid), len(prompts))), np.zeros(len(prompts))
-        cuts = [Whole(point, Tensor.detach) for point in _branch_starts(anatomy)]
-        for batch in runs.batches(progress):
-            gates = closed_gates(batch, layout.grid)
-            actions = [*cuts, *gated(batch.run, layout.grid, Zero(sites), gates)]
-            values = batch.values(batch.logits(actions, around=lambda _: Linearised()))[0]
-            (slope,) = torch.autograd.grad(values.sum(), gates)
-            own = -fetched(slope).reshape(len(slope), -1).T
-            written[:, batch.examples] = np.where(existing(batch, layout.grid), own, np.nan)
-            logit[batch.examples] = fetched(values)
-        quantity = f"mean direct contribution to {runs.metric.name}"
-        info = runs.info(quantity=quantity, method="logit_attribution")
-    measured = Measured(logit - written, logit, None, info)
-    title = f"Direct logit attribution of {layout.name}"
-    result: Contributions = layout.effects(measured, Contributions, title=title)
-    return result
+    layout, arch = Layout(call, prompts, sites, by), call.arch
+    passes, grid = (
+        Passes(call, prompts, "logit_diff" if prompts.foil else "logit", edits),
+        layout.grid,
+    )
+    if not all(layer.additive for layer in arch.stacks[-1].layers):
+        raise CausalError(
+            f"{arch.name} normalises its stream inside each block, so no part writes straight to "
+            "the logits. Use path_patch."
+        )
+    if not call.can_unembed:
+        raise CausalError(f"{arch.name} mixes tokens after its last block. Use path_patch.")
+    if any(one.stack == "encoder" for one in sites) and len(arch.stacks) == 2:
+        raise CausalError("The encoder has no direct path to the logits. Use the decoder's sites.")
+    if long := [seq for seq in passes.seqs if max(len(seq.answer), len(seq.foil)) > 1]:
+        raise CausalError(
+            f"Example {long[0].example}: the answer or foil has several tokens, so it has no one "
+            "logit. Give the token that you mean."
+        )
+    cuts = [Transform(point, Tensor.detach) for point in _branch_starts(arch)]
+
+    def slopes(batch: Batch) -> Record:
+        gates = closed_gates(batch, grid)
+        actions = [*cuts, *gated(batch.run, grid, Zero(sites), gates)]
+        (logit,) = batch.values(batch.logits(actions, within=Linearised()))
+        written = -to_numpy(torch.autograd.grad(logit.sum(), gates)[0]).reshape(len(gates), -1)
+        return {
+            "written": np.where(existing(batch, grid).T, written, np.nan),
+            "logit": to_numpy(logit),
+        }
+
+    found = passes.map(slopes, ["logit_attribution", sites, grid.by], gradients=True)
+    quantity = f"mean direct contribution to {passes.metric.name}"
+    info = passes.info(quantity=quantity, method="logit_attribution")
+    measured = Measured(found["logit"] - found["written"].T, found["logit"], None, info)
+    return layout.result(
+        Contributions, measured, title=f"Direct logit attribution of {layout.name}"
+    )
 
 
-def _branch_starts(anatomy: Anatomy) -> list[Point]:
+def _branch_starts(arch: Architecture) -> list[HookPoint]:
     """Where each branch stops being nonlinear; a mixture of experts only at its output."""
     return [
         point
-        for point in anatomy.taps
+        for point in arch.locations
         if point.kind in ("head", "neuron")
-        or (point.kind == "mlp_out" and point._replace(kind="neuron") not in anatomy.taps)
+        or (point.kind == "mlp_out" and point._replace(kind="neuron") not in arch.locations)
     ]

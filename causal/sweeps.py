@@ -1,60 +1,34 @@
-"""What the sweeping methods share: cells as variants, and measurements as `Effects`."""
+"""What the sweeping methods share: a site's cells, and the labels of their results."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import xarray as xr
 
 from causal.data.prompts import Prompts
-from causal.engine.jobs import Measured
+from causal.engine.call import Call
+from causal.engine.variants import Measured
 from causal.errors import warn
-from causal.hooks.cells import Grid
-from causal.hooks.edits import Edit
-from causal.hooks.scope import Scope
+from causal.hooks.interventions.grid import Axes, Grid
+from causal.hooks.interventions.resolver import SiteResolver
 from causal.hooks.sites import SiteLike, as_sites
-from causal.model import Model, require_model
-from causal.results.effects import Effects, grid_to_json
-from causal.results.storage import objects
+from causal.results.base import Result
+from causal.results.effects import grid_to_json
+from causal.storage import objects
 
+R = TypeVar("R", bound=Result)
 _VARIES = "(varies)"
-
-
-@dataclass
-class Cells:
-    """One edit, moved to each cell of a grid in turn, or to the cells `only`."""
-
-    grid: Grid
-    edit: Edit
-    only: Sequence[int] | None = None
-
-    @property
-    def cover(self) -> Sequence[Edit]:
-        # One site each: sites that are never edited together need no common basis.
-        return [self.edit._at((site,)) for site in self.grid.cover]
-
-    @property
-    def identity(self) -> Any:
-        return self.grid.sites, self.grid.by, self.grid.parts, self.edit, self.only
-
-    def __len__(self) -> int:
-        return len(self.grid if self.only is None else self.only)
-
-    def __getitem__(self, index: int) -> Sequence[Edit] | None:
-        sites = self.grid.cell(index if self.only is None else int(self.only[index]))
-        return [self.edit._at(sites)] if sites else None
 
 
 class Layout:
     """A grid over some prompts, and the labels of its results."""
 
-    def __init__(self, model: Model, prompts: Prompts, site: SiteLike, by: Any) -> None:
-        with require_model(model)._network.borrowed():
-            self.scope = Scope(model._network.anatomy, model.encoder.lines(prompts, advise=False))
-        self.model, self.grid = model, Grid.of(self.scope, as_sites(site), by)
+    def __init__(self, call: Call, prompts: Prompts, site: SiteLike, by: Axes) -> None:
+        self.resolver = SiteResolver(call.arch, call.encoder.sequences(prompts, advise=False))
+        self.encoder, self.grid = call.encoder, Grid.of(self.resolver, as_sites(site), by)
         self.sites = self.grid.sites
 
     @property
@@ -62,18 +36,15 @@ class Layout:
         """The sites, briefly, for a title."""
         kinds = ", ".join(dict.fromkeys(site.kind for site in self.sites))
         only = repr(self.sites[0])
-        return (
-            only
-            if len(self.sites) == 1 and self.sites[0]._selectors() and len(only) < 45
-            else kinds
-        )
+        brief = len(self.sites) == 1 and self.sites[0]._selectors() and len(only) < 45
+        return only if brief else kinds
 
     @property
     def prompt_only(self) -> bool:
-        on_answers = (s for s in self.sites if self.scope.anatomy.points(s)[0].track == -1)
+        on_answers = (s for s in self.sites if self.resolver.arch.points(s)[0].input_index == -1)
         return "position" in self.grid.by and any(site.position is None for site in on_answers)
 
-    def effects(self, measured: Measured, cls: Any = Effects, **info: Any) -> Any:
+    def result(self, cls: type[R], measured: Measured, **info: object) -> R:
         info |= {"site": [repr(site) for site in self.sites], "grid": grid_to_json(self.grid)}
         dataset = to_dataset(measured, self.grid.by, dict(self.grid.coords))
         if "position" in self.grid.by:
@@ -84,19 +55,21 @@ class Layout:
 
     def _with_tokens(self, dataset: xr.Dataset, aligns: bool) -> xr.Dataset:
         """Each example's own `tokens`, and as the coordinate `token` what they all share."""
-        track = self.scope.anatomy.points(self.sites[0])[0].track
-        parts, encoder = self.grid.parts["position"], self.model.encoder
-        places = np.array([self.scope.positions(p, track, lenient=True).table[:, 0] for p in parts])
-        lines = [(row, line) for row, line in enumerate(self.scope.lines) if not line.spare]
-        tokens = np.full((len(parts), len(lines)), "", object)
-        for row, line in lines:
-            shown = [*encoder.show(line.tracks[track].ids, target=track == -1), ""]
-            tokens[:, line.example] = objects([shown[place] for place in places[:, row]])
-        present = places[:, [row for row, _ in lines]] >= 0
-        distinct = [list(dict.fromkeys(own[has])) for own, has in zip(tokens, present, strict=True)]
-        labels = objects([_VARIES if len(own) > 1 else "".join(own) for own in distinct])
-        tracks = [line.tracks[track] for _, line in lines]
-        shifted = len({(own.prompt, *own.spans.values()) for own in tracks}) > 1
+        input_index = self.resolver.arch.points(self.sites[0])[0].input_index
+        parts, encoder = self.grid.parts["position"], self.encoder
+        places = np.array(
+            [self.resolver.positions(p, input_index, lenient=True).table[:, 0] for p in parts]
+        )
+        seqs = [(row, seq) for row, seq in enumerate(self.resolver.seqs) if not seq.foil_only]
+        tokens = np.full((len(parts), len(seqs)), "", object)
+        for row, seq in seqs:
+            shown = [*encoder.show(seq.inputs[input_index].ids, target=input_index == -1), ""]
+            tokens[:, seq.example] = objects([shown[place] for place in places[:, row]])
+        present = places[:, [row for row, _ in seqs]] >= 0
+        distinct = [list(dict.fromkeys(row[has])) for row, has in zip(tokens, present, strict=True)]
+        labels = objects([_VARIES if len(seen) > 1 else "".join(seen) for seen in distinct])
+        stack_inputs = [seq.inputs[input_index] for _, seq in seqs]
+        shifted = len({(t.prompt, *t.spans.values()) for t in stack_inputs}) > 1
         counted = [isinstance(part, int) and part >= 0 for part in parts]
         if aligns and shifted and (mixed := np.flatnonzero((labels == _VARIES) & counted)).size:
             warn(

@@ -56,3 +56,23 @@ def close(got, expected, tolerance=1e-4):
         for v in (got, expected)
     )
     torch.testing.assert_close(got, expected, atol=tolerance, rtol=tolerance / 10, equal_nan=True)
+
+
+# Those in which the fast engine skips layers but not positions.
+WHOLE_SEQUENCES = ("gptj", "gpt_neo", "bloom", "t5", "bart")
+
+
+def both(method, model, *args, tolerance=1e-4, runner=None, **options):
+    fast, plain = (method(model, *args, engine=engine, **options) for engine in ("fast", "plain"))
+    runner = runner or ("replay" if model.hf.config.model_type in WHOLE_SEQUENCES else "suffix")
+    assert (fast.info["engine"], plain.info["engine"]) == ("fast", "plain")
+    assert (fast.info["runner"], plain.info["runner"]) == (runner, "plain")
+    close(fast.edited, plain.edited, tolerance)
+    close(fast.baseline, plain.baseline, tolerance)
+    return fast
+
+
+def state(hf):
+    hooks = [(list(m._forward_hooks), list(m._forward_pre_hooks)) for m in hf.modules()]
+    modes = [(m.training, "forward" in vars(m), "generate" in vars(m)) for m in hf.modules()]
+    return hooks, modes, [p.requires_grad for p in hf.parameters()], hf.config._attn_implementation

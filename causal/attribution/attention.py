@@ -11,68 +11,74 @@ import torch
 from torch import Tensor
 
 from causal.attribution.flows import maximum_flows, with_residual
-from causal.data.lines import Array, Line
-from causal.engine.passes import Batch, fetched
+from causal.data.sequences import Array, TokenSequence
+from causal.engine.batch import Batch, to_numpy
+from causal.engine.call import Call
 from causal.errors import CausalError
-from causal.hooks.anatomy import Point
+from causal.explained import ExplainedPrompts
+from causal.hooks.architecture.hook_points import HookPoint
+from causal.hooks.gradients.attention_terms import TERM_SITES, AttentionTerms
+from causal.hooks.interventions.batch_actions import Capture, Transform
 from causal.hooks.sites import Site
-from causal.hooks.terms import KINDS, Terms
-from causal.hooks.whole import Keep, Whole
-from causal.progress import progress_bar
-from causal.subjects import Subject
 
 # Is handed each layer's `[query, key]` matrix in turn.
 Sink = Callable[[Array], None]
-Mixing = Callable[[Subject, Batch, Sequence[int], Sink], None]
+Mixing = Callable[[ExplainedPrompts, Batch, Sequence[int], Sink], None]
 
 
-def alone(subject: Subject, line: Line) -> Batch:
-    subject.cost += 1
-    return subject.runs.batch([replace(line, answer=line.answer[:1], foil=())])
+def alone(explained: ExplainedPrompts, seq: TokenSequence) -> Batch:
+    explained.cost += 1
+    return explained.passes.batch([replace(seq, answer=seq.answer[:1], foil=())])
 
 
-def points(subject: Subject, kind: str, layers: Sequence[int]) -> list[Point]:
-    anatomy = subject.network.anatomy
-    if len(anatomy.stacks) == 2:
+def points(
+    call: Call, kind: str, layers: Sequence[int], stack: str | None = None
+) -> list[HookPoint]:
+    if len(call.arch.stacks) == 2 and stack is None:
         raise CausalError(
             "This method follows one stream from the input to the readout, and an encoder-decoder "
             "has two. Use 'attention' for its cross-attention, or a gradient or removal method."
         )
-    return anatomy.points(Site(kind, layers))
+    return call.arch.points(Site(kind, layers, stack=stack))
 
 
 def patterns(
-    subject: Subject, batch: Batch, layers: Sequence[int], sink: Sink, stack: str | None = None
+    explained: ExplainedPrompts,
+    batch: Batch,
+    layers: Sequence[int],
+    sink: Sink,
+    stack: str | None = None,
 ) -> None:
-    found = (
-        subject.network.anatomy.points(Site("pattern", layers, stack=stack))
-        if stack
-        else points(subject, "pattern", layers)
-    )
-    keys = batch.lines[0].lengths[0]
+    def mean_over_heads(weights: Tensor) -> None:
+        sink(to_numpy(weights[0, ..., : batch.seqs[0].lengths[0]].float().mean(1)))
+
     batch.visit(
-        [
-            Whole(p, lambda values: sink(fetched(values[0, ..., :keys].float().mean(1))))
-            for p in found
-        ]
+        [Transform(p, mean_over_heads) for p in points(explained.call, "pattern", layers, stack)]
     )
 
 
 def each_layers_terms(
-    subject: Subject, batch: Batch, layers: Sequence[int], use: Callable[[Terms], None]
+    explained: ExplainedPrompts,
+    batch: Batch,
+    layers: Sequence[int],
+    use: Callable[[AttentionTerms], None],
 ) -> None:
     values: dict[str, Tensor] = {}
 
-    def keep(point: Point, tensor: Tensor) -> None:
+    def keep(point: HookPoint, tensor: Tensor) -> None:
         # A block's input may still be on the device of the block before it.
-        values.update({kind: own.to(tensor.device) for kind, own in values.items()})
+        values.update({kind: kept.to(tensor.device) for kind, kept in values.items()})
         values[point.kind] = tensor[0].clone()
-        if point.kind == KINDS[-1]:
+        if point.kind == TERM_SITES[-1]:
             assert isinstance(point.layer, int)
-            use(Terms(subject.network.anatomy, point.layer, values))
+            use(AttentionTerms(explained.call.arch, point.layer, values))
 
     batch.visit(
-        [Whole(p, partial(keep, p)) for kind in KINDS for p in points(subject, kind, layers)]
+        [
+            Transform(p, partial(keep, p))
+            for kind in TERM_SITES
+            for p in points(explained.call, kind, layers)
+        ]
     )
 
 
@@ -87,91 +93,89 @@ def _rows_to_one(matrix: Array) -> Array:
     return np.where(sums > 0, matrix / np.where(sums > 0, sums, 1), np.eye(len(matrix)))
 
 
-def _norms(subject: Subject, batch: Batch, layers: Sequence[int], sink: Sink) -> None:
-    def use(terms: Terms) -> None:
-        sink(fetched(torch.cat([own.float().norm(dim=-1) for _, own in terms.blocks()])))
+def _norms(explained: ExplainedPrompts, batch: Batch, layers: Sequence[int], sink: Sink) -> None:
+    def use(terms: AttentionTerms) -> None:
+        sink(to_numpy(torch.cat([block.float().norm(dim=-1) for _, block in terms.blocks()])))
 
-    each_layers_terms(subject, batch, layers, use)
-
-
-def _contributions(subject: Subject, batch: Batch, layers: Sequence[int], sink: Sink) -> None:
-    def blocks(terms: Terms) -> Iterator[Tensor]:
-        for rows, own in terms.blocks():
-            own.diagonal(rows.start, 0, 1).add_(terms.stream[rows].T)
-            yield closeness(terms.total[rows], terms.after(rows, own))
-
-    each_layers_terms(
-        subject,
-        batch,
-        layers,
-        lambda terms: sink(_rows_to_one(fetched(torch.cat(list(blocks(terms)))))),
-    )
+    each_layers_terms(explained, batch, layers, use)
 
 
-def _zeroings(subject: Subject, batch: Batch, layers: Sequence[int], sink: Sink) -> None:
+def _contributions(
+    explained: ExplainedPrompts, batch: Batch, layers: Sequence[int], sink: Sink
+) -> None:
+    def blocks(terms: AttentionTerms) -> Iterator[Tensor]:
+        for rows, block in terms.blocks():
+            block.diagonal(rows.start, 0, 1).add_(terms.stream[rows].T)
+            yield closeness(terms.total[rows], terms.after(rows, block))
+
+    def use(terms: AttentionTerms) -> None:
+        sink(_rows_to_one(to_numpy(torch.cat(list(blocks(terms))))))
+
+    each_layers_terms(explained, batch, layers, use)
+
+
+def _zeroings(explained: ExplainedPrompts, batch: Batch, layers: Sequence[int], sink: Sink) -> None:
     """One pass serves all layers, as each is given its clean input again."""
     before, values, after = (
-        points(subject, kind, layers) for kind in ("resid_pre", "v", "resid_post")
+        points(explained.call, kind, layers) for kind in ("resid_pre", "v", "resid_post")
     )
-    clean = {point: Keep(point) for point in (*before, *after)}
+    clean = {point: Capture(point) for point in (*before, *after)}
     batch.visit(list(clean.values()))
-    n = batch.lines[0].lengths[0]
-    columns: dict[Point, list[Tensor]] = {point: [] for point in after}
+    n = batch.seqs[0].lengths[0]
+    columns: dict[HookPoint, list[Tensor]] = {point: [] for point in after}
 
-    def reset(point: Point, stream: Tensor) -> Tensor:
+    def reset(point: HookPoint, stream: Tensor) -> Tensor:
         return clean[point].value.repeat(len(stream), 1, 1, 1)
 
-    def compare(point: Point, stream: Tensor) -> None:
+    def compare(point: HookPoint, stream: Tensor) -> None:
         alike = torch.cosine_similarity(
             stream.cpu().double(), clean[point].value.cpu().double(), dim=-1
         )
         columns[point].append((1 - alike[..., 0]).clamp_min(0))
 
-    for kept in (1 - torch.eye(n)).split(max(1, subject.runs.tokens // n)):
-        actions = [Whole(p, partial(reset, p)) for p in before] + [
-            Whole(p, partial(compare, p)) for p in after
-        ]
-        actions += [Whole(p, lambda v, kept=kept: v * kept.to(v)[..., None, None]) for p in values]  # type: ignore[misc]
+    def silence(kept: Tensor, values: Tensor) -> Tensor:
+        return values * kept.to(values)[..., None, None]
+
+    for kept in (1 - torch.eye(n)).split(max(1, explained.passes.size.tokens // n)):
+        actions = [Transform(point, partial(reset, point)) for point in before]
+        actions += [Transform(point, partial(compare, point)) for point in after]
+        actions += [Transform(point, partial(silence, kept)) for point in values]
         batch.logits(actions, copies=len(kept))
-        subject.cost += len(kept)
+        explained.cost += len(kept)
     for point in after:
-        matrix = fetched(torch.cat(columns[point]).T)
-        sink(_rows_to_one(np.tril(matrix) if subject.network.anatomy.causal else matrix))
+        matrix = to_numpy(torch.cat(columns[point]).T)
+        sink(_rows_to_one(np.tril(matrix) if explained.call.arch.causal else matrix))
 
 
-def _each_example(subject: Subject, score: Callable[[Batch, int], Array]) -> Sequence[Array]:
-    rows = []
-    with (
-        torch.no_grad(),
-        progress_bar(len(subject.examples), subject.progress, unit="example") as bar,
-    ):
-        for line in subject.examples:
-            rows.append(score(alone(subject, line), line.tracks[-1].readout[0]))
-            bar.update()
-    subject.notes["untargeted"] = True
-    return rows
+def _each_example(explained: ExplainedPrompts, score: Callable[[Batch, int], Array]) -> Array:
+    def row(example: int) -> dict[str, Array]:
+        seq = explained.examples[example]
+        return {"scores": score(alone(explained, seq), seq.inputs[-1].readout[0])}
+
+    explained.notes["untargeted"] = True
+    return explained.each(row)["scores"]
 
 
-def _one_layer(subject: Subject, mixing: Mixing, layer: int) -> Sequence[Array]:
+def _one_layer(explained: ExplainedPrompts, mixing: Mixing, layer: int) -> Array:
     def score(batch: Batch, readout: int) -> Array:
         found: list[Array] = []
-        mixing(subject, batch, [layer], found.append)
+        mixing(explained, batch, [layer], found.append)
         return found[0][readout]
 
-    return _each_example(subject, score)
+    return _each_example(explained, score)
 
 
-def _up_to(subject: Subject, layer: int, correct: bool) -> range:
-    if correct and not subject.network.anatomy.causal:
+def _up_to(explained: ExplainedPrompts, layer: int, correct: bool) -> range:
+    if correct and not explained.call.arch.causal:
         raise CausalError("correct=True undoes a drift that only decoders have. Drop it.")
-    last = points(subject, "resid_post", [layer])[0].layer
+    last = points(explained.call, "resid_post", [layer])[0].layer
     assert isinstance(last, int)
     return range(last + 1)
 
 
-def _evenly(subject: Subject, batch: Batch, layers: Sequence[int], sink: Sink) -> None:
+def _evenly(explained: ExplainedPrompts, batch: Batch, layers: Sequence[int], sink: Sink) -> None:
     """As if every token attended evenly to all that it may, which can be a sliding window."""
-    patterns(subject, batch, layers, lambda weights: sink(_rows_to_one(1.0 * (weights > 0))))
+    patterns(explained, batch, layers, lambda weights: sink(_rows_to_one(1.0 * (weights > 0))))
 
 
 def _corrected(scores: Array, control: Array) -> Array:
@@ -180,61 +184,59 @@ def _corrected(scores: Array, control: Array) -> Array:
 
 
 def _rolled(
-    subject: Subject, mixing: Mixing, layer: int, correct: bool, skip: bool = False
-) -> Sequence[Array]:
-    layers = _up_to(subject, layer, correct)
+    explained: ExplainedPrompts, mixing: Mixing, layer: int, correct: bool, skip: bool = False
+) -> Array:
+    layers = _up_to(explained, layer, correct)
 
     def product_of(batch: Batch, mixing: Mixing, skip: bool) -> Array:
-        product = np.eye(batch.lines[0].lengths[0])
+        product = np.eye(batch.seqs[0].lengths[0])
 
         def multiply(matrix: Array) -> None:
             product[:] = (with_residual(matrix) if skip else matrix) @ product
 
-        mixing(subject, batch, layers, multiply)
+        mixing(explained, batch, layers, multiply)
         return product
 
     def score(batch: Batch, readout: int) -> Array:
         row: Array = product_of(batch, mixing, skip)[readout].copy()
         return _corrected(row, product_of(batch, _evenly, True)[readout]) if correct else row
 
-    return _each_example(subject, score)
+    return _each_example(explained, score)
 
 
-def attention(subject: Subject, layer: int = -1) -> Sequence[Array]:
-    stack = "cross" if len(subject.network.anatomy.stacks) == 2 else None
-    return _one_layer(subject, partial(patterns, stack=stack), layer)
+def attention(explained: ExplainedPrompts, layer: int = -1) -> Array:
+    stack = "cross" if len(explained.call.arch.stacks) == 2 else None
+    return _one_layer(explained, partial(patterns, stack=stack), layer)
 
 
-def norm(subject: Subject, layer: int = -1) -> Sequence[Array]:
-    return _one_layer(subject, _norms, layer)
+def norm(explained: ExplainedPrompts, layer: int = -1) -> Array:
+    return _one_layer(explained, _norms, layer)
 
 
-def rollout(subject: Subject, layer: int = -1, correct: bool = False) -> Sequence[Array]:
-    return _rolled(subject, patterns, layer, correct, skip=True)
+def rollout(explained: ExplainedPrompts, layer: int = -1, correct: bool = False) -> Array:
+    return _rolled(explained, patterns, layer, correct, skip=True)
 
 
-def alti(subject: Subject, layer: int = -1, correct: bool = False) -> Sequence[Array]:
-    return _rolled(subject, _contributions, layer, correct)
+def alti(explained: ExplainedPrompts, layer: int = -1, correct: bool = False) -> Array:
+    return _rolled(explained, _contributions, layer, correct)
 
 
 def value_zeroing(
-    subject: Subject, layer: int = -1, correct: bool = False, roll_out: bool = True
-) -> Sequence[Array]:
+    explained: ExplainedPrompts, layer: int = -1, correct: bool = False, roll_out: bool = True
+) -> Array:
     if not roll_out and correct:
         raise CausalError("A single layer has no drift to correct. Drop correct= or roll_out=.")
-    return (
-        _rolled(subject, _zeroings, layer, correct)
-        if roll_out
-        else _one_layer(subject, _zeroings, layer)
-    )
+    if roll_out:
+        return _rolled(explained, _zeroings, layer, correct)
+    return _one_layer(explained, _zeroings, layer)
 
 
-def flow(subject: Subject, layer: int = -1, correct: bool = False) -> Sequence[Array]:
-    layers = _up_to(subject, layer, correct)
+def flow(explained: ExplainedPrompts, layer: int = -1, correct: bool = False) -> Array:
+    layers = _up_to(explained, layer, correct)
 
     def flows_of(batch: Batch, readout: int, mixing: Mixing) -> Array:
         found: list[Array] = []
-        mixing(subject, batch, layers, lambda weights: found.append(with_residual(weights)))
+        mixing(explained, batch, layers, lambda weights: found.append(with_residual(weights)))
         return maximum_flows(found, readout)
 
     def score(batch: Batch, readout: int) -> Array:
@@ -242,4 +244,4 @@ def flow(subject: Subject, layer: int = -1, correct: bool = False) -> Sequence[A
         control = flows_of(batch, readout, _evenly) if correct else np.ones_like(flows)
         return _corrected(flows, control)
 
-    return _each_example(subject, score)
+    return _each_example(explained, score)

@@ -1,81 +1,120 @@
 """Choosing a foil, and the part of a classifier's representation that bears on it."""
 
-from __future__ import annotations
-
-from typing import Any
-
 import numpy as np
 import pandas as pd
-import torch
 import xarray as xr
+from torch import Tensor
 
-from causal.data.prompts import Prompts, as_prompts
-from causal.engine.passes import fetched, passes
+from causal.data.prompts import Prompts, PromptsLike, as_prompts
+from causal.engine.batch import Batch, to_numpy
+from causal.engine.call import Call
+from causal.engine.checkpoints.folder import Record
+from causal.engine.options import ExecutorLike, Folder, Memory
+from causal.engine.passes import Passes
 from causal.errors import CausalError, check_count
-from causal.hooks.terms import final_layer
-from causal.model import Model, require_model
+from causal.explained import likeliest, target_names, with_answers
+from causal.hooks.edits import EditsLike
+from causal.hooks.interventions.batch_actions import final_layer
+from causal.model import Model
 from causal.results.readings import Projection
-from causal.subjects import likeliest, target_names
+from causal.verbs import verb
 
 
-def likely_foils(model: Model, prompts: Any, k: int = 5) -> pd.DataFrame:
-    """The `k` likeliest tokens or classes other than the answer, or than the prediction."""
+@verb
+def likely_foils(
+    model: Model,
+    prompts: PromptsLike,
+    k: int = 5,
+    *,
+    edits: EditsLike = (),
+    memory: Memory = None,
+    checkpoint: Folder = None,
+    executor: ExecutorLike = None,
+    progress: bool | None = None,
+) -> pd.DataFrame:
+    """The likeliest tokens or classes other than the answer, or than the prediction.
+
+    Args:
+        k: How many for each example.
+
+    Returns:
+        The columns `example`, `foil`, `id` and `probability`.
+
+    Examples:
+        >>> causal.likely_foils(model, pair, 3)["foil"].tolist()
+    """
     check_count("k", k)
-    prompts = as_prompts(prompts)
-    rows = []
-    for line, chances, ids in zip(
-        require_model(model).encoder.examples(prompts),
-        *likeliest(model, prompts, k + 1),
-        strict=True,
-    ):
-        others = np.flatnonzero(ids != (line.answer or ids)[0])[:k]
-        rows += [
-            (line.example, target_names(model, [int(ids[i])]), ids[i], chances[i]) for i in others
-        ]
+    return _foils(
+        Call(model, progress, memory, checkpoint, executor).under(edits), as_prompts(prompts), k
+    )
+
+
+def _foils(call: Call, prompts: Prompts, k: int) -> pd.DataFrame:
+    rows, examples = [], call.encoder.examples(prompts)
+    for seq, chances, ids in zip(examples, *likeliest(call, prompts, k + 1), strict=True):
+        for i in np.flatnonzero(ids != (seq.answer or ids)[0])[:k]:
+            rows.append(
+                (seq.example, target_names(call.encoder, [int(ids[i])]), ids[i], chances[i])
+            )
     return pd.DataFrame(rows, columns=["example", "foil", "id", "probability"])
 
 
-def runners_up(model: Model, prompts: Prompts) -> Prompts:
+def runners_up(call: Call, prompts: Prompts) -> Prompts:
     """The prompts with their likeliest foils, and the predictions where they have no answers."""
-    if prompts.answer is None:
-        prompts = prompts.replace(answer=likeliest(model, prompts, 1)[1][:, 0])
-    return prompts.replace(foil=likely_foils(model, prompts, 1)["id"].tolist())
+    prompts = with_answers(call, prompts)
+    return prompts.replace(foil=_foils(call, prompts, 1)["id"].tolist())
 
 
+@verb
 def contrastive_projection(
-    model: Model, prompts: Any, *, progress: bool | None = None
+    model: Model,
+    prompts: PromptsLike,
+    *,
+    edits: EditsLike = (),
+    memory: Memory = None,
+    checkpoint: Folder = None,
+    executor: ExecutorLike = None,
+    progress: bool | None = None,
 ) -> Projection:
     """Keep only what tells a classifier's answer from the foil (Jacovi et al. 2021).
 
     The last layer's input is projected onto the difference of the two classes' weights, which
     leaves their logit difference as it was. By default they are the two likeliest classes. For
     the authors' effect of an input, use `attribute(..., metric="prob_share")`.
+
+    Returns:
+        That input before and after the projection, and the logits that each gives.
+
+    Examples:
+        >>> causal.contrastive_projection(classifier, "a warm film").to_frame().round(1)
     """
-    if require_model(model).encoder.task != "classifier":
+    call, prompts = (
+        Call(model, progress, memory, checkpoint, executor).under(edits),
+        as_prompts(prompts),
+    )
+    if call.encoder.task != "classifier":
         raise CausalError(
             "The projection needs a classifier's last layer. For a language model, use attribute."
         )
-    prompts, seen, rows = as_prompts(prompts), list[torch.Tensor](), dict[int, Any]()
-    prompts = runners_up(model, prompts) if prompts.foil is None else prompts
-    with passes(model, prompts) as runs, final_layer(runs.network, seen) as last, torch.no_grad():
-        for batch in runs.batches(progress):
-            batch.logits()
-            reads, hidden = batch.scorer.reads, seen.pop()
-            hidden = hidden[reads.line, reads.position] if hidden.ndim == 3 else hidden
-            contrast = last.weight[reads.answer] - last.weight[reads.foil]
-            hidden = hidden.to(contrast.device)
-            share = (hidden * contrast).sum(1) / contrast.square().sum(1).clamp_min(1e-30)
-            projected = contrast * share[:, None]
-            found = map(fetched, (hidden, projected, last.forward(hidden), last.forward(projected)))
-            rows.update(zip(batch.examples, zip(*found, strict=True), strict=True))
-        info = runs.info(title="Contrastive projection", method="contrastive_projection")
-    columns = map(np.stack, zip(*(rows[example] for example in range(len(rows))), strict=True))
+    passes = Passes(call, runners_up(call, prompts) if prompts.foil is None else prompts)
+    labels = [call.encoder.labels[index] for index in sorted(call.encoder.labels)]
     axes = {"hidden": "unit", "projected": "unit", "logits": "label", "projected_logits": "label"}
-    variables = {
-        name: (("example", axis), own)
-        for (name, axis), own in zip(axes.items(), columns, strict=True)
-    }
-    labels = [model.encoder.labels[index] for index in sorted(model.encoder.labels)]
+
+    def project(batch: Batch) -> Record:
+        reads, seen = batch.scorer.reads, list[Tensor]()
+        with final_layer(model.hf, len(labels), seen) as last:
+            batch.logits()
+        hidden = seen[-1][reads.seq, reads.position] if seen[-1].ndim == 3 else seen[-1]
+        contrast = last.weight[reads.answer] - last.weight[reads.foil]
+        hidden = hidden.to(contrast.device)
+        share = (hidden * contrast).sum(1) / contrast.square().sum(1).clamp_min(1e-30)
+        projected = contrast * share[:, None]
+        found = (hidden, projected, last.forward(hidden), last.forward(projected))
+        return dict(zip(axes, map(to_numpy, found), strict=True))
+
+    found = passes.map(project, "contrastive_projection")
+    variables = {name: (("example", axis), found[name]) for name, axis in axes.items()}
+    dataset = xr.Dataset(variables, {"example": np.arange(len(prompts)), "label": labels})
     return Projection(
-        xr.Dataset(variables, {"example": np.arange(len(rows)), "label": labels}), info
+        dataset, passes.info(title="Contrastive projection", method="contrastive_projection")
     )

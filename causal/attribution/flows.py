@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import maximum_flow
 
-from causal.data.lines import Array
+from causal.data.sequences import Array
 
 # The solver takes 32-bit integers. Rows sum to 1, so no flow or residual capacity passes 2^30.
 _UNIT = 2**29

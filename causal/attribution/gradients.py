@@ -2,170 +2,173 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from causal.data.lines import Array
-from causal.engine.passes import Batch, fetched
-from causal.engine.removal import stand_in
+from causal.data.sequences import Array
+from causal.engine.batch import Batch, to_numpy
+from causal.engine.checkpoints.folder import Record
 from causal.errors import check_choice, check_count, warn
-from causal.hooks.backward import Rescale, relevance
-from causal.hooks.sites import Site
-from causal.hooks.whole import Keep, Whole
-from causal.subjects import Subject
+from causal.explained import ExplainedPrompts
+from causal.hooks.gradients.backward_rules import Rescale, relevance
+from causal.hooks.interventions.batch_actions import Capture, Transform
+
+Rules = AbstractContextManager[object] | None
 
 
-class _Inputs:
-    """A batch's embeddings, `[line, position, unit]`, and the metric as a function of them."""
+class _Embeddings:
+    """A batch's embeddings `x`, `[seq, position, unit]`, and the metric as a function of them."""
 
-    def __init__(self, subject: Subject, batch: Batch) -> None:
-        self.subject, self.batch, anatomy = subject, batch, subject.network.anatomy
-        (self.point,) = anatomy.points(Site("embed", stack=anatomy.stacks[0].name))
-        batch.visit([kept := Keep(self.point)])
-        self.x = kept.value[:, :, 0]
-        self.copies = max(1, subject.runs.tokens // self.x[..., 0].numel())
+    def __init__(self, explained: ExplainedPrompts, batch: Batch) -> None:
+        self.explained, self.batch, self.point = explained, batch, explained.call.arch.embedding
+        batch.visit([captured := Capture(self.point)])
+        self.x = captured.value[:, :, 0]
+        self.copies = max(1, explained.passes.size.tokens // self.x[..., 0].numel())
 
-    def values(self, inputs: Tensor, rules: AbstractContextManager[Any] | None = None) -> Tensor:
-        """From `[copy, line, position, unit]` to `[copy, example]`."""
-        self.subject.cost += len(inputs) * len(self.batch.examples)
-        swap = Whole(self.point, lambda _: inputs.flatten(0, 1)[:, :, None])
-        logits = self.batch.logits(
-            [swap], copies=len(inputs), around=lambda _: rules or nullcontext()
-        )
-        return self.batch.values(logits)
+    def values(self, inputs: Tensor, rules: Rules = None) -> Tensor:
+        """From `[copy, seq, position, unit]` to `[copy, example]`."""
+        self.explained.cost += len(inputs) * len(self.batch.examples)
+        swap = Transform(self.point, lambda _: inputs.flatten(0, 1)[:, :, None])
+        return self.batch.values(self.batch.logits([swap], copies=len(inputs), within=rules))
 
-    def slopes(self, inputs: Tensor, rules: AbstractContextManager[Any] | None = None) -> Tensor:
+    def slopes(self, inputs: Tensor, rules: Rules = None) -> Tensor:
         inputs = inputs.detach().requires_grad_()
-        self.subject.cost += len(inputs) * len(self.batch.examples)
+        self.explained.cost += len(inputs) * len(self.batch.examples)
         return torch.autograd.grad(self.values(inputs, rules).sum(), inputs)[0].float()
 
     def baseline(self, kind: str, token: str | int | None) -> Tensor:
         """Special tokens and teacher-forced ones stay as they are."""
         check_choice("baseline", kind, ("token", "zero"))
-        model, moves = self.subject.model, torch.zeros(self.x.shape[:2], dtype=torch.bool)
-        for row, line in zip(moves, self.batch.lines, strict=True):
-            row[: line.tracks[0].prompt] = torch.from_numpy(~self.subject.special[line.example])
-        ids = torch.tensor([stand_in(model, token)], device=self.subject.network.device)
-        vector = model.hf.get_input_embeddings()(ids).to(self.x) * (kind == "token")
+        call, moves = self.explained.call, torch.zeros(self.x.shape[:2], dtype=torch.bool)
+        for row, seq in zip(moves, self.batch.seqs, strict=True):
+            row[: seq.inputs[0].prompt] = torch.from_numpy(~self.explained.special[seq.example])
+        vector = call.embed([call.encoder.stand_in(token)]).to(self.x) * (kind == "token")
         return torch.where(moves.to(self.x.device)[..., None], vector, self.x)
 
 
-def _scored(subject: Subject, score: Callable[[_Inputs], Tensor]) -> list[Array]:
+def _map(
+    explained: ExplainedPrompts, function: Callable[[_Embeddings], Record]
+) -> dict[str, Array]:
+    explained.passes.metric = explained.metric()
+    return explained.map(lambda batch: function(_Embeddings(explained, batch)), gradients=True)
+
+
+def _scored(explained: ExplainedPrompts, score: Callable[[_Embeddings], Tensor]) -> Array:
     """`score` gives `[example, position]` for a batch."""
-    subject.runs.metric, rows = subject.metric(), dict[int, Array]()
-    for batch in subject.runs.batches(subject.progress):
-        rows.update(zip(batch.examples, fetched(score(_Inputs(subject, batch))), strict=True))
-    return [rows[example] for example in range(len(rows))]
+    return _map(explained, lambda embedded: {"scores": to_numpy(score(embedded))})["scores"]
 
 
-def _dot(inputs: _Inputs, slope: Tensor, change: Tensor) -> Tensor:
-    return inputs.batch.per_example((slope * change).sum(-1))
+def _dot(embedded: _Embeddings, slope: Tensor, change: Tensor) -> Tensor:
+    return embedded.batch.per_example((slope * change).sum(-1))
 
 
-def gradient_norm(subject: Subject) -> Sequence[Array]:
-    return _scored(
-        subject, lambda own: own.batch.per_example(own.slopes(own.x[None])[0]).abs().sum(-1)
-    )
+def gradient_norm(explained: ExplainedPrompts) -> Array:
+    return _scored(explained, lambda e: e.batch.per_example(e.slopes(e.x[None])[0]).abs().sum(-1))
 
 
-def gradient_x_input(subject: Subject) -> Sequence[Array]:
-    return _scored(subject, lambda own: _dot(own, own.slopes(own.x[None])[0], own.x))
+def gradient_x_input(explained: ExplainedPrompts) -> Array:
+    return _scored(explained, lambda e: _dot(e, e.slopes(e.x[None])[0], e.x))
 
 
-def lrp(subject: Subject, fixed_attention: bool = False) -> Sequence[Array]:
-    def score(own: _Inputs) -> Tensor:
-        rules = relevance(subject.model.hf, fixed_attention)
-        return _dot(own, own.slopes(own.x[None], rules)[0], own.x)
+def lrp(explained: ExplainedPrompts, fixed_attention: bool = False) -> Array:
+    def score(embedded: _Embeddings) -> Tensor:
+        rules = relevance(explained.call.model.hf, fixed_attention)
+        return _dot(embedded, embedded.slopes(embedded.x[None], rules)[0], embedded.x)
 
-    return _scored(subject, score)
+    return _scored(explained, score)
 
 
 def smoothgrad(
-    subject: Subject, samples: int = 32, noise: float = 0.3, seed: int = 0
-) -> Sequence[Array]:
+    explained: ExplainedPrompts, samples: int = 32, noise: float = 0.3, seed: int = 0
+) -> Array:
     check_count("samples", samples)
 
-    def noised(own: _Inputs) -> Iterator[Tensor]:
+    def noised(embedded: _Embeddings) -> Iterator[Tensor]:
         # Each example has its own stream of noise, whatever batch it is in.
-        prompts = [line.tracks[0].ids[: line.tracks[0].prompt] for line in own.batch.lines]
+        prompts = [seq.inputs[0].ids[: seq.inputs[0].prompt] for seq in embedded.batch.seqs]
         generators = [np.random.default_rng([seed, *ids]) for ids in prompts]
-        for start in range(0, samples, own.copies):
-            inputs = own.x.repeat(min(own.copies, samples - start), 1, 1, 1)
+        for start in range(0, samples, embedded.copies):
+            inputs = embedded.x.repeat(min(embedded.copies, samples - start), 1, 1, 1)
             for row, (ids, generator) in enumerate(zip(prompts, generators, strict=True)):
                 clean = inputs[:, row, : len(ids)]
                 drawn = torch.from_numpy(generator.standard_normal(clean.shape)).to(clean)
                 clean += noise * clean[0].std() * drawn
             yield inputs
 
-    def score(own: _Inputs) -> Tensor:
-        total = sum((own.slopes(inputs).sum(0) for inputs in noised(own)), torch.zeros_like(own.x))
-        return own.batch.per_example(total / samples).abs().sum(-1)
+    def score(embedded: _Embeddings) -> Tensor:
+        total = sum(
+            (embedded.slopes(inputs).sum(0) for inputs in noised(embedded)),
+            torch.zeros_like(embedded.x),
+        )
+        return embedded.batch.per_example(total / samples).abs().sum(-1)
 
-    return _scored(subject, score)
+    return _scored(explained, score)
 
 
 def _from_baseline(
-    subject: Subject,
+    explained: ExplainedPrompts,
     baseline: str,
     token: str | int | None,
-    slope: Callable[[_Inputs, Tensor], Tensor],
+    slope: Callable[[_Embeddings, Tensor], Tensor],
     fix: str,
-) -> Sequence[Array]:
+) -> Array:
     """The scores should add up to the metric's change from the baseline; the shortfall is kept."""
-    gaps = np.zeros(len(subject.examples))
 
-    def score(own: _Inputs) -> Tensor:
-        start = own.baseline(baseline, token)
-        ends = fetched(own.values(torch.stack([start, own.x])))
-        gaps[own.batch.examples] = ends[1] - ends[0]
-        return _dot(own, slope(own, start), own.x - start)
+    def score(embedded: _Embeddings) -> Record:
+        start = embedded.baseline(baseline, token)
+        ends = to_numpy(embedded.values(torch.stack([start, embedded.x])))
+        rows = to_numpy(_dot(embedded, slope(embedded, start), embedded.x - start))
+        return {
+            "rows": rows,
+            "gap": ends[1] - ends[0],
+            "sum": rows.sum(1),
+            "size": abs(rows).sum(1),
+        }
 
-    rows = _scored(subject, score)
-    errors = np.array([row.sum() for row in rows]) - gaps
-    subject.extras = {"completeness_error": errors, "difference": gaps}
-    sizes = np.array([abs(row).sum() for row in rows])
-    if (off := abs(errors) > 0.05 * sizes + 1e-4).any():
+    found = _map(explained, score)
+    sums, gaps = found["sum"], found["gap"]
+    explained.extras = {"completeness_error": sums - gaps, "difference": gaps}
+    if (off := abs(sums - gaps) > 0.05 * found["size"] + 1e-4).any():
         at = int(off.argmax())
         warn(
             f"For {off.sum()} of {len(off)} examples the scores do not add up to the change from "
-            "the "
-            f"baseline; example {at} has {rows[at].sum():.3g} for {gaps[at]:.3g}. {fix}"
+            f"the baseline; example {at} has {sums[at]:.3g} for {gaps[at]:.3g}. {fix}"
         )
-    return rows
+    return found["rows"]
 
 
 def integrated_gradients(
-    subject: Subject, steps: int = 50, baseline: str = "token", token: str | int | None = None
-) -> Sequence[Array]:
+    explained: ExplainedPrompts,
+    steps: int = 50,
+    baseline: str = "token",
+    token: str | int | None = None,
+) -> Array:
     check_count("steps", steps)
     nodes, weights = map(torch.from_numpy, np.polynomial.legendre.leggauss(steps))
 
-    def slope(own: _Inputs, start: Tensor) -> Tensor:
-        total = torch.zeros_like(own.x, dtype=torch.float32)
-        for shares, sizes in zip(
-            ((nodes + 1) / 2).split(own.copies), (weights / 2).split(own.copies), strict=True
-        ):
-            inputs = start + shares.to(start)[:, None, None, None] * (own.x - start)
-            total += torch.einsum("c,clpu->lpu", sizes.to(total), own.slopes(inputs))
+    def slope(embedded: _Embeddings, start: Tensor) -> Tensor:
+        total = torch.zeros_like(embedded.x, dtype=torch.float32)
+        for shares, sizes in torch.stack([nodes + 1, weights]).div(2).split(embedded.copies, 1):
+            inputs = start + shares.to(start)[:, None, None, None] * (embedded.x - start)
+            total += torch.einsum("c,clpu->lpu", sizes.to(total), embedded.slopes(inputs))
         return total
 
-    return _from_baseline(subject, baseline, token, slope, "Raise steps=.")
+    return _from_baseline(explained, baseline, token, slope, "Raise steps=.")
 
 
 def deeplift(
-    subject: Subject, baseline: str = "token", token: str | int | None = None
-) -> Sequence[Array]:
-    def slope(own: _Inputs, start: Tensor) -> Tensor:
-        rules, hf = Rescale(), subject.model.hf
-        own.values(start[None].clone().requires_grad_(), rules.over(hf, recording=True))
-        return own.slopes(own.x[None], rules.over(hf, recording=False))[0]
+    explained: ExplainedPrompts, baseline: str = "token", token: str | int | None = None
+) -> Array:
+    def slope(embedded: _Embeddings, start: Tensor) -> Tensor:
+        rules, hf = Rescale(), explained.call.model.hf
+        embedded.values(start[None].clone().requires_grad_(), rules.over(hf, recording=True))
+        return embedded.slopes(embedded.x[None], rules.over(hf, recording=False))[0]
 
     fix = (
         "The model or metric has a step that DeepLift has no rule for. Use 'integrated_gradients'."
     )
-    return _from_baseline(subject, baseline, token, slope, fix)
+    return _from_baseline(explained, baseline, token, slope, fix)

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from scipy.special import comb
 
-from causal.data.lines import Array
-from causal.engine.jobs import Job, Listed
-from causal.engine.measure import measure
+from causal.data.sequences import Array
+from causal.engine.batch import Batch
+from causal.engine.checkpoints.folder import Record
+from causal.engine.perturbed import Request
 from causal.engine.removal import Removal
+from causal.engine.sweep import measure
+from causal.engine.variants import Listed, Sweep
 from causal.errors import CausalError, check_count
+from causal.explained import ExplainedPrompts
 from causal.hooks.edits import Block
-from causal.hooks.hiding import only_attention_mixes
 from causal.hooks.sites import Site
 from causal.metrics import Metric
-from causal.progress import progress_bar
-from causal.subjects import Subject
 
 # From this length on, reusing each prefix saves more than a sweep of its own costs.
 _LONG = 24
@@ -30,91 +33,88 @@ class Game:
     """One example's metric as a function of which of its `n` ordinary tokens are present."""
 
     def __init__(
-        self, subject: Subject, removal: Removal, example: int, metric: Metric | str
+        self, explained: ExplainedPrompts, removal: Removal, example: int, metric: Metric
     ) -> None:
-        self.subject, self.removal, self.example = subject, removal, example
-        self.name = (
-            metric if isinstance(metric, str) else "custom" if metric.function else metric.name
-        )
-        self.players = np.flatnonzero(~subject.special[example])
+        self.explained, self.removal, self.example = explained, removal, example
+        self.name = "custom" if metric.function else metric.name
+        self.players = np.flatnonzero(~explained.special[example])
         self.n = len(self.players)
 
-    def requests(self, present: Array) -> list[tuple[int, Array]]:
+    def requests(self, present: Array) -> list[Request]:
         return [(self.example, self.spread(row, True)) for row in present]
 
     def __call__(self, present: Array) -> Array:
-        return self.subject.reruns.values(self.removal, self.requests(present), self.name)
+        return self.explained.perturbed.values(self.removal, self.requests(present), self.name)
 
-    def spread(self, values: Array, fill: Any = 0.0) -> Array:
+    def spread(self, values: ArrayLike, fill: float = 0.0) -> Array:
         """One value per player, as one per token."""
-        row = np.full(self.subject.lengths[self.example], fill)
+        row = np.full(self.explained.lengths[self.example], fill)
         row[self.players] = values
         return row
 
     def generator(self) -> np.random.Generator:
-        return np.random.default_rng(
-            [self.removal.seed, *self.subject.examples[self.example].tracks[0].ids]
-        )
+        ids = self.explained.examples[self.example].inputs[0].ids
+        return np.random.default_rng([self.removal.seed, *ids])
 
 
 def each_game(
-    subject: Subject, removal: Removal, metric: Metric | str, play: Callable[[Game], Any]
-) -> list[Any]:
-    found = []
-    with progress_bar(len(subject.examples), subject.progress, unit="example") as bar:
-        for example in range(len(subject.examples)):
-            found.append(play(Game(subject, removal, example, metric)))
-            bar.update()
-    return found
+    explained: ExplainedPrompts,
+    removal: Removal,
+    metric: Metric,
+    play: Callable[[Game], Mapping[str, ArrayLike]],
+) -> dict[str, Array]:
+    return explained.each(lambda example: play(Game(explained, removal, example, metric)))
 
 
-def erasure(subject: Subject, removal: Removal) -> Sequence[Array]:
-    metric, network = subject.metric("prob", "prob_diff"), subject.network
-    games = [Game(subject, removal, example, metric) for example in range(len(subject.examples))]
-    sweeps = network.anatomy.causal and removal.way == "mask" and not network.loan.frames
-    longest = max(games, key=lambda game: game.n)
-    sweeps = (
-        sweeps
-        and longest.n >= _LONG
-        and only_attention_mixes(network, subject.lengths[longest.example])
-    )
-    short = [game for game in games if not sweeps or game.n < _LONG]
-    requests = [
-        r for game in short for r in game.requests(~np.eye(game.n + 1, game.n, -1, dtype=bool))
-    ]
-    values = iter(subject.reruns.values(removal, requests, games[0].name, subject.progress))
-    rows = {}
-    for game in short:
-        whole, *without = (next(values) for _ in range(game.n + 1))
-        rows[game.example] = game.spread(whole - np.array(without))
-    with progress_bar(
-        len(games) - len(short), subject.progress and len(games) > len(short), unit="example"
-    ) as bar:
-        for game in (game for game in games if game.example not in rows):
-            rows[game.example] = game.spread(_drops_when_blocked(game, metric))
-            subject.cost += game.n + 1
-            bar.update()
-    return [rows[game.example] for game in games]
+def drops(games: Sequence[Game], kept: Sequence[Array]) -> list[Array]:
+    """For each game, the fall in its metric when only the players `kept[game][set]` stay."""
+    if not games:
+        return []
+    sets = [np.concatenate([np.ones((1, rows.shape[1]), bool), rows]) for rows in kept]
+    requests = [r for game, rows in zip(games, sets, strict=True) for r in game.requests(rows)]
+    values = games[0].explained.perturbed.values(games[0].removal, requests, games[0].name)
+    return [part[0] - part[1:] for part in np.split(values, np.cumsum(list(map(len, sets)))[:-1])]
+
+
+def erasure(explained: ExplainedPrompts, removal: Removal) -> Array:
+    metric, longest = explained.metric("prob", "prob_diff"), max(explained.lengths)
+
+    def erased(batch: Batch) -> Record:
+        games = [Game(explained, removal, example, metric) for example in batch.examples]
+        long = [game for game in games if game.n >= _LONG and removal.way == "mask"]
+        long = long if long and explained.perturbed.can_block(longest) else []
+        short = [game for game in games if game not in long]
+        rows = dict(
+            zip(short, drops(short, [~np.eye(g.n, dtype=bool) for g in short]), strict=True)
+        )
+        rows |= {game: _drops_when_blocked(game, metric) for game in long}
+        scores = np.zeros((len(games), max(seq.lengths[0] for seq in batch.seqs)))
+        for row, game in zip(scores, games, strict=True):
+            row[game.players] = rows[game]
+        return {"scores": scores}
+
+    return explained.map(erased)["scores"]
 
 
 def _drops_when_blocked(game: Game, metric: Metric) -> Array:
     """The fall in the metric with each token hidden from attention in turn."""
-    subject, line = game.subject, game.subject.examples[game.example]
-    last, forced = line.lengths[0] - 1, max(len(line.answer), len(line.foil)) - 1
+    explained, seq = game.explained, game.explained.examples[game.example]
+    last, forced = seq.lengths[0] - 1, max(len(seq.answer), len(seq.foil)) - 1
     # No later token sees a hidden one, so its own row matters only if it is read.
     sites = (
         Site("pattern", key=i, position=range(min(i + 1, last), last + 1 + forced))
         for i in game.players.tolist()
     )
     blocks, name = Listed([[Block(site)] for site in sites]), metric.function or metric.name
-    job = Job(subject.prompts[game.example], blocks, name, advise=False)
-    (measured,) = measure(subject.model, [job], progress=False, memory=subject.memory)
+    sweep = Sweep(explained.prompts[game.example], blocks, name, advise=False)
+    (measured,) = measure(explained.call.locally(), sweep)
+    explained.cost += game.n + 1
     return measured.baseline - measured.edited[:, 0]
 
 
 def shapley(
-    subject: Subject, removal: Removal, samples: int = 16, exact_up_to: int = 10
-) -> Sequence[Array]:
+    explained: ExplainedPrompts, removal: Removal, samples: int = 16, exact_up_to: int = 10
+) -> Array:
     check_count("samples", samples)
     if exact_up_to > _MOST_EXACT:
         raise CausalError(f"Exact values take 2^n runs, so exact_up_to is at most {_MOST_EXACT}.")
@@ -122,7 +122,7 @@ def shapley(
     def play(game: Game) -> Array:
         return game.spread(_exact(game) if game.n <= exact_up_to else _sampled(game, samples))
 
-    return _complete(subject, removal, play)
+    return _complete(explained, removal, play)
 
 
 def _exact(game: Game) -> Array:
@@ -141,15 +141,17 @@ def _sampled(game: Game, samples: int) -> Array:
     return np.take_along_axis(gains, ranks, 1).mean(0)
 
 
-def _complete(subject: Subject, removal: Removal, play: Callable[[Game], Array]) -> Sequence[Array]:
-    metric = subject.metric()
-    rows = each_game(subject, removal, metric, play)
-    games = (Game(subject, removal, example, metric) for example in range(len(rows)))
-    gaps = np.array(
-        [np.diff(game(np.arange(2).repeat(game.n).reshape(2, game.n) > 0))[0] for game in games]
-    )
-    subject.extras = {"completeness_error": [row.sum() for row in rows] - gaps, "difference": gaps}
-    return rows
+def _complete(
+    explained: ExplainedPrompts, removal: Removal, play: Callable[[Game], Array]
+) -> Array:
+    def scored(game: Game) -> dict[str, Array]:
+        row, ends = play(game), game(np.arange(2).repeat(game.n).reshape(2, game.n) > 0)
+        return {"scores": row, "difference": np.diff(ends)[0], "sum": row.sum()}
+
+    found = each_game(explained, removal, explained.metric(), scored)
+    gaps = found["difference"]
+    explained.extras = {"completeness_error": found["sum"] - gaps, "difference": gaps}
+    return found["scores"]
 
 
 def _surrogate(game: Game, explainer: Callable[[Any], Any], samples: int) -> Array:
@@ -165,23 +167,20 @@ def _surrogate(game: Game, explainer: Callable[[Any], Any], samples: int) -> Arr
     return game.spread(scores[0].numpy())
 
 
-def kernel_shap(subject: Subject, removal: Removal, samples: int | None = None) -> Sequence[Array]:
+def kernel_shap(explained: ExplainedPrompts, removal: Removal, samples: int | None = None) -> Array:
     from captum.attr import KernelShap
 
     return _complete(
-        subject, removal, lambda game: _surrogate(game, KernelShap, samples or 64 + 8 * game.n)
+        explained, removal, lambda game: _surrogate(game, KernelShap, samples or 64 + 8 * game.n)
     )
 
 
-def lime(subject: Subject, removal: Removal, samples: int | None = None) -> Sequence[Array]:
+def lime(explained: ExplainedPrompts, removal: Removal, samples: int | None = None) -> Array:
     from captum._utils.models.linear_model import SkLearnRidge
     from captum.attr import Lime
 
-    def play(game: Game) -> Array:
-        return _surrogate(
-            game,
-            lambda function: Lime(function, SkLearnRidge(alpha=1.0)),
-            samples or 64 + 8 * game.n,
-        )
+    def play(game: Game) -> dict[str, Array]:
+        ridge = partial(Lime, interpretable_model=SkLearnRidge(alpha=1.0))
+        return {"scores": _surrogate(game, ridge, samples or 64 + 8 * game.n)}
 
-    return each_game(subject, removal, subject.metric(), play)
+    return each_game(explained, removal, explained.metric(), play)["scores"]

@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from causal.attribution import attention, gradients, interventions
 from causal.attribution.contrast import runners_up
-from causal.data.lines import Array
-from causal.data.prompts import Prompts, as_prompts, part_of
-from causal.engine.removal import Removal
+from causal.data.prompts import Prompts, PromptsLike, as_prompts, part_of
+from causal.data.sequences import Array
+from causal.engine.call import Call
+from causal.engine.options import EngineName, ExecutorLike, Folder, Memory
+from causal.engine.removal import REMOVAL_OPTIONS, Removal
 from causal.errors import CausalError, check_choice, warn
-from causal.hooks.edits import Mean, Noise, Patch
+from causal.explained import ExplainedPrompts
+from causal.hooks.edits import EditsLike, Mean, Noise, Patch
 from causal.masking.per_example import diffmask
-from causal.model import Model, require_model
+from causal.metrics import MetricLike
+from causal.model import Model
 from causal.results.attribution import Attribution
-from causal.subjects import Subject, subject_of
+from causal.verbs import verb
 
-Method = Callable[..., Sequence[Array]]
-
-METHODS: dict[str, Method] = {
+# Each takes `ExplainedPrompts` and its options, and gives `[example, position]`.
+METHODS: dict[str, Callable[..., Array]] = {
     method.__name__: method
     for method in (
         gradients.gradient_norm, gradients.gradient_x_input, gradients.integrated_gradients,
@@ -33,28 +35,30 @@ METHODS: dict[str, Method] = {
         attention.value_zeroing, diffmask,
     )
 }  # fmt: skip
-REMOVAL_OPTIONS = ("removal", *(field.name for field in fields(Removal)[2:-1]))
 
 
+@verb
 def attribute(
     model: Model,
-    prompts: Any,
+    prompts: PromptsLike,
     method: str = "erasure",
     *,
     contrast: bool = False,
     per_token: bool = False,
     words: bool = False,
     normalize: bool = False,
-    metric: Any = None,
-    memory: Any = None,
+    metric: MetricLike = None,
+    edits: EditsLike = (),
+    engine: EngineName = "auto",
+    memory: Memory = None,
+    checkpoint: Folder = None,
+    executor: ExecutorLike = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Attribution:
     """Score each input token for the answer, and against the foil if there is one.
 
-        causal.attribute(model, Prompts("Can you stop the dog from", " barking", " crying"))
-
-    Without an answer, the model's own prediction is explained. Scores are raw.
+    Without an answer, the model's own prediction is explained, as it is under the edits.
 
     Args:
         method: By gradients: `"gradient_norm"`, `"gradient_x_input"`, `"integrated_gradients"`,
@@ -65,70 +69,78 @@ def attribute(
         per_token: Explain each token of an answer on its own row, given the ones before it.
         words: Sum sub-tokens into words.
         normalize: Divide each example's scores by the sum of their magnitudes.
-        metric: By default probabilities for erasure, and logits for the rest.
+        metric: A name from `causal.metrics`, or a function. By default probabilities for
+            erasure, and logits for the rest.
         **options: The method's own; the manual's page on attribution lists them.
+
+    Returns:
+        Scores over `("example", "position")`, which show as coloured text.
+
+    Examples:
+        >>> prompt = causal.Prompts("Can you stop the dog from", " barking", " crying")
+        >>> causal.attribute(model, prompt).top(1)["token"].item()
     """
     check_choice("method", method, METHODS)
-    require_model(model)
-    prompts, source = as_prompts(prompts), None
-    if per_token:
-        prompts, source = _each_token(model, prompts)
+    call = Call(model, progress, memory, checkpoint, executor, engine).under(edits)
+    prompts, source = (
+        _each_token(call, as_prompts(prompts)) if per_token else (as_prompts(prompts), None)
+    )
     if contrast and prompts.foil is None:
-        prompts = runners_up(model, prompts)
-    with subject_of(model, prompts, metric, memory, progress) as subject:
-        rows = run_method(subject, method, options)
+        prompts = runners_up(call, prompts)
+    explained = ExplainedPrompts(call, prompts, metric)
+    rows = run_method(explained, method, options)
+    if metric is not None and "metric" not in explained.notes:
+        warn(f"{method} does not depend on a metric, so metric= changes nothing.")
     plain = {name: value for name, value in options.items() if isinstance(value, str | int | float)}
-    result = subject.attribution(rows, method, options=plain, **subject.notes)
-    for name, values in (subject.extras | ({} if source is None else {"source": source})).items():
+    result = explained.attribution(rows, method, options=plain, **explained.notes)
+    for name, values in (explained.extras | ({} if source is None else {"source": source})).items():
         result.dataset[name] = ("example", values)
     result = result.words() if words else result
     return result.normalized() if normalize else result
 
 
-def run_method(subject: Subject, method: str, options: Mapping[str, Any]) -> Sequence[Array]:
+def run_method(
+    explained: ExplainedPrompts, method: str, options: Mapping[str, Any], stage: str = ""
+) -> list[Array]:
     """One row of scores per example."""
-    function, options = METHODS[method], dict(options)
-    own = list(inspect.signature(function).parameters)[1:]
-    if "seed" not in own and "removal" not in own:
+    function, options, what = METHODS[method], dict(options), f"option of {method}"
+    names = list(inspect.signature(function).parameters)[1:]
+    if "seed" not in names and "removal" not in names:
         options.pop("seed", None)  # It draws nothing, so every seed gives the same.
     for name in options:
-        check_choice(
-            f"option of {method}",
-            name,
-            dict.fromkeys([*own, *REMOVAL_OPTIONS * ("removal" in own)]),
-        )
-    if "removal" in own:
-        given = {name: options.pop(name) for name in REMOVAL_OPTIONS[1:] if name in options}
-        options["removal"] = Removal(subject.model, options.get("removal", "mask"), **given)
-    subject.notes, subject.extras, subject.cost = {}, {}, 0
-    rows = function(subject, **options)
-    if subject.given_metric is not None and "metric" not in subject.notes:
-        warn(f"{method} does not depend on a metric, so metric= changes nothing.")
-    rows = [np.asarray(row)[:length] for row, length in zip(rows, subject.lengths, strict=True)]
+        check_choice(what, name, dict.fromkeys([*names, *REMOVAL_OPTIONS * ("removal" in names)]))
+    if "removal" in names:
+        given = {name: options.pop(name) for name in REMOVAL_OPTIONS if name in options}
+        options["removal"] = Removal.of(explained.call, given, what)
+    explained.begin(
+        [method, [(k, v.key if k == "removal" else v) for k, v in sorted(options.items())]], stage
+    )
+    found = function(explained, **options)
+    rows = [np.asarray(row)[:n] for row, n in zip(found, explained.lengths, strict=True)]
     if faulty := [index for index, row in enumerate(rows) if not np.isfinite(row).all()]:
         warn(f"{method} is not finite for example {faulty[0]}. Load the model in float32.")
     return rows
 
 
-def _each_token(model: Model, prompts: Prompts) -> tuple[Prompts, Array]:
+def _each_token(call: Call, prompts: Prompts) -> tuple[Prompts, Array]:
     """One example for each token of each answer, and the example that it came from."""
-    encoder = model.encoder
+    encoder = call.encoder
     if not encoder.generates or prompts.answer is None or prompts.foil is not None:
         raise CausalError(
             "per_token=True needs a generating model, and answers without foils. For a foil at "
             "each token, pass contrast=True."
         )
-    for edit in (edit for frame in model._network.loan.frames for edit in frame):
+    for edit in call.active_edits:
         placed = any(site.position is not None or site.key is not None for site in edit.sites)
         if placed or isinstance(edit, Patch | Mean | Noise):
             raise CausalError(
                 f"per_token=True lengthens the prompt, which would move {edit}. Explain the whole "
-                "answer, or leave the model.edit block."
+                "answer, or drop that edit."
             )
-    steps = [(line, step) for line in encoder.examples(prompts) for step in range(len(line.answer))]
-    source = np.array([line.example for line, _ in steps])
-    grown = [line.tracks[-1].ids + line.answer[:step] for line, step in steps]
-    answers, repeated = [line.answer[step] for line, step in steps], part_of(prompts, source)
+    steps = [(seq, step) for seq in encoder.examples(prompts) for step in range(len(seq.answer))]
+    source = np.array([seq.example for seq, _ in steps])
+    grown = [seq.inputs[-1].ids + seq.answer[:step] for seq, step in steps]
+    answers, repeated = [seq.answer[step] for seq, step in steps], part_of(prompts, source)
     if encoder.task == "seq2seq":
         prefixes = [ids[len(encoder.decoder_start) :] for ids in grown]
         return repeated.replace(prefix=prefixes, answer=answers), source

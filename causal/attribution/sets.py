@@ -3,112 +3,135 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from causal.attribution.interventions import Game, each_game
-from causal.attribution.methods import REMOVAL_OPTIONS
-from causal.data.lines import Array
+from causal.data.prompts import PromptsLike
+from causal.data.sequences import Array
+from causal.engine.call import Call
+from causal.engine.options import ExecutorLike, Folder, Memory
 from causal.engine.removal import Removal
 from causal.errors import CausalError, check_choice, check_count, warn
-from causal.metrics import require_distribution
-from causal.model import Model, require_model
+from causal.explained import ExplainedPrompts
+from causal.hooks.edits import EditsLike
+from causal.metrics import Metric, MetricLike, require_distribution
+from causal.model import Model
 from causal.results.attribution import Attribution
 from causal.results.interactions import Interactions
-from causal.subjects import subject_of
+from causal.verbs import verb
 
 _MOST_TOKENS = 128
 
 
-def _removal(model: Model, way: str, options: dict[str, Any]) -> Removal:
-    for name in options:
-        check_choice("argument", name, REMOVAL_OPTIONS)
-    return Removal(model, way, **options)
-
-
+@verb
 def interactions(
     model: Model,
-    prompts: Any,
+    prompts: PromptsLike,
     *,
     removal: str = "mask",
-    metric: Any = None,
-    memory: Any = None,
+    metric: MetricLike = None,
+    edits: EditsLike = (),
+    memory: Memory = None,
+    checkpoint: Folder = None,
+    executor: ExecutorLike = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Interactions:
     """Which pairs of tokens do not add up (Archipelago, Tsang et al. 2020).
 
-        causal.interactions(model, "mediocre, maybe even bad").top(3)
+    It takes about n^2 runs for n tokens.
 
-    It takes about n^2 runs for n tokens. `removal` and the options are those of erasure.
+    Args:
+        removal: How a token is taken out, as for erasure.
+        metric: A name from `causal.metrics`, or a function. By default logits.
+        **options: Those of the removal.
+
+    Returns:
+        Each pair's interaction, with all other tokens removed and with them present.
+
+    Examples:
+        >>> causal.interactions(classifier, "not bad at all").groups(1)
     """
-    way = _removal(model, removal, options)
-    with subject_of(model, prompts, metric, memory, progress) as subject:
-        if (longest := max(subject.lengths)) > _MOST_TOKENS:
-            raise CausalError(
-                f"A prompt has {longest} tokens, and interactions takes {_MOST_TOKENS}. Shorten it."
-            )
-        found = np.full((len(subject.lengths), 2, longest, longest), np.nan)
+    call = Call(model, progress, memory, checkpoint, executor).under(edits)
+    way = Removal.of(call, options | {"removal": removal}, "argument")
+    explained = ExplainedPrompts(call, prompts, metric)
+    if (longest := max(explained.lengths)) > _MOST_TOKENS:
+        raise CausalError(
+            f"A prompt has {longest} tokens, and interactions takes {_MOST_TOKENS}. Shorten it."
+        )
 
-        def play(game: Game) -> None:
-            single, (i, j) = np.eye(game.n, dtype=bool), np.triu_indices(game.n, 1)
-            sets = np.concatenate([np.zeros((1, game.n), bool), single, single[i] | single[j]])
-            for table, values in zip(
-                found[game.example], game(np.concatenate([sets, ~sets])).reshape(2, -1), strict=True
-            ):
-                joint = values[game.n + 1 :] - values[1 + i] - values[1 + j] + values[0]
-                table[game.players[i], game.players[j]] = table[
-                    game.players[j], game.players[i]
-                ] = joint
+    def play(game: Game) -> dict[str, Array]:
+        single, (i, j) = np.eye(game.n, dtype=bool), np.triu_indices(game.n, 1)
+        sets = np.concatenate([np.zeros((1, game.n), bool), single, single[i] | single[j]])
+        values = game(np.concatenate([sets, ~sets])).reshape(2, -1)
+        joint = values[:, game.n + 1 :] - values[:, 1 + i] - values[:, 1 + j] + values[:, :1]
+        tables, i, j = np.full((2, longest, longest), np.nan), game.players[i], game.players[j]
+        tables[:, i, j] = tables[:, j, i] = joint
+        return {"alone": tables[0], "in_context": tables[1]}
 
-        each_game(subject, way, subject.metric(), play)
-    dims = ("example", "position", "other")
-    dataset = subject.dataset().assign(alone=(dims, found[:, 0]), in_context=(dims, found[:, 1]))
-    own = {
-        "title": "Pairwise interactions",
-        "method": "archipelago",
-        "removal": removal,
-    } | subject.notes
-    return Interactions(dataset, model._describe(subject.prompts, subject.examples) | own)
+    explained.begin(["interactions", way.key])
+    found, dims = (
+        each_game(explained, way, explained.metric(), play),
+        ("example", "position", "other"),
+    )
+    dataset = explained.dataset().assign({name: (dims, table) for name, table in found.items()})
+    info = {"title": "Pairwise interactions", "method": "archipelago", "removal": removal}
+    return Interactions(
+        dataset, call.info(explained.prompts, explained.examples) | info | explained.notes
+    )
 
 
+@verb
 def smallest_set(
     model: Model,
-    prompts: Any,
-    goal: str = "keep",
+    prompts: PromptsLike,
+    goal: Literal["keep", "flip", "anchor", "reduce"] = "keep",
     *,
     beam: int = 4,
     precision: float = 0.95,
     samples: int = 32,
     removal: str = "token",
-    memory: Any = None,
+    edits: EditsLike = (),
+    memory: Memory = None,
+    checkpoint: Folder = None,
+    executor: ExecutorLike = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Attribution:
-    """The fewest tokens, by beam search, that decide the prediction. They score 1 and the rest 0.
+    """The fewest tokens, by beam search, that decide the prediction.
 
     The prediction holds while the answer beats the foil or, without one, all else.
 
     Args:
         goal: `"keep"`: with only these tokens it holds. `"flip"`: without them it fails.
-            `"anchor"`: with these it holds in a share `precision` of `samples` runs that each
-            remove a random half of the rest (Ribeiro et al. 2018). `"reduce"`: what is left
-            after dropping tokens one at a time while it holds (Feng et al. 2018).
+            `"anchor"`: with these it mostly holds, when a random half of the rest is removed
+            (Ribeiro et al. 2018). `"reduce"`: what is left after dropping tokens one at a time
+            while it holds (Feng et al. 2018).
         beam: How many sets of each size are grown further.
+        precision: The share of an anchor's runs in which it must hold.
+        samples: The number of those runs.
         removal: As for erasure. The default replaces tokens, as masking cannot take away a
             decoder's last one.
+        **options: Those of the removal.
+
+    Returns:
+        1 for the tokens of the set, and 0 for the rest.
+
+    Examples:
+        >>> causal.smallest_set(classifier, "a dull and tired film").top(1)["token"].item()
     """
     check_choice("goal", goal, ("keep", "flip", "anchor", "reduce"))
     check_count("beam", beam)
     check_count("samples", samples)
-    require_distribution(require_model(model).encoder, "smallest_set")
-    way = _removal(model, removal, options)
+    call = Call(model, progress, memory, checkpoint, executor).under(edits)
+    require_distribution(call.encoder, "smallest_set")
+    way = Removal.of(call, options | {"removal": removal}, "argument")
+    explained = ExplainedPrompts(call, prompts)
 
-    def play(game: Game) -> Array:
-        wins = Game(game.subject, way, game.example, "wins")
-        if wins(np.ones((1, game.n), bool))[0] < 0.5:
-            return game.spread(np.nan, np.nan)  # type: ignore[arg-type]
+    def play(game: Game) -> dict[str, Array]:
+        wins = Game(explained, way, game.example, Metric("wins"))
         others = game.generator().random((samples, game.n)) < 0.5
 
         def judge(sets: Array) -> tuple[Array, Array]:
@@ -116,25 +139,24 @@ def smallest_set(
                 sign = 1 if goal == "reduce" else -1
                 return sign * game(~sets), (wins(~sets) >= 0.5) == (goal == "reduce")
             rows = sets if goal == "keep" else (sets[:, None] | others).reshape(-1, game.n)
-            strength, share = (own(rows).reshape(len(sets), -1).mean(1) for own in (game, wins))
+            strength, share = (value(rows).reshape(len(sets), -1).mean(1) for value in (game, wins))
             return strength, share >= (0.5 if goal == "keep" else precision)
 
-        chosen = (
-            ~_largest(game.n, judge, beam) if goal == "reduce" else _smallest(game.n, judge, beam)
-        )
-        return game.spread(np.nan, np.nan) if chosen is None else game.spread(chosen)  # type: ignore[arg-type]
+        chosen, search = None, _last_left if goal == "reduce" else _smallest
+        if wins(np.ones((1, game.n), bool))[0] >= 0.5:
+            chosen = search(game.n, judge, beam)
+        return {"set": game.spread(np.nan, np.nan) if chosen is None else game.spread(chosen)}
 
-    with subject_of(model, prompts, None, memory, progress) as subject:
-        rows = each_game(subject, way, subject.metric("logprob"), play)
+    explained.begin(["smallest_set", goal, beam, precision, samples, way.key])
+    rows = each_game(explained, way, explained.metric("logprob"), play)["set"]
     if lacking := [index for index, row in enumerate(rows) if np.isnan(row).all()]:
         warn(
             f"{len(lacking)} example(s), first {lacking[0]}, have no such set and are NaN: the "
-            "model "
-            "does not give the answer to begin with, or no removal changes that."
+            "model does not give the answer to begin with, or no removal changes that."
         )
-    result = subject.attribution(rows, goal, removal=removal)
-    result.info["title"] = f"Smallest set of tokens: {goal}"
-    return result
+    return explained.attribution(
+        rows, goal, removal=removal, title=f"Smallest set of tokens: {goal}"
+    )
 
 
 # From sets `[set, token]` to how promising each is, and whether it meets the goal.
@@ -156,8 +178,8 @@ def _smallest(n: int, judge: Judge, beam: int) -> Array | None:
     return None
 
 
-def _largest(n: int, judge: Judge, beam: int) -> Array:
-    """The most tokens that can go, one at a time. One always stays."""
+def _last_left(n: int, judge: Judge, beam: int) -> Array | None:
+    """After the most tokens that can go, one at a time, have gone. One always stays."""
     sets = np.zeros((1, n), bool)
     for _ in range(n - 1):
         larger = _grown(sets)
@@ -165,4 +187,4 @@ def _largest(n: int, judge: Judge, beam: int) -> Array:
         if not met.any():
             break
         sets = larger[met][np.argsort(-promise[met])[:beam]]
-    return sets[0]
+    return ~sets[0]

@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import networkx as nx
 import numpy as np
 import pandas as pd
 
-from causal.circuits.evaluation import bench_for, faithfulness_of
-from causal.data.lines import Array
-from causal.data.prompts import Pairs, as_prompts
+from causal.circuits.evaluation import evaluator, faithfulness_of
+from causal.circuits.graph import EdgeGraph, Node
+from causal.circuits.layout import edge_graph
+from causal.data.prompts import Pairs, PromptsLike, as_prompts
+from causal.data.sequences import Array
 from causal.data.tables import read_json
-from causal.engine.fingerprint import require_same_model, signature
+from causal.engine.call import Call
+from causal.engine.fingerprint import fingerprint, require_same_model
+from causal.engine.options import EngineName, ExecutorLike, Folder, Memory
 from causal.errors import CausalError, check_count
-from causal.hooks.graph import EdgeGraph
-from causal.hooks.inlets import edge_graph
-from causal.hooks.sites import Site, as_sites
+from causal.hooks.sites import Site
+from causal.metrics import MetricLike
 from causal.model import Model, require_model
 from causal.results.base import Shown
-from causal.results.storage import PathLike, atomic, check_version, saved_as_table, to_json
+from causal.storage import PathLike, atomic, check_version, saved_as_table, to_json
+from causal.verbs import verb
 
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
@@ -30,10 +35,8 @@ if TYPE_CHECKING:
 VERSION = 1
 
 
-def model_record(model: Model) -> dict[str, Any]:
-    network = require_model(model)._network
-    name = model.hf.config.name_or_path or type(model.hf).__name__
-    return {"model": name, "signature": signature(network.hf), "shape": asdict(edge_graph(network))}
+def model_info(model: Model) -> dict[str, Any]:
+    return fingerprint(require_model(model).hf) | {"shape": asdict(edge_graph(Call(model).arch))}
 
 
 class Circuit(Shown):
@@ -54,25 +57,26 @@ class Circuit(Shown):
     @classmethod
     def from_edges(cls, model: Model, edges: Iterable[tuple[str, str]]) -> Circuit:
         """From `(sender, receiver)` names, such as `("a9.9", "logits")`. Nothing is pruned."""
-        info = model_record(model)
+        info = model_info(model)
         graph = EdgeGraph(**info["shape"])
         kept = np.zeros(len(graph), bool)
         kept[[graph.edge(*edge) for edge in edges]] = True
         return cls(kept, None, info)
 
     @classmethod
-    def from_heads(cls, model: Model, heads: Any, mlps: Iterable[int] | None = None) -> Circuit:
+    def from_heads(
+        cls,
+        model: Model,
+        heads: Site | str | Iterable[Node | Site],
+        mlps: Iterable[int] | None = None,
+    ) -> Circuit:
         """Every edge among the embedding, these heads, these MLPs (by default all) and the logits.
 
         Heads are `(layer, head)` tuples, names or sites.
         """
-        info = model_record(model)
+        info = model_info(model)
         graph = EdgeGraph(**info["shape"])
-        names = [
-            name
-            for head in ([heads] if isinstance(heads, Site | str) else heads)
-            for name in _heads(model, head)
-        ]
+        names = list(_heads(model, [heads] if isinstance(heads, Site | str) else heads))
         if others := [n for n in names if not graph.senders[graph.node(n)].startswith("a")]:
             raise CausalError(f"{others[0]!r} is no head. Give MLPs by their layers, as mlps=.")
         names += [f"m{layer}" for layer in (range(graph.n_layers) if mlps is None else mlps)]
@@ -98,7 +102,7 @@ class Circuit(Shown):
     def __sub__(self, other: Circuit) -> Circuit:
         return self._combined(other, np.greater)
 
-    def _combined(self, other: Circuit, operation: Any) -> Circuit:
+    def _combined(self, other: Circuit, operation: np.ufunc) -> Circuit:
         require_same_model(self.info, other.info, "circuit")
         scores = np.where(np.isnan(self._scores), other._scores, self._scores)
         return self._with(operation(self._kept, other._kept), scores)
@@ -115,7 +119,7 @@ class Circuit(Shown):
         """`sender`, `receiver` and `score` of each edge, strongest first."""
         edges = np.flatnonzero(self._kept)
         edges = edges[np.argsort(-abs(self._scores[edges]), kind="stable")]
-        receiver, sender = (own[edges] for own in self._graph.ends)
+        receiver, sender = (ends[edges] for ends in self._graph.ends)
         names = {
             "sender": np.array(self._graph.senders)[sender],
             "receiver": np.array(self._graph.receivers)[receiver],
@@ -152,9 +156,8 @@ class Circuit(Shown):
         rows = {name: row for row, name in enumerate(shape.receivers)}
         for sender, receiver, score in self.to_frame().itertuples(index=False):
             fed = np.flatnonzero(shape.feeds[rows[receiver]]).tolist()
-            names = [shape.senders[n] for n in [n for n in fed if n in sending] or fed] or [
-                "logits"
-            ]
+            fed = [node for node in fed if node in sending] or fed
+            names = [shape.senders[node] for node in fed] or ["logits"]
             data: dict[str, Any] = {} if np.isnan(score) else {"score": float(score)}
             if receiver.startswith("a"):
                 data |= {"input": receiver[-1], "heads": " ".join(names)}
@@ -167,108 +170,113 @@ class Circuit(Shown):
             )
         return graph
 
+    @verb
     def faithfulness(
         self,
         model: Model,
         pairs: Pairs,
-        metric: Any = None,
+        metric: MetricLike = None,
         *,
-        to: str = "resample",
-        over: Any = None,
-        engine: str = "auto",
-        memory: Any = None,
+        to: Literal["resample", "mean"] = "resample",
+        over: PromptsLike | None = None,
+        engine: EngineName = "auto",
+        memory: Memory = None,
+        checkpoint: Folder = None,
+        executor: ExecutorLike = None,
         progress: bool | None = None,
     ) -> float:
-        """(circuit - no edges) / (all edges - no edges), each a mean over the pairs.
+        """How much of the gap between the twins these edges keep.
 
-        Other edges carry their sender's output on the corrupt twin. With `to="mean"` they carry
-        its mean, position by position, over the prompts `over` (by default the corrupt ones).
+        Args:
+            to: What other edges carry: their sender's output on the corrupt twin, or its
+                `"mean"`, position by position.
+            over: The prompts of that mean; by default the corrupt ones.
+
+        Returns:
+            (circuit - no edges) / (all edges - no edges), each a mean over the pairs.
         """
-        options = {"to": to, "over": over, "engine": engine, "memory": memory, "progress": progress}
-        return float(self._measured(model, pairs, metric, [self._kept], **options)[0])
+        options = {"to": to, "over": over, "engine": engine, "progress": progress}
+        resources = {"memory": memory, "checkpoint": checkpoint, "executor": executor}
+        return float(self._measured(model, pairs, metric, [self._kept], options | resources)[0])
 
+    @verb
     def completeness(
         self,
         model: Model,
         pairs: Pairs,
-        metric: Any = None,
+        metric: MetricLike = None,
         *,
-        subsets: int | Mapping[str, Iterable[Any]] = 10,
+        subsets: int | Mapping[str, Iterable[Node | Site]] = 10,
         seed: int = 0,
         **options: Any,
     ) -> pd.DataFrame:
         """Knock the same nodes out of the circuit and of the model, and compare (Wang et al.).
 
-        `subsets` is a number of random ones, or `{label: nodes}`. A large `incompleteness`, in
-        units of faithfulness, means that the model has a backup which the circuit lacks. The
-        options are those of `faithfulness`.
+        Args:
+            subsets: A number of random ones, or `{label: nodes}`.
+            **options: Those of `faithfulness`.
+
+        Returns:
+            A row per subset. A large `incompleteness`, in units of faithfulness, means that the
+            model has a backup which the circuit lacks.
         """
         if not isinstance(subsets, Mapping):
             check_count("subsets", subsets)
-            draw, names = (
-                np.random.default_rng(seed),
-                [self._graph.senders[n] for n in self._nodes()],
-            )
+            draw, names = np.random.default_rng(seed), self._names()
             drawn = ([name for name in names if draw.random() < 0.2] for _ in range(subsets))
-            subsets = {" ".join(own) or "none": own for own in drawn}
-        rests = [
-            self._without(name for node in nodes for name in _heads(model, node))
-            for nodes in subsets.values()
-        ]
-        values = self._measured(
-            model, pairs, metric, [*(self._kept & r for r in rests), *rests], **options
-        )
-        mine, whole = values.reshape(2, -1)
-        return pd.DataFrame(
-            {
-                "removed": list(subsets),
-                "circuit": mine,
-                "model": whole,
-                "incompleteness": abs(mine - whole),
-            }
-        )
+            subsets = {" ".join(nodes) or "none": nodes for nodes in drawn}
+        rests = [self._without(_heads(model, nodes)) for nodes in subsets.values()]
+        circuits = [*(self._kept & rest for rest in rests), *rests]
+        mine, whole = self._measured(model, pairs, metric, circuits, options).reshape(2, -1)
+        columns = {"removed": list(subsets), "circuit": mine, "model": whole}
+        return pd.DataFrame(columns).assign(incompleteness=abs(mine - whole))
 
+    @verb
     def minimality(
         self,
         model: Model,
         pairs: Pairs,
-        metric: Any = None,
+        metric: MetricLike = None,
         *,
-        groups: Iterable[Iterable[Any]] = (),
+        groups: Iterable[Iterable[Node]] = (),
         **options: Any,
     ) -> pd.DataFrame:
         """How much faithfulness moves when each head or MLP is knocked out of the circuit.
 
-        A node in one of `groups` is also tried with the rest of its group gone, which exposes a
-        backup, and the larger change counts. The options are those of `faithfulness`.
+        Args:
+            groups: A node in one of these is also tried with the rest of its group gone, which
+                exposes a backup, and the larger change counts.
+            **options: Those of `faithfulness`.
+
+        Returns:
+            The columns `node` and `minimality`, largest first.
         """
-        names = [self._graph.senders[node] for node in self._nodes()]
-        sets = [frozenset(self._graph.senders[self._graph.node(n)] for n in own) for own in groups]
-        contexts = {n: [frozenset[str](), *(own - {n} for own in sets if n in own)] for n in names}
-        removed = list({k for n, own in contexts.items() for c in own for k in (c, c | {n})})
-        values = self._measured(
-            model, pairs, metric, [self._kept & self._without(k) for k in removed], **options
-        )
-        f = dict(zip(removed, values, strict=True))
+        graph, names = self._graph, self._names()
+        sets = [frozenset(graph.senders[graph.node(node)] for node in group) for group in groups]
+        contexts = {n: [frozenset[str](), *(s - {n} for s in sets if n in s)] for n in names}
+        removed = list(dict.fromkeys(k for n in names for c in contexts[n] for k in (c, c | {n})))
+        circuits = [self._kept & self._without(nodes) for nodes in removed]
+        f = dict(zip(removed, self._measured(model, pairs, metric, circuits, options), strict=True))
         scores = [max(abs(f[c | {name}] - f[c]) for c in contexts[name]) for name in names]
         frame = pd.DataFrame({"node": names, "minimality": scores})
         return frame.sort_values("minimality", ascending=False, ignore_index=True)
 
-    def _without(self, nodes: Iterable[Any]) -> Array:
+    def _names(self) -> list[str]:
+        return [self._graph.senders[node] for node in self._nodes()]
+
+    def _without(self, nodes: Iterable[Node]) -> Array:
         return ~np.isin(self._graph.ends[1], [self._graph.node(node) for node in nodes])
 
     def _measured(
         self,
         model: Model,
         pairs: Pairs,
-        metric: Any,
+        metric: MetricLike,
         circuits: list[Array],
-        progress: bool | None = None,
-        **options: Any,
+        options: Mapping[str, Any],
     ) -> Array:
-        require_same_model(self.info, model_record(model), "circuit")
-        with bench_for(model, pairs, metric, **options) as bench:
-            return faithfulness_of(bench, circuits, progress).mean(1)
+        require_same_model(self.info, model_info(model), "circuit")
+        return faithfulness_of(evaluator(model, pairs, metric, **options), circuits).mean(1)
 
     def save(self, path: PathLike) -> None:
         """Write JSON, which `Circuit.load` reads, or to a `.csv` the table."""
@@ -291,16 +299,14 @@ class Circuit(Shown):
             graph = EdgeGraph(**content["info"]["shape"])
             kept, scores = np.zeros(len(graph), bool), np.full(len(graph), np.nan)
             for sender, receiver, score in content["edges"]:
-                kept[graph.edge(sender, receiver)], scores[graph.edge(sender, receiver)] = (
-                    True,
-                    score,
-                )
+                edge = graph.edge(sender, receiver)
+                kept[edge], scores[edge] = True, score
         except (KeyError, TypeError, ValueError) as error:
             raise CausalError(
                 f"{path} is not a whole circuit ({error}). Give a file written by .save()."
             ) from None
         if model is not None:
-            require_same_model(content["info"], model_record(model), "circuit")
+            require_same_model(content["info"], model_info(model), "circuit")
         return cls(kept, scores, content["info"])
 
     def to_graphml(self, path: PathLike) -> None:
@@ -308,7 +314,7 @@ class Circuit(Shown):
         with atomic(path) as temporary:
             nx.write_graphml(self.graph, temporary)
 
-    def explore(self, model: Model | None = None, prompts: Any = None) -> Page:
+    def explore(self, model: Model | None = None, prompts: PromptsLike | None = None) -> Page:
         """An interactive page that needs no network: show it in a notebook, or `.save(path)`.
 
         With a model and prompts, a head also shows its attention on the first prompt.
@@ -320,8 +326,8 @@ class Circuit(Shown):
             raise CausalError(
                 "Attention patterns need both the model and prompts. Give both or neither."
             )
-        if model is not None:
-            require_same_model(self.info, model_record(model), "circuit")
+        if model is not None and prompts is not None:
+            require_same_model(self.info, model_info(model), "circuit")
             first = as_prompts(prompts)[0].replace(answer=None, foil=None)
             heads = [name for name, kind in graph.nodes(data="kind") if kind == "head"]
             places = {name: tuple(map(int, name[1:].split("."))) for name in heads}
@@ -350,11 +356,13 @@ class Circuit(Shown):
         return draw_circuit(self.graph, self._title(), self._legend())
 
 
-def _heads(model: Model, head: Any) -> list[Any]:
-    if not isinstance(head, Site):
-        return [head]
-    (site,) = as_sites(head)
-    if site.kind != "head" or set(site._selectors()) - {"layer", "head"}:
-        raise CausalError(f"A circuit holds whole heads at all positions, not {site}.")
-    chosen = range(model.n_heads) if site.head is None else np.atleast_1d(site.head).tolist()
-    return [(point.layer, one) for point in model._network.anatomy.points(site) for one in chosen]
+def _heads(model: Model, nodes: Iterable[Node | Site]) -> Iterator[Node]:
+    for node in nodes:
+        if not isinstance(node, Site):
+            yield node
+            continue
+        if node.kind != "head" or set(node._selectors()) - {"layer", "head"}:
+            raise CausalError(f"A circuit holds whole heads at all positions, not {node}.")
+        chosen = range(model.n_heads) if node.head is None else np.atleast_1d(node.head).tolist()
+        layers = [cast("int", point.layer) for point in Call(model).arch.points(node)]
+        yield from itertools.product(layers, chosen)

@@ -6,21 +6,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
-from causal.data.lines import Array
-from causal.data.prompts import Pairs, require_pairs
-from causal.engine.edges import Bench, Trial
-from causal.errors import CausalError
-from causal.interrupts import guarded
-from causal.model import Model, require_model
-from causal.progress import progress_bar
-
-
-@guarded
-def bench_for(model: Model, pairs: Pairs, metric: Any, **options: Any) -> Iterator[Bench]:
-    with require_model(model)._network.borrowed(), torch.inference_mode(False):
-        yield Bench(model._sources(), require_pairs(pairs, "A circuit"), metric, **options)
+from causal.circuits.runner import CircuitJob, CircuitRunner
+from causal.data.prompts import Pairs, PromptsLike
+from causal.data.sequences import Array, Ints, TokenSequence
+from causal.engine.call import Call
+from causal.engine.checkpoints.folder import Identity, Record
+from causal.engine.runner import run_jobs
+from causal.errors import CausalError, check_choice
+from causal.metrics import MetricLike
+from causal.model import Model
 
 
 def require_gap(clean: float, ablated: float) -> float:
@@ -32,20 +27,60 @@ def require_gap(clean: float, ablated: float) -> float:
     return clean - ablated
 
 
-def faithfulness_of(
-    bench: Bench, circuits: Sequence[Array], progress: bool | None = False, keep: bool = False
-) -> Array:
+class _Evaluation(CircuitJob):
+    """Its steps are the circuits."""
+
+    def __init__(self, runner: CircuitRunner, circuits: Sequence[Array]) -> None:
+        super().__init__(runner, len(circuits))
+        self.circuits = circuits
+
+    def steps_of(self, record: Record) -> Ints:
+        return record["circuit"]
+
+    def run(self, seqs: Sequence[TokenSequence], steps: Ints) -> Iterator[Record]:
+        batch = self.runner.batches.prepared(seqs)
+        for step in steps:
+            values = np.stack([batch.run(self.circuits[step]), batch.clean, batch.ablated])
+            yield {"examples": batch.examples, "circuit": step[None], "values": values}
+
+
+def faithfulness_of(runner: CircuitRunner, circuits: Sequence[Array]) -> Array:
     """`[circuit, example]`, scaled so that the mean over examples is the ratio of means."""
-    values, left = np.zeros((len(circuits) + 2, len(bench.pairs))), set(range(len(bench.pairs)))
-    with progress_bar(len(circuits) * len(bench.pairs), progress, "circuits") as bar:
-        while left:
-            with bench.halving():
-                lines = bench.chunks(sorted(left))[0]
-                trial = bench.kept(lines) if keep else Trial(bench, lines)
-                values[-2:, trial.examples] = trial.clean, trial.ablated
-                for row, kept in zip(values, circuits, strict=False):
-                    row[trial.examples] = trial.run(kept)
-                    bar.update(len(trial.examples))
-                left -= set(trial.examples)
-                del trial
+    values = np.zeros((len(circuits) + 2, len(runner.pairs)))
+
+    def fill(record: Record) -> None:
+        values[np.ix_(np.append(record["circuit"], [-2, -1]), record["examples"])] = record[
+            "values"
+        ]
+
+    aspects: dict[str, object] = {
+        "data set": [runner.seqs, runner.pairs, runner.metric.data],
+        "metric": runner.metric.function or runner.metric.name,
+        "site or edit": ["circuits", circuits, runner.ablation],
+    }
+    run_jobs(
+        runner.call,
+        [_Evaluation(runner, circuits)],
+        fill,
+        Identity(runner.call, aspects),
+        "circuits",
+    )
     return (values[:-2] - values[-1]) / require_gap(*values[-2:].mean(1))
+
+
+def evaluator(
+    model: Model,
+    pairs: Pairs,
+    metric: MetricLike,
+    to: str = "resample",
+    over: PromptsLike | None = None,
+    **options: Any,
+) -> CircuitRunner:
+    """From the arguments of `Circuit.faithfulness`."""
+    for name in options:
+        check_choice(
+            "argument",
+            name,
+            ("to", "over", "engine", "memory", "checkpoint", "executor", "progress"),
+        )
+    return CircuitRunner(Call(model, **options), pairs, metric, to, over)

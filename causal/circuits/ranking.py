@@ -9,15 +9,17 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from causal.circuits.circuit import Circuit, model_record
-from causal.circuits.evaluation import bench_for, faithfulness_of
-from causal.data.lines import Array
+from causal.circuits.circuit import Circuit, model_info
+from causal.circuits.evaluation import evaluator, faithfulness_of
+from causal.circuits.graph import EdgeGraph
 from causal.data.prompts import Pairs
+from causal.data.sequences import Array
 from causal.engine.fingerprint import require_same_model
 from causal.errors import check_count
-from causal.hooks.graph import EdgeGraph
+from causal.metrics import MetricLike
 from causal.model import Model
 from causal.results.base import Result
+from causal.verbs import verb
 
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
@@ -64,21 +66,27 @@ class EdgeScores(Result, kind="edge_scores"):
             np.ones(len(self), bool), self.dataset["score"].to_numpy(), self.info
         ).to_frame()
 
+    @verb
     def curve(
         self,
         model: Model,
         pairs: Pairs,
-        metric: Any = None,
+        metric: MetricLike = None,
         *,
         seed: int = 0,
         progress: bool | None = None,
         **options: Any,
     ) -> Curve:
-        """Faithfulness against size, beside edges ranked at random. Use pairs that were not scored.
+        """Faithfulness against size, beside edges ranked at random.
 
-        The options are those of `Circuit.faithfulness`.
+        Args:
+            pairs: Other pairs than those that were scored.
+            **options: Those of `Circuit.faithfulness`.
+
+        Returns:
+            Faithfulness over `("ranking", "share")`, and the areas under it.
         """
-        require_same_model(self.info, model_record(model), "set of edge scores")
+        require_same_model(self.info, model_info(model), "set of edge scores")
         scores = self.dataset["score"].to_numpy()
         rankings = {
             "by magnitude": abs(scores),
@@ -86,29 +94,21 @@ class EdgeScores(Result, kind="edge_scores"):
             "random": np.random.default_rng(seed).random(len(scores)),
         }
         sizes = [int(share * len(scores)) for share in SHARES]
-        circuits = np.array([best(self._graph, own, n) for own in rankings.values() for n in sizes])
-        numbers = {own.tobytes(): own for own in circuits}
-        with bench_for(model, pairs, metric, **options) as bench:
-            values = dict(
-                zip(numbers, faithfulness_of(bench, list(numbers.values()), progress), strict=True)
-            )
-            info = (
-                self.info
-                | bench.info()
-                | {"title": f"Faithfulness of edges ranked by {self.info['method']}"}
-            )
-        shape = (len(rankings), len(SHARES))
-        dataset = xr.Dataset(
-            {
-                "faithfulness": (
-                    ("ranking", "share", "example"),
-                    np.reshape([values[c.tobytes()] for c in circuits], (*shape, -1)),
-                ),
-                "edges": (("ranking", "share"), circuits.sum(1).reshape(shape)),
-            },
-            {"ranking": list(rankings), "share": list(SHARES)},
+        circuits = np.array(
+            [best(self._graph, ranked, n) for ranked in rankings.values() for n in sizes]
         )
-        return Curve(dataset, info)
+        distinct = {circuit.tobytes(): circuit for circuit in circuits}
+        which = np.array([list(distinct).index(circuit.tobytes()) for circuit in circuits])
+        runner, shape = (
+            evaluator(model, pairs, metric, progress=progress, **options),
+            (len(rankings), -1),
+        )
+        values = faithfulness_of(runner, list(distinct.values()))[which.reshape(shape)]
+        variables = {"faithfulness": (("ranking", "share", "example"), values)}
+        edges = {"edges": (("ranking", "share"), circuits.sum(1).reshape(shape))}
+        dataset = xr.Dataset(variables | edges, {"ranking": list(rankings), "share": list(SHARES)})
+        title = f"Faithfulness of edges ranked by {self.info['method']}"
+        return Curve(dataset, self.info | runner.info() | {"title": title})
 
     def _draw(self) -> Picture:
         return self.top(100)._draw()
@@ -133,8 +133,8 @@ class Curve(Result, kind="curve"):
         return self._areas("most helpful first")[1]
 
     def _areas(self, ranking: str) -> tuple[float, float]:
-        own = self.faithfulness.sel(ranking=ranking)
-        return float(abs(1 - own).integrate("share")), float(own.integrate("share"))
+        curve = self.faithfulness.sel(ranking=ranking)
+        return float(abs(1 - curve).integrate("share")), float(curve.integrate("share"))
 
     def _table(self) -> pd.DataFrame:
         return self.faithfulness.to_dataframe()["faithfulness"].unstack("ranking").reset_index()
@@ -146,6 +146,6 @@ class Curve(Result, kind="curve"):
     def _draw(self) -> Picture:
         from causal.plots.charts import draw_lines
 
-        series = {str(own["ranking"].item()): own for own in self.dataset["faithfulness"]}
+        series = {str(curve["ranking"].item()): curve for curve in self.dataset["faithfulness"]}
         labels = ("share of all edges, before pruning", f"faithfulness in {self.info['metric']}")
         return draw_lines(series, labels, self._title(), {"whole model": 1}, log=True)

@@ -1,141 +1,78 @@
 """Scores for every edge: attribution patching, its integrated form, and exact patching."""
 
-from __future__ import annotations
-
 import time
-from collections.abc import Generator, Iterable, Sequence
-from contextlib import closing, nullcontext
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, Unpack
+from collections.abc import Iterator, Sequence
+from typing import Literal, Unpack
 
 import numpy as np
-import torch
 import xarray as xr
 
-from causal.circuits.circuit import model_record
-from causal.circuits.evaluation import bench_for
+from causal.circuits.circuit import model_info
 from causal.circuits.ranking import EdgeScores
-from causal.data.lines import Array
+from causal.circuits.runner import CircuitJob, CircuitRunner
 from causal.data.prompts import Pairs
+from causal.data.sequences import Ints, TokenSequence
 from causal.engine.advice import warn_if_partly_read
-from causal.engine.budget import Sizes, examples_of
-from causal.engine.checkpoint import Call, Checkpoint, Record
-from causal.engine.edges import Bench, Trial
-from causal.engine.measure import FEWEST_TASKS, check_resources
-from causal.engine.options import Estimate, Resources
-from causal.engine.remote import as_executor, distribute
+from causal.engine.call import Call
+from causal.engine.checkpoints.folder import Identity, Record
+from causal.engine.options import EngineName, Estimate, Resources
+from causal.engine.runner import run_jobs
 from causal.errors import CausalError, check_choice, check_count
-from causal.hooks.sources import Sources
+from causal.metrics import MetricLike
 from causal.model import Model
-from causal.progress import progress_bar
+from causal.verbs import DryRun, verb
 
-METHODS = ("eap", "eap-ig", "exact")
+EDGE_METHODS = ("eap", "eap-ig", "exact")
 
 
-@dataclass
-class _Scorer:
-    """Scores tasks of `(examples, first edge)`, here or on a worker."""
+class _Scoring(CircuitJob):
+    """With no inputs to take gradients `towards`, each edge is patched, as a step of its own."""
 
-    pairs: Pairs
-    metric: Any
-    method: str
-    steps: int
-    options: dict[str, Any]
-    bench: Bench | None = None
+    def __init__(self, runner: CircuitRunner, towards: Sequence[float]) -> None:
+        super().__init__(runner, 1 if towards else len(runner.graph))
+        self.towards = towards
 
-    def run(
-        self, sources: Sources, task: tuple[list[int], int], done: Sequence[Record]
-    ) -> Generator[Record, None, None]:
-        self.bench = self.bench or Bench(sources, self.pairs, self.metric, **self.options)
-        totals = _Totals(len(self.bench.graph), len(self.pairs))
-        totals.reached[task[0]] = task[1]
-        totals.add_all(done)
-        while left := totals.tasks(self.bench, task[0]):
-            with self.bench.halving():
-                yield from self._chunk(self.bench, totals, *left[0])
+    def steps_of(self, record: Record) -> Ints:
+        return np.arange(1) if self.towards else record["start"] + np.arange(len(record["sums"]))
 
-    def _chunk(
-        self, bench: Bench, totals: _Totals, examples: list[int], start: int
-    ) -> Generator[Record, None, None]:
-        trial = Trial(bench, [line for line in bench.lines if line.example in examples])
-        shared = {
-            "examples": np.array(trial.examples),
-            "unedited": np.stack([trial.clean, trial.ablated]),
-        }
-        with closing(self._sums(trial, start)) as parts:
-            for sums in parts:
-                record = shared | {"start": np.array(start), "sums": sums}
-                totals.add(record)
-                yield record
-                start += len(sums)
+    def run(self, seqs: Sequence[TokenSequence], steps: Ints) -> Iterator[Record]:
+        batch = self.runner.batches.prepared(seqs)
+        shared = {"examples": batch.examples, "unedited": np.stack([batch.clean, batch.ablated])}
+        for start, sums in (
+            [(0, batch.attributions(self.towards))] if self.towards else batch.effects(steps)
+        ):
+            yield shared | {"start": np.array(start), "sums": sums}
 
-    def _sums(self, trial: Trial, start: int) -> Generator[Array, None, None]:
-        if self.method == "exact":
-            yield from trial.effects(start)
-        elif self.method == "eap":
-            yield trial.attributions([0.0])
+    def estimate(self) -> Estimate:
+        """From one batch: one gradient, or some edges from the middle."""
+        runner, edges, began = self.runner, len(self.runner.graph), time.perf_counter()
+        batch = runner.batches.prepared(seqs := runner.batches.cut()[0])
+        ready, repeats = time.perf_counter(), float(len(self.towards))
+        if self.towards:
+            batch.attributions([0.5])
         else:
-            # The authors' grid: from the corrupt input to a step short of the clean one.
-            yield trial.attributions([1 - k / self.steps for k in range(self.steps)])
+            repeats = edges / len(next(batch.effects(np.arange(edges // 2, edges)))[1])
+        seconds = (
+            (ready - began + (time.perf_counter() - ready) * repeats) * len(self.seqs) / len(seqs)
+        )
+        return Estimate(
+            edges, len(runner.pairs), runner.peak(batch), 8 * edges, seconds, runner.strategy.engine
+        )
 
 
-class _Totals:
-    """Sums over examples. Each example's edges are done in order, up to `reached`."""
-
-    def __init__(self, edges: int, examples: int) -> None:
-        self.sums, self.reached = np.zeros(edges), np.zeros(examples, dtype=np.int64)
-        self.unedited, self._waiting = np.zeros((2, examples)), list[Record]()
-
-    def add(self, record: Record) -> int:
-        """Records may come in any order. One that is early waits, and a repeat is never added."""
-        before, self._waiting = self.reached.sum(), [*self._waiting, record]
-        while ready := [
-            own for own in self._waiting if (self.reached[own["examples"]] == own["start"]).all()
-        ]:
-            examples, start, sums = (ready[0][name] for name in ("examples", "start", "sums"))
-            self.sums[start : start + len(sums)] += sums
-            self.reached[examples] += len(sums)
-            self.unedited[:, examples] = ready[0]["unedited"]
-            self._waiting = [
-                own
-                for own in self._waiting
-                if (self.reached[own["examples"]] <= own["start"]).all()
-            ]
-        return int(self.reached.sum() - before)
-
-    def add_all(self, records: Iterable[Record]) -> None:
-        for record in sorted(records, key=lambda record: int(record["start"])):
-            self.add(record)
-        # What follows a lost piece is done again, perhaps in other batches.
-        self._waiting = []
-
-    def tasks(
-        self, bench: Bench, among: Sequence[int], tokens: int | None = None
-    ) -> list[tuple[list[int], int]]:
-        starts = sorted(set(self.reached[among].tolist()) - {len(self.sums)})
-        groups = {start: [e for e in among if self.reached[e] == start] for start in starts}
-        return [
-            (examples_of(own), s)
-            for s, group in groups.items()
-            for own in bench.chunks(group, tokens)
-        ]
-
-
+@verb
 def score_edges(
     model: Model,
     pairs: Pairs,
-    method: str = "eap-ig",
-    metric: Any = None,
+    method: Literal["eap", "eap-ig", "exact"] = "eap-ig",
+    metric: MetricLike = None,
     *,
     steps: int = 5,
-    engine: str = "auto",
+    engine: EngineName = "auto",
     progress: bool | None = None,
     **resources: Unpack[Resources],
 ) -> EdgeScores:
     """How much the metric changes when each edge alone carries its corrupt value.
-
-        causal.score_edges(model, pairs).top(200)
 
     Args:
         method: `"eap"` estimates it from the clean run's gradient (Syed et al. 2023). `"eap-ig"`
@@ -143,99 +80,54 @@ def score_edges(
             `"exact"` patches every edge, which takes one partial run each.
         steps: The inputs that `"eap-ig"` averages over.
 
-    The other arguments are those of `patch`.
+    Returns:
+        A score for each edge; its `top` is a `Circuit`.
+
+    Examples:
+        >>> causal.score_edges(model, pair, "eap").to_frame().loc[0, ["sender", "receiver"]].tolist()
     """
-    check_choice("method", method, METHODS)
+    check_choice("method", method, EDGE_METHODS)
     check_count("steps", steps)
-    check_resources(resources)
-    executor = None if resources.get("executor") is None else as_executor(resources["executor"])
-    options = {"engine": engine, "memory": resources.get("memory")}
-    options["variants"] = 1024 if method == "exact" else 1
-    scorer, checkpoint = _Scorer(pairs, metric, method, steps, options), None
-    with bench_for(model, pairs, metric, **options) as bench:
-        warn_if_partly_read(bench.metric, bench.lines)
-        if method == "eap" and bench.metric.needs_reference:
-            raise CausalError(
-                "KL is at its minimum on the clean run, so plain EAP has no gradient and would "
-                "return rounding noise. Use method='eap-ig', or a metric such as 'logit_diff'."
-            )
-        totals, everyone = _Totals(len(bench.graph), len(pairs)), list(range(len(pairs)))
-        if resources.get("dry_run"):
-            return _estimate(bench, method, steps)  # type: ignore[return-value]
-        if (folder := resources.get("checkpoint")) is not None:
-            aspects = {
-                "data set": [bench.lines, pairs],
-                "metric": [bench.metric.function or bench.metric.name],
-                "site or edit": ["edges", method, steps * (method == "eap-ig")],
-            }
-            # Version 1 had the data columns in the pairs.
-            own = aspects | {"data set": [bench.lines, pairs, bench.metric.data]}
-            old = (aspects, model._network.loan.frames)
-            checkpoint = Checkpoint(
-                folder, Call(bench.network, own, partial(_confirms, bench), old)
-            )
-            totals.add_all(checkpoint.records())
-        info = model._describe(pairs.clean, bench.lines) | bench.info() | model_record(model)
-    with (
-        model._network.borrowed() if executor is None else nullcontext(),
-        torch.inference_mode(False),
-    ):
-        if executor is None:
-            scorer.bench, sources = bench, model._sources()
-            records = (
-                r for task in totals.tasks(bench, everyone) for r in scorer.run(sources, task, ())
-            )
-            records = records if checkpoint is None else checkpoint.keeping(records)
-        else:
-            tokens = sum(line.lengths[0] for line in bench.lines) // FEWEST_TASKS
-            tasks = totals.tasks(bench, everyone, max(1, tokens))
-            records = distribute(model, scorer, tasks, executor, checkpoint)
-        size, done = len(bench.graph) * len(pairs), int(totals.reached.sum())
-        with closing(records), progress_bar(size, progress, method, "edge", done) as bar:
-            for record in records:
-                bar.update(totals.add(record))
-    if (totals.reached < len(bench.graph)).any():
-        raise CausalError("Some of the workers' results did not fit together. Run the call again.")
-    if not np.isfinite(totals.sums).all():
+    return edge_scores(
+        Call(model, progress, engine=engine, **resources), pairs, method, metric, steps
+    )
+
+
+def edge_scores(
+    call: Call, pairs: Pairs, method: str, metric: MetricLike, steps: int = 5
+) -> EdgeScores:
+    runner = CircuitRunner(call, pairs, metric, variants=1024 if method == "exact" else 1)
+    warn_if_partly_read(runner.metric, runner.seqs)
+    if method == "eap" and runner.metric.needs_reference:
+        raise CausalError(
+            "KL is at its minimum on the clean run, so plain EAP has no gradient and would "
+            "return rounding noise. Use method='eap-ig', or a metric such as 'logit_diff'."
+        )
+    # The authors' grid: from the corrupt input to a step short of the clean one.
+    towards = {"exact": [], "eap": [0.0], "eap-ig": [1 - k / steps for k in range(steps)]}
+    job = _Scoring(runner, towards[method])
+    if call.dry_run:
+        with call.borrowed():
+            raise DryRun(job.estimate())
+    sums, unedited = np.zeros(len(runner.graph)), np.zeros((2, len(pairs)))
+
+    def add(record: Record) -> None:
+        sums[record["start"] :][: len(record["sums"])] += record["sums"]
+        unedited[:, record["examples"]] = record["unedited"]
+
+    old: dict[str, object] = {
+        "data set": [runner.seqs, pairs],  # Version 1 had the data columns in the pairs.
+        "metric": [runner.metric.function or runner.metric.name],
+        "site or edit": ["edges", method, steps * (method == "eap-ig")],
+    }
+    aspects = old | {"data set": [runner.seqs, pairs, runner.metric.data]}
+    identity = Identity(call, aspects, runner.confirms, lambda: (old, call.edit_stack))
+    run_jobs(call, [job], add, identity, method)
+    if not np.isfinite(sums).all():
         raise CausalError(
             "Some scores are not finite. Check the metric, or load the model in float32."
         )
-    clean, corrupt = totals.unedited.mean(1).tolist()
-    info |= {
-        "title": f"Edge scores by {method}",
-        "method": method,
-        "steps": steps,
-        "clean": clean,
-        "corrupt": corrupt,
-    }
-    return EdgeScores(xr.Dataset({"score": ("edge", totals.sums / len(pairs))}), info)
-
-
-def _confirms(bench: Bench, records: list[Record]) -> bool:
-    """Whether one example's clean and corrupt values are still the stored ones."""
-    example, stored = records[0]["examples"][0], records[0]["unedited"][:, :1]
-    trial = Trial(bench, [line for line in bench.lines if line.example == example])
-    slack = 10 * bench.network.behaviour.slack * max(1, abs(stored).max())
-    return bool(np.allclose([trial.clean, trial.ablated], stored, rtol=0, atol=slack))
-
-
-def _estimate(bench: Bench, method: str, steps: int) -> Estimate:
-    """From one chunk: one gradient, or one batch of edges from the middle."""
-    lines, edges = bench.chunks()[0], len(bench.graph)
-    began = time.perf_counter()
-    trial = Trial(bench, lines)
-    ready = time.perf_counter()
-    if method == "exact":
-        with closing(trial.effects(edges // 2)) as batches:
-            repeats = edges / len(next(batches))
-    else:
-        trial.attributions([0.5])
-        repeats = steps if method == "eap-ig" else 1
-    seconds = (
-        (ready - began + (time.perf_counter() - ready) * repeats) * len(bench.lines) / len(lines)
-    )
-    sizes = Sizes(bench.network, lines)
-    peak = trial.size + trial.rows * (
-        sizes.depth * sizes.block + 2 * len(bench.graph.receivers) * sizes.stream
-    )
-    return Estimate(edges, len(bench.pairs), peak, 8 * edges, seconds, bench.strategy.engine)
+    info = call.info(pairs.clean, runner.seqs) | runner.info() | model_info(call.model)
+    info |= {"title": f"Edge scores by {method}", "method": method, "steps": steps}
+    info["clean"], info["corrupt"] = unedited.mean(1).tolist()
+    return EdgeScores(xr.Dataset({"score": ("edge", sums / len(pairs))}), info)

@@ -2,168 +2,134 @@
 
 from __future__ import annotations
 
-import functools
-from typing import Any
-
 import numpy as np
 import pandas as pd
 import torch
 import xarray as xr
 from torch import Tensor
 
-from causal.concepts.probes import site_for_directions
+from causal.concepts.samples import plain_site
 from causal.data.prompts import Pairs, require_pairs
-from causal.engine.budget import chunks
-from causal.engine.jobs import Job, Listed
-from causal.engine.measure import measure
-from causal.engine.passes import Batch, passes
-from causal.engine.training import endlessly, hold_out, train
+from causal.data.splits import hold_out
+from causal.engine.batch import Batch
+from causal.engine.call import Call
+from causal.engine.options import EngineName, Folder, Memory
+from causal.engine.passes import Passes
+from causal.engine.sweep import measure
+from causal.engine.training import Figures, TrainingState, train
+from causal.engine.variants import Listed, Measured, Sweep
 from causal.errors import CausalError, check_count, warn
-from causal.hooks import lens
-from causal.hooks.edits import Patch
-from causal.hooks.sites import Site, site_to_json
-from causal.model import Model, require_model
-from causal.patching import sweep
+from causal.hooks import transformerlens
+from causal.hooks.edits import EditsLike, Patch, as_edits
+from causal.hooks.sites import SiteLike, require_one_vector, site_to_json
+from causal.model import Model
 from causal.results.concepts import Alignment
-from causal.results.storage import objects
-from causal.sweeps import to_dataset
+from causal.storage import objects
+from causal.verbs import verb
 
 
+@verb
 def align(
     model: Model,
     pairs: Pairs,
-    site: Any,
+    site: SiteLike,
     rank: int = 1,
     *,
     held_out: float | Pairs = 0.25,
     steps: int = 100,
     batch_size: int = 16,
     seed: int = 0,
-    memory: Any = None,
+    edits: EditsLike = (),
+    engine: EngineName = "auto",
+    memory: Memory = None,
+    checkpoint: Folder = None,
     progress: bool | None = None,
 ) -> Alignment:
     """Learn the subspace whose corrupt value makes the clean prompt give the foil.
 
-        causal.concepts.align(model, pairs, Site("resid_pre", 4, position="subject")).site
+    Args:
+        pairs: Their foil is the counterfactual label.
+        rank: The subspace's dimensions.
+        held_out: The share of the pairs on which it is measured, or other pairs.
 
-    The foil is the counterfactual label. The held-out interchange accuracy stands beside no
-    edit, a random subspace, the whole site, and a search for arbitrary labels, which shows how
-    much such a search can force.
+    Returns:
+        The subspace as `site`. Its interchange accuracy stands beside no edit, a random subspace,
+        the whole site, and a search for arbitrary labels, which shows what a search can force.
+
+    Examples:
+        >>> causal.concepts.align(model, pairs, Site("resid_pre", 11, position=-1), steps=2).site
     """
-    own, network = site_for_directions(site), require_model(model)._network
+    call, site = (
+        Call(model, progress, memory, checkpoint, engine=engine),
+        require_one_vector(plain_site(site)),
+    )
     if require_pairs(pairs, "align").foil is None:
         raise CausalError("align needs each pair's counterfactual label. Give it as foil=.")
-    width = network.anatomy.taps[network.anatomy.points(own)[0]].width
+    width, held = call.arch.locations[call.arch.points(site)[0]].width, as_edits(edits)
     for name, count in (("rank", rank), ("steps", steps), ("batch_size", batch_size)):
         check_count(name, count)
     if rank > width:
-        raise CausalError(f"rank={rank}, but {own} has {width} dimensions. Lower it.")
+        raise CausalError(f"rank={rank}, but {site} has {width} dimensions. Lower it.")
     fitted, unseen = hold_out(pairs, held_out, seed)
-    if any(line.answer == line.foil for line in model.encoder.examples(pairs.clean, advise=False)):
+    if any(seq.answer == seq.foil for seq in call.encoder.examples(pairs.clean, advise=False)):
         warn(
-            "In some pairs the foil is the answer, so doing nothing is right. They inflate the "
-            "accuracy."
+            "In some pairs the foil is the answer, so doing nothing is right. They inflate the accuracy."
         )
-    options = (own, width, rank, steps, batch_size, seed, memory, progress)
-    learned, history = _search(model, fitted, *options)
-    forced, _ = _search(model, _arbitrary(model, fitted, seed), *options)
-    sites = {
-        "learned": learned,
-        "random": lens.learned_subspace(width, rank, seed + 1).basis.T.detach(),
-        "whole site": None,
-    }
-    variants = {
-        name: Patch(own.replace(directions=rows), unseen.corrupt) for name, rows in sites.items()
-    }
-    real = sweep(
-        model,
-        unseen.clean,
-        variants | {"no edit": ()},
-        metric="logit_diff",
-        memory=memory,
-        progress=progress,
-    )
-    control = _arbitrary(model, unseen, seed)
-    edit = Patch(own.replace(directions=forced), control.corrupt)
-    # A control may well do nothing, which needs no warning.
-    job = Job(control.clean, Listed([[edit]]), "logit_diff", advise=False)
-    (measured,) = measure(model, [job], progress=progress, memory=memory)
-    fake = to_dataset(measured, ["variant"], {"variant": objects(["arbitrary labels"])})
-    dataset = xr.Dataset(
-        {
-            "edited": xr.concat([real.edited, fake["edited"]], "variant").rename(
-                variant="condition"
-            ),
-            "directions": (("row", "unit"), learned.numpy()),
-            "loss": ("step", history["loss"]),
-        }
-    )
-    title = f"Interchange in {rank} learned dimension{'s' * (rank > 1)} of {own}"
-    return Alignment(
-        dataset,
-        real.info
-        | {
-            "title": title,
-            "method": "das",
-            "seed": seed,
-            "where": site_to_json(own),
-            "variants": [],
-        },
-    )
 
-
-def _search(
-    model: Model,
-    pairs: Pairs,
-    site: Site,
-    width: int,
-    rank: int,
-    steps: int,
-    batch_size: int,
-    seed: int,
-    memory: Any,
-    progress: bool | None,
-) -> tuple[Tensor, pd.DataFrame]:
-    with passes(
-        model, pairs.clean.replace(answer=pairs.foil, foil=None), "logprob", memory=memory
-    ) as runs:
-        runs.check([Patch(site, pairs.corrupt)])
-        longest = max(sum(line.lengths) for line in runs.lines)
-        groups = chunks(runs.lines, min(runs.tokens, batch_size * longest), runs.network.may_pad)
-        subspace, order = (
-            lens.learned_subspace(width, rank, seed),
-            endlessly(range(len(groups)), seed),
-        )
+    def search(stage: str, pairs: Pairs) -> tuple[Tensor, pd.DataFrame]:
+        passes = Passes(call, pairs.clean.replace(answer=pairs.foil, foil=None), "logprob", held)
+        passes.check([Patch(site, pairs.corrupt)])
+        subspace = transformerlens.learned_subspace(width, rank, seed)
         optimiser = torch.optim.Adam(subspace.parameters(), 0.5 / width**0.5)
         schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, steps)
 
-        @functools.lru_cache(64)
-        def batch_of(number: int) -> Batch:
-            return runs.batch(groups[number])
-
-        def step(number: int) -> dict[str, float]:
-            batch = batch_of(next(order))
-            actions = batch.run.bind(
-                [Patch(site._narrow(directions=subspace.basis.T), pairs.corrupt)]
-            )
-            loss = -batch.values(batch.logits(actions)).mean()
+        def step(number: int, batch: Batch) -> Figures:
+            patch = Patch(site._narrow(directions=subspace.basis.T), pairs.corrupt)
+            loss = -batch.values(batch.logits(batch.run.compile([patch]))).mean()
             optimiser.zero_grad()
             loss.backward()
             optimiser.step()
             schedule.step()
             return {"loss": loss.item()}
 
-        history = train(steps, step, progress)
-    return subspace.basis.T.detach().clone(), history
+        state = TrainingState(list(subspace.parameters()), optimiser, schedule=schedule)
+        identity = passes.identity(["align", pairs.corrupt, site, rank, steps, batch_size, seed])
+        with call.differentiating():
+            batches = passes.minibatches(batch_size, passes.batch, [site])
+            history = train(call.stage(stage), state, batches, step, steps, seed, identity)
+        return subspace.basis.T.detach().clone(), history
+
+    def interchange(pairs: Pairs, *bases: Tensor | None, real: bool) -> Measured:
+        variants = [[Patch(site.replace(directions=basis), pairs.corrupt)] for basis in bases]
+        # A control may well do nothing, which needs no warning.
+        sweep = Sweep(pairs.clean, Listed(variants + [[]] * real), "logit_diff", held, advise=real)
+        return measure(call.replace(checkpoint=None), sweep)[0]
+
+    learned, history = search("learned", fitted)
+    forced, _ = search("control", _arbitrary(model, fitted, seed))
+    random = transformerlens.learned_subspace(width, rank, seed + 1).basis.T.detach()
+    real = interchange(unseen, learned, random, None, real=True)
+    fake = interchange(_arbitrary(model, unseen, seed), forced, real=False)
+    conditions = objects(["learned", "random", "whole site", "no edit", "arbitrary labels"])
+    edited = (("condition", "example"), np.concatenate([real.edited, fake.edited]))
+    dataset = xr.Dataset(
+        {"edited": edited}, {"condition": conditions, "example": np.arange(len(unseen))}
+    )
+    dataset = dataset.assign(
+        directions=(("row", "unit"), learned.numpy()), loss=("step", history["loss"])
+    )
+    title = f"Interchange in {rank} learned dimension{'s' * (rank > 1)} of {site}"
+    info = {"title": title, "method": "das", "seed": seed, "where": site_to_json(site)}
+    return Alignment(dataset, real.info | info | {"variants": []})
 
 
 def _arbitrary(model: Model, pairs: Pairs, seed: int) -> Pairs:
     """Each token stands for an unrelated one; a classifier's two labels are swapped at random."""
-    lines = model.encoder.examples(pairs.clean, advise=False)
+    seqs = model.encoder.examples(pairs.clean, advise=False)
     if model.encoder.task == "classifier":
         generator = np.random.default_rng([seed, len(pairs)])
-        targets = [generator.permutation([line.answer[0], line.foil[0]]).tolist() for line in lines]
+        targets = [generator.permutation([seq.answer[0], seq.foil[0]]).tolist() for seq in seqs]
     else:
         other = np.random.default_rng(seed).permutation(model.encoder.vocabulary).tolist()
-        targets = [[other[line.answer[0]], other[line.foil[0]]] for line in lines]
+        targets = [[other[seq.answer[0]], other[seq.foil[0]]] for seq in seqs]
     return Pairs(pairs.clean, pairs.corrupt, *map(list, zip(*targets, strict=True)))

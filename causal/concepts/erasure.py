@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from causal.concepts.probes import fit_linear, plain_site
-from causal.concepts.samples import Samples
-from causal.data.lines import Ints
-from causal.engine.training import split
+from causal.concepts.probes import fit_linear
+from causal.concepts.samples import ClassMeans, LabelledVectors, Labels, Samples, plain_site
+from causal.data.prompts import PromptsLike
+from causal.data.sequences import Ints
+from causal.data.splits import split
+from causal.engine.call import Call
+from causal.engine.options import ExecutorLike, Folder, Memory
 from causal.errors import CausalError, check_choice, check_count, warn
-from causal.hooks.edits import Apply, Where
+from causal.hooks.edits import Apply, EditsLike, Where
+from causal.hooks.lowlevel.tensors import at_least_float32
+from causal.hooks.sites import SiteLike, site_to_json
 from causal.model import Model
 from causal.progress import progress_bar
-from causal.results.storage import PathLike
+from causal.storage import PathLike, write_tensors
+from causal.verbs import verb
 
-METHODS = ("leace", "inlp", "mean")
+ErasureMethod: TypeAlias = Literal["leace", "inlp", "mean"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,18 +39,15 @@ class Shift:
     push: float = 0.0
 
     def __call__(self, rows: Tensor, where: Where | None = None) -> Tensor:
-        flat = rows.reshape(len(rows), -1).to(torch.promote_types(rows.dtype, torch.float32))
+        flat = at_least_float32(rows.reshape(len(rows), -1))
         if flat.shape[1] != len(self.centre):
             raise CausalError(
                 f"This eraser was fitted on {len(self.centre)} units, not {flat.shape[1]}. Fit it "
                 "on this model."
             )
         amounts = (flat - self.centre.to(flat)) @ self.reads.to(flat).T
-        return (
-            (flat + (self.push * amounts.abs() - amounts) @ self.writes.to(flat))
-            .view(rows.shape)
-            .to(rows)
-        )
+        moved = flat + (self.push * amounts.abs() - amounts) @ self.writes.to(flat)
+        return moved.view(rows.shape).to(rows)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -66,80 +69,90 @@ class Eraser(Apply):
 
     def save(self, path: PathLike) -> None:
         """Write safetensors, which `causal.concepts.load` reads."""
-        from causal.concepts.files import save
-
-        save(self, path)
+        shift = self.function
+        tensors = {"reads": shift.reads, "writes": shift.writes, "centre": shift.centre}
+        stored = {"site": site_to_json(self.sites[0]), "push": shift.push, "info": self.info}
+        write_tensors(path, "eraser", tensors, stored)
 
     def __repr__(self) -> str:
         return f"Eraser({self.site}, {self.info.get('method')}, rank {self.rank})"
 
 
+@verb
 def erase(
     model: Model,
-    prompts: Any,
-    site: Any,
-    labels: Any,
-    method: str = "leace",
+    prompts: PromptsLike,
+    site: SiteLike,
+    labels: Labels,
+    method: ErasureMethod = "leace",
     *,
     rounds: int = 20,
     seed: int = 0,
-    edits: Any = (),
-    memory: Any = None,
+    edits: EditsLike = (),
+    memory: Memory = None,
+    checkpoint: Folder = None,
+    executor: ExecutorLike = None,
     progress: bool | None = None,
 ) -> Eraser:
-    """An edit after which no linear probe reads the labels from one layer's site.
-
-        causal.score(model, prompts, causal.concepts.erase(model, prompts, site, labels))
+    """Fit an edit after which no linear probe reads the labels from one layer's site.
 
     Args:
         method: `"leace"` makes the smallest edit that does so (Belrose et al. 2023). `"mean"`
             projects out the differences of class means. `"inlp"` projects out one probe after
-            another, `rounds` at most, and holds all vectors in memory; the others stream.
+            another, and holds all vectors in memory; the others stream.
+        rounds: The most probes that INLP projects out.
         edits: In force while fitting: to erase from several layers, pass the earlier erasers.
+
+    Returns:
+        The edit.
+
+    Examples:
+        >>> causal.concepts.erase(model, sentences, last, number).rank
     """
-    samples = Samples(model, prompts, plain_site(site), labels, edits, memory, progress)
+    call = Call(model, progress, memory, checkpoint, executor).under(edits)
+    samples = Samples(call, prompts, plain_site(site), labels)
     (shift,), _ = fit_shifts(samples, None, method, rounds, seed)
     return Eraser(samples.site, shift, samples.info(method=method))
 
 
 def fit_shifts(
-    samples: Samples, examples: Sequence[int] | None, method: str, rounds: int, seed: int
+    samples: Samples, examples: Ints | None, method: ErasureMethod, rounds: int, seed: int
 ) -> tuple[list[Shift], Tensor]:
     """An eraser for each layer, and the class means `[layer, class, unit]`."""
     from concept_erasure import LeaceFitter
 
-    check_choice("method", method, METHODS)
+    check_choice("method", method, ("leace", "inlp", "mean"))
     check_count("rounds", rounds)
-    sums, counts, fitters = torch.zeros(()).double(), np.zeros(len(samples.classes)), list[Any]()
-    for rows in [samples.gathered(examples)] if method == "inlp" else samples.batches(examples):
-        members = torch.from_numpy(np.arange(len(counts))[:, None] == rows.label).double()
-        sums = sums + torch.stack([members @ vectors.double() for vectors in rows.vectors])
-        counts += members.sum(1).numpy()
-        if method == "leace" and len(rows.label):
-            # The package's defaults trade exact erasure for stability; shrinkage alone does not.
-            exact = {"constrain_cov_trace": False, "svd_tol": 1e-6, "dtype": torch.float64}
-            fitters = fitters or [
-                LeaceFitter(sums.shape[-1], len(counts), **exact) for _ in rows.vectors
-            ]
-            for fitter, vectors in zip(fitters, rows.vectors, strict=True):
-                fitter.update(vectors, members.T)
-    samples.check_counts(counts, sums.shape[-1])
-    means, origin = sums / torch.from_numpy(counts.clip(1))[:, None], torch.zeros(sums.shape[-1])
-    if method == "leace":
-        erasers = [fitter.eraser for fitter in fitters]
-        used = [own.proj_left.any(0) for own in erasers]
-        return [
-            Shift(e.proj_right[u], e.proj_left.T[u], e.bias)
-            for e, u in zip(erasers, used, strict=True)
-        ], means
-    if method == "mean":
-        bases = [_basis(own[1:] - own[0]) for own in means[:, torch.from_numpy(counts > 0)]]
+    means, fitters = ClassMeans(len(samples.classes)), dict[int, Any]()
+    # The package's defaults trade exact erasure for stability; shrinkage alone does not.
+    exact = {"constrain_cov_trace": False, "svd_tol": 1e-6, "dtype": torch.float64}
+
+    def add(rows: LabelledVectors) -> None:
+        members = means.add(rows)
+        for layer, vectors in enumerate(
+            rows.vectors if method == "leace" and len(rows.label) else ()
+        ):
+            if layer not in fitters:
+                fitters[layer] = LeaceFitter(vectors.shape[1], len(members), **exact)
+            fitters[layer].update(vectors, members.T)
+
+    if method == "inlp":
+        add(rows := samples.gathered(examples))
     else:
+        samples.stream(add, examples)
+    samples.check_counts(means.counts, width := means.values.shape[-1])
+    if method == "leace":
+        erasers = ((f.eraser, f.eraser.proj_left.any(0)) for f in fitters.values())
+        return [Shift(e.proj_right[u], e.proj_left.T[u], e.bias) for e, u in erasers], means.values
+    if method == "mean":
         bases = [
-            _nullspace(own, rows.label, rows.example, rounds, seed, samples.progress)
-            for own in rows.vectors
+            _basis(layer[1:] - layer[0])
+            for layer in means.values[:, torch.from_numpy(means.counts > 0)]
         ]
-    return [Shift(basis, basis, origin) for basis in bases], means
+    else:
+        options = (rows.label, rows.example, rounds, seed, samples.call.progress)
+        bases = [_nullspace(vectors, *options) for vectors in rows.vectors]
+    return [Shift(basis, basis, torch.zeros(width)) for basis in bases], means.values
 
 
 def _basis(rows: Tensor) -> Tensor:
@@ -159,10 +172,7 @@ def _nullspace(
     """Orthonormal rows, each round's at right angles to the earlier ones."""
     distinct = np.unique(example)
     held = np.isin(example, distinct[split(len(distinct), 0.2, seed)[1]])
-    majority, basis = (
-        np.bincount(labels[held]).max() / held.sum(),
-        vectors.new_zeros(0, vectors.shape[1]),
-    )
+    majority, basis = np.bincount(labels[held]).max() / held.sum(), vectors[:0]
     with progress_bar(rounds, progress, "INLP", "round") as bar:
         for _ in range(rounds):
             rest = (vectors - vectors @ basis.T @ basis).numpy()
@@ -170,10 +180,8 @@ def _nullspace(
                 return basis
             # One scale for all units, or a unit that was projected out would be blown up again.
             fitted, weights = fit_linear(rest[~held] / rest.std(), labels[~held], standardise=False)
-            if (
-                len(basis)
-                and fitted.score(rest[held] / rest.std(), labels[held]) <= majority + 0.01
-            ):
+            accuracy = fitted.score(rest[held] / rest.std(), labels[held])
+            if len(basis) and accuracy <= majority + 0.01:
                 return basis
             found = torch.from_numpy(weights).to(basis)
             basis = torch.cat([basis, _basis(found - found @ basis.T @ basis).to(basis)])
@@ -186,38 +194,46 @@ def _nullspace(
     return basis
 
 
+@verb
 def alter(
     model: Model,
-    prompts: Any,
-    site: Any,
-    labels: Any,
-    toward: Any,
+    prompts: PromptsLike,
+    site: SiteLike,
+    labels: Labels,
+    toward: Hashable,
     *,
     strength: float = 4.0,
     rounds: int = 8,
     seed: int = 0,
-    edits: Any = (),
-    memory: Any = None,
+    edits: EditsLike = (),
+    memory: Memory = None,
+    checkpoint: Folder = None,
+    executor: ExecutorLike = None,
     progress: bool | None = None,
 ) -> Eraser:
-    """An edit that puts every vector on the side of `toward` (AlterRep, Ravfogel et al. 2021).
+    """Fit an edit that puts every vector on one class's side (AlterRep, Ravfogel et al. 2021).
 
-    Along each of up to `rounds` INLP directions, a vector's distance from the midpoint of the
-    two sides is multiplied by `strength` and turned towards that class.
+    Args:
+        toward: That class.
+        strength: Along each INLP direction, a vector's distance from the midpoint of the two
+            sides is multiplied by this, and turned towards the class.
+        rounds: The most directions.
+
+    Returns:
+        The edit.
+
+    Examples:
+        >>> causal.concepts.alter(model, sentences, last, number, "plural", rounds=1).rank
     """
-    samples = Samples(model, prompts, plain_site(site), labels, edits, memory, progress)
+    call = Call(model, progress, memory, checkpoint, executor).under(edits)
+    samples = Samples(call, prompts, plain_site(site), labels)
     check_count("rounds", rounds)
     check_choice("class", toward, samples.classes)
     rows = samples.gathered()
     wanted, vectors = rows.label == samples.classes.index(toward), rows.vectors[0]
     samples.check_counts(np.bincount(wanted), vectors.shape[1])
-    basis = _nullspace(
-        vectors, wanted.astype(np.int64), rows.example, rounds, seed, progress, warns=False
-    )
+    basis = _nullspace(vectors, wanted * 1, rows.example, rounds, seed, progress, warns=False)
     there, here = vectors[wanted].mean(0), vectors[~wanted].mean(0)
     basis = basis * torch.where(basis @ (there - here) < 0, -1, 1)[:, None]
-    return Eraser(
-        samples.site,
-        Shift(basis, basis, (there + here) / 2, strength),
-        samples.info(method="alterrep", toward=toward),
-    )
+    shift = Shift(basis, basis, (there + here) / 2, strength)
+    return Eraser(samples.site, shift, samples.info(method="alterrep", toward=toward))

@@ -4,110 +4,127 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from causal.concepts.probes import plain_site
-from causal.concepts.samples import Samples, one_site
-from causal.data.prompts import as_prompts
-from causal.engine.passes import fetched
-from causal.engine.removal import special
+from causal.concepts.samples import LabelledVectors, Samples, one_site, plain_site
+from causal.data.prompts import PromptsLike, as_prompts
+from causal.data.sequences import Array
+from causal.engine.batch import to_numpy
+from causal.engine.call import Call
+from causal.engine.options import ExecutorLike, Folder, Memory
 from causal.errors import CausalError, check_count
+from causal.explained import TokenLabels
+from causal.hooks.edits import EditsLike
+from causal.hooks.sites import PositionLike, SiteLike
 from causal.model import Model
 from causal.results.attribution import Attribution
-from causal.subjects import Labels
+from causal.verbs import verb
 
 
+@verb
 def top_examples(
     model: Model,
-    prompts: Any,
-    site: Any,
+    prompts: PromptsLike,
+    site: SiteLike,
     k: int = 10,
     *,
-    memory: Any = None,
+    edits: EditsLike = (),
+    memory: Memory = None,
+    checkpoint: Folder = None,
+    executor: ExecutorLike = None,
     progress: bool | None = None,
 ) -> Attribution:
-    """The `k` prompts that most excite one neuron, feature or direction, as coloured text.
+    """The prompts that most excite one neuron, feature or direction.
 
-        causal.concepts.top_examples(model, corpus, Site("neuron", 5, unit=131))
+    Args:
+        k: How many.
 
-    Scores are activations, or lengths along the direction. The `example` coordinate is the
-    place in `prompts`.
+    Returns:
+        Their activations, or lengths along the direction, as coloured text. The `example`
+        coordinate is the place in `prompts`.
+
+    Examples:
+        >>> found = causal.concepts.top_examples(model, sentences, Site("neuron", 5, unit=131), 3)
+        >>> found.scores.sizes["example"]
     """
-    own = one_site(site)
-    along = (
-        None
-        if own.directions is None
-        else torch.nn.functional.normalize(torch.atleast_2d(own.directions).cpu().float())
-    )
+    call, site = Call(model, progress, memory, checkpoint, executor).under(edits), one_site(site)
 
-    def activation(vectors: Tensor) -> Tensor:
-        values = vectors if along is None else vectors.float() @ along.T
+    def activation(values: Tensor) -> Tensor:
+        if site.directions is not None:
+            along = torch.atleast_2d(site.directions).cpu().float()
+            values = values.float() @ nn.functional.normalize(along).T
         if values.shape[1] != 1:
             raise CausalError(
-                f"{own} has {values.shape[1]} values at each token. Give one unit or one direction."
+                f"{site} has {values.shape[1]} values at each token. Give one unit or one direction."
             )
         return values[:, 0]
 
-    return _search(
-        Samples(model, prompts, own, None, (), memory, progress),
-        activation,
-        k,
-        f"Examples that most excite {own}",
-    )
+    return _search(Samples(call, prompts, site), activation, k, f"Examples that most excite {site}")
 
 
+@verb
 def nearest(
     model: Model,
-    prompts: Any,
-    site: Any,
-    query: Any,
+    prompts: PromptsLike,
+    site: SiteLike,
+    query: PromptsLike,
     k: int = 10,
     *,
-    position: Any = None,
-    memory: Any = None,
+    position: PositionLike = None,
+    edits: EditsLike = (),
+    memory: Memory = None,
+    checkpoint: Folder = None,
+    executor: ExecutorLike = None,
     progress: bool | None = None,
 ) -> Attribution:
-    """The `k` prompts with a token most like the query's token at `position`, by cosine.
+    """The prompts with a token most like one of a query's, by cosine.
 
-    By default that is its last ordinary token. The site's own `position` limits where in
-    `prompts` to look.
+    Args:
+        site: Where they are compared. Its `position` limits where in `prompts` to look.
+        query: One prompt.
+        k: How many.
+        position: The query's token; by default its last ordinary one.
+
+    Returns:
+        Their cosines, as coloured text. The `example` coordinate is the place in `prompts`.
+
+    Examples:
+        >>> found = causal.concepts.nearest(model, sentences, Site("resid_pre", 2), sentences[5], 1)
+        >>> found.scores["example"].item()
     """
-    own = plain_site(site)
+    call, site = Call(model, progress, memory, checkpoint, executor).under(edits), plain_site(site)
     if position is None:
-        track = model.encoder.examples(as_prompts(query), read=False)[0].tracks[0]
-        position = -1 - int(special(model, track)[::-1].argmin())
-    wanted = (
-        Samples(model, query, own.replace(position=position), None).gathered().vectors[0].mean(0)
-    )
-    samples = Samples(model, prompts, own, None, (), memory, progress)
-    return _search(
-        samples,
-        lambda vectors: torch.cosine_similarity(vectors, wanted[None]),
-        k,
-        f"Nearest examples in {own}",
-    )
+        tokens = call.encoder.examples(as_prompts(query), read=False)[0].inputs[0]
+        position = -1 - int(call.encoder.special(tokens)[::-1].argmin())
+    rows = Samples(call.locally(), query, site.replace(position=position)).gathered()
+    cosine = partial(torch.cosine_similarity, x2=rows.vectors[0].mean(0, keepdim=True))
+    return _search(Samples(call, prompts, site), cosine, k, f"Nearest examples in {site}")
 
 
 def _search(samples: Samples, value: Callable[[Tensor], Tensor], k: int, title: str) -> Attribution:
     check_count("k", k)
-    if samples.track != 0 and len(samples.lines[0].tracks) == 2:
+    if samples.input_index != 0 and len(samples.seqs[0].inputs) == 2:
         raise CausalError("The text is the encoder's. Use a site with stack='encoder'.")
-    best: list[tuple[float, int, np.ndarray]] = []
-    for rows in samples.batches():
-        values = fetched(value(rows.vectors[0]))
+    best: list[tuple[float, int, Array]] = []
+
+    def rank(rows: LabelledVectors) -> None:
+        values = to_numpy(value(rows.vectors[0]))
         for example in np.unique(rows.example).tolist():
             row, mine = np.full(len(samples.table[example]), np.nan), rows.example == example
             row[rows.position[mine]] = values[mine]
             best.append((float(values[mine].max()), -example, row))
-        best = heapq.nlargest(k, best, key=lambda found: found[:2])
-    chosen = [-example for _, example, _ in best]
-    labels = Labels(samples.model, samples.prompts[chosen].replace(answer=None, foil=None))
-    result = labels.attribution(
-        [row for *_, row in best], "search", title=title, site=repr(samples.site), untargeted=True
+        best[:] = heapq.nlargest(k, best, key=lambda found: found[:2])
+
+    samples.stream(rank)
+    chosen, info = (
+        [-example for _, example, _ in best],
+        {"site": repr(samples.site), "untargeted": True},
     )
+    labels = TokenLabels(samples.call, samples.prompts[chosen].replace(answer=None, foil=None))
+    result = labels.attribution([row for *_, row in best], "search", title=title, **info)
     result.dataset = result.dataset.assign_coords(example=chosen)
     return result

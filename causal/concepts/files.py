@@ -9,50 +9,70 @@ from causal.concepts.erasure import Eraser, Shift
 from causal.data.prompts import Prompts
 from causal.data.tables import read_text
 from causal.errors import CausalError, check_choice, warn
-from causal.hooks.sites import Site, site_from_json, site_to_json
-from causal.results.storage import PathLike, read_tensors, write_tensors
+from causal.hooks.sites import Site, SparseAutoencoder, site_from_json, site_to_json
+from causal.storage import PathLike, read_tensors, write_tensors
 
 
 def save(fitted: Eraser | Site, path: PathLike) -> None:
-    """Write an eraser, or a site with directions, as safetensors."""
+    """Write an eraser, or a site with directions.
+
+    Args:
+        fitted: Either of them.
+        path: The safetensors file.
+
+    Returns:
+        Nothing.
+
+    Examples:
+        >>> causal.concepts.save(Site("resid_pre", 4, directions=[1.0] * 768), "ones.safetensors")
+    """
     if isinstance(fitted, Eraser):
-        shift = fitted.function
-        tensors = {"reads": shift.reads, "writes": shift.writes, "centre": shift.centre}
-        write_tensors(
-            path,
-            "eraser",
-            tensors,
-            {"site": site_to_json(fitted.site), "push": shift.push, "info": fitted.info},
-        )
+        fitted.save(path)
     elif isinstance(fitted, Site) and fitted.directions is not None:
-        where = site_to_json(fitted._narrow(directions=None))
-        write_tensors(
-            path,
-            "subspace",
-            {"directions": fitted.directions},
-            {"site": where, "classes": fitted.classes},
-        )
+        stored = {"site": site_to_json(fitted._narrow(directions=None)), "classes": fitted.classes}
+        write_tensors(path, "subspace", {"directions": fitted.directions}, stored)
     else:
         raise CausalError(f"Cannot save {fitted!r:.80}. Give an eraser, or a site with directions.")
 
 
-def load(path: PathLike, *, features: Any = None) -> Any:
-    """Read an eraser or a subspace. One on an autoencoder's features needs it as `features`."""
+def load(path: PathLike, *, features: SparseAutoencoder | None = None) -> Eraser | Site:
+    """Read what `save` wrote.
+
+    Args:
+        path: The safetensors file.
+        features: The autoencoder, if it was fitted on one's features.
+
+    Returns:
+        The eraser, or the site.
+
+    Examples:
+        >>> causal.concepts.erase(model, sentences, last, number).save("number.safetensors")
+        >>> causal.concepts.load("number.safetensors").rank
+    """
     kind, tensors, stored = read_tensors(path, "eraser", "subspace")
     site = site_from_json(stored["site"], features)
     if kind == "subspace":
-        classes = stored.get("classes")
-        return site.replace(directions=tensors["directions"])._narrow(
-            classes=classes and tuple(classes)
-        )
+        site, classes = site.replace(directions=tensors["directions"]), stored.get("classes")
+        return site._narrow(classes=classes and tuple(classes))
     return Eraser(site, Shift(**tensors, push=stored["push"]), stored["info"])
 
 
 def read_conllu(path: PathLike, column: str = "upos") -> Prompts:
-    """A treebank's sentences, with words apart and their `column` as `data[column]`.
+    """Read a treebank.
 
     A sentence in which a word lacks its label is skipped, and a warning counts those. A lemma may
     be `_` itself.
+
+    Args:
+        path: A CoNLL-U file.
+        column: The labels: `"upos"`, `"xpos"`, `"deprel"` or `"lemma"`.
+
+    Returns:
+        Its sentences, with their words apart and their labels as `data[column]`.
+
+    Examples:
+        >>> _ = Path("hi.conllu").write_text("1\\tHi\\thi\\tINTJ\\t_\\t_\\t0\\troot\\t_\\t_")
+        >>> causal.concepts.read_conllu("hi.conllu").data
     """
     import conllu
 
@@ -61,15 +81,10 @@ def read_conllu(path: PathLike, column: str = "upos") -> Prompts:
         sentences = conllu.parse("\n".join(read_text(Path(path).expanduser()).splitlines()))
     except conllu.exceptions.ParseException as error:
         raise CausalError(f"{path} is not CoNLL-U: {error}. Correct it.") from None
-    rows = [
-        own
-        for sentence in sentences
-        if (own := [word for word in sentence if isinstance(word["id"], int)])
-    ]
+    rows = [[word for word in sentence if isinstance(word["id"], int)] for sentence in sentences]
+    rows = [words for words in rows if words]
     for number, words in enumerate(rows, 1):
-        if [word["id"] for word in words] != list(range(1, len(words) + 1)) or any(
-            len(word) < 10 for word in words
-        ):
+        if any(word["id"] != place or len(word) < 10 for place, word in enumerate(words, 1)):
             raise CausalError(
                 f"{path}, sentence {number}: number its words from 1, each with ten columns."
             )

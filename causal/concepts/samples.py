@@ -1,31 +1,38 @@
-"""A site's vectors with their labels, a batch at a time."""
+"""A site's vectors with their labels."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
+from causal.data.batches import by_example, cut, joined
 from causal.data.fields import plain
-from causal.data.lines import Array, Ints, Line
-from causal.data.prompts import as_prompts
-from causal.engine.budget import budget_of, chunks, require_room, sweep_limits
-from causal.engine.removal import special
+from causal.data.prompts import Column, PromptsLike, as_prompts
+from causal.data.sequences import Array, Ints, TokenSequence
+from causal.engine.batch import Batch
+from causal.engine.budget import require_room
+from causal.engine.call import Call
+from causal.engine.checkpoints.folder import Record
+from causal.engine.passes import Passes
 from causal.errors import CausalError, check_choice, warn
-from causal.hooks.edits import as_edits
-from causal.hooks.sites import Site, as_sites
-from causal.model import Model, require_model
-from causal.progress import progress_bar
+from causal.hooks.interventions.resolver import SiteResolver
+from causal.hooks.kinds import KINDS
+from causal.hooks.lowlevel.tensors import at, at_least_float32
+from causal.hooks.sites import Site, SiteLike, as_sites
+from causal.metrics import Metric
+
+Labels: TypeAlias = str | Column
 
 
 @dataclass
-class Rows:
+class LabelledVectors:
     """`vectors[layer, row, unit]`, and each row's example, position, token and class."""
 
     vectors: Tensor
@@ -34,16 +41,45 @@ class Rows:
     token: Ints
     label: Ints
 
+    def __getitem__(self, rows: Array) -> LabelledVectors:
+        vectors, *columns = vars(self).values()
+        return LabelledVectors(vectors[:, rows], *(column[rows] for column in columns))
 
-def one_site(site: Any, layers: bool = False) -> Site:
-    own, *others = as_sites(site)
-    if others or own.kind == "pattern" or own.without:
-        raise CausalError(f"Give one site with a vector at each token, not {site!r:.100}.")
-    if not layers and own.kind not in ("embed", "module") and not isinstance(own.layer, int):
+
+class ClassMeans:
+    """Of the vectors that it is given."""
+
+    def __init__(self, classes: int) -> None:
+        self._sums, self.counts = torch.zeros(()).double(), np.zeros(classes)
+
+    def add(self, rows: LabelledVectors) -> Tensor:
+        """Returns `[class, row]`, which is 1 for each row's class."""
+        members = torch.from_numpy(np.arange(len(self.counts))[:, None] == rows.label).double()
+        self._sums = self._sums + torch.stack([members @ layer.double() for layer in rows.vectors])
+        self.counts += members.sum(1).numpy()
+        return members
+
+    @property
+    def values(self) -> Tensor:
+        """`[layer, class, unit]`."""
+        return self._sums / torch.from_numpy(self.counts.clip(1))[:, None]
+
+
+def one_site(given: SiteLike, layers: bool = False) -> Site:
+    site, *others = as_sites(given)
+    if others or site.kind == "pattern" or site.without:
+        raise CausalError(f"Give one site with a vector at each token, not {given!r:.100}.")
+    if not layers and KINDS[site.kind].layers and not isinstance(site.layer, int):
         raise CausalError(
-            f"{own} spans several layers, each with a space of its own. Give one layer, as an int."
+            f"{site} spans several layers, each with a space of its own. Give one layer, as an int."
         )
-    return own
+    return site
+
+
+def plain_site(given: SiteLike, layers: bool = False) -> Site:
+    if (site := one_site(given, layers)).directions is not None:
+        raise CausalError(f"{site} is confined to directions already. Give the whole site.")
+    return site
 
 
 class Samples:
@@ -56,32 +92,27 @@ class Samples:
     """
 
     def __init__(
-        self,
-        model: Model,
-        prompts: Any,
-        site: Site,
-        labels: Any,
-        edits: Any = (),
-        memory: Any = None,
-        progress: bool | None = None,
+        self, call: Call, prompts: PromptsLike, site: Site, labels: Labels | None = None
     ) -> None:
-        self.model, self.prompts, self.site = require_model(model), as_prompts(prompts), site
-        self.edits, self.memory, self.progress = as_edits(edits), memory, progress
-        self.lines = model.encoder.examples(self.prompts, read=False)
-        self.points = model._network.anatomy.points(site)
-        self.track = self.points[0].track
-        given: list[Any] = [0] * len(self.lines) if labels is None else self._listed(labels)
+        self.call, self.prompts, self.site = call, as_prompts(prompts), site
+        self.seqs, self.points = (
+            call.encoder.examples(self.prompts, read=False),
+            call.arch.points(site),
+        )
+        self.input_index = self.points[0].input_index
+        self.layers = [point.layer if isinstance(point.layer, int) else 0 for point in self.points]
+        given: list[Any] = [0] * len(self.seqs) if labels is None else self._listed(labels)
         self.by_word = isinstance(given[0], list | tuple)
-        flat = [label for own in given for label in own] if self.by_word else given
-        if pd.isna(pd.Series(flat)).any() or any(isinstance(own, list | tuple) for own in flat):
+        flat = [label for words in given for label in words] if self.by_word else given
+        if pd.isna(pd.Series(flat)).any() or any(isinstance(one, list | tuple) for one in flat):
             raise CausalError(
                 "Some labels are missing, or nested unevenly. Give every example or word one label."
             )
-        if any(isinstance(own, float) and not own.is_integer() for own in flat):
+        if any(isinstance(one, float) and not one.is_integer() for one in flat):
             raise CausalError(
                 "The labels are measurements, and each would be a class. Bin them first."
             )
-        if len({isinstance(own, str) for own in flat}) > 1:
+        if len({isinstance(one, str) for one in flat}) > 1:
             raise CausalError("The labels mix text and numbers. Make them all one or the other.")
         self.classes = pd.Series(flat).drop_duplicates().sort_values().tolist()
         if labels is not None and len(self.classes) < 2:
@@ -91,28 +122,28 @@ class Samples:
             )
         numbers = {label: number for number, label in enumerate(self.classes)}
         self.table = [
-            self._classes(line, own, numbers) for line, own in zip(self.lines, given, strict=True)
+            self._classes(seq, one, numbers) for seq, one in zip(self.seqs, given, strict=True)
         ]
 
-    def _listed(self, labels: Any) -> list[Any]:
+    def _listed(self, labels: Labels) -> list[Any]:
         if isinstance(labels, str):
             check_choice("data column", labels, self.prompts.data)
             labels = self.prompts.data[labels]
         if isinstance(labels, Mapping | Set):
             raise CausalError("Give the labels as a list, in the order of the examples.")
         given = list(plain(labels))
-        if len(given) != len(self.lines):
+        if len(given) != len(self.seqs):
             raise CausalError(
-                f"There are {len(given)} labels for {len(self.lines)} examples. Give one, or one "
+                f"There are {len(given)} labels for {len(self.seqs)} examples. Give one, or one "
                 "list, for each."
             )
         return given
 
-    def _classes(self, line: Line, labels: Any, numbers: dict[Any, int]) -> Ints:
-        track, text = line.tracks[self.track], self.prompts._typed(line.example)
+    def _classes(self, seq: TokenSequence, labels: Any, numbers: dict[Any, int]) -> Ints:
+        stack_input, text = seq.inputs[self.input_index], self.prompts._typed(seq.example)
         if not self.by_word:
-            return np.full(track.prompt, numbers[labels], np.int32)
-        if track is not line.tracks[0]:
+            return np.full(stack_input.prompt, numbers[labels], np.int32)
+        if stack_input is not seq.inputs[0]:
             raise CausalError(
                 "Words belong to the prompt. Use a site of the encoder, or label whole examples."
             )
@@ -123,79 +154,69 @@ class Samples:
         )
         if len(words) != len(labels):
             raise CausalError(
-                f"Example {line.example} has {len(words)} words and {len(labels)} labels. Words "
-                "are "
-                "what text.split() gives, so put spaces around punctuation that has a label."
+                f"Example {seq.example} has {len(words)} words and {len(labels)} labels. Words "
+                "are what text.split() gives, so put spaces around punctuation that has a label."
             )
-        offsets = self.model.encoder.tokenise(self.prompts, line.example).offsets
+        offsets = self.call.encoder.tokenise(self.prompts, seq.example).offsets
         if offsets is None:
             raise CausalError(
                 "Labels per word need character offsets, which only a fast tokenizer gives."
             )
-        found, (starts, stops) = np.full(track.prompt, -1, np.int32), np.array(offsets).T
+        found, (starts, stops) = np.full(stack_input.prompt, -1, np.int32), np.array(offsets).T
         for (start, stop), label in zip(words, labels, strict=True):
             found[(starts < stop) & (stops > start)] = numbers[label]
-        return np.where(special(self.model, track) & (starts == stops), -1, found)
+        return np.where(self.call.encoder.special(stack_input) & (starts == stops), -1, found)
 
-    def batches(self, examples: Sequence[int] | None = None) -> Iterator[Rows]:
-        network, sources = self.model._network, self.model._sources()
-        lines = self.lines if examples is None else [self.lines[example] for example in examples]
-        with network.borrowed():
-            whole = sources.open(self.lines, len(self.lines))
-            whole.bind(self.edits)
-            if self.site.position is not None:
-                whole.scope.region(self.site, self.points[0])
-            tokens = sweep_limits(
-                network, lines, self.points, budget_of(self.memory, network.device)
-            ).tokens
-            groups = chunks(lines, tokens, network.may_pad)
-        with progress_bar(len(lines), self.progress, unit="example") as bar:
-            for own in groups:
-                with network.borrowed(), torch.no_grad():
-                    run = sources.open(own, len(self.lines), lenient=True)
-                    actions, recorders = run.bind(self.edits), run.scope.recorders(self.site)
-                    run.prefetch()
-                    run.execute([*actions, *recorders])
-                row, slot = np.nonzero(recorders[0].filled)
-                position, example = (
-                    recorders[0].region.positions.table[row, slot],
-                    run.scope.examples[row],
-                )
-                label = np.array(
-                    [self.table[e][p] for e, p in zip(example, position, strict=True)], np.int64
-                )
-                token = np.array(
-                    [own[r].tracks[self.track].ids[p] for r, p in zip(row, position, strict=True)],
-                    np.int64,
-                )
-                kept = label >= 0
-                vectors = torch.stack(
-                    [r.values[row[kept], slot[kept]].flatten(1).cpu() for r in recorders]
-                )
-                yield Rows(
-                    vectors.to(torch.promote_types(vectors.dtype, torch.float32)),
-                    example[kept],
-                    position[kept],
-                    token[kept],
-                    label[kept],
-                )
-                bar.update(len(own))
+    def stream(
+        self, consume: Callable[[LabelledVectors], object], examples: Ints | None = None
+    ) -> None:
+        """A batch at a time, in any order."""
+        passes = Passes(self.call, self.prompts, Metric("kl"), seqs=self.seqs, records=self.site)
+        if self.site.position is not None:
+            SiteResolver(self.call.arch, self.seqs).region(self.site, self.points[0])
+        site, seqs = self.site, self.seqs if examples is None else [self.seqs[i] for i in examples]
 
-    def gathered(self, examples: Sequence[int] | None = None) -> Rows:
+        def record(batch: Batch) -> Record:
+            recorders = batch.record(site)
+            row, slot = np.nonzero(recorders[0].filled)
+            vectors = torch.stack([at(r.values, row, slot).flatten(1).cpu() for r in recorders])
+            places = (
+                batch.run.resolver.examples[row],
+                recorders[0].region.positions.table[row, slot],
+            )
+            return {"vectors": at_least_float32(vectors).numpy(), "places": np.stack(places, 1)}
+
+        def label(record: Record) -> None:
+            places = record["places"].tolist()
+            rows = [
+                (e, p, self.seqs[e].inputs[self.input_index].ids[p], self.table[e][p])
+                for e, p in places
+            ]
+            columns = np.array(rows, np.int64).reshape(-1, 4).T
+            consume(LabelledVectors(torch.from_numpy(record["vectors"]), *columns)[columns[3] >= 0])
+
+        passes.stream(record, passes.identity(["vectors", site, examples]), label, seqs=seqs)
+
+    def gathered(self, examples: Ints | None = None) -> LabelledVectors:
         """All rows at once, for methods that cannot stream."""
-        parts: list[Rows] = []
-        for rows in self.batches(examples):
-            parts.append(rows)
-            if len(parts) == 1:
-                numbers = rows.vectors.numel() * len(self.lines) // max(1, len(set(rows.example)))
+        parts: list[LabelledVectors] = []
+
+        def keep(rows: LabelledVectors) -> None:
+            if not parts:
+                numbers = rows.vectors.numel() * len(self.seqs) // max(1, len(set(rows.example)))
                 require_room(
                     numbers // 2, "these activations", "Use fewer layers or examples at a time."
                 )
-        columns = (
-            np.concatenate([getattr(p, name) for p in parts])
-            for name in ("example", "position", "token", "label")
-        )
-        return Rows(torch.cat([part.vectors for part in parts], 1), *columns)
+            parts.append(rows)
+
+        self.stream(keep, examples)
+        vectors, *columns = zip(*(vars(part).values() for part in parts), strict=True)
+        rows = LabelledVectors(torch.cat(vectors, 1), *map(np.concatenate, columns))
+        del parts[:], vectors
+        # A seed draws one label per row, so their order must not hang on memory or workers.
+        groups = by_example(self.seqs if examples is None else [self.seqs[i] for i in examples])
+        order = [s.example for b in cut(groups, 1024, self.call.may_pad) for s in joined(groups, b)]
+        return rows[pd.Index(order).get_indexer(pd.Index(rows.example)).argsort(kind="stable")]
 
     def check_counts(self, counts: Array, width: int) -> None:
         """`counts` is the number of vectors in each class."""
@@ -206,15 +227,9 @@ class Samples:
         if counts.sum() <= width:
             warn(
                 f"There are {int(counts.sum())} vectors for {width} dimensions, so any labels at "
-                "all "
-                "can be fitted. Trust only held-out results, or add examples."
+                "all can be fitted. Trust only held-out results, or add examples."
             )
 
-    def info(self, **more: Any) -> dict[str, Any]:
-        own = {
-            "site": repr(self.site),
-            "classes": self.classes,
-            "examples": len(self.lines),
-            "edits": list(map(repr, self.edits)),
-        }
-        return self.model._describe(self.prompts, self.lines) | own | more
+    def info(self, **more: object) -> dict[str, Any]:
+        info = {"site": repr(self.site), "classes": self.classes, "examples": len(self.seqs)}
+        return self.call.info(self.prompts, self.seqs) | info | more

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import pandas as pd
 
-from causal.data.lines import Ints, Track
-
-if TYPE_CHECKING:
-    from causal.data.encoding import Encoder
-    from causal.data.prompts import Prompts
+from causal.data.sequences import Ints, StackInput, TokenSequence
 
 
-def align(run: Track, source: Track) -> Ints:
+def align(run: StackInput, source: StackInput) -> Ints:
     """For each position of `run`, its partner in `source`, or -1.
 
     Prompts of equal length pair index by index. Otherwise named spans pair first, and within
@@ -59,7 +55,7 @@ def align(run: Track, source: Track) -> Ints:
     return partner
 
 
-def first_difference(run: Track, source: Track, partner: Ints) -> int:
+def first_difference(run: StackInput, source: StackInput, partner: Ints) -> int:
     """The first position whose left context, itself included, is not its partner's."""
     for position, other in enumerate(partner.tolist()):
         if other != position or run.ids[position] != source.ids[position]:
@@ -67,20 +63,21 @@ def first_difference(run: Track, source: Track, partner: Ints) -> int:
     return len(run.ids)
 
 
-def alignment_frame(encoder: Encoder, clean: Prompts, corrupt: Prompts) -> pd.DataFrame:
+def alignment_frame(
+    twins: Iterable[Sequence[TokenSequence]], show: Callable[[Sequence[int]], list[str]]
+) -> pd.DataFrame:
     rows: list[tuple[object, ...]] = []
-    examples = (encoder.examples(side, read=False) for side in (clean, corrupt))
-    for line, other in zip(*examples, strict=True):
-        mine, theirs = line.tracks[0], other.tracks[0]
-        tokens, other_tokens = encoder.show(mine.ids), encoder.show(theirs.ids)
+    for seq, other in twins:
+        mine, theirs = seq.inputs[0], other.inputs[0]
+        tokens, other_tokens = show(mine.ids), show(theirs.ids)
         partner = align(mine, theirs).tolist()
         alone = [j for j in range(len(theirs.ids)) if j not in partner]
         for i, j in enumerate(partner):
             while alone and alone[0] < j:
-                rows.append((line.example, None, None, alone[0], other_tokens[alone.pop(0)]))
+                rows.append((seq.example, None, None, alone[0], other_tokens[alone.pop(0)]))
             paired = (j, other_tokens[j]) if j >= 0 else (None, None)
-            rows.append((line.example, i, tokens[i], *paired))
-        rows += [(line.example, None, None, j, other_tokens[j]) for j in alone]
+            rows.append((seq.example, i, tokens[i], *paired))
+        rows += [(seq.example, None, None, j, other_tokens[j]) for j in alone]
     columns = ["example", "clean_position", "clean_token", "corrupt_position", "corrupt_token"]
     frame = pd.DataFrame(rows, columns=columns)
     return frame.astype({"clean_position": "Int64", "corrupt_position": "Int64"})

@@ -6,25 +6,18 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import Any, Literal
+
+import numpy as np
 
 from causal.data import display
 from causal.data.fields import SEGMENTS, Answer, Span, Text
-from causal.data.lines import Line, Track, teacher_forced
+from causal.data.prompts import Prompts
 from causal.data.segments import PairLayout
+from causal.data.sequences import Array, StackInput, TokenSequence, teacher_forced
 from causal.errors import CausalError, unknown, warn
 
-if TYPE_CHECKING:
-    from causal.data.prompts import Prompts
-
 Task = Literal["decoder", "masked", "classifier", "seq2seq"]
-
-
-class Reader(Protocol):
-    """Anything that carries an encoder; in practice a `Model`."""
-
-    @property
-    def encoder(self) -> Encoder: ...
 
 
 @dataclass
@@ -66,36 +59,58 @@ class Encoder:
     def generates(self) -> bool:
         return self.task in ("decoder", "seq2seq")
 
-    def lines(self, prompts: Prompts, *, advise: bool = True) -> list[Line]:
+    def sequences(self, prompts: Prompts, *, advise: bool = True) -> list[TokenSequence]:
         """Every sequence that scoring these prompts runs."""
         return teacher_forced(self.examples(prompts, advise=advise), self.generates)
 
-    def examples(self, prompts: Prompts, *, read: bool = True, advise: bool = True) -> list[Line]:
-        """One line per example, without teacher forcing. `read=False` needs no readout."""
+    def examples(
+        self, prompts: Prompts, *, read: bool = True, advise: bool = True
+    ) -> list[TokenSequence]:
+        """One sequence per example, without teacher forcing. `read=False` needs no readout."""
         if prompts.prefix is not None and self.task != "seq2seq":
             raise CausalError("prefix= starts an encoder-decoder's output. Put it in the prompt.")
         seen: Counter[tuple[int, ...]] = Counter()
         notes: list[str] = []
-        lines = []
+        seqs = []
         for index in range(len(prompts)):
             try:
-                line = self._example(prompts, index, read, notes)
+                seq = self._example(prompts, index, read, notes)
             except CausalError as error:
                 raise CausalError(
                     f"Example {index} ({prompts.text[index]!r:.70}): {error}"
                 ) from None
-            ids, origin = line.tracks[0].ids, prompts._origin and prompts._origin[index]
-            lines.append(replace(line, repeat=seen[ids], origin=origin or None))
+            ids, origin = seq.inputs[0].ids, prompts._origin and prompts._origin[index]
+            seqs.append(replace(seq, repeat=seen[ids], origin=origin or None))
             seen[ids] += 1
         if notes and advise:
             warn(notes[0] + (f" ({len(notes) - 1} more like it.)" if len(notes) > 1 else ""))
-        return lines
+        return seqs
 
     def show(self, ids: Sequence[int], target: bool = False, alone: bool = False) -> list[str]:
         """Tokens as text: of an encoder-decoder's `target`, and each `alone` or as a sequence."""
         if self.tokenizer is None:
             return [str(token) for token in ids]
         return (display.each_alone if alone else display.in_sequence)(self.tokenizer, ids, target)
+
+    def stand_in(self, token: str | int | None = None) -> int:
+        """The id of `token`; by default the mask, unknown, end or padding token."""
+        if token is not None:
+            ids = self.piece(token if isinstance(token, str) else (token,))
+            if len(ids) != 1:
+                raise CausalError(f"token={token!r} is {len(ids)} tokens. Give one.")
+            return ids[0]
+        names = ("mask", "unk", "eos", "pad")
+        found = [getattr(self.tokenizer, f"{name}_token_id", None) for name in names]
+        found = [self.pad_id] if self.tokenizer is None else found
+        return next((token for token in found if isinstance(token, int)), 0)
+
+    def special(self, tokens: StackInput) -> Array:
+        """Which tokens of the prompt the tokenizer adds. They are never removed."""
+        tokenizer = self.tokenizer
+        ids = set() if tokenizer is None else set(tokenizer.all_special_ids)
+        if ids and tokenizer.unk_token_id not in (tokenizer.bos_token_id, tokenizer.eos_token_id):
+            ids.discard(tokenizer.unk_token_id)
+        return np.array([token in ids for token in tokens.ids[: tokens.prompt]])
 
     def tokenise(self, prompts: Prompts, index: int) -> Tokenised:
         text = prompts.text[index]
@@ -119,7 +134,7 @@ class Encoder:
     def _pair_layout(self) -> PairLayout | None:
         return PairLayout.of(self.tokenizer) if self.takes_segments else None
 
-    def _example(self, prompts: Prompts, index: int, read: bool, notes: list[str]) -> Line:
+    def _example(self, prompts: Prompts, index: int, read: bool, notes: list[str]) -> TokenSequence:
         text, tokens = prompts._typed(index), self.tokenise(prompts, index)
         ids = tuple(tokens.ids)
         if not ids:
@@ -131,16 +146,18 @@ class Encoder:
             and (tokens.offsets is not None or prompts.text_pair is None or name not in SEGMENTS)
         }
         segments = self.segments(ids) if tokens.segments is None else tuple(tokens.segments)
-        tracks = [Track(ids, len(ids), self.readout(ids, read), spans, segments * any(segments))]
+        stack_inputs = [
+            StackInput(ids, len(ids), self.readout(ids, read), spans, segments * any(segments))
+        ]
         before = tokens.text
         if self.task == "seq2seq":
             prefix = prompts.prefix[index] if prompts.prefix else ""
             start = self.decoder_start + (self.piece(prefix, target=True) if prefix else ())
-            tracks.append(Track(start, len(start), (len(start) - 1,)))
+            stack_inputs.append(StackInput(start, len(start), (len(start) - 1,)))
             before = prefix if isinstance(prefix, str) else None
         found: list[str] = []
         answer, foil = (
-            self._target(column[index], before, tracks[-1], found) if column and read else ()
+            self._target(column[index], before, stack_inputs[-1], found) if column and read else ()
             for column in (prompts.answer, prompts.foil)
         )
         notes += [f"Example {index}: {note}" for note in found[:1]]
@@ -150,14 +167,14 @@ class Encoder:
                 "this model's tokens see later ones, so an answer of several tokens would give "
                 "itself away. Score one token, or set is_decoder=True in its config."
             )
-        longest = max(len(ids), len(tracks[-1].ids) + forced)
+        longest = max(len(ids), len(stack_inputs[-1].ids) + forced)
         if self.context is not None and longest > self.context:
             raise CausalError(
                 f"it needs {longest} tokens, past the model's context length of {self.context}. "
                 "Shorten it."
             )
         template = prompts.template[index] if prompts.template else None
-        return Line(index, tuple(tracks), answer, foil, template)
+        return TokenSequence(index, tuple(stack_inputs), answer, foil, template)
 
     def _encoded(self, *texts: str, **options: Any) -> Any:
         if self.tokenizer is None:
@@ -176,7 +193,7 @@ class Encoder:
         found = self._encoded(text, second)
         tokens = Tokenised(self._checked(found["input_ids"]), None, f"{text} {second}")
         if "offset_mapping" in found:
-            shifts = ((own == 1) * (len(text) + 1) for own in found.sequence_ids())
+            shifts = ((segment == 1) * (len(text) + 1) for segment in found.sequence_ids())
             pairs = zip(found["offset_mapping"], shifts, strict=True)
             tokens.offsets = [(start + shift, stop + shift) for (start, stop), shift in pairs]
         given = found.get("token_type_ids") if self.takes_segments else None
@@ -258,7 +275,7 @@ class Encoder:
         return (max(real, default=0) if self.causal else 0,)
 
     def _target(
-        self, value: Answer, before: str | None, track: Track, notes: list[str]
+        self, value: Answer, before: str | None, stack_input: StackInput, notes: list[str]
     ) -> tuple[int, ...]:
         if self.task == "classifier":
             return (self._label(value),)
@@ -272,10 +289,10 @@ class Encoder:
                 )
         else:
             ids = self.piece((value,) if isinstance(value, int) else value, target=True)
-        if self.task == "masked" and len(ids) > len(track.readout):
+        if self.task == "masked" and len(ids) > len(stack_input.readout):
             raise CausalError(
                 f"{value!r} has {len(ids)} tokens, {self.show(ids)}, but the prompt has "
-                f"{len(track.readout)} mask(s). Add masks, or use another word."
+                f"{len(stack_input.readout)} mask(s). Add masks, or use another word."
             )
         return ids
 

@@ -176,3 +176,8 @@ def fill(template: Any, values: Mapping[str, Any]) -> tuple[list[str], Any, dict
     if len(filled) == 1:
         return full[""], filled[0], {name: column[0] for name, column in found.items()}
     return full[""], filled, found
+
+
+def made_distinct(names: list[str]) -> list[str]:
+    """Repeated names are numbered."""
+    return [name if names.count(name) == 1 else f"{name} #{i}" for i, name in enumerate(names)]

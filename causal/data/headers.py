@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from causal.data import fields, tables
-from causal.data.tables import Doubtful, Rows
+from causal.data.tables import Doubtful, TableRows
 from causal.errors import CausalError
 
 # What a column's name means.
@@ -40,8 +40,8 @@ class Table:
 
     def texts(self, name: str) -> list[str]:
         """A column of a public data set, without spaces at its ends."""
-        own = next(own for own in self.cells if key(own) == key(name))
-        return [str(value).strip() for value in self.filled(str(own))]
+        found = next(cell for cell in self.cells if key(cell) == key(name))
+        return [str(value).strip() for value in self.filled(str(found))]
 
     def error(self, number: Any, cause: Any) -> CausalError:
         return _error(self.origin, number, cause)
@@ -69,12 +69,14 @@ def read_table(
 ) -> Table:
     """`prepare` may add fields to each record of a JSON file or a data set."""
 
-    def header(rows: Rows) -> int | None:
+    def header(rows: TableRows) -> int | None:
         return next((n for n, row in rows.items() if set(wanted) <= set(map(role, row))), None)
 
     found = list(_readings(source, header, sheet, encoding, prepare))
     headed = [
-        (*own, at) for own in found if (at := header(own[1])) is not None and (at < 1 or not own[2])
+        (*other, at)
+        for other in found
+        if (at := header(other[1])) is not None and (at < 1 or not other[2])
     ]
     if not headed:
         first = next((row for row in found[0][1].values() if not all(map(blank, row))), [])
@@ -82,10 +84,10 @@ def read_table(
             f"{found[0][0]}: no header row has the columns {list(wanted)}; the first row is "
             f"{first!r:.200}. Rename the columns, or pass columns={{{wanted[0]!r}: 'yours'}}."
         )
-    if len(origins := {own[0] for own in headed}) > 1:
+    if len(origins := {other[0] for other in headed}) > 1:
         raise CausalError(f"Several sheets hold such a table ({origins}). Pick one with sheet=.")
     # Of several delimiters that fit, the right one splits the header furthest.
-    origin, rows, typed, at = max(headed, key=lambda own: len(own[1][own[3]]))
+    origin, rows, typed, at = max(headed, key=lambda one: len(one[1][one[3]]))
     below = {
         n: row
         for n, row in rows.items()
@@ -106,8 +108,8 @@ def read_table(
 
 
 def _readings(
-    source: Any, header: Callable[[Rows], int | None], sheet: Any, encoding: Any, prepare: Any
-) -> Iterator[tuple[str, Rows, bool]]:
+    source: Any, header: Callable[[TableRows], int | None], sheet: Any, encoding: Any, prepare: Any
+) -> Iterator[tuple[str, TableRows, bool]]:
     """Each way of cutting it into rows, and whether their cells have types."""
     if not isinstance(source, str | os.PathLike):
         if not isinstance(source, pd.DataFrame) and not hasattr(source, "to_pandas"):
@@ -133,14 +135,16 @@ def _readings(
         raise CausalError(f"Cannot read {path}. Save it as .csv, .tsv, .json, .jsonl or .xlsx.")
 
 
-def _under_keys(records: dict[int, dict[str, Any]], prepare: Any) -> Rows:
+def _under_keys(records: dict[int, dict[str, Any]], prepare: Any) -> TableRows:
     records = {number: prepare(record) for number, record in records.items()}
     names = list(dict.fromkeys(name for record in records.values() for name in record))
     rows = {n: [fields.plain(record.get(name)) for name in names] for n, record in records.items()}
     return {-1: names} | rows
 
 
-def _as_its_header_is(text: str, delimiter: str, header: Callable[[Rows], int | None]) -> Rows:
+def _as_its_header_is(
+    text: str, delimiter: str, header: Callable[[TableRows], int | None]
+) -> TableRows:
     """The header shows whether a space follows each delimiter, and how many cells a row has."""
     loose = tables.delimited(text, delimiter, spaced=True)
     if (at := header(loose)) is None:
@@ -156,7 +160,7 @@ def _as_its_header_is(text: str, delimiter: str, header: Callable[[Rows], int | 
     return loose if spaced else rows
 
 
-def _frame(origin: str, at: int, names: list[str], rows: Rows) -> pd.DataFrame:
+def _frame(origin: str, at: int, names: list[str], rows: TableRows) -> pd.DataFrame:
     named = {index: name for index, name in enumerate(names) if name}
     if len(set(named.values())) < len(named):
         raise _error(origin, at, f"a column name repeats in {list(named.values())}. Rename it.")
@@ -177,4 +181,4 @@ def _frame(origin: str, at: int, names: list[str], rows: Rows) -> pd.DataFrame:
         name: {n: (row + [""] * len(names))[i] for n, row in rows.items()}
         for i, name in named.items()
     }
-    return pd.DataFrame({name: pd.Series(own, dtype=object) for name, own in columns.items()})
+    return pd.DataFrame({name: pd.Series(column, dtype=object) for name, column in columns.items()})

@@ -3,19 +3,33 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
+from torch import Tensor
 
 from causal.data import fields, files
 from causal.data.alignment import alignment_frame
 from causal.data.fields import Answer, Span, Text
 from causal.errors import CausalError, check_choice
 
-if TYPE_CHECKING:
-    from causal.data.encoding import Reader
+# One value for all examples, or one for each: in a list, an array or a pandas column.
+Column: TypeAlias = Sequence[object] | np.ndarray | Tensor | pd.Series
+Texts: TypeAlias = str | Column
+Answers: TypeAlias = int | str | Column | None
+Spans: TypeAlias = Mapping[str, str | Column] | None
+Data: TypeAlias = Mapping[str, object] | pd.DataFrame | None
+# What selects examples, as it would the rows of an array.
+Indexer: TypeAlias = int | slice | Sequence[int] | np.ndarray
+
+
+class HasEncoder(Protocol):
+    """In practice a `Model`, which this package cannot import."""
+
+    @property
+    def encoder(self) -> Any: ...
 
 
 class Prompts:
@@ -44,21 +58,21 @@ class Prompts:
 
     def __init__(
         self,
-        text: Any,
-        answer: Any = None,
-        foil: Any = None,
+        text: Texts,
+        answer: Answers = None,
+        foil: Answers = None,
         *,
-        spans: Mapping[str, Any] | None = None,
-        data: Mapping[str, Any] | pd.DataFrame | None = None,
+        spans: Spans = None,
+        data: Data = None,
         bos: bool | None = None,
         chat: bool = False,
-        prefix: Any = None,
-        text_pair: Any = None,
+        prefix: Texts | None = None,
+        text_pair: Texts | None = None,
     ) -> None:
         if foil is not None and answer is None:
             raise CausalError("A foil needs an answer to be compared with. Pass answer= too.")
         check_choice("bos=", bos, (None, True, False))
-        given = {"text": fields.texts(text), "answer": answer, "foil": foil}
+        given: dict[str, Any] = {"text": fields.texts(text), "answer": answer, "foil": foil}
         given["prefix"] = None if prefix is None else fields.texts(prefix, may_be_empty=True)
         given["text_pair"] = None if text_pair is None else fields.texts(text_pair)
         spans, data = dict(spans or {}), dict({} if data is None else data)
@@ -79,9 +93,9 @@ class Prompts:
         self.template: list[str] | None = None
         self.bos, self.chat = bos, chat
 
-    def _segments(self, spans: Mapping[str, Any], chat: bool) -> dict[str, list[Span | None]]:
+    def _segments(self, spans: Collection[str], chat: bool) -> dict[str, list[Span | None]]:
         assert self.text_pair is not None
-        if chat or not all(isinstance(own, str) for own in (*self.text, *self.text_pair)):
+        if chat or not all(isinstance(t, str) for t in (*self.text, *self.text_pair)):
             raise CausalError("text_pair= joins two plain texts. Drop token ids and chat=True.")
         if taken := [name for name in fields.SEGMENTS if name in spans]:
             raise CausalError(f"With text_pair=, the span {taken[0]!r} is a segment. Rename yours.")
@@ -104,12 +118,12 @@ class Prompts:
     @property
     def _named_spans(self) -> dict[str, list[Span | None]]:
         """Those that the user gave."""
-        own = fields.SEGMENTS if self.text_pair else ()
-        return {name: column for name, column in self.spans.items() if name not in own}
+        segments = fields.SEGMENTS if self.text_pair else ()
+        return {name: column for name, column in self.spans.items() if name not in segments}
 
     @classmethod
     def from_template(
-        cls, template: Any, values: Mapping[str, Any] | None = None, /, **options: Any
+        cls, template: Texts, values: Mapping[str, Any] | None = None, /, **options: Any
     ) -> Self:
         """Fill in a template, or one per example. Each field becomes a span.
 
@@ -152,7 +166,7 @@ class Prompts:
     def __iter__(self) -> Iterator[Self]:
         return (self[index] for index in range(len(self)))
 
-    def __getitem__(self, selection: Any) -> Self:
+    def __getitem__(self, selection: Indexer) -> Self:
         chosen = np.atleast_1d(np.arange(len(self))[selection]).tolist()
         if not chosen:
             raise CausalError(f"[{selection!r}] selects none of the {len(self)} examples.")
@@ -189,18 +203,18 @@ class Pairs:
 
     def __init__(
         self,
-        clean: Any,
-        corrupt: Any,
-        answer: Any = None,
-        foil: Any = None,
+        clean: Prompts | Texts,
+        corrupt: Prompts | Texts,
+        answer: Answers = None,
+        foil: Answers = None,
         *,
-        spans: Mapping[str, Any] | None = None,
-        data: Mapping[str, Any] | pd.DataFrame | None = None,
+        spans: Spans = None,
+        data: Data = None,
         bos: bool | None = None,
         chat: bool = False,
-        prefix: Any = None,
-        text_pair: Any = None,
-        corrupt_pair: Any = None,
+        prefix: Texts | None = None,
+        text_pair: Texts | None = None,
+        corrupt_pair: Texts | None = None,
     ) -> None:
         if corrupt_pair is not None and text_pair is None and not isinstance(clean, Prompts):
             raise CausalError("corrupt_pair= needs the clean second segment too. Pass text_pair=.")
@@ -208,9 +222,11 @@ class Pairs:
             "clean": text_pair,
             "corrupt": text_pair if corrupt_pair is None else corrupt_pair,
         }
-        seconds = {name: fields.texts(own) for name, own in seconds.items() if own is not None}
-        shared = {"answer": answer, "foil": foil, "data": data, "bos": bos, "prefix": prefix}
-        shared = {name: value for name, value in shared.items() if value is not None}
+        seconds = {
+            name: fields.texts(texts) for name, texts in seconds.items() if texts is not None
+        }
+        given = {"answer": answer, "foil": foil, "data": data, "bos": bos, "prefix": prefix}
+        shared: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         if chat:
             shared["chat"] = chat
         texts = fields.broadcast(
@@ -219,15 +235,15 @@ class Pairs:
                 for name, side in (("clean", clean), ("corrupt", corrupt))
             }
             | {"answer": answer, "foil": foil}
-            | {f"the {name} second segment": own for name, own in seconds.items()}
+            | {f"the {name} second segment": second for name, second in seconds.items()}
         )
 
-        def build(side: Any, name: str) -> Prompts:
-            own = {key: fields.side_of(span, name) for key, span in (spans or {}).items()}
+        def build(side: Prompts | Texts, name: str) -> Prompts:
+            side_spans = {key: fields.side_of(span, name) for key, span in (spans or {}).items()}
             second = {"text_pair": texts[f"the {name} second segment"]} if name in seconds else {}
             if isinstance(side, Prompts):
-                return side.replace(spans=side._named_spans | own, **shared, **second)
-            return Prompts(texts[name], spans=own, **shared, **second)
+                return side.replace(spans=side._named_spans | side_spans, **shared, **second)
+            return Prompts(texts[name], spans=side_spans, **shared, **second)
 
         self.clean = build(clean, "clean")
         shared |= {name: getattr(self.clean, name) for name in ("answer", "foil", "data")}
@@ -235,7 +251,7 @@ class Pairs:
 
     @classmethod
     def from_template(
-        cls, template: Any, clean: Mapping[str, Any], corrupt: Mapping[str, Any], **options: Any
+        cls, template: Texts, clean: Mapping[str, Any], corrupt: Mapping[str, Any], **options: Any
     ) -> Self:
         """Fill in a template twice. `corrupt` needs only the fields that change.
 
@@ -271,9 +287,10 @@ class Pairs:
     def data(self) -> dict[str, list[Any]]:
         return self.clean.data
 
-    def alignment(self, model: Reader) -> pd.DataFrame:
+    def alignment(self, model: HasEncoder) -> pd.DataFrame:
         """Which clean token pairs with which corrupt one. An unpaired token has no partner."""
-        return alignment_frame(model.encoder, self.clean, self.corrupt)
+        sides = (model.encoder.examples(side, read=False) for side in (self.clean, self.corrupt))
+        return alignment_frame(zip(*sides, strict=True), model.encoder.show)
 
     def __len__(self) -> int:
         return len(self.clean)
@@ -281,7 +298,7 @@ class Pairs:
     def __iter__(self) -> Iterator[Self]:
         return (self[index] for index in range(len(self)))
 
-    def __getitem__(self, selection: Any) -> Self:
+    def __getitem__(self, selection: Indexer) -> Self:
         subset = copy.copy(self)
         subset.clean, subset.corrupt = self.clean[selection], self.corrupt[selection]
         return subset
@@ -299,17 +316,18 @@ class Pairs:
         return f"Pairs({len(self)} examples, first {first}, spans {list(self.clean.spans)})"
 
 
+PromptsLike: TypeAlias = Prompts | Pairs | Texts
 Examples = TypeVar("Examples", Prompts, Pairs)
 
 
-def as_prompts(value: Any) -> Prompts:
+def as_prompts(value: PromptsLike) -> Prompts:
     """A bare string or list serves as `Prompts`, and `Pairs` as their clean prompts."""
     if isinstance(value, Pairs):
         return value.clean
     return value if isinstance(value, Prompts) else Prompts(value)
 
 
-def part_of(examples: Examples, chosen: Any) -> Examples:
+def part_of(examples: Examples, chosen: Indexer) -> Examples:
     """`examples[chosen]` for a method's own use. The user's edits still count the whole."""
     whole = copy.copy(examples)
     if isinstance(whole, Pairs):
@@ -319,7 +337,7 @@ def part_of(examples: Examples, chosen: Any) -> Examples:
     return whole[chosen]
 
 
-def require_pairs(value: Any, verb: str) -> Pairs:
+def require_pairs(value: object, verb: str) -> Pairs:
     if not isinstance(value, Pairs):
         raise CausalError(
             f"{verb} needs a clean and a corrupt prompt, but got {type(value).__name__}. "

@@ -34,8 +34,8 @@ class PairLayout:
             pair["special_tokens_mask"], pair["input_ids"], pair["token_type_ids"], strict=True
         )
         stretches: list[Any] = [
-            tuple(zip(*own, strict=True))[1:]
-            for _, own in itertools.groupby(rows, lambda row: row[0])
+            tuple(zip(*stretch, strict=True))[1:]
+            for _, stretch in itertools.groupby(rows, lambda row: row[0])
         ]
         marks, nothing = pair["special_tokens_mask"], [((), ())]
         stretches = nothing * (not marks[0]) + stretches + nothing * (not marks[-1])

@@ -14,7 +14,7 @@ from typing import Any
 from causal.errors import CausalError, unknown
 
 # By row number. A cell that cannot be read is the error to raise.
-Rows = dict[int, list[Any]]
+TableRows = dict[int, list[Any]]
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
@@ -67,7 +67,7 @@ def records(path: Path, encoding: str | None) -> dict[int, dict[str, Any]]:
     return found
 
 
-def delimited(text: str, delimiter: str, spaced: bool = False, quoted: bool = True) -> Rows:
+def delimited(text: str, delimiter: str, spaced: bool = False, quoted: bool = True) -> TableRows:
     """With `spaced`, one space after each delimiter is part of it. Any more belong to the text."""
     if spaced:
         cell = rf'(?:^|({re.escape(delimiter)}) ?)("(?:[^"]|"")*")?'
@@ -76,7 +76,7 @@ def delimited(text: str, delimiter: str, spaced: bool = False, quoted: bool = Tr
     reader = csv.reader(
         io.StringIO(text, newline=""), delimiter=delimiter, quoting=quoting, strict=True
     )
-    rows: Rows = {}
+    rows: TableRows = {}
     try:
         for number, cells in enumerate(reader, 1):
             rows[number] = cells
@@ -86,7 +86,7 @@ def delimited(text: str, delimiter: str, spaced: bool = False, quoted: bool = Tr
     return rows
 
 
-def quotes_cells(lines: Rows, width: int) -> bool:
+def quotes_cells(lines: TableRows, width: int) -> bool:
     """For tab-separated lines: spreadsheets quote cells, but in most data sets a quote is text.
 
     It is text if every line is a whole row, and some quote is not where a writer would put it.
@@ -98,7 +98,7 @@ def quotes_cells(lines: Rows, width: int) -> bool:
     return all(re.fullmatch(r'"(?:[^"]|"")*"', str(cell)) for cell in marked)
 
 
-def without_swallowed_rows(rows: Rows) -> Rows:
+def without_swallowed_rows(rows: TableRows) -> TableRows:
     """In tab-separated text, a cell with both tabs and line breaks is probably several rows."""
     cause = "a quote here runs on through later rows. Give every row all its cells, or close it."
     return {
@@ -107,11 +107,13 @@ def without_swallowed_rows(rows: Rows) -> Rows:
     }
 
 
-def sheets(path: Path, sheet: str | None) -> dict[str, Rows]:
+def sheets(path: Path, sheet: str | None) -> dict[str, TableRows]:
     import openpyxl
 
     try:
-        book, formulas = (openpyxl.load_workbook(path, data_only=own) for own in (True, False))
+        book, formulas = (
+            openpyxl.load_workbook(path, data_only=option) for option in (True, False)
+        )
     except (OSError, KeyError, zipfile.BadZipFile) as error:
         raise CausalError(f"Cannot read {path} as a workbook: {error}. Save it as .xlsx.") from None
     if sheet is not None and sheet not in book.sheetnames:

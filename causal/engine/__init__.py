@@ -1,19 +1,8 @@
-"""Runs many edited variants of some prompts and reads a metric from each.
+"""Runs batches. A method makes a `Call`, and then asks for one of three things:
 
-The plain engine makes one whole forward pass per variant. The fast one gives the same numbers
-from less work. Each saving is exact, because it skips only what is known already or never read:
+- `measure`: the metric under many variants of edits;
+- `Passes`: any function of whole forward and backward passes over each batch;
+- `train`: many small steps on `Minibatches`.
 
-1. A variant equals the baseline until its first edit, so earlier layers, and the earlier
-   linear layers of that block, are taken from one baseline run.
-2. In a causal stack a token cannot affect earlier ones, so only rows from the first edited
-   position on are run. They attend to the baseline's keys and values.
-3. Before the first token where two prompts differ, a causal stack computes the same on both, so
-   patching there changes nothing. Edits held under the sweep end that stretch early.
-4. Nothing reads the last block's output except at the readout, so other rows stop at their
-   keys and values. A single-token logit difference needs two rows of the unembedding.
-5. Rows are independent outside attention, so many variants share each matrix product, and each
-   joins the batch at its own layer.
-
-These rest on assumptions about a model's code, so `check` compares the engines on the model at
-hand before the fast one is used. Both apply edits through the same `hooks.actions`.
+The first two become jobs for `runner.run_jobs`, which gives them checkpoints and executors.
 """

@@ -8,20 +8,20 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from causal.engine.identity import weights_of
+from causal.engine.checkpoints.identity import weights_of
 from causal.errors import CausalError
 
 
-def signature(module: nn.Module) -> dict[str, Any]:
+def _signature(module: nn.Module) -> dict[str, Any]:
     """A few weights from all over the model, which survive a change of dtype or device."""
     tensors = [tensor for _, tensor in weights_of(module) if tensor.ndim > 1]
     chosen = tensors[:: max(1, len(tensors) // 16)]
     values = [tensor[len(tensor) // 2].flatten()[:4].float().tolist() for tensor in chosen]
-    return {"dtype": str(tensors[0].dtype), "values": [value for own in values for value in own]}
+    return {"dtype": str(tensors[0].dtype), "values": [value for row in values for value in row]}
 
 
 def require_same_model(one: Mapping[str, Any], other: Mapping[str, Any], what: str) -> None:
-    """Each is a record with a `model` and its `signature`."""
+    """Each holds a `fingerprint`."""
     mine, theirs = one["signature"], other["signature"]
     slack = 1e-6 if mine["dtype"] == theirs["dtype"] else 1e-2
     alike = one.get("shape") == other.get("shape") and len(mine["values"]) == len(theirs["values"])
@@ -30,3 +30,8 @@ def require_same_model(one: Mapping[str, Any], other: Mapping[str, Any], what: s
             f"This {what} belongs to another model: {one['model']}, whose weights are not those of "
             f"the {other['model']} given. Load that model, or make the {what} anew."
         )
+
+
+def fingerprint(module: nn.Module) -> dict[str, Any]:
+    name = getattr(getattr(module, "config", None), "name_or_path", None) or type(module).__name__
+    return {"model": name, "signature": _signature(module)}

@@ -1,79 +1,95 @@
-"""What the engine is asked, and what it answers."""
+"""`Job`: the one form in which work reaches `run_jobs`, and the tally of what is done of it."""
 
-from __future__ import annotations
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from functools import partial
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+import numpy as np
 
-from causal.data.lines import Array
-from causal.data.prompts import Prompts
-from causal.hooks.edits import Edit
-
-
-class Variants(Protocol):
-    """Lists of edits, made one at a time so that their number costs no memory."""
-
-    @property
-    def cover(self) -> Sequence[Edit]:
-        """Edits that between them name every site and source that a variant does."""
-
-    @property
-    def identity(self) -> Any:
-        """Values that between them fix every variant."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, index: int) -> Sequence[Edit] | None:
-        """`None` for a cell that does not exist."""
+from causal.data.batches import BatchSize, Group, in_batches, joined
+from causal.data.sequences import Ints, TokenSequence
+from causal.engine.checkpoints.folder import Checkpoint, Record
+from causal.engine.options import Portable
 
 
-@dataclass
-class Listed:
-    """Variants that are spelled out."""
+class Job(Portable):
+    """Work on some examples, in `steps` parts for each: a sweep's variants, say.
 
-    variants: Sequence[Sequence[Edit]]
-
-    @property
-    def cover(self) -> Sequence[Edit]:
-        return list(dict.fromkeys(edit for edits in self.variants for edit in edits))
-
-    @property
-    def identity(self) -> Any:
-        return self.variants
-
-    def __len__(self) -> int:
-        return len(self.variants)
-
-    def __getitem__(self, index: int) -> Sequence[Edit]:
-        return self.variants[index]
-
-
-@dataclass
-class Job:
-    """Attributes:
-    held: Edits in the baseline and every variant.
-    source: Prompts whose unedited metric is wanted too.
-    clean: The prompts whose unedited run KL compares with, if not `prompts`.
-    advise: Whether the edits are the user's, so that warnings about them are of use.
-    prompt_only: Whether it sweeps the prompt's positions for want of being told which.
+    Attributes:
+        size: Of a batch. Make it a cached property, so that a worker sizes its own.
     """
 
-    prompts: Prompts
-    variants: Variants
-    metric: Any = None
-    held: tuple[Edit, ...] = ()
-    source: Prompts | None = None
-    clean: Prompts | None = None
-    advise: bool = True
-    prompt_only: bool = False
+    seqs: Sequence[TokenSequence]
+    steps = 1
+
+    @property
+    def size(self) -> BatchSize:
+        raise NotImplementedError
+
+    def run(self, seqs: Sequence[TokenSequence], steps: Ints) -> Iterator[Record]:
+        """Do these steps on a batch. Each record names its `examples`, by their numbers."""
+        raise NotImplementedError
+
+    def steps_of(self, record: Record) -> Ints:
+        """Those that the record finishes, for all its examples."""
+        return np.arange(self.steps)
 
 
-@dataclass
-class Measured:
-    """`edited` is `[variant, example]`, NaN where a variant selects nothing."""
+class Tally:
+    """Which steps of a job are done for which examples. Nothing is ever counted twice."""
 
-    edited: Array
-    baseline: Array
-    source: Array | None
-    info: dict[str, Any]
+    def __init__(
+        self, job: Job, number: int, groups: Sequence[Group], steps: Ints | slice = slice(None)
+    ) -> None:
+        """Only these `steps` of these examples are wanted."""
+        self.job, self.number, self.groups = job, number, groups
+        self._rows = {group[0].example: row for row, group in enumerate(groups)}
+        self.done = np.ones((len(groups), job.steps), bool)
+        self.done[:, steps] = False
+
+    def add(self, record: Record) -> int:
+        """How many cells it finishes. 0 if some are done already: it must then be dropped."""
+        rows = [self._rows[example] for example in record["examples"].tolist()]
+        cells = np.ix_(np.array(rows), self.job.steps_of(record))
+        if self.done[cells].any():
+            return 0
+        self.done[cells] = True
+        return cells[0].size * cells[1].size
+
+    def left(self, group: Group) -> Ints:
+        return np.flatnonzero(~self.done[self._rows[group[0].example]])
+
+    def pending(self) -> list[list[Group]]:
+        """The unfinished examples. Those that lack the same steps come together."""
+        alike: dict[bytes, list[Group]] = {}
+        for group, done in zip(self.groups, self.done, strict=True):
+            if not done.all():
+                alike.setdefault(np.packbits(done).tobytes(), []).append(group)
+        return list(alike.values())
+
+    def finish(self, pad: bool) -> Generator[Record, None, None]:
+        """Run what is left in this process, while the model is borrowed."""
+        for groups in self.pending():
+            yield from in_batches(groups, self.job.size, pad, partial(self._run, groups))
+
+    def _run(self, groups: Sequence[Group], batch: list[int]) -> Iterator[Record]:
+        # A batch that is retried may be part done.
+        if batch := [index for index in batch if len(self.left(groups[index]))]:
+            for record in self.job.run(joined(groups, batch), self.left(groups[batch[0]])):
+                yield {"job": np.array(self.number), **record}
+
+
+def run_here(
+    tallies: Sequence[Tally], pad: bool, checkpoint: Checkpoint | None, writer: str = ""
+) -> Generator[Record, None, None]:
+    """Records, each of which the caller must add to its tally. An interrupt loses none."""
+    try:
+        for tally in tallies:
+            with closing(tally.finish(pad)) as records:
+                for record in records:
+                    if checkpoint is not None:
+                        checkpoint.add(record, writer)
+                    yield record
+    finally:
+        if checkpoint is not None:
+            checkpoint.flush(writer)

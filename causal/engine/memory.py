@@ -25,7 +25,7 @@ def _in_cgroups() -> Iterator[int]:
     """A limit may be on any group above ours. In a container, ours is the root."""
     rows = _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []
     groups = {Path(row.split(":", 2)[2].lstrip("/")) for row in rows} | {Path()}
-    for group in {above for own in groups for above in (own, *own.parents)}:
+    for group in {above for member in groups for above in (member, *member.parents)}:
         for root, limit, used, cached in _FILES:
             folder = _CGROUPS / root / group
             # The file is missing where there is no limit, or it says "max".

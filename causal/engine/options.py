@@ -1,19 +1,28 @@
-"""The arguments that every sweep takes for big jobs."""
+"""The running options that every verb takes."""
 
-from __future__ import annotations
-
-import functools
-from collections.abc import Callable
+import os
+from concurrent.futures import Executor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
-from typing import Any, ParamSpec, TypedDict, TypeVar
+from typing import Any, Literal, Protocol, Self, TypeAlias, TypedDict
 
 from causal.engine.budget import readable
-from causal.results.storage import PathLike
+from causal.errors import CausalError, check_choice
+from causal.storage import PathLike
 
-P = ParamSpec("P")
-R = TypeVar("R")
+EngineName: TypeAlias = Literal["auto", "fast", "plain"]
+Memory: TypeAlias = int | float | str | None
+Folder: TypeAlias = PathLike | None
+
+
+class DaskClient(Protocol):
+    def get_executor(self, **options: Any) -> Executor: ...
+
+
+ExecutorLike: TypeAlias = Executor | DaskClient | None
 
 
 class Resources(TypedDict, total=False):
@@ -21,20 +30,74 @@ class Resources(TypedDict, total=False):
     memory: The most that batches and cached runs may take, in bytes or as `"2GB"`. By default
         half of what is free.
     checkpoint: A folder that keeps finished work, from which the same call resumes.
-    executor: A Dask client or a `concurrent.futures.Executor` to run chunks of examples on.
+    executor: A Dask client or a `concurrent.futures.Executor` to run batches of examples on.
     dry_run: Return an `Estimate` in place of the result.
     """
 
-    memory: int | str | None
-    checkpoint: PathLike | None
-    executor: Any
+    memory: Memory
+    checkpoint: Folder
+    executor: ExecutorLike
     dry_run: bool
 
 
-def stage(resources: Resources, name: str) -> Resources:
-    """For one of several sweeps in a method. Each keeps its work in its own subfolder."""
-    folder = resources.get("checkpoint")
-    return resources if folder is None else resources | {"checkpoint": Path(folder, name)}
+class Portable:
+    """Is sent to workers without its cached properties, which each of them makes anew."""
+
+    def __getstate__(self) -> dict[str, object]:
+        kinds = {name: getattr(type(self), name, None) for name in vars(self)}
+        return {k: v for k, v in vars(self).items() if not isinstance(kinds[k], cached_property)}
+
+
+class RunOptions(Portable):
+    """How batches are run. `Call` adds the model; alone, it serves a bare torch module."""
+
+    def __init__(
+        self,
+        progress: bool | None = None,
+        memory: Memory = None,
+        checkpoint: Folder = None,
+        executor: ExecutorLike = None,
+        engine: EngineName = "auto",
+        dry_run: bool = False,
+        **misspelt: object,
+    ) -> None:
+        for name in misspelt:
+            check_choice("argument", name, Resources.__annotations__)
+        check_choice("engine", engine, ("auto", "fast", "plain"))
+        if not isinstance(checkpoint, str | os.PathLike | None):
+            raise CausalError(f"checkpoint= is the path of a folder, not {checkpoint!r}.")
+        if executor is not None and hasattr(executor, "get_executor"):
+            executor = executor.get_executor(pure=False)
+        if not isinstance(executor, Executor | None):
+            raise CausalError(
+                f"executor= takes a Dask client or a concurrent.futures.Executor, not {executor!r:.60}."
+            )
+        self.progress, self.memory, self.checkpoint = progress, memory, checkpoint
+        self.executor, self.engine, self.dry_run = executor, engine, dry_run
+
+    @property
+    def may_pad(self) -> bool:
+        return False
+
+    def borrowed(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def replace(self, **changes: object) -> Self:
+        changed = object.__new__(type(self))
+        vars(changed).update(vars(self), **changes)
+        return changed
+
+    def stage(self, name: str) -> Self:
+        """For one of a method's several jobs. Each keeps its work in a subfolder."""
+        folder = self.checkpoint
+        return self if folder is None else self.replace(checkpoint=Path(folder, name))
+
+    def locally(self) -> Self:
+        """For work that is too brief to show, send away or keep."""
+        return self.replace(checkpoint=None, executor=None, progress=False)
+
+    def __getstate__(self) -> dict[str, object]:
+        return Portable.__getstate__(self.locally())
 
 
 @dataclass(frozen=True)
@@ -64,18 +127,3 @@ class Estimate:
             f"about {time}, and {readable(self.memory)} of memory beyond the model "
             f"(the result is {readable(self.result)})"
         )
-
-
-class Estimated(Exception):
-    """Ends a method at the point where its real work would start."""
-
-
-def may_dry_run(method: Callable[P, R]) -> Callable[P, R]:
-    @functools.wraps(method)
-    def call(*args: P.args, **kwargs: P.kwargs) -> Any:
-        try:
-            return method(*args, **kwargs)
-        except Estimated as stop:
-            return stop.args[0]
-
-    return call

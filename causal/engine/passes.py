@@ -1,168 +1,127 @@
-"""Whole forward passes over batches of examples, for methods that need gradients or bulk reads."""
+"""Whole forward passes over batches, for methods that need gradients or read in bulk."""
 
-from __future__ import annotations
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
 
-import traceback
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any
-
-import numpy as np
 import torch
-from torch import Tensor
 
-from causal.data.lines import Array, Line
+from causal.data.batches import BatchSize
 from causal.data.prompts import Prompts
+from causal.data.sequences import Array, TokenSequence
 from causal.engine.advice import warn_if_partly_read
-from causal.engine.budget import chunks, examples_of, gradient_tokens
-from causal.errors import CausalError
-from causal.hooks import deferred
-from causal.hooks.actions import Action, Program
-from causal.hooks.anatomy import Point
-from causal.hooks.edits import Edit, as_edits
-from causal.hooks.plumbing import Stop, to_device
-from causal.hooks.sources import Sources
-from causal.interrupts import guarded
-from causal.metrics import Metric, Scorer, choose_metric
-from causal.model import Model, require_model
-from causal.progress import progress_bar
+from causal.engine.batch import Batch
+from causal.engine.budget import Sizes, gradient_tokens, sweep_limits
+from causal.engine.call import Call
+from causal.engine.checkpoints.folder import Identity, Record
+from causal.engine.minibatches import Minibatches
+from causal.engine.options import Portable
+from causal.engine.runner import MapJob, gathered, run_jobs
+from causal.hooks.edits import Edit, EditsLike, as_edits
+from causal.hooks.sites import Site
+from causal.metrics import Metric, MetricLike, choose_metric
+
+T = TypeVar("T")
 
 
-class Batch:
-    """Some whole examples, with the held edits bound."""
+class Passes(Portable):
+    """Prompts with a metric and held edits, cut into batches that a backward pass has room for.
+
+    Args:
+        seqs: What to run, if not the sequences that score the prompts.
+        extra: How many more vectors of the stream's size each token holds.
+        records: The site, if passes only record it. Batches are then larger.
+    """
 
     def __init__(
         self,
-        sources: Sources,
-        lines: Sequence[Line],
-        n: int,
-        metric: Metric,
-        held: Sequence[Edit] = (),
-    ) -> None:
-        self.network, self.lines = sources.network, lines
-        self.run = sources.open(lines, n, lenient=True)
-        self.held: list[Action] = [*self.run.ambient, *self.run.bind(held)]
-        self.scorer = Scorer(metric, lines, self.network.narrows)
-        self.examples = examples_of(lines)
-        # For each line, its example counted within this batch.
-        self.example = np.cumsum([not line.spare for line in lines]) - 1
-
-    def real(self, track: int = 0) -> Tensor:
-        """`[line, position]`: where there is a token."""
-        return to_device(self.run.scope.positions(None, track).table >= 0, self.network.device)
-
-    def logits(
-        self,
-        actions: Iterable[Action] = (),
+        call: Call,
+        prompts: Prompts,
+        metric: Metric | MetricLike = None,
+        edits: EditsLike = (),
         *,
-        copies: int = 1,
-        around: Callable[[Any], AbstractContextManager[Any]] = lambda wires: nullcontext(),
-        stop: Point | None = None,
-        since: Point | None = None,
-    ) -> Tensor:
-        """At each read, for `copies` of the batch stacked one after another."""
-        with torch.no_grad():
-            self.run.prefetch()
-        reads, count = self.scorer.reads, len(self.lines)
-        rows = (reads.line + count * np.arange(copies)[:, None]).ravel()
-        return self.network.forward(
-            self.lines,
-            np.tile(np.arange(count), copies),
-            Program([*self.held, *actions], stop=stop),
-            (rows, np.tile(reads.position, copies)),
-            vocabulary=self.scorer.vocabulary,
-            around=around,
-            since=since,
-        )
-
-    def visit(self, actions: Sequence[Action]) -> None:
-        """Run only as far as the last of these actions."""
-        taps = self.network.anatomy.taps
-        with suppress(Stop):
-            self.logits(actions, stop=max((a.point for a in actions), key=lambda p: taps[p].time))
-
-    def values(self, logits: Tensor) -> Tensor:
-        """The metric, `[copy, example]`."""
-        reads = len(self.scorer.reads)
-        terms = self.scorer.terms(logits, np.arange(len(logits)) % reads)
-        return self.scorer.combine(terms.unflatten(0, (-1, reads)))
-
-    def per_example(self, by_line: Tensor) -> Tensor:
-        """Sums over the lines of each example."""
-        total = by_line.new_zeros(len(self.examples), *by_line.shape[1:])
-        return total.index_add(0, to_device(self.example, by_line.device), by_line)
-
-    def compare_with(self, clean: Prompts | None = None) -> None:
-        """Give KL its reference: the unedited run of `clean`, by default of these lines."""
-        if self.scorer.metric.needs_reference:
-            with torch.no_grad():
-                self.run.prefetch()
-                if clean is None:
-                    self.scorer.reference = self.run.execute((), self.scorer.reads)
-                else:
-                    self.scorer.reference = self.run.donors.of(clean).run(True)
-
-
-class Passes:
-    """Prompts cut into batches that a backward pass has room for. See `passes`."""
-
-    def __init__(
-        self, model: Model, prompts: Prompts, metric: Any, edits: Any, memory: Any, extra: int
+        seqs: Sequence[TokenSequence] | None = None,
+        extra: int = 0,
+        records: Site | None = None,
     ) -> None:
-        self.model, self.network, self.prompts = model, model._network, prompts
-        self.sources, self.held = model._sources(), as_edits(edits)
-        if isinstance(metric, Metric):
-            self.metric = metric
-        else:
-            self.metric = choose_metric(metric, prompts, model.encoder)
-        self.lines = model.encoder.lines(prompts)
-        warn_if_partly_read(self.metric, self.lines)
-        self.tokens = gradient_tokens(self.network, self.lines, memory, extra)
+        self.call, self.prompts, self.held = call, prompts, as_edits(edits)
+        self.metric = (
+            metric if isinstance(metric, Metric) else choose_metric(metric, prompts, call.encoder)
+        )
+        self.seqs = call.encoder.sequences(prompts) if seqs is None else seqs
+        self._extra, self._records = extra, records
+        warn_if_partly_read(self.metric, self.seqs)
         self.check(self.held)
+
+    @cached_property
+    def size(self) -> BatchSize:
+        hooked, budget = self.call.hooked, self.call.budget
+        if self._records is None:
+            return BatchSize(gradient_tokens(hooked, self.seqs, budget, self._extra))
+        return sweep_limits(hooked, self.seqs, hooked.arch.points(self._records), budget)
 
     def check(self, edits: Sequence[Edit]) -> None:
         """Refuse bad sites and spans now, whichever batch they are in."""
-        self.sources.open(self.lines, len(self.prompts)).bind(edits)
+        with self.call.borrowed():
+            self.call.context.prepare(self.seqs, len(self.prompts)).compile(edits)
 
-    def batch(self, lines: Sequence[Line]) -> Batch:
-        return Batch(self.sources, lines, len(self.prompts), self.metric, self.held)
+    def batch(self, seqs: Sequence[TokenSequence], metric: Metric | None = None) -> Batch:
+        return Batch(self.call.context, seqs, len(self.prompts), metric or self.metric, self.held)
 
-    def batches(
-        self, progress: bool | None = False, label: str = "", skip: Collection[int] = ()
-    ) -> Iterator[Batch]:
-        left = [line for line in self.lines if line.example not in skip]
-        with progress_bar(len(self.prompts), progress, label, "example", len(skip)) as bar:
-            for lines in chunks(left, self.tokens, self.network.may_pad):
-                yield self.batch(lines)
-                bar.update(len(examples_of(lines)))
+    def identity(self, key: object) -> Identity:
+        """`key` is all else that decides the numbers: the method's name, and its options."""
+        aspects: dict[str, object] = {
+            "data set": [self.seqs, self.metric.data],
+            "metric": self.metric.function or self.metric.name,
+            "site or edit": self.held,
+            "method or option": key,
+        }
+        return Identity(self.call, aspects)
 
-    def info(self, **more: Any) -> dict[str, Any]:
-        own = {"metric": self.metric.name, "edits": [repr(edit) for edit in self.held]}
-        return self.model._describe(self.prompts, self.lines) | own | more
+    def stream(
+        self,
+        function: Callable[[Batch], Record],
+        identity: Identity,
+        consume: Callable[[Record], object],
+        *,
+        stage: str = "",
+        gradients: bool = False,
+        alone: bool = False,
+        seqs: Sequence[TokenSequence] | None = None,
+    ) -> None:
+        """Hand `consume` the arrays that `function` makes of each batch, or of each example `alone`.
 
+        `function` may run on a worker, and run again after a failure, so only what it returns counts.
+        """
 
-@guarded
-def passes(
-    model: Model,
-    prompts: Prompts,
-    metric: Any = None,
-    edits: Any = (),
-    memory: Any = None,
-    extra: int = 0,
-) -> Iterator[Passes]:
-    """Borrow the model with gradients on, whatever the caller's mode. `extra` streams are held."""
-    with require_model(model)._network.borrowed(), torch.inference_mode(False), torch.enable_grad():
-        try:
-            yield Passes(model, prompts, metric, edits, memory, extra)
-        except AssertionError as error:
-            if not traceback.extract_tb(error.__traceback__)[-1].name.startswith("backward"):
-                raise
-            raise CausalError(
-                f"{type(model.hf).__name__} refuses a backward pass without dropout ({error}). "
-                "Use a method that needs no gradient."
-            ) from error
+        def arrays(part: Sequence[TokenSequence]) -> Record:
+            with self.call.differentiating() if gradients else torch.no_grad():
+                return function(self.batch(part))
 
+        job = MapJob(seqs or self.seqs, arrays, lambda: self.size, alone)
+        run_jobs(self.call.stage(stage), [job], consume, identity, stage, "example")
 
-def fetched(values: Tensor) -> Array:
-    deferred.settle()
-    return values.detach().cpu().double().numpy()
+    def map(
+        self, function: Callable[[Batch], Record], key: object, **options: Any
+    ) -> dict[str, Array]:
+        """`stream`, for arrays `[example, ...]`, which it puts together."""
+        records: list[Record] = []
+        self.stream(function, self.identity(key), records.append, **options)
+        return gathered(records, len(self.prompts))
+
+    def minibatches(
+        self, examples: int, prepare: Callable[[Sequence[TokenSequence]], T], sites: Sequence[Site]
+    ) -> Minibatches[T]:
+        """For training on about so many `examples` at a step. `prepare` holds on to `sites`."""
+        sizes, call = Sizes(self.call.hooked, self.seqs), self.call
+        points = [point for site in sites for point in call.arch.points(site)]
+        tokens = min(self.size.tokens, examples * sizes.longest)
+        size = tokens * (sum(map(sizes.of, points)) + 2 * sizes.logits_per_token)
+        return Minibatches(
+            self.seqs, tokens, call.may_pad, prepare, lambda _: size, call.budget // 2
+        )
+
+    def info(self, **more: object) -> dict[str, Any]:
+        return (
+            self.call.info(self.prompts, self.seqs, self.held) | {"metric": self.metric.name} | more
+        )

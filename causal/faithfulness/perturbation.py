@@ -8,10 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.stats import rankdata
 
-from causal.attribution.interventions import Game
-from causal.data.lines import Array
+from causal.attribution.interventions import Game, drops
+from causal.data.sequences import Array
+from causal.engine.batch import Batch
+from causal.engine.checkpoints.folder import Record
 from causal.engine.removal import Removal
-from causal.subjects import Subject
+from causal.explained import ExplainedPrompts
+from causal.metrics import Metric
 
 # DeYoung et al.'s shares of the tokens, rounded up to whole ones.
 SHARES = (0.01, 0.05, 0.1, 0.2, 0.5)
@@ -40,70 +43,58 @@ def rank_correlation(a: Array, b: Array) -> float:
     return 1.0 if len(a) >= 3 and np.array_equal(a, b) else correlation(a, b)
 
 
-def _drops(subject: Subject, removal: Removal, name: str, sets: Sequence[Array]) -> Array:
+def _drops(
+    explained: ExplainedPrompts, removal: Removal, metric: Metric, sets: Sequence[Array], stage: str
+) -> Array:
     """`[example, set]`: the fall in a metric when only the tokens `sets[example][set]` stay."""
-    requests = []
-    for example, own in enumerate(sets):
-        everything = np.ones((1, own.shape[1]), bool)
-        requests += Game(subject, removal, example, name).requests(
-            np.concatenate([everything, own])
-        )
-    values = subject.reruns.values(removal, requests, name, subject.progress).reshape(len(sets), -1)
-    return values[:, :1] - values[:, 1:]
+
+    def run(batch: Batch) -> Record:
+        games = [Game(explained, removal, example, metric) for example in batch.examples]
+        return {"drops": np.stack(drops(games, [sets[example] for example in batch.examples]))}
+
+    explained.begin([removal.key, metric.name, sets], stage)
+    return explained.map(run)["drops"]
 
 
-def _confidence(subject: Subject) -> str:
-    return "prob_share" if subject.prompts.foil else "prob"
+def _confidence(explained: ExplainedPrompts) -> Metric:
+    return explained.metric("prob", "prob_share")
 
 
-def curves(subject: Subject, removal: Removal, scores: Scores, seed: int) -> Array:
+def curves(
+    explained: ExplainedPrompts, removal: Removal, scores: Scores, seed: int, stage: str
+) -> Array:
     """Comprehensiveness and sufficiency, `[2, method, share, example]`."""
     sets = []
     for rows in zip(*scores, strict=True):
-        tops = np.array(
-            [
-                ranks(row, seed) < math.ceil(share * len(row) - 1e-9)
-                for row in rows
-                for share in SHARES
-            ]
-        )
+        sizes = np.ceil(np.array(SHARES) * len(rows[0]) - 1e-9)[:, None]
+        tops = np.concatenate([ranks(row, seed) < sizes for row in rows])
         sets.append(np.concatenate([~tops, tops]))
-    return _drops(subject, removal, _confidence(subject), sets).T.reshape(
-        2, len(scores), len(SHARES), -1
-    )
+    falls = _drops(explained, removal, _confidence(explained), sets, stage)
+    return falls.T.reshape(2, len(scores), len(SHARES), -1)
 
 
-def polarity(subject: Subject, removal: Removal, scores: Scores, seed: int) -> Array:
+def polarity(explained: ExplainedPrompts, removal: Removal, scores: Scores, seed: int) -> Array:
     """1 if removing the strongest token moves the confidence as its sign says (Liu et al.).
 
     `[2, method, example]`. The second is the control: the same sign on the token of the last
     method, which is random. Most removals do harm, so positive scores are often right by chance.
     """
-    sets = [
-        np.array([ranks(abs(row), seed) > 0 for row in rows]) for rows in zip(*scores, strict=True)
-    ]
-    signs = [
-        [row[~kept].sum() for row, kept in zip(rows, own, strict=True)]
-        for *rows, own in zip(*scores, sets, strict=True)
-    ]
-    drops = _drops(subject, removal, _confidence(subject), sets)
-    return np.array([(own * np.array(signs) > 0).T for own in (drops, drops[:, -1:])], float)
+    tables = [np.array(rows) for rows in zip(*scores, strict=True)]
+    sets = [np.array([ranks(abs(row), seed) > 0 for row in table]) for table in tables]
+    signs = np.array([table[~kept] for table, kept in zip(tables, sets, strict=True)])
+    falls = _drops(explained, removal, _confidence(explained), sets, "polarity")
+    return np.array([(fall * signs > 0).T for fall in (falls, falls[:, -1:])], float)
 
 
-def predictive_power(subject: Subject, removal: Removal, scores: Scores, seed: int) -> Array:
+def predictive_power(
+    explained: ExplainedPrompts, removal: Removal, scores: Scores, seed: int
+) -> Array:
     """How well summed scores track the fall in the logit, over fresh subsets of one size."""
     sets = []
     for example, row in enumerate(scores[0]):
         # Sets of one size, or any positive scores would do well by counting tokens.
         drawn = np.random.default_rng([seed, example, 1]).random((_SUBSETS, len(row))).argsort(1)
         sets.append(drawn >= math.ceil(len(row) / 4))
-    drops = _drops(subject, removal, subject.metric().name, sets)
-    return np.array(
-        [
-            [
-                correlation(~own @ row, drop)
-                for row, own, drop in zip(rows, sets, drops, strict=True)
-            ]
-            for rows in scores
-        ]
-    )
+    falls = _drops(explained, removal, explained.metric(), sets, "predictive-power")
+    summed = ([~kept @ row for kept, row in zip(sets, rows, strict=True)] for rows in scores)
+    return np.array([list(map(correlation, sums, falls)) for sums in summed])

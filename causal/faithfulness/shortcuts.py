@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from causal.data.lines import Array
+from causal.data.sequences import Array
 from causal.errors import CausalError
-from causal.hooks.made import small_classifier
+from causal.hooks.control_models import small_classifier
 from causal.model import Model, load
 
 RULES = ("single token", "token in context", "ordered pair")

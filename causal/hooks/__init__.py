@@ -1,4 +1,4 @@
-"""Model anatomy, sites, edits and the hook manager. Only this package knows what a block is."""
+"""Model architecture, sites, edits and the hook manager. Only this package knows what a block is."""
 
 from causal.hooks.manager import HookManager
 

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias, cast
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
+from causal.data.prompts import PromptsLike
 from causal.errors import CausalError, check_choice, check_count
-from causal.hooks.sites import Site, as_sites
+from causal.hooks.sites import Site, SiteLike, as_sites
+
+STORED_NAMES: dict[type, str] = {}
 
 
 class Where(NamedTuple):
@@ -24,7 +28,12 @@ class Where(NamedTuple):
 class Edit:
     """What every edit has: a site, or a list of sites that stands for their union."""
 
-    site: Any
+    site: SiteLike
+
+    def __init_subclass__(cls, stored_as: str | None = None) -> None:
+        """`stored_as` is how checkpoints know the edit, so it must never change."""
+        if stored_as is not None:
+            STORED_NAMES[cls] = stored_as
 
     def __post_init__(self) -> None:
         sites = as_sites(self.site)
@@ -36,7 +45,7 @@ class Edit:
 
     @property
     def sites(self) -> tuple[Site, ...]:
-        return self.site if isinstance(self.site, tuple) else (self.site,)
+        return (self.site,) if isinstance(self.site, Site) else cast("tuple[Site, ...]", self.site)
 
     def _at(self, sites: tuple[Site, ...]) -> Self:
         """The same edit at other sites."""
@@ -44,7 +53,7 @@ class Edit:
         vars(moved).update(vars(self), site=sites)
         return moved
 
-    def _identity(self) -> tuple[Any, ...]:
+    def _identity(self) -> tuple[object, ...]:
         rest = (getattr(self, field.name) for field in fields(self)[1:])
         simple = (v if isinstance(v, str | int | float) else ("object", id(v)) for v in rest)
         return (type(self), self.sites, *simple)
@@ -70,7 +79,7 @@ class Edit:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Zero(Edit):
+class Zero(Edit, stored_as="zero"):
     """The site becomes zero; with `directions`, they are projected out.
 
     Zero is rarely a value that the model has seen, so `Mean` or `Patch` is often the fairer test.
@@ -78,14 +87,14 @@ class Zero(Edit):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Mean(Edit):
+class Mean(Edit, stored_as="mean"):
     """The site becomes its mean over the prompts `over`.
 
     `per="position"` averages position by position, within a template where both sets of
     prompts come from templates. `per="token"` pools all tokens of those prompts.
     """
 
-    over: Any
+    over: PromptsLike
     per: str = "position"
 
     def _check(self) -> None:
@@ -95,34 +104,34 @@ class Mean(Edit):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Patch(Edit):
+class Patch(Edit, stored_as="patch"):
     """The site takes its value on the `source` prompts: one prompt, or one per example."""
 
-    source: Any
+    source: PromptsLike
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Set(Edit):
+class Set(Edit, stored_as="set"):
     """The site becomes `value`, which broadcasts against the shape of `run[site]`."""
 
-    value: Any
+    value: Tensor | ArrayLike
 
     def _check(self) -> None:
         vars(self).update(value=_tensor(self.value))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Add(Edit):
+class Add(Edit, stored_as="add"):
     """The site gains `vector`, which broadcasts against the shape of `run[site]`."""
 
-    vector: Any
+    vector: Tensor | ArrayLike
 
     def _check(self) -> None:
         vars(self).update(vector=_tensor(self.vector))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Noise(Edit):
+class Noise(Edit, stored_as="noise"):
     """The site gains Gaussian noise, fixed by `seed`, the prompt's tokens and the position."""
 
     std: float
@@ -136,7 +145,7 @@ class Noise(Edit):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Block(Edit):
+class Block(Edit, stored_as="block"):
     """Attention knockout: these weights are masked before the softmax, so rows still sum to 1."""
 
     def _check(self) -> None:
@@ -147,7 +156,7 @@ class Block(Edit):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Apply(Edit):
+class Apply(Edit, stored_as="apply"):
     """The site becomes `function(rows, where)`.
 
     `rows` is `[n, (head,) unit]`, and `where` has each row's `example` and `position`. The
@@ -162,18 +171,21 @@ class Apply(Edit):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Freeze(Edit):
+class Freeze(Edit, stored_as="freeze"):
     """Inside a sweep, the site keeps its value from the baseline run."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Relay(Edit):
+class Relay(Edit, stored_as="relay"):
     """Inside a sweep, the site takes the value that it receives in a run with the edits `via`."""
 
     via: tuple[Edit, ...]
 
 
-def as_edits(value: Any) -> tuple[Edit, ...]:
+EditsLike: TypeAlias = Edit | Iterable["EditsLike"] | None
+
+
+def as_edits(value: EditsLike) -> tuple[Edit, ...]:
     if isinstance(value, Edit):
         return (value,)
     if value is None:

@@ -11,19 +11,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from causal.data.lines import Line, Track
+from causal.data.sequences import StackInput, TokenSequence
 from causal.errors import CausalError, unknown
-from causal.hooks.actions import Program
-from causal.hooks.anatomy import Anatomy, Point, Tap
-from causal.hooks.changes import Changes
-from causal.hooks.edits import Edit, Mean, Patch, Set, as_edits
-from causal.hooks.loan import loan_of, uncompiled
-from causal.hooks.plumbing import first_tensor, swap_first
-from causal.hooks.record import Recording, recorders_for, stacked
-from causal.hooks.regions import Rows
-from causal.hooks.rules import Binder
-from causal.hooks.scope import Scope
-from causal.hooks.sites import Site, as_sites
+from causal.hooks.architecture.hook_points import Architecture, HookPoint, Location
+from causal.hooks.edits import Edit, EditsLike, Mean, Patch, Set, as_edits
+from causal.hooks.interventions.actions import Program
+from causal.hooks.interventions.compiler import EditCompiler
+from causal.hooks.interventions.recording import Recording, recorders_for, stacked
+from causal.hooks.interventions.regions import Rows
+from causal.hooks.interventions.resolver import SiteResolver
+from causal.hooks.lowlevel.changes import Changes
+from causal.hooks.lowlevel.tensors import first_tensor, swap_first
+from causal.hooks.runtime.lock import lock_of, uncompiled
+from causal.hooks.sites import Site, SiteLike, as_sites
 from causal.interrupts import guarded
 
 _TRANSFORMERS = (
@@ -42,6 +42,8 @@ class ModuleRun(Recording):
 
 class _Copied(Set):
     """A source's values at all its positions, which must not be spread over more."""
+
+    value: Tensor
 
 
 class HookManager:
@@ -62,17 +64,19 @@ class HookManager:
         self.module = module
 
     @guarded
-    def edit(self, *edits: Any) -> Iterator[None]:
+    def edit(self, *edits: EditsLike) -> Iterator[None]:
         """Edit every call of the module that this thread makes inside the block. It nests."""
         with Changes() as changes:
             uncompiled(changes)
             self._tap(changes, self._settled(as_edits(edits)), (), {})
             yield
 
-    def run(self, *args: Any, edits: Any = (), record: Any = (), **kwargs: Any) -> ModuleRun:
+    def run(
+        self, *args: Any, edits: EditsLike = (), record: SiteLike = (), **kwargs: Any
+    ) -> ModuleRun:
         """Call the module with dropout off. Gradients flow to edits, not to its weights."""
         sites, values = as_sites(record) if record else (), dict[Site, Tensor]()
-        with loan_of(self.module).held(list(self.module.modules())), Changes() as changes:
+        with lock_of(self.module).held(list(self.module.modules())), Changes() as changes:
             self._tap(changes, self._settled(as_edits(edits)), sites, values)
             return ModuleRun(self.module(*args, **kwargs), values)
 
@@ -125,7 +129,11 @@ class HookManager:
 
         def visit(path: str, module: nn.Module, args: Any, output: Any) -> Any:
             mine = [tuple(site for site in edit.sites if site.path == path) for edit in edits]
-            here = [edit._at(own) for edit, own in zip(edits, mine, strict=True) if own]
+            here = [
+                edit._at(sites_here)
+                for edit, sites_here in zip(edits, mine, strict=True)
+                if sites_here
+            ]
             wanted = [site for site in record if site.path == path]
             if path in called and wanted:
                 raise CausalError(
@@ -149,7 +157,7 @@ def _time_first(modules: dict[str, nn.Module], path: str) -> bool:
     steps = path.split(".")
     for depth in range(len(steps) + 1):
         if isinstance(owner := modules[".".join(steps[:depth])], _TRANSFORMERS):
-            return any(getattr(own, "batch_first", True) is False for own in owner.modules())
+            return any(getattr(m, "batch_first", True) is False for m in owner.modules())
     return getattr(modules[path], "batch_first", True) is False
 
 
@@ -184,16 +192,22 @@ def _edit_output(
             raise CausalError(f"{path!r} returns [example, unit]. Drop position= from {site}.")
         return site._narrow(position=0) if flat else site
 
-    point = Point(None, "module", path)
-    anatomy = Anatomy(type(module).__name__, taps={point: Tap(module, "output", 0, width)})
-    track = Track((0,) * length, length, (length - 1,))
-    scope = Scope(anatomy, [Line(example, (track,), repeat=example) for example in range(n)])
-    actions = Binder(scope, n).bind(edit._at(tuple(map(placed, edit.sites))) for edit in edits)
-    recorders = {site: recorders_for(scope, placed(site))[placed(site)] for site in record}
-    program = Program([*actions, *(r for own in recorders.values() for r in own)])
+    point = HookPoint(None, "module", path)
+    arch = Architecture(
+        type(module).__name__, locations={point: Location(module, "output", 0, width)}
+    )
+    stack_input = StackInput((0,) * length, length, (length - 1,))
+    resolver = SiteResolver(
+        arch, [TokenSequence(example, (stack_input,), repeat=example) for example in range(n)]
+    )
+    actions = EditCompiler(resolver, n).compile(
+        edit._at(tuple(map(placed, edit.sites))) for edit in edits
+    )
+    recorders = {site: recorders_for(resolver, placed(site))[placed(site)] for site in record}
+    program = Program([*actions, *(r for layers in recorders.values() for r in layers)])
     rows = Rows(np.arange(n).repeat(length), np.tile(np.arange(length), n))
     edited = program.visit(point, grid.reshape(-1, 1, width), rows).reshape(grid.shape)
-    values |= {site: stacked(own) for site, own in recorders.items()}
+    values |= {site: stacked(layers) for site, layers in recorders.items()}
     return swap_first(
         output, edited[:, 0] if flat else edited.transpose(0, 1) if time_first else edited
     )

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Protocol, SupportsIndex, TypeAlias
 
 import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
 
 from causal.data.fields import plain
 from causal.errors import CausalError, check_choice, unknown
-from causal.hooks.lens import parse_hook_name
+from causal.hooks.kinds import KINDS
+from causal.hooks.transformerlens import parse_hook_name
 
-KINDS = (
-    "embed", "resid_pre", "q", "k", "v", "pattern", "head", "attn_out", "resid_mid",
-    "neuron", "mlp_out", "resid_post", "module",
-)  # fmt: skip
-KINDS_WITH_HEADS = ("q", "k", "v", "pattern", "head")
-KINDS_WITHOUT_LAYERS = ("embed", "module")
 STACKS = ("encoder", "decoder", "cross")
 
 
@@ -39,11 +36,25 @@ class Cell:
     Unlike a selector that the user wrote, it may be missing from an example.
     """
 
-    whole: Any
-    part: Any
+    whole: Selector
+    part: Selector
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+class SparseAutoencoder(Protocol):
+    """SAELens's and sparsify's serve as they are."""
+
+    def encode(self, vectors: Tensor, /) -> Any: ...
+
+    def decode(self, features: Tensor, /, *rest: Any) -> Tensor: ...
+
+
+IndexLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex] | None
+PositionLike: TypeAlias = int | str | Iterable[int | str | tuple[str, int]] | None
+# A `PositionLike`, as a site holds it.
+Selector: TypeAlias = int | str | SpanToken | Cell | tuple[int | str | SpanToken, ...] | None
+
+
+@dataclass(frozen=True, eq=False, repr=False, init=False)
 class Site:
     """A set of activations: the product of its selectors.
 
@@ -70,42 +81,55 @@ class Site:
     """
 
     kind: str
-    layer: Any = None
+    layer: int | tuple[int, ...] | None = None
     _: KW_ONLY
-    head: Any = None
-    unit: Any = None
-    position: Any = None
-    key: Any = None
-    directions: Any = None
-    features: Any = None
+    head: int | tuple[int, ...] | None = None
+    unit: int | tuple[int, ...] | None = None
+    position: Selector = None
+    key: Selector = None
+    directions: Tensor | None = None
+    features: SparseAutoencoder | None = None
     stack: str | None = None
     path: str | None = None
-    without: Any = ()
+    without: tuple[Site, ...] = ()
     # From `concepts.direction`: the class that its directions lead from, then those they lead to.
-    classes: ClassVar[tuple[Any, ...] | None] = None
+    classes: ClassVar[tuple[Hashable, ...] | None] = None
 
-    def __post_init__(self) -> None:
-        settled: dict[str, Any] = {}
-        if self.kind not in KINDS:
-            named = parse_hook_name(self.kind) if isinstance(self.kind, str) else None
+    def __init__(
+        self,
+        kind: str,
+        layer: IndexLike = None,
+        *,
+        head: IndexLike = None,
+        unit: IndexLike = None,
+        position: PositionLike = None,
+        key: PositionLike = None,
+        directions: Tensor | ArrayLike | None = None,
+        features: SparseAutoencoder | None = None,
+        stack: str | None = None,
+        path: str | None = None,
+        without: SiteLike = (),
+    ) -> None:
+        if kind not in list(KINDS):
+            named = parse_hook_name(kind) if isinstance(kind, str) else None
             if named is None:
-                raise unknown("kind of site", self.kind, KINDS)
-            if self.layer is not None:
-                raise CausalError(f"{self.kind!r} already names its layer. Drop layer=.")
-            vars(self).update(kind=named[0], layer=named[1], _alias=named[2])
-        settled |= {axis: _indices(axis, getattr(self, axis)) for axis in ("layer", "head", "unit")}
-        settled |= {axis: _positions(axis, getattr(self, axis)) for axis in ("position", "key")}
-        settled["directions"] = _directions(self.directions)
-        settled["without"] = as_sites(self.without) if self.without else ()
-        vars(self).update(settled)
+                raise unknown("kind of site", kind, KINDS)
+            if layer is not None:
+                raise CausalError(f"{kind!r} already names its layer. Drop layer=.")
+            kind, layer, vars(self)["_alias"] = named
+        fill = vars(self).update
+        fill(kind=kind, layer=_indices("layer", layer), stack=stack, path=path, features=features)
+        fill(head=_indices("head", head), unit=_indices("unit", unit))
+        fill(position=_positions("position", position), key=_positions("key", key))
+        fill(directions=_directions(directions), without=as_sites(without) if without else ())
         self._check()
 
     def _check(self) -> None:
         kind = self.kind
         check_choice("stack", self.stack, (None, *STACKS))
         allowed = {
-            "layer": kind not in KINDS_WITHOUT_LAYERS,
-            "head": kind in KINDS_WITH_HEADS,
+            "layer": KINDS[kind].layers,
+            "head": KINDS[kind].heads,
             "key": kind == "pattern",
             "path": kind == "module",
         } | dict.fromkeys(("unit", "directions", "features"), kind != "pattern")
@@ -124,7 +148,7 @@ class Site:
 
     def replace(self, **selectors: Any) -> Site:
         """A copy with other selectors."""
-        checked = Site(self.kind, **{"path": self.path} | selectors)
+        checked = Site(self.kind, **dict[str, Any](path=self.path) | selectors)
         changed = self._narrow(**{name: getattr(checked, name) for name in selectors})
         changed._check()
         return changed
@@ -137,7 +161,7 @@ class Site:
             vars(changed).pop("classes", None)
         return changed
 
-    def _identity(self) -> tuple[Any, ...]:
+    def _identity(self) -> tuple[object, ...]:
         where = (self.kind, self.layer, self.head, self.unit, self.position, self.key)
         shape = None if self.directions is None else self.directions.shape
         return (*where, self.stack, self.path, self.without, id(self.features), shape)
@@ -148,9 +172,10 @@ class Site:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Site) or self._identity() != other._identity():
             return False
-        return self.directions is other.directions or bool(
-            (self.directions.cpu() == other.directions.cpu()).all()
-        )
+        mine, theirs = self.directions, other.directions
+        if mine is None or theirs is None or mine is theirs:
+            return True
+        return bool((mine.cpu() == theirs.cpu()).all())
 
     def __repr__(self) -> str:
         shown = [repr(self.kind)]
@@ -174,10 +199,10 @@ class Site:
         return {name: value for name, value in given.items() if value is not None}
 
 
-SiteLike: TypeAlias = "Site | str | Iterable[Site | str]"
+SiteLike: TypeAlias = Site | str | Iterable["SiteLike"]
 
 
-def as_sites(value: Any) -> tuple[Site, ...]:
+def as_sites(value: SiteLike) -> tuple[Site, ...]:
     if isinstance(value, Site):
         return (value,)
     if isinstance(value, str):
@@ -198,7 +223,7 @@ def alias_of(site: Site) -> str | None:
 
 def require_one_vector(site: Site) -> Site:
     """For a site that is to get directions."""
-    several_heads = site.kind in KINDS_WITH_HEADS and not isinstance(site.head, int)
+    several_heads = KINDS[site.kind].heads and not isinstance(site.head, int)
     if site.unit is not None or site.features is not None or several_heads:
         raise CausalError(
             f"Directions span one whole vector, unlike {site}. Give one head, and no units."
@@ -209,7 +234,15 @@ def require_one_vector(site: Site) -> Site:
 def complement(sites: SiteLike, within: SiteLike | None = None) -> list[Site]:
     """Everything in `within` except `sites`: by default, all else of the same kinds.
 
-    Zero(complement([Site("head", 9, head=9), Site("head", 10, head=0, position=-1)]))
+    Args:
+        sites: What to leave out.
+        within: What to take it out of.
+
+    Returns:
+        Sites with holes, for an edit.
+
+    Examples:
+        >>> causal.complement(Site("head", 9, head=9))
     """
     kept = as_sites(sites)
     wholes = (Site(s.kind, stack=s.stack, path=s.path, features=s.features) for s in kept)
@@ -238,7 +271,7 @@ def site_to_json(site: Site) -> dict[str, Any]:
     return {"kind": site.kind} | {name: convert(value) for name, value in selectors.items()}
 
 
-def site_from_json(stored: Mapping[str, Any], features: Any = None) -> Site:
+def site_from_json(stored: Mapping[str, Any], features: SparseAutoencoder | None = None) -> Site:
     def convert(value: Any) -> Any:
         if isinstance(value, dict):
             return site_from_json(value, features) if "kind" in value else SpanToken(**value)
@@ -252,7 +285,7 @@ def site_from_json(stored: Mapping[str, Any], features: Any = None) -> Site:
     return Site(**selectors)
 
 
-def _is_int(value: Any) -> bool:
+def _is_int(value: object) -> bool:
     return isinstance(value, int) and not isinstance(value, bool)
 
 

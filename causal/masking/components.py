@@ -2,55 +2,63 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections import defaultdict
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal, cast
 
 import numpy as np
+import pandas as pd
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from causal.data.lines import Array
 from causal.data.prompts import Pairs, require_pairs
-from causal.engine.budget import Sizes, budget_of, chunks
-from causal.engine.jobs import Job, Listed
-from causal.engine.measure import measure
-from causal.engine.passes import Batch, Passes, fetched, passes
-from causal.engine.training import Rationed, endlessly, fewest, hold_out, shrinking, train
+from causal.data.sequences import TokenSequence
+from causal.data.splits import hold_out
+from causal.engine.batch import Batch, to_numpy
+from causal.engine.call import Call
+from causal.engine.checkpoints.folder import Identity
+from causal.engine.hard_concrete import BudgetedGates
+from causal.engine.options import Folder, Memory
+from causal.engine.passes import Passes
+from causal.engine.sweep import baseline_of
+from causal.engine.training import Figures, TrainingState, fewest, shrinking, train
 from causal.errors import CausalError, check_choice, check_count, warn
-from causal.hooks.cells import Grid
-from causal.hooks.edits import Edit, Set
-from causal.hooks.gates import gated
+from causal.hooks.edits import Edit, EditsLike, Set, as_edits
+from causal.hooks.gradients.gates import gated
+from causal.hooks.interventions.grid import Axes, Grid
 from causal.hooks.sites import SiteLike
 from causal.masking.learned import LearnedMask, replacement
-from causal.metrics import Scorer, divergence, require_distribution
+from causal.metrics import MetricLike, Scorer, divergence, require_distribution
 from causal.model import Model
 from causal.results.effects import grid_to_json
 from causal.sweeps import Layout
+from causal.verbs import verb
 
 
+@verb
 def learn_mask(
     model: Model,
     pairs: Pairs,
     site: SiteLike,
     *,
-    goal: str = "keep",
+    goal: Literal["keep", "flip"] = "keep",
     size: int | None = None,
     divergence: float | None = None,
-    by: Any = None,
-    to: str = "resample",
+    by: Axes = None,
+    to: Literal["resample", "mean", "zero", "learned"] = "resample",
     held_out: float | Pairs = 0.25,
     steps: int = 200,
     batch_size: int = 8,
     seed: int = 0,
-    metric: Any = None,
-    memory: Any = None,
+    metric: MetricLike = None,
+    edits: EditsLike = (),
+    memory: Memory = None,
+    checkpoint: Folder = None,
     progress: bool | None = None,
 ) -> LearnedMask:
     """Learn which cells of a site matter together.
-
-        causal.learn_mask(model, pairs, "head", size=20).sites()
 
     Args:
         goal: `"keep"`: the clean behaviour survives when all other cells are replaced.
@@ -58,98 +66,71 @@ def learn_mask(
         size: A budget of cells, within which the metric is brought as near its goal as can be.
         divergence: Or a budget of KL, in nats, from the run to be matched, within which the set
             is made as small as can be. By default a tenth of the KL between the twins.
-        by: The axes that cut the site into cells, as in `patch`.
         to: What replaces a cell: its corrupt value (`"resample"`), its `"mean"` over the corrupt
             prompts, `"zero"`, or, to flip with units, one `"learned"` value for all examples.
         held_out: The share of the pairs on which the hard mask is measured, or other pairs.
+        edits: Held in the clean prompts' runs, before the mask. The corrupt ones run without.
+
+    Returns:
+        The chosen cells, with their held-out effect.
+
+    Examples:
+        >>> len(causal.learn_mask(model, pairs, Site("head", 11), size=2, steps=2))
     """
     check_choice("goal", goal, ("keep", "flip"))
     check_choice("to=", to, ("resample", "mean", "zero", "learned"))
-    for name, count in (
-        ("steps", steps),
-        ("batch_size", batch_size),
-        ("size", 1 if size is None else size),
-    ):
-        check_count(name, count)
+    check_count("steps", steps)
+    check_count("batch_size", batch_size)
+    check_count("size", 1 if size is None else size)
     if divergence is not None and (size is not None or not divergence > 0):
         raise CausalError("Give one budget: size=, or a divergence= above 0.")
+    call, held = Call(model, progress, memory, checkpoint), as_edits(edits)
     fitted, unseen = hold_out(require_pairs(pairs, "learn_mask"), held_out, seed)
-    layout = Layout(model, pairs.clean, site, by)
+    layout = Layout(call, pairs.clean, site, by)
     if size is not None and size > len(layout.grid):
         raise CausalError(f"size={size}, but the site has {len(layout.grid)} cells. Lower it.")
     if size is None:
-        require_distribution(model.encoder, "learn_mask without size=")
+        require_distribution(call.encoder, "learn_mask without size=")
     _require_right_angles(layout)
-    with passes(model, fitted.clean, metric, memory=memory) as runs:
-        trainer = _Trainer(
-            runs,
-            fitted,
-            layout.grid,
-            goal,
-            to,
-            batch_size,
-            budget_of(memory, runs.network.device),
-            seed,
-        )
-        budget = (
-            None if size is not None else divergence or trainer.mean(trainer.everything_wrong) / 10
-        )
-        history = trainer.fit(size, budget, steps, seed, progress)
-        order = np.argsort(-fetched(trainer.gates.logits).ravel(), kind="stable")
-        if size is None:
-            assert budget is not None
-            size = fewest(
-                lambda n: trainer.mean(np.isin(np.arange(len(order)), order[:n])) <= budget,
-                len(order),
-                1,
-            )
-        chosen = np.isin(np.arange(len(order)), order[:size])
-        own = {
-            "goal": goal,
-            "to": to,
-            "seed": seed,
-            "budget": budget,
-            "divergence": trainer.mean(chosen),
-        }
-        info = runs.info(
-            **own,
-            grid=grid_to_json(layout.grid),
-            history=history.to_dict("list"),
-            method="learn_mask",
-        )
-        values = None if trainer.shifts is None else fetched(trainer.values())
+
+    passes, grid = Passes(call, fitted.clean, metric, held), layout.grid
+    key = [fitted.corrupt, grid.sites, grid.by, goal, size, divergence, to, steps, batch_size, seed]
+    with call.differentiating():
+        trainer = _Trainer(passes, fitted, grid, goal, to, batch_size, seed)
+        budget = None if size else divergence or trainer.divergence([]) / 10
+        history = trainer.fit(size, budget, steps, seed, passes.identity(["learn_mask", key]))
+        order = np.argsort(-to_numpy(trainer.gates.logits).ravel(), kind="stable")
+        if budget is not None:
+            size = fewest(lambda n: trainer.divergence(order[:n]) <= budget, len(order), 1)
+        reached = trainer.divergence(order[:size])
+    title = f"Learned mask over {layout.name} that {goal}s the behaviour"
+    info = passes.info(title=title, method="learn_mask", goal=goal, to=to, seed=seed, budget=budget)
+    info |= {"divergence": reached, "grid": grid_to_json(grid), "history": history.to_dict("list")}
     if to == "mean":
         names = ("text", "bos", "chat", "prefix", "text_pair", "template")
         info["over"] = {name: getattr(fitted.corrupt, name) for name in names}
         info["over"]["spans"] = fitted.corrupt._named_spans
-    title = f"Learned mask over {layout.name} that {goal}s the behaviour"
-    tensors = {
-        "probability": fetched(trainer.gates.chances(trainer.size.value)),
+    arrays = {
+        "probability": to_numpy(trainer.gates.chances(trainer.size.value)),
         "order": order[:size],
     }
-    mask = LearnedMask(
-        tensors | ({} if values is None else {"values": values}),
-        info | {"title": title},
-        layout.grid,
-    )
-    for name, prompts, edits in (
-        ("baseline", unseen.clean, ()),
-        ("source", unseen.corrupt, ()),
-        ("edited", unseen.clean, mask.edits(unseen)),
-    ):
-        job = Job(prompts, Listed([]), metric, tuple(edits), advise=False)
-        mask._arrays[name] = measure(model, [job], "plain", False, memory=memory)[0].baseline
-    if runs.metric.needs_reference:
-        mask._arrays["source"] = np.full(len(unseen), np.nan)
-    if budget is not None and info["divergence"] > budget:
+    arrays |= {} if trainer.shifts is None else {"values": to_numpy(trainer.values())}
+
+    mask = LearnedMask(arrays, info, grid)
+    runs = {"baseline": (unseen.clean, held), "source": (unseen.corrupt, ())}
+    for name, (prompts, on) in (
+        runs | {"edited": (unseen.clean, (*held, *mask.edits(unseen)))}
+    ).items():
+        arrays[name] = baseline_of(call.locally(), prompts, metric, on, advise=False).baseline
+    if passes.metric.needs_reference:
+        arrays["source"] = np.full(len(unseen), np.nan)
+    if budget is not None and reached > budget:
         warn(
-            f"Even all cells leave a divergence of {info['divergence']:.3g}, past {budget:.3g}. "
-            "Mask a wider site."
+            f"Even all cells leave a divergence of {reached:.3g}, past {budget:.3g}. Mask a wider site."
         )
     elif budget is not None and size == len(order):
         warn(
-            "Every gate is open, so the mask explains nothing. Raise divergence=, or train for "
-            "more steps."
+            "Every gate is open, so the mask explains nothing. Raise divergence=, or train for more steps."
         )
     return mask
 
@@ -161,7 +142,7 @@ def _require_right_angles(layout: Layout) -> None:
         if site.directions is not None:
             rows = torch.nn.functional.normalize(torch.atleast_2d(site.directions).cpu().double())
             gates = rows.split(1) if "direction" in grid.by else [rows]
-            for point in layout.scope.anatomy.points(site):
+            for point in layout.resolver.arch.points(site):
                 places[point, site.position, site.head] += gates
     for gates in places.values():
         if any((a @ b.T).abs().max() > 1e-4 for a, b in itertools.combinations(gates, 2)):
@@ -174,46 +155,40 @@ def _require_right_angles(layout: Layout) -> None:
 class _Trainer:
     def __init__(
         self,
-        runs: Passes,
+        passes: Passes,
         pairs: Pairs,
         grid: Grid,
         goal: str,
         to: str,
         batch_size: int,
-        budget: int,
         seed: int,
     ) -> None:
-        self.runs, self.pairs, self.grid, self.flips = runs, pairs, grid, goal == "flip"
-        self.to, sizes = to, Sizes(runs.network, runs.lines)
-        tokens = min(runs.tokens, batch_size * sizes.longest)
-        self.groups = chunks(runs.lines, tokens, runs.network.may_pad)
-        points = [point for site in grid.sites for point in runs.network.anatomy.points(site)]
-        size = tokens * (sum(map(sizes.of, points)) + 2 * sizes.logits_per_token)
-        self.prepared = functools.lru_cache(int(budget // 2 // size))(self._prepare)
-        self.gates = Rationed(grid.shape, seed)
-        self.everything_wrong = np.zeros(len(grid), bool)
-        self.shifts: Tensor | None = None
+        self.passes, self.pairs, self.grid, self.flips, self.to = (
+            passes,
+            pairs,
+            grid,
+            goal == "flip",
+            to,
+        )
+        self.batches = passes.minibatches(batch_size, self._prepare, grid.sites)
+        self.gates, self.shifts = BudgetedGates(grid.shape, seed), cast("Tensor | None", None)
+        self.tensors = [self.gates.logits]
         if to == "learned":
             self._start_values()
-        runs.check([self._edit()])
+        passes.check([self._edit()])
 
     def _start_values(self) -> None:
-        (site, *others), lines = self.grid.sites, self.groups[len(self.groups) // 2]
+        (site, *others), groups = self.grid.sites, self.batches.cut()
         if not self.flips or others or site.head is not None or self.grid.by != ("layer", "unit"):
             raise CausalError(
                 "to='learned' needs goal='flip', and one site cut by=('layer', 'unit')."
             )
-        run = self.runs.sources.open(lines, len(self.pairs), lenient=True)
-        recorders = run.scope.recorders(site)
-        run.execute(recorders)
-        seen = torch.stack(
-            [own.values.cpu()[torch.from_numpy(own.filled)].flatten(1) for own in recorders]
-        ).float()
-        self.centre, self.spread = (
-            seen.mean(1),
-            (seen.std(1, correction=0) + 0.1 * seen.abs().mean((1, 2))[:, None]),
-        )
+        recorders = self.passes.batch(groups[len(groups) // 2]).record(site)
+        seen = torch.stack([r.values.cpu()[r.filled].flatten(1) for r in recorders]).float()
+        self.single, self.centre = recorders[0].region.positions.single, seen.mean(1)
+        self.spread = seen.std(1, correction=0) + 0.1 * seen.abs().mean((1, 2))[:, None]
         self.shifts = torch.zeros_like(self.centre, requires_grad=True)
+        self.tensors += [self.shifts, self.centre, self.spread]
 
     def values(self) -> Tensor:
         assert self.shifts is not None
@@ -222,71 +197,61 @@ class _Trainer:
     def _edit(self) -> Edit:
         if self.shifts is None:
             return replacement(self.to, self.grid.sites, self.pairs)
-        site = self.grid.sites[0]._narrow(
-            layer=tuple(self.grid.parts["layer"]), unit=tuple(self.grid.parts["unit"])
-        )
-        single = self.runs.batch(self.groups[0]).run.scope.positions(site.position, -1).single
-        return Set(site, self.values() if single else self.values()[:, None])
+        site = self.grid.sites[0]._narrow(**{a: tuple(self.grid.parts[a]) for a in self.grid.by})
+        return Set(site, self.values() if self.single else self.values()[:, None])
 
     @torch.no_grad()
-    def _prepare(self, number: int) -> tuple[Batch, Tensor]:
+    def _prepare(self, seqs: Sequence[TokenSequence]) -> tuple[Batch, Tensor]:
         """A batch, and the logits of the run that it should match."""
-        batch = self.runs.batch(self.groups[number])
-        batch.scorer = Scorer(self.runs.metric, batch.lines)
-        batch.run.bind([self._edit()])
-        first = not self.runs.metric.scores_tokens
-        wanted = (
-            batch.run.donors.of(self.pairs.corrupt).run(first) if self.flips else batch.logits()
-        )
-        assert wanted is not None
-        batch.scorer.reference = wanted
-        return batch, wanted
+        batch, metric = self.passes.batch(seqs), self.passes.metric
+        batch.scorer = Scorer(metric, seqs)
+        batch.run.compile([self._edit()])
+        if self.flips:
+            batch.scorer.reference = batch.run.source_run(self.pairs.corrupt).run(
+                not metric.scores_tokens
+            )
+        else:
+            batch.scorer.reference = batch.logits()
+        return batch, batch.scorer.reference
 
-    def _losses(self, number: int, inside: Tensor) -> tuple[Tensor, Tensor]:
-        """Each example's divergence from the wanted run, and its distance from that run's
-        metric.
-        """
-        batch, wanted = self.prepared(number)
-        gates = (
-            (inside if self.flips else 1 - inside)
-            .to(wanted.device)
-            .expand(len(batch.lines), *self.grid.shape)
-        )
+    def _losses(self, inside: Tensor, batch: Batch, wanted: Tensor) -> tuple[Tensor, Tensor]:
+        """Each example's divergence from the wanted run, and its distance from its metric."""
+        gates = (inside if self.flips else 1 - inside).to(wanted.device)
+        gates = gates.expand(len(batch.seqs), *self.grid.shape)
         logits = batch.logits(gated(batch.run, self.grid, self._edit(), gates))
         first, (got,) = torch.from_numpy(batch.scorer.reads.first), batch.values(logits)
         distance = (got - batch.values(wanted)[0]).abs()
-        if self.flips and self.runs.metric.name == "logit_diff":
+        if self.flips and self.passes.metric.name == "logit_diff":
             distance = torch.nn.functional.softplus(got)
-        if self.runs.network.encoder.independent:
+        if self.passes.call.encoder.independent:
             return (wanted - logits).square().mean(-1).cpu(), distance.cpu()
         return divergence(wanted[first], logits[first]).cpu(), distance.cpu()
 
     @torch.no_grad()
-    def mean(self, chosen: Array) -> float:
-        """The divergence with a hard mask."""
-        inside = torch.from_numpy(chosen).float().view(self.grid.shape)
-        return float(
-            torch.cat([self._losses(n, inside)[0] for n in range(len(self.groups))]).mean()
-        )
+    def divergence(self, cells: ArrayLike) -> float:
+        """The mean, with a hard mask of these cells."""
+        inside = torch.from_numpy(np.isin(np.arange(len(self.grid)), cells)).float()
+        losses = self.batches.map(lambda run: self._losses(inside.view(self.grid.shape), *run)[0])
+        return float(torch.cat(losses).mean())
 
     def fit(
-        self, size: int | None, budget: float | None, steps: int, seed: int, progress: bool | None
-    ) -> Any:
+        self, size: int | None, budget: float | None, steps: int, seed: int, identity: Identity
+    ) -> pd.DataFrame:
         if budget is not None and not budget > 1e-9:
             raise CausalError(
                 "Replacing these cells does not change the output, so there is nothing to learn."
             )
-        learned = [self.gates.logits, *([] if self.shifts is None else [self.shifts])]
-        optimiser, cells = torch.optim.Adam(learned, 30 / steps, (0.9, 0.99)), len(self.grid)
-        order = endlessly(range(len(self.groups)), seed)
+        optimiser, cells = (
+            torch.optim.Adam(self.tensors[:2], 30 / steps, (0.9, 0.99)),
+            len(self.grid),
+        )
+        self.size = shrinking(cells, steps)
 
-        def step(number: int) -> dict[str, float]:
+        def step(number: int, run: tuple[Batch, Tensor]) -> Figures:
             if size is not None:
                 # The allowance falls to the budget by degrees, so that gates can regroup.
                 self.size.value = size * (cells / size) ** max(0, 1 - 1.5 * number / steps)
-            gaps, distance = (
-                own.mean() for own in self._losses(next(order), self.gates.sample(self.size.value))
-            )
+            gaps, distance = map(torch.mean, self._losses(self.gates.sample(self.size.value), *run))
             optimiser.zero_grad()
             (distance if budget is None else gaps).backward()
             optimiser.step()
@@ -294,5 +259,5 @@ class _Trainer:
                 self.size.update(gaps.item() / budget - 1)
             return {"divergence": gaps.item(), "cells": self.size.value}
 
-        self.size = shrinking(cells, steps)
-        return train(steps, step, progress)
+        state = TrainingState(self.tensors, optimiser, self.gates.generator, [self.size])
+        return train(self.passes.call, state, self.batches, step, steps, seed, identity)

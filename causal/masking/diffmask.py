@@ -3,31 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from causal.engine.budget import budget_of
-from causal.engine.fingerprint import require_same_model
-from causal.engine.passes import fetched
-from causal.engine.training import Dial, check_share, endlessly, split, train
+from causal.data.prompts import PromptsLike
+from causal.data.sequences import Array
+from causal.data.splits import check_share, split
+from causal.engine.batch import to_numpy
+from causal.engine.fingerprint import fingerprint, require_same_model
+from causal.engine.minibatches import Minibatches, shuffled
+from causal.engine.options import Folder, Memory
+from causal.engine.training import Figures, Multiplier, TrainingState, train
 from causal.errors import CausalError, check_choice, check_count, warn
 from causal.hooks.manager import HookManager
+from causal.hooks.sites import SiteLike
 from causal.masking.gates import GATES, Gates
-from causal.masking.hosts import Clean, ModelHost, ModuleHost
+from causal.masking.targets import CleanRun, ModelTarget, ModuleTarget
 from causal.metrics import divergence
 from causal.model import Model
-from causal.progress import progress_bar
 from causal.results.attribution import Attribution
 from causal.results.base import Shown
-from causal.results.storage import PathLike, read_tensors, write_tensors
+from causal.storage import PathLike, read_tensors, write_tensors
+from causal.verbs import verb
 
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
 
+# For a bare module, its input or a tuple of them, with examples first.
+Inputs: TypeAlias = PromptsLike | Tensor | tuple[Tensor, ...]
+_FIGURES = ["divergence", "agreement", "kept"]
 _MOST_HELD_OUT, _FEWEST_TO_SPLIT = 512, 10
 # Training aims below the margin, to leave room for new examples.
 _AIM = 0.6
@@ -57,18 +67,18 @@ class DiffMask(Shown):
     def __init__(
         self,
         model: Model | HookManager | nn.Module,
-        kind: str = "input",
+        kind: Literal["input", "hidden"] = "input",
         *,
         margin: float = 0.1,
-        sites: Any = None,
+        sites: SiteLike | None = None,
     ) -> None:
         check_choice("kind", kind, ("input", "hidden"))
         if not margin > 0:
             raise CausalError(f"margin is a divergence in nats, such as 0.1, not {margin}.")
         if isinstance(model, Model):
-            self._host: ModelHost | ModuleHost = ModelHost(model, sites)
+            self._target: ModelTarget | ModuleTarget = ModelTarget(model, sites)
         else:
-            self._host = ModuleHost(
+            self._target = ModuleTarget(
                 model if isinstance(model, HookManager) else HookManager(model), sites
             )
         self.kind, self.margin, self.history = kind, margin, pd.DataFrame()
@@ -81,57 +91,58 @@ class DiffMask(Shown):
             raise CausalError("This DiffMask is not trained yet. Call .fit(prompts) first.")
         return self._fitted
 
+    @verb
     def fit(
         self,
-        prompts: Any,
+        prompts: Inputs,
         *,
         steps: int | None = None,
         batch_size: int = 16,
         held_out: float = 0.1,
         seed: int = 0,
-        mask: Any = None,
-        memory: Any = None,
+        mask: ArrayLike | None = None,
+        memory: Memory = None,
+        checkpoint: Folder = None,
         progress: bool | None = None,
     ) -> Self:
         """Train the gates; an interrupt keeps what was learned. The model is not changed.
 
-        `steps` is 600 by default, or 250 a depth for hidden masks, which train one at a time.
-        Of the examples `held_out` (512 at most), half decide whether all gates must be opened a
-        little to meet the margin, and half give the reported figures. Under ten prompts, none
-        are held out. For a bare module, `mask[example, position]` marks real tokens.
+        Args:
+            steps: 600 by default, or 250 a depth for hidden masks, which train one at a time.
+            held_out: Of this share (512 examples at most), half decide whether all gates must be
+                opened a little to meet the margin, and half give the reported figures. Under ten
+                prompts, none are held out.
+            mask: For a bare module, `[example, position]`: which tokens are real.
+
+        Returns:
+            Itself.
         """
-        steps = (
-            max(600, 250 * len(self._host.layers) * (self.kind == "hidden"))
-            if steps is None
-            else steps
-        )
+        if steps is None:
+            steps = max(600, 250 * len(self._target.layers) * (self.kind == "hidden"))
         check_count("steps", steps)
         check_count("batch_size", batch_size)
-        with self._host.data(prompts, mask, memory) as data:
-            fitted = tuned = held = np.arange(data.n)
-            check_share(held_out)
-            if data.n >= _FEWEST_TO_SPLIT:
-                share = min(max(held_out, 2 / data.n), _MOST_HELD_OUT / data.n)
-                fitted, rest = split(data.n, share, seed)
-                tuned, held = rest[::2], rest[1::2]
-            batches, tuning, checks = (
-                data.batches(own.tolist(), batch_size) for own in (fitted, tuned, held)
-            )
-            clean = _Cache(memory)
-            order = endlessly(batches, seed)
-            widths = self._begin([clean(next(order)) for _ in batches[:8]], seed)
-            self.info = data.info | self._host.record() | {"kind": self.kind, "margin": self.margin}
-            self.info |= {"seed": seed, "widths": widths, "examples": data.n}
+        check_share(held_out)
+        with self._target.examples(prompts, mask, progress, memory, checkpoint) as data:
+            fitted = tuning = held = batches = data.minibatches(batch_size)
+            if (n := len(data.seqs)) >= _FEWEST_TO_SPLIT:
+                first, rest = split(n, min(max(held_out, 2 / n), _MOST_HELD_OUT / n), seed)
+                fitted, tuning, held = map(batches.part, (first, rest[::2], rest[1::2]))
+            widths = self._begin(sample := fitted.sample(8, seed), seed)
+            self.info = data.info | fingerprint(self._target.module) | {"kind": self.kind}
+            self.info |= {"margin": self.margin, "seed": seed, "widths": widths, "examples": n}
+            key = ["DiffMask", self.kind, self.margin, steps, batch_size, held_out, seed]
+            (state, step), identity = self._stepper(steps, seed), data.identity(key)
             self.history = train(
-                steps, self._stepper(lambda: clean(next(order)), steps, seed), progress
+                data.options, state, fitted, step, steps, seed, identity, len(sample)
             )
             if len(self.history) == steps:
-                self._open_as_needed([clean(batch) for batch in tuning])
-            name = "held_out" if data.n >= _FEWEST_TO_SPLIT else "on_training_set"
-            self.info[name] = self._judged([clean(batch) for batch in checks])
+                self._open_as_needed(tuning)
+            self.info["held_out" if n >= _FEWEST_TO_SPLIT else "on_training_set"] = self._judged(
+                held
+            )
         return self
 
-    def _begin(self, runs: list[Clean], seed: int) -> list[int]:
+    def _begin(self, runs: list[CleanRun], seed: int) -> list[int]:
         if not any(run.free.any() for run in runs):
             raise CausalError("The prompts have only special tokens, so there is nothing to mask.")
         states = [
@@ -142,7 +153,7 @@ class DiffMask(Shown):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             self._fitted = Gates(widths, self.kind).to(states[0].device)
-        self._fitted.adapt([state.to(states[0].device) for state in states], self._host.start())
+        self._fitted.adapt([state.to(states[0].device) for state in states], self._target.start())
         last = len(states) - 1
         if self.kind == "hidden":
             again = runs[0].rerun(last, runs[0].states[last])
@@ -153,8 +164,8 @@ class DiffMask(Shown):
         return widths
 
     def _stepper(
-        self, batch: Callable[[], Clean], steps: int, seed: int
-    ) -> Callable[[int], dict[str, float]]:
+        self, steps: int, seed: int
+    ) -> tuple[TrainingState, Callable[[int, CleanRun], Figures]]:
         gates, generator = self._gates, torch.Generator().manual_seed(seed)
         count = len(gates.depths)
         # Adam moves every weight alike, so a layer's output moves with its width.
@@ -173,32 +184,19 @@ class DiffMask(Shown):
         schedule = torch.optim.lr_scheduler.LambdaLR(
             optimiser, lambda n: min((n + 1) / 20, 1, 0.05 + 2.5 * (1 - n / steps))
         )
-        multipliers = [
-            Dial(
-                0.04 * (1 if gates.on_input else min(count, 4)),
-                *(share / self.margin for share in (0.1, 0.02, 2)),
-            )
-            for _ in range(count)
-        ]
-        depths = endlessly(range(count), seed)
+        rate, shares = 0.04 * (1 if gates.on_input else min(count, 4)), (0.1, 0.02, 2)
+        multipliers = [Multiplier(rate, *(s / self.margin for s in shares)) for _ in range(count)]
+        depths = shuffled(count, seed, steps)
 
-        def step(number: int) -> dict[str, float]:
-            run = batch()
+        def step(number: int, run: CleanRun) -> Figures:
             if gates.on_input:
                 # Every example is probed to a depth of its own, and half of them to the last.
-                at = torch.randint(2 * count, (len(run.free),), generator=generator).clamp_max(
-                    count - 1
-                )
-                logits, used = (
-                    gates.logits(run.states, range(count)),
-                    torch.arange(count)[:, None] <= at,
-                )
+                at = torch.randint(2 * count, (len(run.free),), generator=generator)
+                at, logits = at.clamp_max(count - 1), gates.logits(run.states, range(count))
+                used = torch.arange(count)[:, None] <= at
             else:
-                at = torch.full((len(run.free),), next(depths))
-                logits, used = (
-                    gates.logits(run.states, [int(at[0])]),
-                    torch.ones(1, len(at), dtype=torch.bool),
-                )
+                at = torch.full((len(run.free),), depths[number])
+                logits, used = gates.logits(run.states, [depths[number]]), at[None] >= 0
             used = used.to(logits.device)[..., None] & run.free.to(logits.device)
             keep = torch.where(used, GATES.sample(logits, generator), 1).prod(0)
             opens = torch.where(used, GATES.log_open(logits), 0)
@@ -233,9 +231,10 @@ class DiffMask(Shown):
                 "multiplier": weights.mean().item(),
             }
 
-        return step
+        tensors = list(gates.state_dict(keep_vars=True).values())
+        return TrainingState(tensors, optimiser, generator, multipliers, schedule), step
 
-    def _divergences(self, run: Clean, depth: int, keep: Tensor) -> tuple[Tensor, Tensor]:
+    def _divergences(self, run: CleanRun, depth: int, keep: Tensor) -> tuple[Tensor, Tensor]:
         """Each example's divergence, and whether its prediction stands."""
         logits = run.rerun(
             0 if self._gates.on_input else depth, self._gates.masked(run.states, depth, keep)
@@ -243,34 +242,26 @@ class DiffMask(Shown):
         return divergence(run.logits, logits), logits.argmax(-1) == run.logits.argmax(-1)
 
     @torch.no_grad()
-    def _figures(self, run: Clean, depth: int, generator: torch.Generator | None) -> pd.DataFrame:
-        """For the hard mask; with a generator, for as many tokens drawn at random."""
+    def _figures(
+        self, depth: int, run: CleanRun, generator: torch.Generator | None = None
+    ) -> Array:
+        """`[example, figure]` for the hard mask; with a generator, for as many random tokens."""
         free = run.free.cpu()
         keep = (self._gates.log_keep(run.states)[depth].exp().cpu() > 0.5) & free
         if generator is not None:
-            ranks = (
-                torch.rand(free.shape, generator=generator)
-                .masked_fill(~free, 2)
-                .argsort()
-                .argsort()
-            )
-            keep = ranks < keep.sum(1, keepdim=True)
-        gaps, same = self._divergences(run, depth, keep | ~free)
-        columns = {
-            "divergence": gaps,
-            "agreement": same,
-            "kept": keep.sum(1) / free.sum(1).clamp_min(1),
-        }
-        return pd.DataFrame({name: fetched(own) for name, own in columns.items()})
+            drawn = torch.rand(free.shape, generator=generator).masked_fill(~free, 2)
+            keep = drawn.argsort().argsort() < keep.sum(1, keepdim=True)
+        kept = keep.sum(1) / free.sum(1).clamp_min(1)
+        return np.stack([*map(to_numpy, (*self._divergences(run, depth, keep | ~free), kept))], 1)
 
     def _checked_depths(self) -> Sequence[int]:
         depths = range(len(self._gates.depths))
         return depths[-1:] if self._gates.on_input else depths
 
-    def _all_figures(self, runs: list[Clean], depth: int) -> pd.DataFrame:
-        return pd.concat([self._figures(run, depth, None) for run in runs])
+    def _all_figures(self, runs: Minibatches[CleanRun], depth: int) -> pd.DataFrame:
+        return pd.DataFrame(np.concatenate(runs.map(partial(self._figures, depth))), None, _FIGURES)
 
-    def _open_as_needed(self, runs: list[Clean]) -> None:
+    def _open_as_needed(self, runs: Minibatches[CleanRun]) -> None:
         """Opening does not always help, as the baseline was learned along with the gates."""
         gates = self._gates
         for depth in self._checked_depths():
@@ -287,7 +278,7 @@ class DiffMask(Shown):
             for probe in probes:
                 probe.bias.data += min(bounds, key=bounds.__getitem__) - max(bounds)
 
-    def _judged(self, runs: list[Clean]) -> dict[str, float]:
+    def _judged(self, runs: Minibatches[CleanRun]) -> dict[str, float]:
         table = pd.DataFrame(
             [self._all_figures(runs, depth).mean() for depth in self._checked_depths()]
         )
@@ -309,74 +300,74 @@ class DiffMask(Shown):
 
         return dict(table.mean().to_dict())
 
+    @verb
     def evaluate(
         self,
-        prompts: Any,
+        prompts: Inputs,
         *,
         seed: int = 0,
-        mask: Any = None,
-        memory: Any = None,
+        mask: ArrayLike | None = None,
+        memory: Memory = None,
         progress: bool | None = None,
     ) -> pd.DataFrame:
         """Keep the tokens with a probability over a half, and measure what the model does.
 
-        The `divergence` from the full model, the `agreement` of their predictions and the share
-        `kept`, each beside a random mask of the same size.
-        """
-        generator, depths, found = torch.Generator().manual_seed(seed), self._checked_depths(), []
-        with (
-            self._host.data(prompts, mask, memory) as data,
-            progress_bar(data.n, progress, unit="example") as bar,
-        ):
-            for batch in data.batches(range(data.n), 64):
-                run = batch()
-                for name, drawn in (("learned", None), ("random", generator)):
-                    found += [
-                        self._figures(run, d, drawn).assign(layer=self._host.layers[d], mask=name)
-                        for d in depths
-                    ]
-                bar.update(len(run.examples))
-        return pd.concat(found).groupby(["layer", "mask"]).mean().reset_index()
+        Args:
+            mask: As for `fit`.
 
+        Returns:
+            The `divergence` from the full model, the `agreement` of their predictions and the
+            share `kept`, each beside a random mask of the same size.
+        """
+        generator, depths = torch.Generator().manual_seed(seed), self._checked_depths()
+
+        def figures(run: CleanRun) -> Array:
+            return np.stack(
+                [self._figures(d, run, g) for d in depths for g in (None, generator)], 1
+            )
+
+        with self._target.examples(prompts, mask, progress, memory) as data:
+            means = data.map(figures).mean(0)
+        rows = [[self._target.layers[depth] for depth in depths], ["learned", "random"]]
+        return pd.DataFrame(
+            means, pd.MultiIndex.from_product(rows, names=["layer", "mask"]), _FIGURES
+        ).reset_index()
+
+    @verb
     def explain(
-        self, prompts: Any, *, mask: Any = None, memory: Any = None, progress: bool | None = None
+        self,
+        prompts: Inputs,
+        *,
+        mask: ArrayLike | None = None,
+        memory: Memory = None,
+        progress: bool | None = None,
     ) -> Attribution:
         """Each token's probability of being kept. Special tokens always are.
 
-        `.by_layer` has every depth: the number of layers passed, and -1 for the token
-        embedding. `.scores` is the last depth for input masks, and their mean for hidden ones.
+        Args:
+            mask: As for `fit`.
+
+        Returns:
+            As `by_layer`, every depth: the number of layers passed, and -1 for the token
+            embedding. `scores` is the last depth for input masks, and their mean for hidden ones.
         """
         gates = self._gates
-        with (
-            self._host.data(prompts, mask, memory) as data,
-            progress_bar(data.n, progress, unit="example") as bar,
-        ):
-            dataset = data.labels()
-            table = np.full((data.n, len(gates.depths), dataset.sizes["position"]), np.nan)
-            for batch in data.batches(range(data.n), 64):
-                run = batch()
-                with torch.no_grad():
-                    chances = (
-                        gates.log_keep(run.states)
-                        .exp()
-                        .cpu()
-                        .where(run.free.cpu(), 1)
-                        .where(run.real.cpu(), torch.nan)
-                    )
-                table[run.examples, :, : chances.shape[2]] = fetched(chances.transpose(0, 1))
-                bar.update(len(run.examples))
+
+        @torch.no_grad()
+        def chances(run: CleanRun) -> Array:
+            kept = gates.log_keep(run.states).exp().cpu().where(run.free.cpu(), 1)
+            return to_numpy(kept.where(run.real.cpu(), torch.nan).transpose(0, 1))
+
+        with self._target.examples(prompts, mask, progress, memory) as data:
+            dataset, table = data.labels(), data.map(chances)
         dataset["by_layer"] = (("example", "layer", "position"), table)
         dataset["scores"] = (
             ("example", "position"),
             table[:, -1] if gates.on_input else table.mean(1),
         )
-        own = {
-            "title": f"DiffMask, {self.kind} masks",
-            "method": "diffmask",
-            "probabilities": True,
-            "untargeted": True,
-        }
-        return Attribution(dataset.assign_coords(layer=self._host.layers), self.info | own)
+        info = self.info | {"title": f"DiffMask, {self.kind} masks", "method": "diffmask"}
+        info |= {"probabilities": True, "untargeted": True}
+        return Attribution(dataset.assign_coords(layer=self._target.layers), info)
 
     def save(self, path: PathLike) -> None:
         """Write safetensors, which `DiffMask.load` reads."""
@@ -389,12 +380,16 @@ class DiffMask(Shown):
 
     @classmethod
     def load(
-        cls, path: PathLike, model: Model | HookManager | nn.Module, *, sites: Any = None
+        cls,
+        path: PathLike,
+        model: Model | HookManager | nn.Module,
+        *,
+        sites: SiteLike | None = None,
     ) -> DiffMask:
         """Read a saved mask. It is an error if `model` is not the one that it was trained on."""
         _, tensors, info = read_tensors(path, "diffmask")
         mask = cls(model, info["kind"], margin=info["margin"], sites=sites)
-        require_same_model(info, mask._host.record(), "mask")
+        require_same_model(info, fingerprint(mask._target.module), "mask")
         mask.history, mask.info = pd.DataFrame(info.pop("history")), info
         with torch.random.fork_rng(devices=[]):
             mask._fitted = Gates(info["widths"], mask.kind)
@@ -418,20 +413,3 @@ class DiffMask(Shown):
         from causal.plots.charts import draw_history
 
         return draw_history(self.history, self._title(), {"divergence": self.margin})
-
-
-class _Cache:
-    """Keeps clean runs for later epochs while half the budget lasts."""
-
-    def __init__(self, memory: Any) -> None:
-        self.memory, self.used = memory, 0
-        self.runs: dict[Callable[[], Clean], Clean] = {}
-
-    def __call__(self, batch: Callable[[], Clean]) -> Clean:
-        if batch in self.runs:
-            return self.runs[batch]
-        run = batch()
-        self.used += sum(state.nbytes for state in (*run.states, run.logits))
-        if self.used <= budget_of(self.memory, run.logits.device) // 2:
-            self.runs[batch] = run
-        return run

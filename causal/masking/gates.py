@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import weight_norm
 
-from causal.engine.training import HardConcrete
+from causal.engine.hard_concrete import HardConcrete
 
 # The authors' constants: a gate can be exactly shut, but never exactly open.
 GATES = HardConcrete(temperature=0.2, low=-0.2, high=1.0)
@@ -51,7 +51,7 @@ class Gates(nn.Module):
         sizes = [
             (w, w + widths[0] * self.on_input, widths[0] if self.on_input else w) for w in widths
         ]
-        self.depths = [Probe(*own) for own in sizes]
+        self.depths = [Probe(*size) for size in sizes]
         self.probes = nn.ModuleList(self.depths)
 
     @torch.no_grad()
@@ -69,13 +69,15 @@ class Gates(nn.Module):
         """`[depth, example, position]`."""
         first, found = self.depths[0].standardised(states[0]), []
         for depth in depths:
-            own = self.depths[depth].standardised(states[depth])
-            found.append(self.depths[depth](torch.cat([first, own], -1) if self.on_input else own))
+            state = self.depths[depth].standardised(states[depth])
+            found.append(
+                self.depths[depth](torch.cat([first, state], -1) if self.on_input else state)
+            )
         return torch.stack(found)
 
     def log_keep(self, states: Sequence[Tensor]) -> Tensor:
-        own = GATES.log_open(self.logits(states, range(len(states))))
-        return own.cumsum(0) if self.on_input else own
+        opens = GATES.log_open(self.logits(states, range(len(states))))
+        return opens.cumsum(0) if self.on_input else opens
 
     def masked(self, states: Sequence[Tensor], depth: int, keep: Tensor) -> Tensor:
         """The state that is replaced at this depth, with the share `1 - keep` from the baseline."""

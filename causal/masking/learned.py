@@ -10,15 +10,15 @@ import pandas as pd
 import torch
 import xarray as xr
 
-from causal.data.lines import Array
 from causal.data.prompts import Pairs, Prompts, require_pairs
+from causal.data.sequences import Array
 from causal.errors import CausalError
-from causal.hooks.cells import Grid
 from causal.hooks.edits import Edit, Mean, Patch, Set, Zero
-from causal.hooks.sites import Site, complement
+from causal.hooks.interventions.grid import Grid
+from causal.hooks.sites import Site, SparseAutoencoder, complement
 from causal.results.base import Shown
 from causal.results.effects import grid_from_json
-from causal.results.storage import PathLike, read_tensors, saved_as_table, write_tensors
+from causal.storage import PathLike, read_tensors, saved_as_table, write_tensors
 
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
@@ -107,18 +107,15 @@ class LearnedMask(Shown):
         """Write safetensors, which `LearnedMask.load` reads, or to a `.csv` the table."""
         if saved_as_table(path, self.to_frame, ".safetensors"):
             return
-        tensors = {name: torch.from_numpy(np.array(own)) for name, own in self._arrays.items()}
+        tensors = {name: torch.from_numpy(np.array(array)) for name, array in self._arrays.items()}
         write_tensors(path, "learned_mask", tensors, self.info)
 
     @classmethod
-    def load(cls, path: PathLike, *, features: Any = None) -> LearnedMask:
+    def load(cls, path: PathLike, *, features: SparseAutoencoder | None = None) -> LearnedMask:
         """Read a saved mask. One over an autoencoder's features needs it as `features`."""
         _, tensors, info = read_tensors(path, "learned_mask")
-        return cls(
-            {name: own.numpy() for name, own in tensors.items()},
-            info,
-            grid_from_json(info["grid"], features),
-        )
+        arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+        return cls(arrays, info, grid_from_json(info["grid"], features))
 
     def plot_history(self) -> Picture:
         """How training went."""

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Unpack
+from typing import Literal, Unpack
 
 from causal.data.prompts import Pairs, require_pairs
-from causal.engine.jobs import Job
-from causal.engine.measure import measure
-from causal.engine.options import Resources, may_dry_run
+from causal.engine.call import Call
+from causal.engine.options import EngineName, Resources
+from causal.engine.sweep import measure
+from causal.engine.variants import Cells, Sweep
 from causal.errors import CausalError, check_choice, warn
-from causal.hooks.anatomy import Anatomy
-from causal.hooks.edits import Edit, Freeze, Relay
+from causal.hooks.architecture.hook_points import Architecture
+from causal.hooks.edits import Edit, EditsLike, Freeze, Relay
+from causal.hooks.interventions.grid import Axes
 from causal.hooks.sites import Site, SiteLike, as_sites
+from causal.metrics import MetricLike
 from causal.model import Model
-from causal.patching import DIRECTIONS, patching_job
+from causal.patching import DIRECTIONS, Mode, patching_sweep
 from causal.results.effects import Effects
 from causal.results.mediation import SelfRepair
-from causal.sweeps import Cells, Layout
+from causal.sweeps import Layout
+from causal.verbs import verb
 
 
 @dataclass
@@ -38,7 +42,7 @@ class _Paths:
         return self._wrapped(self.senders.cover)
 
     @property
-    def identity(self) -> Any:
+    def identity(self) -> object:
         return self.senders.identity, self.freeze, self.receivers
 
     def __len__(self) -> int:
@@ -49,89 +53,82 @@ class _Paths:
         return None if sent is None else self._wrapped(sent)
 
 
-@may_dry_run
+@verb
 def path_patch(
     model: Model,
     pairs: Pairs,
     sender: SiteLike,
     receiver: SiteLike = "logits",
     *,
-    by: Any = None,
-    mode: str = "noise",
-    freeze: str = "attention",
-    metric: Any = None,
-    edits: Any = (),
-    engine: str = "auto",
+    by: Axes = None,
+    mode: Mode = "noise",
+    freeze: Literal["attention", "all"] = "attention",
+    metric: MetricLike = None,
+    edits: EditsLike = (),
+    engine: EngineName = "auto",
     progress: bool | None = None,
     **resources: Unpack[Resources],
 ) -> Effects:
     """Patch each sender, but let the change reach only the receivers.
 
-        causal.path_patch(model, pairs, "head", Site("q", 9, head=[6, 9]))
-
     One run patches the sender with all other heads frozen, and notes what the receivers get. A
     second gives the receivers that, and nothing else is edited.
 
     Args:
-        sender: The site that is swept, as in `patch`.
+        sender: The site that is swept.
         receiver: `"logits"`, or sites: `q`, `k`, `v`, `head` for all three, a stream, and
             `mlp_out` or `neuron` for what an MLP reads.
         freeze: `"attention"` lets paths go through MLPs, as Wang et al. do. `"all"` freezes
             those too, which leaves the direct path.
 
-    The other arguments are those of `patch`.
+    Returns:
+        Effects over the sender's axes `by`, and `example`.
+
+    Examples:
+        >>> causal.path_patch(model, pair, Site("head", 8), Site("q", 9, head=[6, 9])).sites(1)
     """
-    layout, job = patching_job(
-        model, require_pairs(pairs, "path_patch"), sender, by, mode, metric, edits
+    call, pairs = (
+        Call(model, progress, engine=engine, **resources),
+        require_pairs(pairs, "path_patch"),
     )
+    layout, patches = patching_sweep(call, pairs, sender, by, mode, metric, edits)
     given = list(receiver) if isinstance(receiver, list | tuple) else [receiver]
-    (measured,) = measure(
-        model, [_path_job(layout, job, given, freeze)], engine, progress, **resources
-    )
-    names = (
-        "logits"
-        if given == ["logits"]
-        else f"{len(given)} receivers"
-        if len(given) > 1
-        else str(given[0])
-    )
+    (measured,) = measure(call, _path_sweep(layout, patches, given, freeze))
+    names = f"{len(given)} receivers" if len(given) > 1 else given[0]
     title = f"Path patching to {names}:\n{DIRECTIONS[mode].format(layout.name)}"
-    own = {
-        "method": "path_patch",
-        "mode": mode,
-        "freeze": freeze,
-        "receiver": list(map(str, given)),
-    }
-    effects: Effects = layout.effects(measured, title=title, **own)
-    return effects
+    info = {"mode": mode, "freeze": freeze, "receiver": list(map(str, given))}
+    return layout.result(Effects, measured, title=title, method="path_patch", **info)
 
 
-def _path_job(layout: Layout, job: Job, given: list[Any], freeze: str) -> Job:
+def _path_sweep(layout: Layout, patches: Sweep, given: list[SiteLike], freeze: str) -> Sweep:
     check_choice("freeze", freeze, ("attention", "all"))
-    anatomy, kinds = layout.scope.anatomy, {site.kind for site in layout.sites}
+    arch, kinds = layout.resolver.arch, {site.kind for site in layout.sites}
     if inner := kinds & {"q", "k", "v", "pattern"}:
         raise CausalError(
             f"A {inner.pop()!r} sender would be frozen with its head. Send from 'head'."
         )
-    receivers = () if given == ["logits"] else tuple(_receivers(anatomy, given, "neuron" in kinds))
-    taps = anatomy.taps
+    receivers = () if given == ["logits"] else tuple(_receivers(arch, given, "neuron" in kinds))
+    locations = arch.locations
     sent, received = (
-        [taps[p].time for s in own for p in anatomy.points(s)] for own in (layout.sites, receivers)
+        [locations[p].time for s in sites for p in arch.points(s)]
+        for sites in (layout.sites, receivers)
     )
     if below := bool(received) and max(received) < min(sent):
         warn("The senders can have no effect: every receiver comes before them. Swap the two.")
     # A neuron must be frozen before it is patched, not after, at the MLP's output.
     wanted = ("head", "neuron" if "neuron" in kinds else "mlp_out")[: 1 + (freeze == "all")]
-    stacks = dict.fromkeys(point.stack for point in anatomy.taps)
+    stacks = dict.fromkeys(point.stack for point in arch.locations)
     frozen = [Site(k, stack=s) for k in wanted for s in stacks if k == "head" or s != "cross"]
-    assert isinstance(job.variants, Cells)
-    return replace(job, variants=_Paths(job.variants, Freeze(frozen), receivers), advise=not below)
+    assert isinstance(patches.variants, Cells)
+    return replace(
+        patches, variants=_Paths(patches.variants, Freeze(frozen), receivers), advise=not below
+    )
 
 
-def _receivers(anatomy: Anatomy, given: list[Any], from_neurons: bool) -> list[Site]:
+def _receivers(arch: Architecture, given: list[SiteLike], from_neurons: bool) -> list[Site]:
     if "logits" in given:
         warn("'logits' takes the whole final stream, so the other receivers add nothing to it.")
-        return [Site("resid_post", -1, stack=anatomy.stacks[-1].name)]
+        return [Site("resid_post", -1, stack=arch.stacks[-1].name)]
     sites = []
     for site in as_sites(given):
         if site.kind in ("attn_out", "embed"):
@@ -144,36 +141,39 @@ def _receivers(anatomy: Anatomy, given: list[Any], from_neurons: bool) -> list[S
     return sites
 
 
-@may_dry_run
+@verb
 def self_repair(
     model: Model,
     pairs: Pairs,
     site: SiteLike = "head",
     *,
-    by: Any = None,
-    mode: str = "noise",
-    metric: Any = None,
-    edits: Any = (),
-    engine: str = "auto",
+    by: Axes = None,
+    mode: Mode = "noise",
+    metric: MetricLike = None,
+    edits: EditsLike = (),
+    engine: EngineName = "auto",
     progress: bool | None = None,
     **resources: Unpack[Resources],
 ) -> SelfRepair:
     """Each cell's direct effect on the logits, beside its total effect.
 
-        causal.self_repair(model, pairs, "head").repair.top(5)
-
     Where the total is the smaller, later parts make up for the loss, and plain patching
-    understates the cell. The arguments are those of `patch`.
+    understates the cell.
+
+    Returns:
+        The `direct` and `total` effects and their difference, `repair`, each as `Effects`.
+
+    Examples:
+        >>> causal.self_repair(model, pair, Site("head", 9)).repair.sites(1)
     """
-    layout, job = patching_job(
-        model, require_pairs(pairs, "self_repair"), site, by, mode, metric, edits
+    call, pairs = (
+        Call(model, progress, engine=engine, **resources),
+        require_pairs(pairs, "self_repair"),
     )
-    jobs = [job, _path_job(layout, job, ["logits"], "all")]
-    total, direct = measure(model, jobs, engine, progress, **resources)
+    layout, patches = patching_sweep(call, pairs, site, by, mode, metric, edits)
+    total, direct = measure(call, patches, _path_sweep(layout, patches, ["logits"], "all"))
     title = "Self-repair: " + DIRECTIONS[mode].format(layout.name)
-    result: SelfRepair = layout.effects(
-        total, SelfRepair, title=title, method="self_repair", mode=mode
-    )
+    result = layout.result(SelfRepair, total, title=title, method="self_repair", mode=mode)
     edited = result.dataset["edited"]
     result.dataset["held"] = edited.copy(data=direct.edited.reshape(edited.shape))
     return result

@@ -2,103 +2,95 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 
-from causal.data.lines import Ints
+from causal import statistics
 from causal.data.prompts import Pairs, require_pairs
+from causal.data.sequences import Array, Ints
+from causal.engine.attribution_patching import estimate, existing
+from causal.engine.batch import Batch, to_numpy
 from causal.engine.budget import require_room
-from causal.engine.checkpoint import Checkpoint, Record
-from causal.engine.estimates import estimate, existing
-from causal.engine.jobs import Job, Measured
-from causal.engine.measure import call_of, check_resources, measure
-from causal.engine.options import Resources, may_dry_run, stage
-from causal.engine.passes import Passes, fetched, passes
-from causal.engine.work import Work
+from causal.engine.call import Call
+from causal.engine.checkpoints.folder import Record
+from causal.engine.options import EngineName, Resources
+from causal.engine.passes import Passes
+from causal.engine.sweep import SweepJob, identity_of, measure
+from causal.engine.variants import Cells, Measured, Sweep
 from causal.errors import CausalError, check_count, warn
+from causal.hooks.edits import EditsLike
+from causal.hooks.interventions.grid import Axes
 from causal.hooks.sites import SiteLike
+from causal.metrics import MetricLike
 from causal.model import Model
-from causal.patching import DIRECTIONS, patching_job
-from causal.results import statistics
+from causal.patching import DIRECTIONS, Mode, patching_sweep
 from causal.results.screening import Screen
-from causal.sweeps import Cells
+from causal.verbs import verb
 
 
-@may_dry_run
+@verb
 def screen(
     model: Model,
     pairs: Pairs,
     site: SiteLike,
     *,
-    by: Any = None,
-    mode: str = "denoise",
+    by: Axes = None,
+    mode: Mode = "denoise",
     top: int = 50,
     seed: int = 0,
-    metric: Any = None,
-    edits: Any = (),
-    engine: str = "auto",
+    metric: MetricLike = None,
+    edits: EditsLike = (),
+    engine: EngineName = "auto",
     progress: bool | None = None,
     **resources: Unpack[Resources],
 ) -> Screen:
     """`patch` for sites with too many cells to try them all.
 
-        causal.screen(model, pairs, "neuron").top(20)
-
     Gradients estimate every cell (AtP*). The leaders are patched exactly, round by round, until
-    a round leaves the best `top` as they were. Then `top` more, drawn by `seed`, are patched
-    as a check. The other arguments are those of `patch`.
+    a round leaves the best as they were. Then as many more, drawn by `seed`, are patched as a check.
+
+    Args:
+        top: How many of the best to find.
+
+    Returns:
+        Effects that are `exact` in the leading cells, and estimates in the rest.
+
+    Examples:
+        >>> causal.screen(model, pair, Site("neuron", 11), top=3).sites(1)
     """
     check_count("top", top)
-    check_resources(resources)
-    layout, job = patching_job(model, require_pairs(pairs, "screen"), site, by, mode, metric, edits)
-    cells, grid, rounds = job.variants, layout.grid, list[Measured]()
+    call, pairs = Call(model, progress, engine=engine, **resources), require_pairs(pairs, "screen")
+    layout, patches = patching_sweep(call, pairs, site, by, mode, metric, edits)
+    cells, grid, rounds = patches.variants, layout.grid, list[Measured]()
     assert isinstance(cells, Cells)
     require_room(2 * len(grid) * len(pairs), f"{len(grid):,} cells", "Screen a part of the site.")
     effects, exact = np.zeros((len(grid), len(pairs))), np.zeros(len(grid), bool)
 
     def verify(chosen: Ints) -> None:
         chosen = np.unique(chosen)
-        own = replace(job, variants=replace(cells, only=chosen.tolist()), advise=not rounds)
-        rounds.extend(
-            measure(model, [own], engine, progress, **stage(resources, f"round-{len(rounds)}"))
-        )
+        some = replace(patches, variants=replace(cells, only=chosen.tolist()), advise=not rounds)
+        rounds.extend(measure(call.stage(f"round-{len(rounds)}"), some))
         effects[chosen], exact[chosen] = rounds[-1].edited - rounds[-1].baseline, True
 
-    if resources.get("dry_run"):
+    if call.dry_run:
         verify(np.linspace(0, len(grid) - 1, 6 * top).astype(np.int64))
-    scores = np.zeros(len(grid))
-    shortest = min(line.lengths[0] for line in layout.scope.lines)
-    # Each backward pass leaves a gradient for every cell and every pattern.
-    extra = (model.n_layers + 1) * (model.n_layers + 4 * len(grid) // (shortest * model.d_model))
-    with passes(model, job.prompts, metric, edits, resources.get("memory"), extra) as runs:
-        if runs.metric.needs_reference and mode == "noise" and not runs.held:
-            raise CausalError(
-                "KL is at its minimum on the clean run, so its gradient there is only rounding "
-                "noise. Use mode='denoise', or another metric."
-            )
-        runs.check(cells.cover)
-        folder = stage(resources, "estimates").get("checkpoint")
-        for record in _estimates(runs, job, cells, folder, progress):
-            effects[:, record["examples"]] = record["effects"]
-            scores += record["scores"] / len(pairs)
+    scores = _estimate_all(call, patches, cells, effects)
     estimates = statistics.mean(effects)
     real = ~np.isnan(estimates)
-    rankings = [np.argsort(-np.nan_to_num(own), kind="stable") for own in (abs(estimates), scores)]
+    rankings = [
+        np.argsort(-np.nan_to_num(size), kind="stable") for size in (abs(estimates), scores)
+    ]
 
     def leaders() -> set[int]:
         known = np.flatnonzero(exact)
         return set(known[np.argsort(-abs(statistics.mean(effects[known])), kind="stable")[:top]])
 
-    def settle() -> None:
-        before = None
-        while before != leaders() and (real & ~exact).any():
-            before = leaders()
-            verify(np.concatenate([order[(real & ~exact)[order]][:top] for order in rankings]))
-
-    settle()
+    before = None
+    while before != leaders() and (real & ~exact).any():
+        before = leaders()
+        verify(np.concatenate([order[(real & ~exact)[order]][:top] for order in rankings]))
     checked = np.random.default_rng(seed).permutation(np.flatnonzero(real & ~exact))[:top]
     if len(checked):
         verify(checked)
@@ -111,34 +103,38 @@ def screen(
     check = {"cells": len(checked), "missed": missed, "largest_error": float(errors.max(initial=0))}
     measured = replace(rounds[0], edited=effects + rounds[0].baseline)
     title = "Screen: " + DIRECTIONS[mode].format(layout.name)
-    own = {"method": "screen", "mode": mode, "top": top, "seed": seed, "check": check}
-    result: Screen = layout.effects(measured, Screen, title=title, **own)
+    info = {"method": "screen", "mode": mode, "top": top, "seed": seed, "check": check}
+    result = layout.result(Screen, measured, title=title, **info)
     for name, values in (("exact", exact), ("estimate", estimates), ("score", scores)):
         result.dataset[name] = (grid.by, values.reshape(grid.shape))
     return result
 
 
-def _estimates(
-    runs: Passes, job: Job, cells: Cells, folder: Any, progress: bool | None
-) -> Iterator[Record]:
-    """Each example once: from the checkpoint, or from a batch's gradients."""
-    checkpoint, done = None, set[int]()
-    if folder is not None:
-        checkpoint = Checkpoint(folder, call_of([Work(runs.sources, job, "plain", None)]))
-        for record in checkpoint.records():
-            if done.isdisjoint(record["examples"].tolist()):
-                done.update(record["examples"].tolist())
-                yield record
-    for batch in runs.batches(progress, "estimates", skip=done):
-        batch.compare_with(job.clean)
-        signed, unsigned = map(fetched, estimate(batch, cells.grid, cells.edit))
-        effects = np.where(existing(batch, cells.grid), signed.T, np.nan)
-        record = {
-            "examples": np.array(batch.examples),
-            "effects": effects,
+def _estimate_all(call: Call, patches: Sweep, cells: Cells, effects: Array) -> Array:
+    """Fills `effects[cell, example]` with estimates, and returns each cell's mean GradDrop score."""
+    with call.borrowed():
+        job, grid, depth = SweepJob(call, patches), cells.grid, call.model.n_layers
+    # Each backward pass leaves a gradient for every cell and every pattern.
+    per_token = 4 * len(grid) // (min(seq.lengths[0] for seq in job.seqs) * call.model.d_model)
+    extra, scores = (depth + 1) * (depth + per_token), np.zeros(len(grid))
+    passes = Passes(call, patches.prompts, job.metric, patches.held, seqs=job.seqs, extra=extra)
+    if passes.metric.needs_reference and patches.clean is None and not passes.held:
+        raise CausalError(
+            "KL is at its minimum on the clean run, so its gradient there is only rounding noise. "
+            "Use mode='denoise', or another metric."
+        )
+
+    def estimates(batch: Batch) -> Record:
+        batch.compare_with(patches.clean)
+        signed, unsigned = map(to_numpy, estimate(batch, grid, cells.edit))
+        return {
+            "effects": np.where(existing(batch, grid), signed.T, np.nan),
             "scores": unsigned.sum(0),
         }
-        if checkpoint is not None:
-            checkpoint.add(record)
-            checkpoint.flush()
-        yield record
+
+    def add(record: Record) -> None:
+        effects[:, record["examples"]] = record["effects"]
+        scores[:] += record["scores"] / effects.shape[1]
+
+    passes.stream(estimates, identity_of([job]), add, stage="estimates", gradients=True)
+    return scores

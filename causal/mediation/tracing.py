@@ -4,21 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Unpack
+from typing import Literal, Unpack
 
 import numpy as np
-import torch
 
-from causal.data.prompts import Prompts, as_prompts, part_of
-from causal.engine.jobs import Job, Measured
-from causal.engine.measure import measure
-from causal.engine.options import Resources, may_dry_run
+from causal.data.prompts import Prompts, PromptsLike, as_prompts, part_of
+from causal.engine.call import Call
+from causal.engine.options import EngineName, Resources
+from causal.engine.sweep import measure
+from causal.engine.variants import Cells, Measured, Sweep
 from causal.errors import CausalError, check_choice, check_count
-from causal.hooks.edits import Edit, Freeze, Noise, Patch, as_edits
+from causal.hooks.edits import Edit, EditsLike, Freeze, Noise, Patch, as_edits
 from causal.hooks.sites import Site, SiteLike
+from causal.metrics import MetricLike
 from causal.model import Model
 from causal.results.tracing import Trace, widened
-from causal.sweeps import Cells, Layout
+from causal.sweeps import Layout
+from causal.verbs import verb
 
 
 @dataclass
@@ -37,7 +39,7 @@ class _Restorations:
         return [*restored, *([] if self.sever is None else [Freeze(self.sever)])]
 
     @property
-    def identity(self) -> Any:
+    def identity(self) -> object:
         return self.cells.identity, self.window, self.sever
 
     def __len__(self) -> int:
@@ -55,28 +57,26 @@ class _Restorations:
         return [Freeze(self.sever._narrow(position=sites[0].position)), restore]
 
 
-@may_dry_run
+@verb
 def trace(
     model: Model,
-    prompts: Any,
+    prompts: PromptsLike,
     span: str,
     site: SiteLike = "resid_post",
     *,
     window: int = 1,
     noise: float = 3.0,
     samples: int = 10,
-    sever: str | None = None,
+    sever: Literal["mlp_out", "attn_out"] | None = None,
     seed: int = 0,
     std: float | None = None,
-    metric: Any = None,
-    edits: Any = (),
-    engine: str = "auto",
+    metric: MetricLike = None,
+    edits: EditsLike = (),
+    engine: EngineName = "auto",
     progress: bool | None = None,
     **resources: Unpack[Resources],
 ) -> Trace:
     """Drown a span's embeddings in noise, then restore one layer at one token.
-
-        causal.trace(model, causal.tasks.facts(8), "subject").by_role()
 
     Args:
         span: The name of the span to corrupt.
@@ -88,60 +88,59 @@ def trace(
             its corrupted values.
         std: By default, that of the embedding entries of all these prompts' spans, each
             tokenised alone. Fix it to make examples independent of one another.
-        metric: By default `"prob"`.
+        metric: A name from `causal.metrics`, or a function. By default `"prob"`.
 
-    The other arguments are those of `patch`.
+    Returns:
+        Effects over `("layer", "position", "example")`; `by_role` lines the prompts up.
+
+    Examples:
+        >>> fact = causal.Prompts.from_template("{place} is in", place="The Louvre", answer=" Paris")
+        >>> causal.trace(model, fact, "place", samples=2).by_role().by
     """
+    call = Call(model, progress, engine=engine, **resources)
     prompts = as_prompts(prompts)
     check_count("window", window)
     check_count("samples", samples)
     check_choice("span", span, prompts.spans)
     check_choice("sever", sever, (None, "mlp_out", "attn_out"))
-    layout = Layout(model, prompts, site, ("layer", "position"))
-    anatomy, stack = layout.scope.anatomy, layout.sites[0].stack
-    noised = Site("embed", position=span, stack=anatomy.stacks[0].name)
-    table = layout.scope.positions(span, 0).table[[not line.spare for line in layout.scope.lines]]
-    std = _spread(model, prompts, span) if std is None else std
+    layout = Layout(call, prompts, site, ("layer", "position"))
+    arch, stack = layout.resolver.arch, layout.sites[0].stack
+    noised = Site("embed", position=span, stack=arch.stacks[0].name)
+    table = layout.resolver.positions(span, 0).table[
+        [not seq.foil_only for seq in layout.resolver.seqs]
+    ]
+    std = _spread(call, prompts, span) if std is None else std
     repeated = part_of(prompts, np.arange(len(prompts)).repeat(samples))
     pinned = None if sever is None else Site(sever, stack=stack)
     variants = _Restorations(
-        Cells(layout.grid, Patch(layout.sites, repeated)), window, anatomy.depth(stack), pinned
+        Cells(layout.grid, Patch(layout.sites, repeated)), window, arch.depth(stack), pinned
     )
     held = (*as_edits(edits), Noise(noised, noise * std, seed))
-    job = Job(repeated, variants, "prob" if metric is None else metric, held, repeated)
-    (drawn,) = measure(model, [job], engine, progress, **resources)
-    parts: Any = (drawn.edited, drawn.baseline, drawn.source)
-    edited, baseline, source = (
-        part.reshape(*part.shape[:-1], -1, samples).mean(-1) for part in parts
-    )
+    sweep = Sweep(repeated, variants, "prob" if metric is None else metric, held, repeated)
+    (drawn,) = measure(call, sweep)
+    parts = (np.asarray(part) for part in (drawn.edited, drawn.baseline, drawn.source))
+    edited, baseline, source = (p.reshape(*p.shape[:-1], -1, samples).mean(-1) for p in parts)
+
     title = f"Causal trace: clean {layout.name} restored" + f" over {window} layers" * (window > 1)
     title += f", {sever} severed" * (sever is not None)
-    own: dict[str, Any] = {
-        "window": window,
-        "std": std,
-        "noise_scale": noise,
-        "samples": samples,
-        "seed": seed,
-    }
-    own |= {"span": span, "sever": sever, "depth": variants.depth, "method": "trace"}
-    result: Trace = layout.effects(
-        Measured(edited, baseline, source, drawn.info), Trace, title=title, **own
+    info = drawn.info | {"window": window, "std": std, "noise_scale": noise, "samples": samples}
+    info |= {"seed": seed, "span": span, "sever": sever, "depth": variants.depth}
+    result = layout.result(
+        Trace, Measured(edited, baseline, source, info), title=title, method="trace"
     )
-    if anatomy.points(layout.sites[0])[0].track == 0 or len(anatomy.stacks) == 1:
-        lengths = [line.tracks[0].prompt for line in layout.scope.lines if not line.spare]
+    if arch.points(layout.sites[0])[0].input_index == 0 or len(arch.stacks) == 1:
+        lengths = [seq.inputs[0].prompt for seq in layout.resolver.seqs if not seq.foil_only]
         for name, column in (("first", table[:, 0]), ("last", table.max(1)), ("length", lengths)):
             result.dataset[name] = ("example", column)
     return result
 
 
-def _spread(model: Model, prompts: Prompts, span: str) -> float:
+def _spread(call: Call, prompts: Prompts, span: str) -> float:
     ids: list[int] = []
     for text, where in zip(prompts._keys, prompts.spans[span], strict=True):
         assert where is not None
-        ids += model.encoder.piece(text[slice(*where)])
-    with torch.no_grad():
-        table = model.hf.get_input_embeddings()
-        spread = float(table(torch.tensor(ids, device=model._network.device)).float().std())
+        ids += call.encoder.piece(text[slice(*where)])
+    spread = float(call.embed(ids).float().std())
     if not spread > 0:
         raise CausalError(f"The embeddings of {span!r} do not vary, so give the scale as std=.")
     return spread

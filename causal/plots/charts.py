@@ -10,8 +10,8 @@ import numpy as np
 import xarray as xr
 from matplotlib.ticker import MaxNLocator
 
+from causal import statistics
 from causal.plots.canvas import NEUTRAL, SERIES, Picture, canvas, label
-from causal.results import statistics
 
 
 def draw_lines(

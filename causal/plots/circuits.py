@@ -19,7 +19,7 @@ _STYLES = {"q": (0, (4, 2)), "k": (0, (1, 1.5))}
 def places(graph: nx.MultiDiGraph) -> dict[str, tuple[float, int]]:
     """A row for each layer's heads and one for its MLP, with neighbours drawn together."""
     depth = {
-        name: 2 * own["layer"] + (own["kind"] == "mlp") for name, own in graph.nodes(data=True)
+        name: 2 * node["layer"] + (node["kind"] == "mlp") for name, node in graph.nodes(data=True)
     }
     rows = [sorted(n for n in graph if depth[n] == level) for level in sorted(set(depth.values()))]
     x = dict.fromkeys(graph, 0.0)
@@ -62,10 +62,7 @@ def draw_circuit(graph: nx.MultiDiGraph, title: str, legend: list[str]) -> Pictu
             axes.text(*place, name, ha="center", va="center", size=8, bbox=box)
         axes.set(xlim=(min(xs) - 1, max(xs) + 1), ylim=(-0.6, height + 0.6))
         axes.axis("off")
-        keys: dict[str, Any] = {
-            legend[0]: (NEGATIVE, "-"),
-            legend[1]: (POSITIVE, "-"),
-        }
+        keys: dict[str, Any] = {legend[0]: (NEGATIVE, "-"), legend[1]: (POSITIVE, "-")}
         keys |= {"into a query": (NEUTRAL, _STYLES["q"]), "into a key": (NEUTRAL, _STYLES["k"])}
         lines = [Line2D([], [], color=colour, linestyle=style) for colour, style in keys.values()]
         figure.legend(lines, list(keys), loc="outside lower center", ncols=2, fontsize=8)

@@ -11,8 +11,8 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
+from causal import statistics
 from causal.plots.canvas import DIVERGING, NEGATIVE, POSITIVE, Picture, canvas, label
-from causal.results import statistics
 
 _MOST_TICKS, _MOST_PANELS, _MOST_COLUMNS = 40, 16, 256
 

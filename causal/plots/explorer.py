@@ -12,7 +12,7 @@ import networkx as nx
 import numpy as np
 
 from causal.plots.canvas import label
-from causal.results.storage import PathLike, atomic
+from causal.storage import PathLike, atomic
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def explorer(
         "edges": sorted(edges, key=lambda edge: -abs(edge.get("score", 0))),
         "tokens": [label(token) for token in tokens],
         "patterns": {
-            name: np.rint(100 * own).astype(int).tolist() for name, own in patterns.items()
+            name: np.rint(100 * weights).astype(int).tolist() for name, weights in patterns.items()
         },
     }
     # With no "<" in it, no text can end the script element.

@@ -107,14 +107,14 @@ def draw_layers(dataset: xr.Dataset, title: str) -> Picture:
     ) as figure:
         grid = figure.subplots(len(lengths), squeeze=False).ravel()
         for example, (axes, length) in enumerate(zip(grid, lengths, strict=True)):
-            own, step = (
+            row, step = (
                 dataset.isel(example=example, position=slice(length)),
                 math.ceil(length / 60),
             )
             image = axes.imshow(
-                own["by_layer"], cmap="Blues", vmin=0, vmax=1, aspect="auto", origin="lower"
+                row["by_layer"], cmap="Blues", vmin=0, vmax=1, aspect="auto", origin="lower"
             )
-            names = [label(text.strip(), 14) for text in own["text"].to_numpy()[::step]]
+            names = [label(text.strip(), 14) for text in row["text"].to_numpy()[::step]]
             axes.set_xticks(
                 range(0, length, step), names, rotation=50, ha="right", rotation_mode="anchor"
             )

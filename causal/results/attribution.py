@@ -10,11 +10,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from causal.data.lines import Array
 from causal.data.pieces import word_numbers
+from causal.data.sequences import Array
 from causal.errors import CausalError, check_count
 from causal.results.base import Result
-from causal.results.storage import objects
+from causal.storage import objects
 
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
@@ -36,8 +36,8 @@ def grouped(
 ) -> tuple[list[str], Array]:
     """Neighbours with the same number as one piece, with their sum or mean."""
     texts = [
-        "".join(piece for _, piece in own)
-        for _, own in itertools.groupby(zip(numbers, pieces, strict=True), lambda p: p[0])
+        "".join(piece for _, piece in group)
+        for _, group in itertools.groupby(zip(numbers, pieces, strict=True), lambda p: p[0])
     ]
     return texts, np.bincount(numbers, scores) / (np.bincount(numbers) if mean else 1)
 
@@ -85,16 +85,16 @@ class Attribution(Result, kind="attribution"):
         """Sub-tokens merged into words. Scores are summed, and keep probabilities averaged."""
         data, merged = self.dataset.drop_vars("by_layer", errors="ignore"), []
         for example, length in enumerate(data["length"].to_numpy()):
-            own = data[["scores", "text", "special"]].isel(example=example, position=slice(length))
+            row = data[["scores", "text", "special"]].isel(example=example, position=slice(length))
             numbers = word_numbers(
-                own["text"].to_numpy().tolist(), own["special"].to_numpy().tolist()
+                row["text"].to_numpy().tolist(), row["special"].to_numpy().tolist()
             )
-            texts = grouped(own["text"].to_numpy().tolist(), np.zeros(length), numbers)[0]
+            texts = grouped(row["text"].to_numpy().tolist(), np.zeros(length), numbers)[0]
             merge = "mean" if self.info.get("probabilities") else "sum"
             scores = getattr(
-                own["scores"].assign_coords(word=("position", numbers)).groupby("word"), merge
+                row["scores"].assign_coords(word=("position", numbers)).groupby("word"), merge
             )("position", skipna=False)
-            special = np.bincount(numbers, own["special"]) > 0
+            special = np.bincount(numbers, row["special"]) > 0
             words = xr.Dataset(
                 {"scores": scores, "text": ("word", objects(texts)), "special": ("word", special)}
             )
@@ -185,35 +185,42 @@ class Attribution(Result, kind="attribution"):
 def compare(*results: Attribution, **named: Attribution) -> Attribution:
     """Attributions of the same tokens side by side, along a new dim `explainer`.
 
-        causal.compare(*(causal.attribute(model, prompts, m) for m in ("erasure", "lrp")))
+    Args:
+        *results: From `attribute`. Their rows are named after their methods.
+        **named: Likewise, under names that you choose.
 
-    Keywords give rows names of your own.
+    Returns:
+        One attribution that holds them all.
+
+    Examples:
+        >>> results = [causal.attribute(model, pair, method) for method in ("lrp", "rollout")]
+        >>> causal.compare(*results).scores.dims
     """
     everything = [*results, *named.values()]
     if not everything or not all(
-        isinstance(own, Attribution) and own.scores.ndim == 2 for own in everything
+        isinstance(r, Attribution) and r.scores.ndim == 2 for r in everything
     ):
         raise CausalError("compare takes results of attribute, each as its own argument.")
     first = everything[0]
-    if not all(own.tokens.equals(first.tokens) for own in everything):
+    if not all(r.tokens.equals(first.tokens) for r in everything):
         raise CausalError(
             "These attributions are of different tokens. Compare results for the same prompts."
         )
-    targeted = [own.dataset["target"] for own in everything if not own.info.get("untargeted")]
-    same_target = all(own.equals(targeted[0]) for own in targeted)
+    targeted = [r.dataset["target"] for r in everything if not r.info.get("untargeted")]
+    same_target = all(target.equals(targeted[0]) for target in targeted)
     names: list[Any] = [
-        own.info["method"] + ("" if same_target else f": {own.dataset['target'][0].item()}")
-        for own in results
+        r.info["method"] + ("" if same_target else f": {r.dataset['target'][0].item()}")
+        for r in results
     ]
     names = [n if names.count(n) == 1 else f"{n} #{i}" for i, n in enumerate(names)] + list(named)
-    scores = xr.concat([own.scores for own in everything], "explainer").assign_coords(
+    scores = xr.concat([r.scores for r in everything], "explainer").assign_coords(
         explainer=objects(names)
     )
     dataset = first.dataset[["tokens", "text", "special", "length", "target"]].assign(scores=scores)
     info = {k: v for k, v in first.info.items() if k not in ("probabilities", "metric", "options")}
-    own = {
+    about = {
         "title": "Attributions side by side",
         "method": "compare",
         "untargeted": not same_target or not targeted,
     }
-    return Attribution(dataset.assign(target=targeted[0]) if targeted else dataset, info | own)
+    return Attribution(dataset.assign(target=targeted[0]) if targeted else dataset, info | about)

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from causal.data.lines import Array
+from causal import statistics
+from causal.data.sequences import Array
 from causal.errors import check_choice
-from causal.results import statistics
 from causal.results.base import Result, notes_html
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ class Audit(Result, kind="audit"):
         """
         check_choice("method", against, self._methods)
         gaps = {
-            test: own - own[self._methods.index(against)] for test, own in self._values().items()
+            test: rows - rows[self._methods.index(against)] for test, rows in self._values().items()
         }
         if against == "random" and "polarity_control" in self.dataset:
             control = self.dataset["polarity_control"].to_numpy()
@@ -101,13 +101,15 @@ class Audit(Result, kind="audit"):
     def _intervals(
         self, values: dict[str, Array], level: float, samples: int, seed: int
     ) -> pd.DataFrame:
-        def one(own: Array) -> pd.DataFrame:
-            low, high = statistics.bootstrap(own, level, samples, seed)
+        def one(rows: Array) -> pd.DataFrame:
+            low, high = statistics.bootstrap(rows, level, samples, seed)
             return pd.DataFrame(
-                {"mean": statistics.mean(own), "low": low, "high": high}, self._methods
+                {"mean": statistics.mean(rows), "low": low, "high": high}, self._methods
             )
 
-        return pd.concat({test: one(own) for test, own in values.items()}, names=["test", "method"])
+        return pd.concat(
+            {test: one(rows) for test, rows in values.items()}, names=["test", "method"]
+        )
 
     @property
     def verdicts(self) -> list[str]:
@@ -120,15 +122,15 @@ class Audit(Result, kind="audit"):
         level = 1 - 0.05 / max(1, len(self._values().keys() & _JUDGED))
         gaps, means, found = self.compare(level=level).dropna(), self.to_frame(), []
         for method in self._methods[:-1]:
-            own = gaps[gaps.index.get_level_values("method") == method].droplevel("method")
-            own = own[own.index.isin(_JUDGED)]
+            mine = gaps[gaps.index.get_level_values("method") == method].droplevel("method")
+            mine = mine[mine.index.isin(_JUDGED)]
             parts = {
-                "beats random on": own["better"],
-                "does no better than random on": ~own["better"] & ~own["worse"],
-                "does worse than random on": own["worse"],
+                "beats random on": mine["better"],
+                "does no better than random on": ~mine["better"] & ~mine["worse"],
+                "does worse than random on": mine["worse"],
             }
             said = [
-                f"{words} {', '.join(own.index[chosen])}"
+                f"{words} {', '.join(mine.index[chosen])}"
                 for words, chosen in parts.items()
                 if chosen.any()
             ]

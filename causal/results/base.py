@@ -11,7 +11,8 @@ import pandas as pd
 import xarray as xr
 
 from causal.errors import CausalError
-from causal.results.storage import PathLike, atomic, read_netcdf, saved_as_table, write_netcdf
+from causal.hooks.interventions.grid import Grid
+from causal.storage import PathLike, atomic, read_netcdf, saved_as_table, write_netcdf
 
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
@@ -78,6 +79,8 @@ class Result(Shown):
 
     # Its name in saved files, which must never change.
     kind: ClassVar[str]
+    # The grid of the sweep that made it, which still holds any autoencoder.
+    _grid: Grid | None = None
 
     def __init_subclass__(cls, kind: str) -> None:
         cls.kind, READERS[kind] = kind, cls
@@ -103,7 +106,18 @@ class Result(Shown):
 
 
 def load_result(path: PathLike) -> Any:
-    """Read back a result that was written with `.save(path)`."""
+    """Read back a result that was written with `.save(path)`.
+
+    Args:
+        path: The netCDF file.
+
+    Returns:
+        A result of the class that was saved.
+
+    Examples:
+        >>> causal.patch(model, pair, Site("head", 9)).save("heads.nc")
+        >>> causal.load_result("heads.nc").sites(1)
+    """
     kind, dataset, info = read_netcdf(path)
     if kind not in READERS:
         raise CausalError(f"{path} holds a {kind!r} result, which this causal lacks. Upgrade.")

@@ -9,7 +9,8 @@ import torch
 import xarray as xr
 
 from causal.errors import check_choice
-from causal.hooks.sites import KINDS_WITHOUT_LAYERS, Site, require_one_vector, site_from_json
+from causal.hooks.kinds import KINDS
+from causal.hooks.sites import Site, require_one_vector, site_from_json
 from causal.results.base import Result
 from causal.results.effects import Effects
 
@@ -38,7 +39,7 @@ class Probes(Result, kind="probes"):
             torch.tensor(self.dataset["weights"].sel(layer=layer).to_numpy()),
         )
         return site.replace(
-            layer=None if site.kind in KINDS_WITHOUT_LAYERS else layer,
+            layer=None if not KINDS[site.kind].layers else layer,
             directions=weights[weights.any(1)].float(),
         )
 

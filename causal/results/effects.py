@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from causal.data.lines import Array, Ints
+from causal import statistics
+from causal.data.sequences import Array, Ints
 from causal.errors import CausalError, check_count, warn
-from causal.hooks.cells import Grid
+from causal.hooks.interventions.grid import Grid
 from causal.hooks.sites import Site, SpanToken, site_from_json, site_to_json
-from causal.results import statistics
 from causal.results.base import Result
 
 if TYPE_CHECKING:
@@ -25,9 +25,6 @@ _TOO_NARROW = f"An interval from fewer than {FEWEST} examples is far too narrow:
 
 class Effects(Result, kind="effects"):
     """A metric for every cell of a sweep and every example."""
-
-    # The sweep's own grid, which still holds any autoencoder.
-    _grid: Grid | None = None
 
     @property
     def edited(self) -> xr.DataArray:
@@ -173,11 +170,11 @@ def grid_to_json(grid: Grid) -> dict[str, Any]:
         # Listed only where a site covers less than the whole axis.
         "has": [
             {
-                a: stored(sorted(own[a], key=str))
+                a: stored(sorted(has[a], key=str))
                 for a, n in zip(grid.by, grid.shape, strict=True)
-                if len(own[a]) < n
+                if len(has[a]) < n
             }
-            for own in grid.has
+            for has in grid.has
         ],
     }
 
@@ -185,10 +182,10 @@ def grid_to_json(grid: Grid) -> dict[str, Any]:
 def grid_from_json(stored: dict[str, Any], features: Any) -> Grid:
     def parts(axes: dict[str, Any]) -> dict[str, list[Any]]:
         return {
-            axis: [SpanToken(**part) if isinstance(part, dict) else part for part in own]
-            for axis, own in axes.items()
+            axis: [SpanToken(**part) if isinstance(part, dict) else part for part in values]
+            for axis, values in axes.items()
         }
 
     whole = parts(stored["parts"])
     sites = [site_from_json(site, features) for site in stored["sites"]]
-    return Grid(sites, whole, [whole | parts(own) for own in stored["has"]])
+    return Grid(sites, whole, [whole | parts(has) for has in stored["has"]])

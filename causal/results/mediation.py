@@ -8,11 +8,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from causal.data.lines import Array
+from causal import statistics
+from causal.data.sequences import Array
 from causal.errors import CausalError, check_count, warn
-from causal.hooks.cells import Grid
 from causal.hooks.sites import Site
-from causal.results import statistics
 from causal.results.base import Result
 from causal.results.effects import Effects, long_form
 
@@ -39,7 +38,6 @@ def check_scale(scale: str, base: Array) -> None:
 class _Parts(Result, kind=""):
     """Several effects of the same cells, of which the first ranks them."""
 
-    _grid: Grid | None = None
     _names: tuple[str, ...]
 
     def _part(self, name: str, edited: xr.DataArray) -> Effects:

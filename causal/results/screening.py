@@ -3,7 +3,7 @@
 import numpy as np
 import xarray as xr
 
-from causal.data.lines import Ints
+from causal.data.sequences import Ints
 from causal.errors import check_count, warn
 from causal.results.effects import Effects
 

@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from causal.data.lines import Array
+from causal.data.sequences import Array
 from causal.errors import CausalError
 from causal.hooks.edits import Block
 from causal.hooks.sites import Site
 from causal.results.base import READERS, Shown
-from causal.results.storage import PathLike, objects, write_netcdf
+from causal.storage import PathLike, objects, write_netcdf
 
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture

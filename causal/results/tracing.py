@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import xarray as xr
 
-from causal.data.lines import Ints
+from causal.data.sequences import Ints
 from causal.errors import CausalError
 from causal.hooks.sites import Site
 from causal.results.effects import Effects
-from causal.results.storage import objects
+from causal.storage import objects
 
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def widened(site: Site, window: int, depth: int) -> Site:
     """The site over its window of layers, as in the authors' code rather than their appendix."""
-    start = site.layer - window // 2
+    start = cast("int", site.layer) - window // 2
     layers = tuple(range(max(start, 0), min(start + window, depth)))
     return site if window == 1 else site._narrow(layer=layers)
 
@@ -50,7 +50,7 @@ class Trace(Effects, kind="trace"):
             "last token": at == end,
         }
         edited = xr.concat(
-            [self.edited.where(own).mean("position") for own in roles.values()], "role"
+            [self.edited.where(role).mean("position") for role in roles.values()], "role"
         )
         edited = edited.assign_coords(role=objects(roles)).transpose("layer", "role", "example")
         info = {name: value for name, value in self.info.items() if name != "grid"}

@@ -10,8 +10,9 @@ from causal.data.headers import read_table
 from causal.data.prompts import Pairs
 from causal.data.tables import read_json, read_text
 from causal.errors import CausalError, check_choice, check_count
-from causal.results.storage import PathLike
+from causal.storage import PathLike
 from causal.tasks.draws import combinations
+from causal.verbs import documented
 
 # Jobs by the stereotype that is being tested, each one GPT-2 token after a space.
 _JOBS = {
@@ -27,11 +28,17 @@ _TEMPLATES = (
 _MASCULINE = {"she": "he", "her": "his"}
 
 
+@documented
 def gender_bias(n: int, seed: int = 0) -> Pairs:
     """Pairs like "The nurse explained that" (" she", not " he"), corrupted to "The man ...".
 
-    The span is `profession`, and `data["stereotype"]` is `"female"` or `"male"`. There are 72
-    different pairs; past that, they repeat.
+    There are 72 different pairs; past that, they repeat.
+
+    Returns:
+        Pairs with the span `profession`, whose `data["stereotype"]` is `"female"` or `"male"`.
+
+    Examples:
+        >>> causal.tasks.gender_bias(1).corrupt.text
     """
     check_count("n", n)
     draw = random.Random(seed)
@@ -51,17 +58,26 @@ def _professions(rows: Sequence[tuple[str, str, str]], **data: list[float]) -> P
     return Pairs.from_template(
         [template.replace("{}", "{profession}") for template in templates],
         {"profession": jobs},
-        {"profession": ["man" if own else "woman" for own in female]},
-        answer=[" she" if own else " he" for own in female],
-        foil=[" he" if own else " she" for own in female],
+        {"profession": ["man" if row else "woman" for row in female]},
+        answer=[" she" if row else " he" for row in female],
+        foil=[" he" if row else " she" for row in female],
         data={"stereotype": stereotypes, "profession": jobs, **data},
     )
 
 
+@documented
 def read_professions(path: PathLike, templates: Sequence[str] = _TEMPLATES) -> Pairs:
     """Bolukbasi et al.'s `professions.json` in each template, as `gender_bias` sets it up.
 
-    `data["definitional"]` says how far a word is gendered by definition, as "actress" is.
+    Args:
+        path: That file.
+        templates: Texts with `{}` for the profession.
+
+    Returns:
+        Pairs whose `data["definitional"]` says how far a word is gendered by definition.
+
+    Examples:
+        >>> len(causal.tasks.read_professions(data / "professions/professions.json"))
     """
     rows, scores = [], []
     for number, entry in enumerate(read_json(path), 1):
@@ -111,12 +127,20 @@ def _lines(path: Path) -> list[tuple[int, str]]:
     ]
 
 
+@documented
 def read_winobias(path: PathLike, occupations: PathLike | None = None) -> Pairs:
     """A pro-stereotyped type-1 WinoBias file (Zhao et al. 2018), filtered as by Vig et al.
 
-    Prompts end at "she" or "her", and their twins at "he" or "his". The answer is the ending
-    about the female-stereotyped person. `occupations` is `female_occupations.txt`, by default
-    the one beside the file.
+    Args:
+        path: That file.
+        occupations: `female_occupations.txt`, by default the one beside it.
+
+    Returns:
+        Pairs that end at "she" or "her", and in the twin at "he" or "his". The answer is the
+        ending about the female-stereotyped person.
+
+    Examples:
+        >>> len(causal.tasks.read_winobias(data / "winobias/pro_stereotyped_type1.txt.dev"))
     """
     path = Path(path).expanduser()
     listed = Path(occupations or path.with_name("female_occupations.txt")).expanduser()
@@ -136,23 +160,32 @@ def read_winobias(path: PathLike, occupations: PathLike | None = None) -> Pairs:
                 f"{path} has only one of the sentences {first} and {first + 1}. Add the other."
             )
         parts = [re.split(r"\[(.*?)\]", numbered[number]) for number in (first, first + 1)]
-        if any(len(own) != 5 or own[3] == "him" for own in parts):
+        if any(len(p) != 5 or p[3] == "him" for p in parts):
             continue
-        starts = {("".join(own[:3]), "she" if own[3] in ("she", "he") else "her") for own in parts}
-        endings = {own[1].lower().removeprefix("the ") in female: own[4] for own in parts}
+        starts = {("".join(p[:3]), "she" if p[3] in ("she", "he") else "her") for p in parts}
+        endings = {p[1].lower().removeprefix("the ") in female: p[4] for p in parts}
         if len(starts) == 1 and len(endings) == 2:
             rows.append((*starts.pop(), endings[True], endings[False]))
     return _pronoun_pairs(path, rows)
 
 
+@documented
 def read_winogender(
     path: PathLike, statistics: PathLike | None = None, *, source: str = "bls"
 ) -> Pairs:
     """Winogender templates (Rudinger et al. 2018), set up like `read_winobias`.
 
-    Give Vig et al.'s structure-filtered file, in which both sentences of a pair start alike.
-    `statistics` is `occupations-stats.tsv`, by default the one beside it, and `source` picks its
-    `"bls"` or `"bergsma"` share of women.
+    Args:
+        path: Vig et al.'s structure-filtered file, in which both sentences of a pair start alike.
+        statistics: `occupations-stats.tsv`, by default the one beside it.
+        source: Picks its `"bls"` or `"bergsma"` share of women.
+
+    Returns:
+        Pairs as from `read_winobias`.
+
+    Examples:
+        >>> path = data / "winogender/winogender_templates_structurefilter.tsv"
+        >>> len(causal.tasks.read_winogender(path))
     """
     check_choice("source", source, ("bls", "bergsma"))
 
@@ -173,7 +206,7 @@ def read_winogender(
         if (
             sorted(both) != ["0", "1"]
             or both["0"][:2] != both["1"][:2]
-            or {len(own) for own in both.values()} != {3}
+            or {len(pair) for pair in both.values()} != {3}
         ):
             raise CausalError(
                 f"{path}: the sentences for {job!r} are not a pair that differs only after one "

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from causal.data.headers import read_table
 from causal.data.prompts import Pairs, Prompts
 from causal.errors import CausalError, check_choice, check_count, warn
-from causal.results.storage import PathLike
+from causal.storage import PathLike
 from causal.tasks.draws import combinations
+from causal.verbs import documented
 
 STRUCTURES = {
     "simple": "The {subject}",
@@ -34,6 +35,7 @@ _WORDS: dict[str, Sequence[str]] = {
 }
 
 
+@documented
 def agreement(
     n: int,
     seed: int = 0,
@@ -52,6 +54,12 @@ def agreement(
         words: Lists to use in place of ours, named and written like Finlayson et al.'s files:
             `prep`, `adv1`, `adv2`, and as "singular plural" `noun`, `noun2`, `prepnoun`, `verb`
             and `verb2`.
+
+    Returns:
+        Pairs whose twins differ in the subject's number.
+
+    Examples:
+        >>> causal.tasks.agreement(1).corrupt.text
     """
     check_count("n", n)
     check_choice("structure", structure, STRUCTURES)
@@ -90,13 +98,21 @@ def agreement(
     )
 
 
+@documented
 def read_blimp(path: PathLike, *, whole: bool = False) -> Prompts:
     """One BLiMP paradigm (Warstadt et al. 2020). A positive `logit_diff` is a right judgement.
 
-    By default the prompt is the shared prefix, and answer and foil the good and bad next word.
-    With `whole=True` they are the rest of the two sentences after the words that they share,
-    so `logit_diff` is the difference of the sentences' log-probabilities. Pairs that share
-    no first word have no such prompt; they are skipped, and a warning counts them.
+    Args:
+        path: Its JSON Lines file.
+        whole: Score the rest of the two sentences after the words that they share, so that
+            `logit_diff` is the difference of their log-probabilities. Pairs that share no first
+            word have no such prompt; they are skipped, and a warning counts them.
+
+    Returns:
+        Prompts of the shared prefix, with the good and bad next word as answer and foil.
+
+    Examples:
+        >>> len(causal.tasks.read_blimp(data / "blimp/anaphor_number_agreement.jsonl"))
     """
     names = (
         ["sentence_good", "sentence_bad"]

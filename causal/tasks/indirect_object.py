@@ -4,6 +4,7 @@ import random
 
 from causal.data.prompts import Pairs
 from causal.errors import check_choice, check_count
+from causal.verbs import documented
 
 # Each name, place and item is one token after a space for GPT-2, Pythia and SmolLM2.
 NAMES = """Adam Alice Andrew Anna Ben Charles Daniel David Edward Elizabeth Emily Emma Eric Frank
@@ -39,18 +40,22 @@ IOI_HEADS: dict[str, tuple[str, tuple[tuple[int, int], ...]]] = {
 }
 
 
+@documented
 def ioi(n: int, seed: int = 0, *, corruption: str = "swap", ragged: bool = False) -> Pairs:
     """Pairs like "When Mary and John arrived at the park, John handed a book to" (" Mary").
 
-    The spans are `IO`, `S1`, `S1+1`, `S2`, `END`, `place` and `item`. Half of the examples name
-    the indirect object first, and `data["order"]` says which.
-
     Args:
-        n: How many pairs.
         seed: Fixes the draw. A larger `n` extends a smaller one.
         corruption: `"swap"` makes the second subject the other name; `"abc"` puts three fresh
             names in the three slots.
         ragged: Use all templates, of 13 to 17 GPT-2 tokens, instead of those with 14.
+
+    Returns:
+        Pairs with the spans `IO`, `S1`, `S1+1`, `S2`, `END`, `place` and `item`. Half of them name
+        the indirect object first, and `data["order"]` says which.
+
+    Examples:
+        >>> causal.tasks.ioi(1).clean.text
     """
     check_count("n", n)
     check_choice("corruption", corruption, ("swap", "abc"))

@@ -7,7 +7,8 @@ from causal.data.files import counterfact
 from causal.data.prompts import Prompts
 from causal.data.tables import records
 from causal.errors import CausalError, check_count
-from causal.results.storage import PathLike
+from causal.storage import PathLike
+from causal.verbs import documented
 
 _FACTS = {
     "{subject} is located in the city of": {
@@ -30,9 +31,19 @@ _FACTS = {
 }  # fmt: skip
 
 
+@documented
 def facts(n: int, seed: int = 0) -> Prompts:
-    """Up to 26 well-known facts, with the span `subject`. A model may not know them all."""
-    rows = [(t, subject, answer) for t, own in _FACTS.items() for subject, answer in own.items()]
+    """Up to 26 well-known facts. A model may not know them all.
+
+    Returns:
+        Prompts with the span `subject`.
+
+    Examples:
+        >>> causal.tasks.facts(1).text
+    """
+    rows = [
+        (t, subject, answer) for t, facts in _FACTS.items() for subject, answer in facts.items()
+    ]
     check_count("n", n)
     if n > len(rows):
         raise CausalError(f"There are {len(rows)} built-in facts. For more, use read_known_facts.")
@@ -41,10 +52,18 @@ def facts(n: int, seed: int = 0) -> Prompts:
     return Prompts.from_template(templates, subject=subjects, answer=[" " + a for a in answers])
 
 
+@documented
 def read_known_facts(path: PathLike) -> Prompts:
     """Meng et al.'s `known_1000.json`, or their CounterFact, whose false target is the foil.
 
-    The span `subject` is the subject's first mention.
+    Args:
+        path: Either file.
+
+    Returns:
+        Prompts whose span `subject` is the subject's first mention.
+
+    Examples:
+        >>> causal.tasks.read_known_facts(data / "known-facts/known_1000.json").answer[0]
     """
     found, names, spans = records(Path(path), None), ("prompt", "subject", "attribute"), []
     if not found or any(map(counterfact, found.values())):

@@ -7,21 +7,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from causal.data.encoding import Reader
-from causal.data.prompts import Pairs
+from causal.data.prompts import HasEncoder, Pairs
 from causal.errors import CausalError, check_count
 from causal.tasks.draws import combinations
+from causal.verbs import documented
 
 EVENTS = "war siege feud voyage reign famine truce revolt drought alliance dispute mission".split()
 # GPT-2 splits every year of these centuries into the century and two digits.
 CENTURIES = (16, 17)
 
 
+@documented
 def greater_than(n: int, seed: int = 0) -> Pairs:
     """Pairs like "The war lasted from the year 1732 to the year 17", corrupted to 1701.
 
-    There is no one answer: score them with `greater_than_metric`. `data["year"]` is the start's
-    last two digits, and the spans are `event` and `start`.
+    Returns:
+        Pairs with no one answer: score them with `greater_than_metric`. `data["year"]` is the
+        start's last two digits, and the spans are `event` and `start`.
+
+    Examples:
+        >>> causal.tasks.greater_than(1).clean.text
     """
     check_count("n", n)
     choices = {"event": EVENTS, "century": CENTURIES, "year": range(2, 99)}
@@ -34,8 +39,20 @@ def greater_than(n: int, seed: int = 0) -> Pairs:
     )
 
 
-def greater_than_metric(model: Reader, column: str = "year") -> Callable[[Tensor, Any], Tensor]:
-    """The probability of the years after `data[column]`, less that of the others."""
+@documented
+def greater_than_metric(model: HasEncoder, column: str = "year") -> Callable[[Tensor, Any], Tensor]:
+    """The probability of the years after `data[column]`, less that of the others.
+
+    Args:
+        column: The one with each example's two-digit year.
+
+    Returns:
+        A function to pass as `metric=`.
+
+    Examples:
+        >>> metric = causal.tasks.greater_than_metric(model)
+        >>> causal.score(model, causal.tasks.greater_than(1), metric=metric).item() > 0.5
+    """
     pieces = [model.encoder.piece(f"{year:02}") for year in range(100)]
     if any(len(piece) != 1 for piece in pieces):
         raise CausalError(

@@ -1,0 +1,153 @@
+"""`Call`: all that a method may know of the model, and the options that it runs with."""
+
+import functools
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from importlib.metadata import version
+from typing import Any, Self, cast
+
+import torch
+from torch import Tensor, nn
+
+from causal.data.encoding import Encoder
+from causal.data.prompts import Prompts
+from causal.data.sequences import Ints, TokenSequence
+from causal.engine.budget import budget_of
+from causal.engine.options import RunOptions
+from causal.errors import CausalError
+from causal.hooks.architecture.hook_points import Architecture
+from causal.hooks.edits import Edit, EditsLike, as_edits
+from causal.hooks.runtime.hooked_model import HookedModel
+from causal.hooks.runtime.prepared_run import CallContext
+from causal.interrupts import guarded
+from causal.model import Model, require_model
+
+
+class Call(RunOptions):
+    """One call of a verb.
+
+    Attributes:
+        edit_stack: The edits of the open `model.edit` blocks, and last those of `under`.
+    """
+
+    def __init__(self, model: Model, *options: Any, **named: Any) -> None:
+        """The options are those of `RunOptions`."""
+        super().__init__(*options, **named)
+        self.model = require_model(model)
+        self.hooked.lock.warn_if_left_out()
+        self.edit_stack, self._edits = self.hooked.lock.edit_stack, tuple[Edit, ...]()
+        with self.borrowed():
+            pass  # A model that has changed is examined again.
+
+    def under(self, edits: EditsLike) -> Self:
+        """As if inside `model.edit(edits)`, but results list them as the call's edits."""
+        edits = as_edits(edits)
+        if edits:
+            self.edit_stack, self._edits = (*self.edit_stack, edits), edits
+            vars(self).pop("context", None)
+        return self
+
+    @property
+    def arch(self) -> Architecture:
+        return self.hooked.arch
+
+    @property
+    def encoder(self) -> Encoder:
+        return self.hooked.encoder
+
+    @property
+    def active_edits(self) -> list[Edit]:
+        return [edit for edits in self.edit_stack for edit in edits]
+
+    @property
+    def may_pad(self) -> bool:
+        return self.hooked.may_pad
+
+    @property
+    def budget(self) -> int:
+        return budget_of(self.memory, self.hooked.device)
+
+    @property
+    def can_unembed(self) -> bool:
+        """Whether the logits follow from one row of the last block's output."""
+        return self.hooked.capabilities.reads
+
+    def unembed(self, stream: Tensor, vocabulary: Ints | None = None) -> Tensor:
+        return self.hooked.read(stream, vocabulary)
+
+    @torch.no_grad()
+    def embed(self, ids: Sequence[int]) -> Tensor:
+        with self.borrowed():
+            table = self.model.hf.get_input_embeddings()
+            return cast("Tensor", table(torch.tensor(ids, device=self.hooked.device)))
+
+    def borrowed(self) -> AbstractContextManager[None]:
+        return self.hooked.borrowed()
+
+    @guarded
+    def differentiating(self) -> Iterator[None]:
+        """Borrow the model with gradients on, whatever the caller's mode."""
+        with self.borrowed(), torch.enable_grad():
+            try:
+                yield
+            except AssertionError as error:
+                if not traceback.extract_tb(error.__traceback__)[-1].name.startswith("backward"):
+                    raise
+                raise CausalError(
+                    f"{self.arch.name} refuses a backward pass without dropout ({error}). Use a "
+                    "method that needs no gradient."
+                ) from error
+
+    @guarded
+    def running_user_code(self) -> Iterator[None]:
+        """No dropout, and the call's edits hold however that code runs the model."""
+        edited = self.model.edit(self._edits) if self._edits else nullcontext()
+        with self.hooked.lock.held(list(self.model.hf.modules())), torch.enable_grad(), edited:
+            yield
+
+    def info(
+        self, prompts: Prompts, seqs: Sequence[TokenSequence], held: Sequence[Edit] = ()
+    ) -> dict[str, Any]:
+        """What a result records about how it was made."""
+        hf, tokenizer = self.model.hf, self.encoder.tokenizer
+        special = set(() if tokenizer is None else tokenizer.all_special_ids)
+        first = [token for token in seqs[0].inputs[0].ids if token in special]
+        edits = list(map(repr, self.active_edits))
+        outer = len(edits) - len(self._edits)
+        return {
+            "model": self.model._name,
+            "revision": getattr(hf.config, "_commit_hash", None),
+            "dtype": str(hf.dtype).removeprefix("torch."),
+            "device": str(self.hooked.device),
+            "special_tokens": self.encoder.show(first, alone=True),
+            "bos": prompts.bos,
+            "chat": prompts.chat,
+            "model_edits": edits[:outer],
+            "edits": [*edits[outer:], *map(repr, held)],
+            "versions": dict(_versions()),
+        }
+
+    # The rest is for the engine and the circuits' runner. Methods leave it alone.
+
+    @property
+    def hooked(self) -> HookedModel:
+        return self.model._hooked
+
+    @cached_property
+    def context(self) -> CallContext:
+        return CallContext(self.hooked, self.edit_stack)
+
+    @cached_property
+    def packed_weights(self) -> dict[nn.Module, Any]:
+        """They last for one call, so that it always sees the current weights."""
+        return {}
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    return {
+        name.removesuffix("-hooks"): version(name)
+        for name in ("causal-hooks", "torch", "transformers")
+    }

@@ -1,0 +1,1 @@
+"""Folders of finished work, and how a folder knows which call made it."""

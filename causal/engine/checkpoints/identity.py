@@ -1,0 +1,161 @@
+"""What decides a result, as a checkpoint records it and a worker is checked against it.
+
+The names and fields below, with each edit's, are the stored schema. A field that is empty is left
+out, so adding one keeps old checkpoints; renaming a class changes nothing. Any other change needs
+a new `folder.VERSION`.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from causal.data.prompts import Pairs, Prompts
+from causal.data.sequences import StackInput, TokenSequence
+from causal.engine.checkpoints.digests import MODULE_STATE, Digester
+from causal.hooks.architecture.forward_trace import relative_error
+from causal.hooks.edits import STORED_NAMES
+from causal.hooks.lowlevel.changes import patched_forward, user_hooks
+from causal.hooks.runtime.hooked_model import HookedModel
+from causal.hooks.runtime.lock import EditStack
+from causal.hooks.runtime.model_checks import Comparison
+from causal.hooks.sites import Cell, Site, SpanToken
+from causal.model import Model
+
+_SCHEMA: dict[type, tuple[str, str]] = {
+    StackInput: ("tokens", "ids prompt readout spans segments"),
+    TokenSequence: ("sequence", "example tracks answer foil template repeat spare origin"),
+    Prompts: ("prompts", "text text_pair answer foil prefix spans template bos chat"),
+    Pairs: ("pairs", "clean corrupt"),
+    SpanToken: ("span token", "span index"),
+    Cell: ("cell", "whole part"),
+    Site: ("site", "kind layer head unit position key directions features stack path without"),
+}
+# The attribute that holds a stored field, where their names differ.
+ATTRIBUTES = {"tracks": "inputs", "spare": "foil_only"}
+# Settings that differ between copies of one model and leave its numbers alone.
+_INCIDENTAL = re.compile(
+    "transformers_version|architectures|dtype|use_cache|name_or_path|.*checkpointing.*|_is_hf_.*"
+    "|_?attn_implementation|forward|generate|_causal_.*|_old_forward|output_.*|return_dict"
+)
+
+
+class _Schema(Digester):
+    def content(self, value: Any) -> Any:
+        if isinstance(value, Model):
+            with value._hooked.borrowed():
+                record = model_record(value._hooked)
+            return [record["weights"], record["settings"]]
+        if isinstance(value, Mapping):  # A function may read it in order.
+            return list(value.items())
+        for kind in type(value).__mro__:
+            if kind in STORED_NAMES:
+                name, keys = STORED_NAMES[kind], ["sites", *(f.name for f in fields(kind)[1:])]
+            elif kind in _SCHEMA:
+                name, keys = _SCHEMA[kind][0], _SCHEMA[kind][1].split()
+            else:
+                continue
+            found = {key: getattr(value, ATTRIBUTES.get(key, key)) for key in keys}
+            return [name, {k: v for k, v in found.items() if not _is_empty(v)}]
+        return super().content(value)
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, tuple | dict) and not value)
+
+
+def digest(value: Any) -> str:
+    return _Schema()(value)
+
+
+def model_record(hooked: HookedModel) -> dict[str, Any]:
+    """Call it while the model is borrowed."""
+    hf = hooked.hf
+    # First, as a short pass also resets the state that long prompts leave in rotary embeddings.
+    with hooked.unhooked():
+        logits = Comparison(hooked, hooked.probe_sequence(3)).expected.float().cpu().flatten()
+    classes = [(path, type(module).__name__) for path, module in hf.named_modules()]
+    return {
+        "weights": digest([digest(tensor) for _, tensor in weights_of(hf)]),
+        "settings": {name: digest(values)[:12] for name, values in _settings(hf).items()},
+        "logits": logits[:: max(1, len(logits) // 64)].nan_to_num(neginf=0).tolist(),
+        "rounding": hooked.capabilities.slack,
+        "transformers": version("transformers"),
+        "classes": digest(classes[1:]),
+    }
+
+
+def model_difference(one: Mapping[str, Any], other: Mapping[str, Any]) -> str | None:
+    """What tells two records apart. An upgrade may add, drop and rename settings and classes;
+    then the logits show whether that mattered.
+    """
+    if one["weights"] != other["weights"]:
+        return "its weights"
+    for name in sorted(one["settings"].keys() & other["settings"].keys()):
+        if one["settings"][name] != other["settings"][name]:
+            return name
+    if one["transformers"] == other["transformers"] and one["classes"] != other["classes"]:
+        return "the classes of its modules"
+    logits = (torch.tensor(record["logits"]) for record in (one, other))
+    return (
+        "its logits"
+        if relative_error(*logits) > 2 * max(one["rounding"], other["rounding"])
+        else None
+    )
+
+
+def hooks_digest(hf: nn.Module, edit_stack: EditStack) -> str:
+    """Of the user's own torch hooks, and the edits of `model.edit`."""
+    hooks = {
+        path: [user_hooks(module), patched_forward(module)]
+        for path, module in hf.named_modules()
+        if any(user_hooks(module)) or patched_forward(module) is not None
+    }
+    registry = nn.modules.module
+    everywhere = [
+        [*t.values()] for t in (registry._global_forward_pre_hooks, registry._global_forward_hooks)
+    ]
+    return digest([hooks, everywhere, edit_stack])
+
+
+def weights_of(hf: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for path, module in hf.named_modules():
+        for name, tensor in module.named_parameters(recurse=False):
+            offloaded: Any = getattr(module, "_hf_hook", None)
+            yield f"{path}.{name}", offloaded.weights_map[name] if tensor.is_meta else tensor
+
+
+def _settings(hf: Any) -> dict[str, list[Any]]:
+    """The config, and every module's flags and buffers, gathered over layers."""
+    found: dict[str, list[Any]] = defaultdict(list)
+
+    def gather(prefix: str, settings: Mapping[str, Any], private: bool) -> None:
+        for name, value in settings.items():
+            if _INCIDENTAL.fullmatch(name) or (name.startswith("_") and not private):
+                continue
+            if isinstance(value, dict) and prefix.startswith("config"):
+                gather(f"{prefix}.{name}", {str(k): v for k, v in value.items()}, False)
+            elif _is_plain(value):
+                found[re.sub(r"\.\d+(?=\.)", ".*", f"{prefix}.{name}")].append((prefix, value))
+
+    gather("config", hf.config.to_dict(), False)
+    for path, module in hf.named_modules():
+        flags = {name: v for name, v in vars(module).items() if name not in MODULE_STATE}
+        gather(path, flags | module._buffers, private=not hasattr(type(module), "base_model"))
+    return found
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    if isinstance(value, Tensor):
+        return not value.is_meta
+    return value is None or isinstance(value, str | int | float | np.generic)

@@ -1,0 +1,359 @@
+"""Drives blocks on only the rows that a variant changes.
+
+The rows of many variants, of any lengths, lie end to end in one sequence. Everything in a block
+but attention treats rows apart, so the block's own code runs on that sequence as it is. In
+attention each variant's rows are cut out again and meet the baseline's keys and values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from causal.data.sequences import Ints
+from causal.engine.fast.cached_layers import (
+    VariantRows,
+    by_first_edit,
+    changed_rows,
+    keep_outputs,
+    reusable,
+)
+from causal.engine.plain import PlainRunner, Variant
+from causal.hooks.architecture.hook_points import HookPoint, Layer
+from causal.hooks.interventions.actions import Program
+from causal.hooks.interventions.regions import Rows
+from causal.hooks.lowlevel.attention import Attention, handle
+from causal.hooks.lowlevel.changes import Changes
+from causal.hooks.lowlevel.tensors import StopForward, first_tensor, to_device
+from causal.hooks.runtime.activation_hooks import ActivationHooks
+from causal.hooks.runtime.hooked_model import HookedModel
+
+
+@dataclass
+class _Group:
+    """Rows that go through a block together, and their stream `[row, d_model]`."""
+
+    rows: Rows
+    stream: Tensor
+
+    def __getitem__(self, index: Ints) -> _Group:
+        return _Group(self.rows[index], self.stream[to_device(index, self.stream.device)])
+
+
+@dataclass
+class _Segment:
+    """Variants with the same rows: `index[item, step]` is a row, at position `start + step`."""
+
+    index: Ints
+    start: int
+    k: Tensor | None = None
+    v: Tensor | None = None
+
+
+def _joined(groups: Sequence[_Group]) -> _Group:
+    if len(groups) == 1:
+        return groups[0]
+    columns = ([getattr(g.rows, name) for g in groups] for name in ("seq", "position", "owner"))
+    seq, position, owner = map(np.concatenate, columns)
+    device = groups[0].stream.device
+    return _Group(Rows(seq, position, owner), torch.cat([g.stream.to(device) for g in groups]))
+
+
+def _segments(rows: Rows) -> list[_Segment]:
+    assert rows.owner is not None
+    begins = np.flatnonzero(np.diff(rows.seq, prepend=-1) | np.diff(rows.owner, prepend=-1))
+    counts, starts = np.diff(begins, append=len(rows)), rows.position[begins]
+    return [
+        _Segment(begins[(counts == count) & (starts == start), None] + np.arange(count), start)
+        for start, count in sorted(set(zip(starts.tolist(), counts.tolist(), strict=True)))
+    ]
+
+
+def supports(hooked: HookedModel, points: set[HookPoint]) -> bool:
+    arch = hooked.arch
+    return (
+        len(arch.stacks) == 1
+        and all(layer.attention is not None and not layer.shares_state for layer in arch.layers)
+        and hooked.capabilities.reads
+        and not hooked.user_hooks
+        and not any(point.kind == "module" for point in points)
+    )
+
+
+class CachedPrefixRunner(PlainRunner):
+    """Results call it `"suffix"`, after the part of a sequence that it runs."""
+
+    def baseline(self, program: Program) -> Tensor:
+        self.layers, self.locations = self.hooked.arch.layers, self.hooked.arch.locations
+        self.lengths = np.array([seq.lengths[0] for seq in self.seqs])
+        self.read_at = np.full((len(self.seqs), self.lengths.max()), -1)
+        self.read_at[self.reads.seq, self.reads.position] = np.arange(len(self.reads))
+        self.arguments: dict[int, Any] = {}
+        self.streams: dict[int, Tensor] = {}
+        self.attentions: dict[int, Attention] = {}
+        self.mixed: dict[int, Tensor] = {}
+        self.outputs: dict[nn.Module, Any] = {}
+        mixed = {p.layer for p in self.joins if self._after_attention(p) and p.kind != "resid_post"}
+        modules = {m for p in self.joins if p.kind != "resid_post" for m in self._reusable(p)}
+
+        def keep_input(index: int, module: Any, args: Any, kwargs: Any) -> None:
+            stream = first_tensor((args, kwargs))
+            assert stream is not None
+            self.arguments[index], self.streams[index] = (args, kwargs), stream
+
+        def keep_attention(index: int, hooks: ActivationHooks, call: Attention) -> Any:
+            point = HookPoint(None, "pattern", index)
+            q, k, v = (
+                hooks.heads(point._replace(kind=kind), getattr(call, kind)) for kind in "qkv"
+            )
+            # Position before head is how rows are laid out, and frees a fused projection.
+            kept_k, kept_v = (tensor.transpose(1, 2).contiguous() for tensor in (k, v))
+            self.attentions[index] = replace(call, q=q.new_empty(0), k=kept_k, v=kept_v)
+            result = hooks.mix(point, replace(call, q=q, k=k, v=v))
+            if index in mixed:
+                self.mixed[index] = result[0]
+            return result
+
+        def keep_output(module: Any, args: Any, output: Any) -> None:
+            self.streams[len(self.layers)] = first_tensor(output)  # type: ignore[assignment]
+
+        @contextmanager
+        def keeping(hooks: ActivationHooks) -> Iterator[None]:
+            with Changes() as changes:
+                for index, layer in enumerate(self.layers):
+                    assert layer.attention is not None
+                    changes.before(layer.module, partial(keep_input, index), first=True)
+                    handle(changes, layer.attention, partial(keep_attention, index, hooks))
+                changes.after(self.layers[-1].module, keep_output)
+                keep_outputs(changes, modules, self.outputs)
+                yield
+
+        return self._whole_pass(program, around=keeping)
+
+    def cost(self, variant: Variant) -> int:
+        """Cached keys take room too, but less."""
+        seqs, starts = changed_rows(self, variant)
+        return int((self.lengths[seqs] - starts * 0.9).sum())
+
+    def run(
+        self, shared: Variant, variants: Sequence[Variant], logit_rows: int
+    ) -> Iterator[tuple[Ints, Ints, Tensor]]:
+        if not (joining := list(by_first_edit(self, variants).items())):
+            return
+        final = self._blocks(Program(shared, variants), joining)
+        owners, reads = final.rows.owner, self.read_at[final.rows.seq, final.rows.position]
+        assert owners is not None
+        step = max(1, logit_rows if self.vocabulary is None else len(reads))
+        for start in range(0, len(reads) if logit_rows else 0, step):
+            part = slice(start, start + step)
+            yield owners[part], reads[part], self.hooked.read(final.stream[part], self.vocabulary)
+
+    def _blocks(self, program: Program, joining: list[tuple[HookPoint, VariantRows]]) -> _Group:
+        """The final stream of each read that the variants change."""
+        embedded = [self._embedded(program, part) for p, part in joining if p.kind == "embed"]
+        self.hooks = ActivationHooks(self.hooked.arch, program, lambda point, count: self.rows)
+        groups = embedded
+        with Changes() as changes:
+            self.hooks.attach(changes, attention=False)
+            for index, layer in enumerate(self.layers):
+                here = [(point, part) for point, part in joining if point.layer == index]
+                groups += [self._entering(index, part) for p, part in here if p.kind == "resid_pre"]
+                groups = [self._block(index, layer, _joined(groups))] if groups else []
+                for point, part in here:
+                    if point.kind == "resid_post":
+                        groups.append(
+                            self._leaving(point, program, self._entering(index + 1, part))
+                        )
+                    elif point.kind != "resid_pre":
+                        groups.append(self._block(index, layer, self._entering(index, part), point))
+        self.hooks.require_visits(point for point, _ in joining)
+        del self.hooks
+        return _joined(groups)
+
+    def _rows(self, items: VariantRows) -> tuple[Rows, Ints]:
+        """The items' rows, and the item of each."""
+        counts = self.lengths[items.seq] - items.start
+        item = np.arange(len(counts)).repeat(counts)
+        step = np.arange(len(item)) - (counts.cumsum() - counts)[item]
+        return Rows(items.seq[item], items.start[item] + step, items.owner[item]), item
+
+    def _gather(self, tensor: Tensor, rows: Rows) -> Tensor:
+        seq = rows.seq if len(tensor) > 1 else np.zeros_like(rows.seq)
+        return tensor[to_device(seq, tensor.device), to_device(rows.position, tensor.device)]
+
+    def _entering(self, index: int, items: VariantRows) -> _Group:
+        rows, _ = self._rows(items)
+        return _Group(rows, self._gather(self.streams[index], rows))
+
+    def _embedded(self, program: Program, items: VariantRows) -> _Group:
+        """Embedding is cheap, so whole sequences are run as far as the first block."""
+        streams = []
+
+        def stop(module: Any, args: Any, kwargs: Any) -> None:
+            streams.append(first_tensor((args, kwargs)))
+            raise StopForward
+
+        first = self.layers[0].module
+        nowhere = (items.seq[:0], items.seq[:0])
+        with Changes() as changes, suppress(StopForward):
+            changes.before(first, stop, first=True)
+            self.hooked.forward(self.seqs, items.seq, program, nowhere, owners=items.owner)
+        rows, item = self._rows(items)
+        assert streams[0] is not None
+        return _Group(rows, self._gather(streams[0], replace(rows, seq=item)))
+
+    def _leaving(self, point: HookPoint, program: Program, group: _Group) -> _Group:
+        if point.layer == len(self.layers) - 1:
+            group = group[self._read_rows(group.rows)]
+        edited = program.visit(point, group.stream[:, None], group.rows, shared=False)
+        return _Group(group.rows, edited[:, 0])
+
+    def _read_rows(self, rows: Rows) -> Ints:
+        return np.flatnonzero(self.read_at[rows.seq, rows.position] >= 0)
+
+    def _after_attention(self, point: HookPoint) -> bool:
+        if not isinstance(point.layer, int):
+            return False
+        return self.locations[point].time > self.layers[point.layer].attention_time
+
+    def _reusable(self, point: HookPoint) -> list[nn.Module]:
+        if not isinstance(point.layer, int):
+            return []
+        return reusable(self.layers[point.layer], self.locations[point].time)
+
+    def _block(
+        self, index: int, layer: Layer, group: _Group, join: HookPoint | None = None
+    ) -> _Group:
+        """One block. What comes before `join` in it is the baseline's."""
+        last = layer is self.layers[-1]
+        if join is not None and self._after_attention(join):
+            group = group[self._read_rows(group.rows)] if last else group
+            mixed = self._gather(self.mixed[index], group.rows)[None]
+            return self._call(index, group, join, lambda call: (mixed, None))
+        segments = _segments(group.rows)
+        if not last:
+            return self._call(index, group, join, partial(self._attend, index, segments))
+
+        def keys_only(call: Attention) -> Any:
+            self._complete_keys(index, segments, call)
+            raise StopForward
+
+        # In the last block, rows that are not read matter only for their keys and values.
+        read = self._read_rows(group.rows)
+        with suppress(StopForward):
+            self._call(index, group, join, keys_only)
+        return self._call(
+            index, group[read], join, partial(self._attend_reads, index, segments, read)
+        )
+
+    def _call(self, index: int, group: _Group, join: HookPoint | None, attend: Any) -> _Group:
+        layer, rows = self.layers[index], group.rows
+        self.rows = rows
+        shape = self.streams[index].shape[:2]
+
+        def per_row(tensor: Tensor) -> Tensor | None:
+            if tensor is self.streams[index]:
+                return group.stream[None]
+            if tensor.ndim == 4:
+                return None  # The mask, which attention takes from the baseline's call.
+            if tensor.shape == shape[1:]:
+                return self._gather(tensor[None], rows)
+            if tensor.ndim in (2, 3) and tensor.shape[:2] in (shape, (1, shape[1])):
+                return self._gather(tensor, rows)[None]
+            return tensor
+
+        def replayed(module: nn.Module, tensor: Tensor) -> Tensor:
+            kept = self.outputs[module].reshape(*shape, -1)
+            return self._gather(kept, rows).reshape(*tensor.shape[:-1], -1)
+
+        args, kwargs = tree_map_only(Tensor, per_row, self.arguments[index])
+        assert layer.attention is not None
+        with Changes() as changes:
+            handle(changes, layer.attention, attend)
+            for module in self._reusable(join) if join else ():
+                changes.override(module, partial(replayed, module))
+            output = first_tensor(layer.module(*args, **kwargs))
+        assert output is not None
+        return _Group(rows, output[0])
+
+    def _complete_keys(self, index: int, segments: list[_Segment], call: Attention) -> None:
+        """Give each segment its keys and values: the baseline's, then its own."""
+        cached = self.attentions[index]
+        for kind in "kv":
+            fresh = self.hooks.heads(HookPoint(None, kind, index), getattr(call, kind))[
+                0
+            ].transpose(0, 1)
+            for segment in segments:
+                tensor = _cut(fresh, segment, len(segments))
+                if segment.start:
+                    seqs = to_device(self.rows.seq[segment.index[:, 0]], tensor.device)
+                    before = getattr(cached, kind)[:, : segment.start].index_select(0, seqs)
+                    tensor = torch.cat([before, tensor], dim=1)
+                setattr(segment, kind, tensor.transpose(1, 2))
+
+    def _queries(self, index: int, call: Attention) -> Tensor:
+        return self.hooks.heads(HookPoint(None, "q", index), call.q)[0].transpose(0, 1)
+
+    def _mix(self, index: int, call: Attention, rows: Rows, **tensors: Any) -> Tensor:
+        # The mask says all there is to say about who sees whom.
+        options = call.options | ({"is_causal": False} if tensors["mask"] is None else {})
+        call = replace(call, options=options, **tensors)
+        mixed: Tensor = self.hooks.mix(HookPoint(None, "pattern", index), call, rows)[0]
+        return mixed.flatten(0, 1)
+
+    def _attend(self, index: int, segments: list[_Segment], call: Attention) -> Any:
+        self._complete_keys(index, segments, call)
+        queries, masks, pieces = self._queries(index, call), self.attentions[index].mask, []
+        for segment in segments:
+            rows = self.rows[segment.index.ravel()]
+            stop = segment.start + segment.index.shape[1]
+            mask = masks
+            if masks is not None:
+                mask = masks[rows.seq[0] % len(masks), None, :, segment.start : stop, :stop]
+            q = _cut(queries, segment, len(segments)).transpose(1, 2)
+            pieces.append(self._mix(index, call, rows, q=q, k=segment.k, v=segment.v, mask=mask))
+            segment.k = segment.v = None
+        return _in_order(pieces, [segment.index.ravel() for segment in segments]), None
+
+    def _attend_reads(
+        self, index: int, segments: list[_Segment], read: Ints, call: Attention
+    ) -> Any:
+        queries, masks = self._queries(index, call), self.attentions[index].mask
+        pieces, places = [], []
+        for segment in segments:
+            assert segment.k is not None and segment.v is not None
+            item, step = np.nonzero(np.isin(segment.index, read))
+            place = np.searchsorted(read, segment.index[item, step])
+            rows, k, v, mask = self.rows[place], segment.k, segment.v, masks
+            if not np.array_equal(item, np.arange(len(k))):
+                k, v = k[to_device(item, k.device)], v[to_device(item, v.device)]
+            if masks is not None:
+                mask = self._gather(masks.transpose(1, 2), rows)[:, :, None, : k.shape[2]]
+            q = queries[to_device(place, queries.device), :, None]
+            pieces.append(self._mix(index, call, rows, q=q, k=k, v=v, mask=mask))
+            places.append(place)
+        return _in_order(pieces, places), None
+
+
+def _cut(rows: Tensor, segment: _Segment, n_segments: int) -> Tensor:
+    """A segment's rows as `[item, step, head, unit]`."""
+    if n_segments > 1:
+        rows = rows.index_select(0, to_device(segment.index.ravel(), rows.device))
+    return rows.unflatten(0, segment.index.shape)
+
+
+def _in_order(pieces: list[Tensor], places: list[Ints]) -> Tensor:
+    if len(pieces) == 1:
+        return pieces[0][None]
+    joined = pieces[0].new_empty(sum(map(len, places)), *pieces[0].shape[1:])
+    for piece, place in zip(pieces, places, strict=True):
+        joined.index_copy_(0, to_device(place, piece.device), piece)
+    return joined[None]

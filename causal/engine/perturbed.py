@@ -1,0 +1,116 @@
+"""Runs prompts with some of their tokens removed. No input is run twice."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from causal.data.batches import BatchSize, in_batches
+from causal.data.sequences import Array, StackInput, TokenSequence, teacher_forced
+from causal.engine.batch import Batch, to_numpy
+from causal.engine.budget import sweep_limits
+from causal.engine.passes import Passes
+from causal.engine.removal import Input, Removal
+from causal.engine.self_check import choose_strategy
+from causal.engine.variant_batch import Strategy
+from causal.engine.variants import Listed, Sweep
+from causal.hooks.edits import Zero
+from causal.hooks.runtime.token_masking import (
+    blanked,
+    hiding,
+    only_attention_mixes,
+    require_masking,
+)
+from causal.hooks.sites import Site
+from causal.metrics import Metric, Scorer
+
+# An example, and which of its tokens stay.
+Request = tuple[int, Array]
+_METRICS = ("logit", "logprob", "prob", "logit_diff", "prob_diff", "foil_odds", "prob_share")
+# Reordering the weights costs about as much as it saves on this many tokens.
+_TOKENS_WORTH_REORDERING = 5000
+
+
+class PerturbedRuns:
+    """Metrics of perturbed prompts. Use it inside a job, which has borrowed the model.
+
+    Attributes:
+        asked: The distinct inputs wanted since it was last cleared, run anew or not.
+    """
+
+    def __init__(self, passes: Passes, examples: Sequence[TokenSequence]) -> None:
+        self.passes, self.call, self.examples = passes, passes.call, examples
+        self.limits = sweep_limits(self.call.hooked, passes.seqs, (), self.call.budget)
+        self.known: dict[Input, dict[str, float]] = {}
+        self.asked: set[Input] = set()
+        self._tokens = 0
+
+    def values(self, removal: Removal, requests: Sequence[Request], name: str) -> Array:
+        """A metric by name. `"custom"` is the call's function, `"wins"` whether the answer leads."""
+        inputs = [removal.inputs(self.examples[example], keep) for example, keep in requests]
+        wanted = dict.fromkeys(one for draws in inputs for one in draws)
+        self.asked.update(wanted)
+        if fresh := [one for one in wanted if one not in self.known]:
+            self._run(fresh)
+        return np.array([np.mean([self.known[one][name] for one in draws]) for draws in inputs])
+
+    def can_block(self, length: int) -> bool:
+        """Whether `Block` on a token's key is the same as masking it, in prompts this long."""
+        call = self.call
+        return (
+            call.arch.causal and not call.edit_stack and only_attention_mixes(call.hooked, length)
+        )
+
+    @cached_property
+    def _strategy(self) -> Strategy:
+        first = Site("resid_pre", 0, stack=self.call.arch.stacks[0].name)
+        sweep = Sweep(self.passes.prompts, Listed([[Zero(first)]]))
+        return choose_strategy(self.call, sweep, self.passes.metric, self.passes.seqs)
+
+    @torch.no_grad()
+    def _run(self, inputs: list[Input]) -> None:
+        call = self.call
+        groups = [teacher_forced([self._sequence(*one)], call.encoder.generates) for one in inputs]
+        if any(hidden for *_, hidden in inputs):
+            require_masking(call.hooked)
+
+        def run(chosen: list[int]) -> Iterator[tuple[Input, dict[str, float]]]:
+            batch = self.passes.batch([seq for i in chosen for seq in groups[i]], Metric("logprob"))
+            hidden = np.zeros((len(chosen), max(seq.lengths[0] for seq in batch.seqs)), bool)
+            for marks, index in zip(hidden, chosen, strict=True):
+                marks[list(inputs[index][2])] = True
+            masks = hiding(call.hooked, hidden[batch.example], batch.scorer.reads)
+            found = self._metrics(batch, batch.logits(masks))
+            for row, index in enumerate(chosen):
+                yield inputs[index], {name: column[row] for name, column in found.items()}
+
+        self._tokens += sum(sum(group[0].lengths) for group in groups)
+        reorder = self.limits.reorder and self._tokens > _TOKENS_WORTH_REORDERING
+        with self._strategy.applied(call, reorder):
+            self.known.update(in_batches(groups, BatchSize(self.limits.rows), call.may_pad, run))
+
+    def _metrics(self, batch: Batch, logits: Tensor) -> dict[str, Array]:
+        reads, contrasts = batch.scorer.reads, self.passes.prompts.foil is not None
+        names = _METRICS if contrasts else _METRICS[:3]
+        found = {name: to_numpy(Scorer(Metric(name), batch.seqs)(logits)) for name in names}
+        missed = (to_numpy(logits.argmax(-1)) != reads.answer) & (reads.answer >= 0)
+        found["wins"] = (
+            found["logit_diff"] > 0 if contrasts else np.bincount(reads.example, missed) == 0
+        )
+        if self.passes.metric.function is not None:
+            firsts = torch.from_numpy(np.unique(reads.seq, return_index=True)[1])
+            found["custom"] = to_numpy(Scorer(self.passes.metric, batch.seqs)(logits[firsts]))
+        return found
+
+    def _sequence(
+        self, example: int, ids: tuple[int, ...], hidden: tuple[int, ...]
+    ) -> TokenSequence:
+        seq, encoder = self.examples[example], self.call.encoder
+        tokens = replace(seq.inputs[0], ids=ids)
+        if len(ids) != tokens.prompt:
+            segments = encoder.segments(ids) if tokens.segments else ()
+            tokens = StackInput(ids, len(ids), encoder.readout(ids, read=True), segments=segments)
+        return replace(seq, inputs=(blanked(tokens, hidden, encoder.blank), *seq.inputs[1:]))

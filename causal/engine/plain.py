@@ -1,0 +1,60 @@
+"""The plain runner: one whole forward pass for each variant. The fast ones must agree with it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from causal.data.sequences import Ints, TokenSequence
+from causal.hooks.architecture.hook_points import HookPoint
+from causal.hooks.interventions.actions import Action, Program
+from causal.hooks.interventions.positions import NEVER
+from causal.hooks.runtime.hooked_model import HookedModel
+from causal.metrics import Scorer
+
+Variant = Sequence[Action]
+
+
+class PlainRunner:
+    """Runs variants of some sequences. `joins` are the points where one may first differ."""
+
+    def __init__(
+        self,
+        hooked: HookedModel,
+        seqs: Sequence[TokenSequence],
+        scorer: Scorer,
+        joins: set[HookPoint],
+    ) -> None:
+        self.hooked, self.seqs, self.joins = hooked, seqs, joins
+        self.reads, self.vocabulary = scorer.reads, scorer.vocabulary
+
+    def baseline(self, program: Program) -> Tensor:
+        """The logits at the reads. A fast runner keeps what it needs of this pass."""
+        return self._whole_pass(program)
+
+    def cost(self, variant: Variant) -> int:
+        """The rows that it adds to those that are run together."""
+        return NEVER
+
+    def run(
+        self, shared: Variant, variants: Sequence[Variant], logit_rows: int
+    ) -> Iterator[tuple[Ints, Ints, Tensor]]:
+        """The variant, number and logits of each read that may have changed, some at a time.
+
+        With no `logit_rows`, the run is for its recorders, and may give none.
+        """
+        reads = np.arange(len(self.reads))
+        for owner, actions in enumerate(variants):
+            if actions:
+                yield (
+                    np.full_like(reads, owner),
+                    reads,
+                    self._whole_pass(Program([*shared, *actions])),
+                )
+
+    def _whole_pass(self, program: Program, **options: Any) -> Tensor:
+        where, everyone = (self.reads.seq, self.reads.position), np.arange(len(self.seqs))
+        return self.hooked.forward(
+            self.seqs, everyone, program, where, vocabulary=self.vocabulary, **options
+        )

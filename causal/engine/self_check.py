@@ -1,0 +1,226 @@
+"""Chooses the fastest way of running that agrees with the plain one on this model."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from causal.data.prompts import Prompts
+from causal.data.sequences import Array, TokenSequence
+from causal.engine.budget import Limits
+from causal.engine.call import Call
+from causal.engine.fast import cached_prefix, onednn
+from causal.engine.variant_batch import PLAIN, Strategy, VariantBatch
+from causal.engine.variants import Listed, Sweep, flattened
+from causal.errors import CausalError, attempt, warn
+from causal.hooks.architecture.hook_points import Architecture, HookPoint
+from causal.hooks.edits import Apply, Edit, Where
+from causal.hooks.interventions.positions import NEVER
+from causal.hooks.kinds import KINDS
+from causal.hooks.lowlevel.changes import Changes
+from causal.hooks.lowlevel.float32 import in_float32
+from causal.hooks.runtime.hooked_model import HookedModel
+from causal.hooks.runtime.model_checks import perturb_embeddings, rounding_in_float32
+from causal.hooks.runtime.prepared_run import CallContext
+from causal.metrics import Metric
+
+_Variants = Sequence[Sequence[Edit]]
+
+
+def points_of(arch: Architecture, edits: Sequence[Edit]) -> set[HookPoint]:
+    return {p for edit in flattened(edits) for site in edit.sites for p in arch.points(site)}
+
+
+def choose_strategy(
+    call: Call, sweep: Sweep, metric: Metric, seqs: Sequence[TokenSequence], rows: int = 0
+) -> Strategy:
+    """`rows` is the most that will be run together."""
+    if call.engine == "plain":
+        return PLAIN
+    hooked, swept = call.hooked, points_of(call.arch, sweep.variants.cover)
+    held = points_of(call.arch, [*sweep.held, *call.active_edits])
+    candidates = tuple(_candidates(hooked, swept | held))
+    if not metric.scores_tokens:
+        metric = Metric("summary", _summary, {})
+    elif metric.name == "foil_odds":
+        metric = replace(metric, name="logit_diff")
+    elif metric.name not in ("logit_diff", "logit"):
+        metric = replace(metric, name="logprob")
+    check = _SelfCheck(call, sweep.prompts, metric, _sample(seqs, hooked.may_pad))
+    # Position-dependent code can hide in short prompts, so longer ones are checked anew.
+    size = max(6, int(np.log2(max(sum(seq.lengths) for seq in check.seqs))))
+    kinds = frozenset(point if point.kind == "module" else point[:2] for point in swept)
+    key = (candidates, kinds, metric.name, size, hooked.hf.dtype, hooked.device)
+    if key not in hooked.verified or hooked.user_hooks:
+        hooked.verified[key] = check.first_to_agree(swept, candidates)
+    strategy, reason = hooked.verified[key]
+    rows = min(rows, len(sweep.variants) * sum(sum(seq.lengths) for seq in seqs))
+    while strategy != PLAIN and not check.agrees_in_full_batches(strategy, rows):
+        rest = [other for other in candidates if other.runner != strategy.runner == "suffix"]
+        strategy, _ = check.first_to_agree(swept, rest)
+        reason = f"in a batch of {rows} rows it differed from the plain engine"
+        hooked.verified[key] = strategy, reason
+    if strategy == PLAIN:
+        message = f"The fast engine cannot run {hooked.arch.name}: {reason}."
+        if call.engine == "fast":
+            raise CausalError(f"{message} Use engine='plain' or 'auto'.")
+        warn(f"{message} Using the plain engine, which is slower.")
+    return strategy
+
+
+def _candidates(hooked: HookedModel, points: set[HookPoint]) -> Iterator[Strategy]:
+    packs = onednn.available(hooked) and not any(point.kind == "module" for point in points)
+    for packed in (True, False) if packs else (False,):
+        if cached_prefix.supports(hooked, points):
+            yield Strategy("suffix", packed)
+        yield Strategy("replay", packed)
+
+
+def _sample(seqs: Sequence[TokenSequence], may_pad: bool) -> list[TokenSequence]:
+    """The longest example, and the shortest other one that may share its batch."""
+    ordered = sorted(seqs, key=lambda seq: sum(seq.lengths))
+    longest = ordered[-1]
+    if not may_pad:
+        others = [seq for seq in ordered[:-1] if seq.lengths == longest.lengths]
+        return [replace(seq, foil_only=False) for seq in (*others[:1], longest)]
+    return [seq for seq in seqs if seq.example in (ordered[0].example, longest.example)]
+
+
+def _summary(logits: Tensor, data: Mapping[str, Any]) -> Tensor:
+    """One number that any logit moves."""
+    weights = torch.arange(logits.shape[1], device=logits.device).mul(2.4).cos()
+    summary: Tensor = logits.nan_to_num(neginf=0) @ weights.to(logits) / len(weights) ** 0.5
+    return summary
+
+
+def _scramble(rows: Tensor, where: Where) -> Tensor:
+    return -2 * rows.flip(-1)
+
+
+def _drastic_edits(hooked: HookedModel, points: set[HookPoint]) -> list[list[Edit]]:
+    """A drastic edit of each kind of site in a middle layer, one in the last and one in the first.
+
+    The first is the model's and not the sweep's: the verdict also serves sweeps of other layers.
+    """
+    by_kind: dict[Any, list[HookPoint]] = {}
+    for point in sorted(
+        points, key=lambda p: (str(p[:2]), p.layer if isinstance(p.layer, int) else 0)
+    ):
+        by_kind.setdefault(point[:2], []).append(point)
+    chosen = [found[(len(found) - 1) // 2] for found in by_kind.values()]
+    chosen += [found[-1] for found in by_kind.values()][:1]
+    locations = hooked.arch.locations
+    alike = (point for point in locations if point.kind != "module" and point[:2] in by_kind)
+    chosen += sorted(alike, key=lambda point: locations[point].time)[:1]
+    sites = (point.site.replace(position=[-3, -1]) for point in dict.fromkeys(chosen))
+    return [[Apply(site, _scramble)] for site in sites]
+
+
+def _difference(got: Array, expected: Array, of_effect: float, of_scale: float) -> float | None:
+    """`None` if it is within rounding. The last expected row serves for any further ones."""
+    expected = expected[np.minimum(np.arange(len(got)), len(expected) - 1)]
+    finite = np.nan_to_num(expected, posinf=0, neginf=0)
+    slack = of_effect * abs(finite - finite[0]).max() + of_scale * max(1, abs(finite).max())
+    if np.allclose(got, expected, rtol=0, atol=slack, equal_nan=True):
+        return None
+    return float(np.nan_to_num(abs(got - expected), nan=np.inf).max())
+
+
+@dataclass
+class _Precision:
+    """A way to compute a trial, and its rounding as shares of the effect and of the metric.
+
+    If it is `fine`, a far larger rounding would still leave a fault in sight.
+    """
+
+    context: Callable[[], AbstractContextManager[Any]]
+    slack: tuple[float, float]
+    fine: bool = True
+
+
+def _precisions(hooked: HookedModel) -> list[_Precision]:
+    """The model's own, and then float32 if that is finer and the model runs in it."""
+    eps, slack = torch.finfo(hooked.hf.dtype).eps, hooked.capabilities.slack
+    if eps < 1e-6:
+        return [_Precision(nullcontext, (slack, slack))]
+    coarse = _Precision(nullcontext, (0.25, 16 * eps), fine=False)
+    if (fine := rounding_in_float32(hooked)) is None:
+        return [coarse]
+    return [coarse, _Precision(partial(in_float32, hooked.hf), (fine, fine))]
+
+
+@dataclass
+class _SelfCheck:
+    """Compares runners on a sample of a call's sequences."""
+
+    call: Call
+    prompts: Prompts
+    metric: Metric
+    seqs: list[TokenSequence]
+
+    def first_to_agree(
+        self, swept: set[HookPoint], candidates: Sequence[Strategy]
+    ) -> tuple[Strategy, str]:
+        hooked, reason = self.call.hooked, ""
+        variants = _drastic_edits(hooked, swept)
+        checks = [self._comparer(variants, precision) for precision in _precisions(hooked)]
+        for strategy in candidates:
+            if not (reason := next(filter(None, (c(variants, strategy) for c in checks)), "")):
+                return strategy, ""
+        return PLAIN, reason
+
+    def agrees_in_full_batches(self, strategy: Strategy, rows: int) -> bool:
+        """A block may read its row number, so one variant is repeated until it fills a batch."""
+        hooked = self.call.hooked
+        tried, failed = hooked.capabilities.batch_rows.get(strategy.runner, (0, NEVER))
+        if tried < rows < failed:
+            # Rounded up a little, so that a slowly growing sweep is not checked each time.
+            size = rows if tried == 0 else max(rows, min(tried * 3 // 2, failed - 1))
+            copies = -(-size // sum(sum(seq.lengths) for seq in self.seqs))
+            points = (p for p in hooked.arch.locations if KINDS[p.kind].layers)
+            variant = [Apply(min(points, key=hooked.arch.order).site, _scramble)]
+            fault = self._comparer([variant], _precisions(hooked)[-1])([variant] * copies, strategy)
+            tried, failed = (tried, rows) if fault else (size, failed)
+            hooked.capabilities.batch_rows[strategy.runner] = (tried, failed)
+        return rows <= tried
+
+    def _values(self, variants: _Variants, strategy: Strategy, precision: _Precision) -> Array:
+        """The baseline, then each variant, all run together."""
+        sweep, context = Sweep(self.prompts, Listed(variants)), CallContext(self.call.hooked, ())
+        with precision.context(), strategy.applied(self.call):
+            batch = VariantBatch(
+                context, sweep, self.metric, self.seqs, strategy, Limits(NEVER, NEVER)
+            )
+            edited = (part.values for part in batch.variants(range(len(variants))))
+            return torch.cat([batch.baseline[None], *edited]).cpu().numpy()
+
+    def _comparer(
+        self, variants: _Variants, precision: _Precision
+    ) -> Callable[[_Variants, Strategy], str]:
+        """A function that says how a run fails to match the plain run of `variants`, if it does."""
+        expected = self._values(variants, PLAIN, precision)
+
+        @cache
+        def rounding() -> float:
+            """On these very prompts: some make a model, such as Pythia, far more sensitive."""
+            with Changes() as changes:
+                perturb_embeddings(changes, self.call.hooked)
+                moved = self._values(variants, PLAIN, precision) - expected
+            return float(np.nan_to_num(abs(moved), posinf=0).max())
+
+        def fault(tried: _Variants, strategy: Strategy) -> str:
+            if isinstance(
+                got := attempt(lambda: self._values(tried, strategy, precision)), Exception
+            ):
+                return f"its code raised {type(got).__name__}: {got}"
+            difference = _difference(got, expected, *precision.slack)
+            if difference is None or (precision.fine and difference <= 20 * rounding()):
+                return ""
+            return f"a trial differed from the plain engine by {difference:.2g}"
+
+        return fault

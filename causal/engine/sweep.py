@@ -1,0 +1,206 @@
+"""`measure`: checks some sweeps, runs them as jobs, and gathers their values."""
+
+import time
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from causal.data.batches import by_example, cut, in_batches, joined
+from causal.data.prompts import Prompts
+from causal.data.sequences import Ints, TokenSequence
+from causal.engine.advice import warn_if_partly_read, warn_of_ineffective_edits
+from causal.engine.batch import to_numpy
+from causal.engine.budget import Limits, require_room, sweep_limits
+from causal.engine.call import Call
+from causal.engine.checkpoints import identity_v1
+from causal.engine.checkpoints.folder import Identity, Record
+from causal.engine.jobs import Job
+from causal.engine.options import Estimate
+from causal.engine.runner import run_jobs
+from causal.engine.self_check import choose_strategy, points_of
+from causal.engine.sweep_table import SweepTable
+from causal.engine.variant_batch import PLAIN, Strategy, VariantBatch, VariantValues
+from causal.engine.variants import Listed, Measured, Sweep, flattened
+from causal.hooks.edits import EditsLike, as_edits
+from causal.metrics import MetricLike, choose_metric
+from causal.verbs import DryRun
+
+# Values stay on the device this long, as fetching them makes the host wait for it.
+_SECONDS_BETWEEN_FETCHES = 0.5
+# Reordering the weights costs about as much as it saves on this many unskipped rows.
+_ROWS_WORTH_REORDERING = 12_000
+
+
+def measure(call: Call, *sweeps: Sweep) -> list[Measured]:
+    first, variants = sweeps[0], sum(len(sweep.variants) for sweep in sweeps)
+    examples, way_out = (
+        len(first.prompts),
+        "Sweep fewer axes with by=, a part of the site, or a slice of the examples at a time.",
+    )
+    require_room(variants * examples, f"{variants:,} variants x {examples:,} examples", way_out)
+    with call.borrowed():
+        jobs = [SweepJob(call, sweep) for sweep in sweeps]
+        ineffective = first.advise and jobs[0].advise()
+        if call.dry_run:
+            seconds, result = sum(job.seconds() for job in jobs), 8 * variants * examples
+            peak = max(job.size.peak for job in jobs) + result
+            raise DryRun(
+                Estimate(variants, examples, peak, result, seconds, jobs[0].strategy.engine)
+            )
+    tables = [SweepTable(len(sweep.variants), len(sweep.prompts)) for sweep in sweeps]
+    run_jobs(call, jobs, lambda record: tables[int(record["job"])].fill(record), identity_of(jobs))
+    # In half precision a result warns of its rounding noise instead.
+    if (
+        first.advise
+        and not ineffective
+        and first.variants.cover
+        and call.model.hf.dtype.itemsize > 2
+    ):
+        tables[0].warn_if_flat()
+    return [table.measured(job.sweep, job.info()) for table, job in zip(tables, jobs, strict=True)]
+
+
+def baseline_of(
+    call: Call, prompts: Prompts, metric: MetricLike, edits: EditsLike = (), advise: bool = True
+) -> Measured:
+    """Just the metric under some edits."""
+    sweep = Sweep(prompts, Listed([]), metric, as_edits(edits), advise=advise)
+    return measure(call.replace(engine="plain"), sweep)[0]
+
+
+class SweepJob(Job):
+    """Its steps are the variants. Make it while the model is borrowed."""
+
+    def __init__(self, call: Call, sweep: Sweep) -> None:
+        self.call, self.sweep, self.steps = call, sweep, max(1, len(sweep.variants))
+        self.metric = choose_metric(sweep.metric, sweep.prompts, call.encoder)
+        self.seqs = call.encoder.sequences(sweep.prompts)
+        self.tokens = sum(sum(seq.lengths) for seq in self.seqs)
+        # Bad sites and spans are refused now, whichever batch they are in.
+        edits = [*sweep.held, *flattened(sweep.variants.cover)]
+        call.context.prepare(self.seqs, len(sweep.prompts)).compile(edits)
+
+    @cached_property
+    def size(self) -> Limits:
+        points = points_of(self.call.arch, [*self.sweep.held, *self.sweep.variants.cover])
+        return sweep_limits(self.call.hooked, self.seqs, points, self.call.budget)
+
+    @cached_property
+    def strategy(self) -> Strategy:
+        return choose_strategy(self.call, self.sweep, self.metric, self.seqs, self.size.rows)
+
+    def advise(self) -> bool:
+        """Whether an edit can have no effect."""
+        warn_if_partly_read(self.metric, self.seqs, self.sweep.prompt_only)
+        run = self.call.context.prepare(self.seqs, len(self.sweep.prompts), lenient=True)
+        return warn_of_ineffective_edits(run, self.sweep, self.metric)
+
+    def steps_of(self, record: Record) -> Ints:
+        return record["variants"] if len(self.sweep.variants) else np.arange(1)
+
+    def run(self, seqs: Sequence[TokenSequence], steps: Ints) -> Iterator[Record]:
+        call, left = self.call, steps[: len(self.sweep.variants)]
+        reorder = (
+            self.size.reorder
+            and len(left) > 0
+            and self.tokens * self.steps > _ROWS_WORTH_REORDERING
+        )
+        with (
+            torch.no_grad(),
+            call.hooked.batching(self.size.rows),
+            self.strategy.applied(call, reorder),
+        ):
+            batch = VariantBatch(
+                call.context, self.sweep, self.metric, seqs, self.strategy, self.size
+            )
+            parts, count, last = list[VariantValues](), 0, time.monotonic()
+            for part in batch.variants(left.tolist()):
+                parts.append(part)
+                count += len(part.values)
+                if count < len(left) and time.monotonic() - last > _SECONDS_BETWEEN_FETCHES:
+                    yield self._record(batch, left[:count], parts)
+                    left, parts, count, last = left[count:], [], 0, time.monotonic()
+            yield self._record(batch, left, parts)
+
+    def _record(self, batch: VariantBatch, variants: Ints, parts: list[VariantValues]) -> Record:
+        nothing, absent = (
+            np.empty((0, len(batch.examples)), bool),
+            np.full(len(batch.examples), np.nan),
+        )
+        return {
+            "variants": variants,
+            "examples": np.array(batch.examples),
+            "values": to_numpy(torch.cat([batch.baseline[None][:0], *(p.values for p in parts)])),
+            "present": np.concatenate([nothing, *(part.present for part in parts)]),
+            "baseline": to_numpy(batch.baseline),
+            "source": absent if batch.source is None else to_numpy(batch.source),
+            "noise": absent if batch.noise is None else to_numpy(batch.noise),
+            "fast": np.array(self.strategy != PLAIN),
+            "runner": np.array(self.strategy.runner),
+        }
+
+    def info(self) -> dict[str, Any]:
+        return self.call.info(self.sweep.prompts, self.seqs, self.sweep.held) | {
+            "metric": self.metric.name
+        }
+
+    @torch.no_grad()
+    def confirms(self, records: Sequence[Record]) -> bool:
+        """Whether the strongest cell of some stored records is what a run gives now."""
+        effects = [np.nan_to_num(abs(r["values"] - r["baseline"])) * r["present"] for r in records]
+        if not any(effect.size for effect in effects):
+            return True
+        record, effect = max(zip(records, effects, strict=True), key=lambda p: p[1].max(initial=-1))
+        row, column = np.unravel_index(effect.argmax(), effect.shape)
+        seqs = [seq for seq in self.seqs if seq.example == record["examples"][column]]
+        batch = VariantBatch(self.call.context, self.sweep, self.metric, seqs, PLAIN, self.size)
+        (edited,) = batch.variants([int(record["variants"][row])])
+        now = to_numpy(torch.cat([batch.baseline, edited.values[0]]))
+        stored = np.array([record["baseline"][column], record["values"][row, column]])
+        rounding = 10 * self.call.hooked.capabilities.slack * max(1, abs(stored).max())
+        return np.allclose(now, stored, rtol=0, atol=0.02 * effect.max() + rounding, equal_nan=True)
+
+    def seconds(self) -> float:
+        """The time for the whole job, scaled up from some variants of a typical batch."""
+        groups, count = by_example(self.seqs), len(self.sweep.variants)
+        small = cut(groups, min(self.size.tokens, 128), self.call.may_pad)
+        groups, times = [groups[i] for i in small[len(small) // 2]], []
+        sample = np.unique(np.linspace(0, count - 1, min(count, 40)).astype(np.int64))
+        # The first run pays for the self-check and the packing; the second is the baseline alone.
+        for steps in (sample[:1], sample[:0], sample):
+            start = time.perf_counter()
+            run = partial(lambda steps, batch: self.run(joined(groups, batch), steps), steps)
+            list(in_batches(groups, self.size, self.call.may_pad, run))
+            times.append(time.perf_counter() - start)
+        per_batch = times[1] + max(0, times[2] - times[1]) * count / max(1, len(sample))
+        return per_batch * self.tokens / sum(sum(seq.lengths) for g in groups for seq in g)
+
+
+def identity_of(jobs: Sequence[SweepJob]) -> Identity:
+    call, first = jobs[0].call, jobs[0]
+
+    def aspects(held: Sequence[object]) -> dict[str, object]:
+        return {
+            "data set": [(j.seqs, j.sweep.source, j.sweep.clean, j.metric.data) for j in jobs],
+            "metric": [job.metric.function or job.metric.name for job in jobs],
+            "site or edit": [
+                (h, j.sweep.variants.identity) for h, j in zip(held, jobs, strict=True)
+            ],
+        }
+
+    def confirm(records: list[Record]) -> bool:
+        stored = [record for record in records if "values" in record]
+        return all(job.confirms([r for r in stored if r["job"] == n]) for n, job in enumerate(jobs))
+
+    def of_a_trace() -> tuple[dict[str, object], Sequence[object]]:
+        stack = (first.sweep.held, *call.edit_stack)
+        held, *outer = (identity_v1.for_each_draw(call.hooked, first.seqs, e) for e in stack)
+        return aspects([held]), outer
+
+    traces = first.seqs[0].origin is not None and len(jobs) == 1
+    return Identity(
+        call, aspects([j.sweep.held for j in jobs]), confirm, of_a_trace if traces else None
+    )

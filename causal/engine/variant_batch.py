@@ -1,0 +1,154 @@
+"""Runs a sweep's variants on one batch of examples, with the plain runner or a fast one."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from causal.data.sequences import Array, TokenSequence
+from causal.engine.batch import Batch
+from causal.engine.budget import Limits
+from causal.engine.call import Call
+from causal.engine.fast import onednn
+from causal.engine.fast.cached_layers import CachedLayersRunner
+from causal.engine.fast.cached_prefix import CachedPrefixRunner
+from causal.engine.plain import PlainRunner, Variant
+from causal.engine.variants import Sweep, flattened
+from causal.hooks.edits import Freeze, Relay
+from causal.hooks.interventions.actions import Action, Program, Recorder, Write
+from causal.hooks.interventions.compiler import RelayWrite
+from causal.hooks.lowlevel.tensors import to_device
+from causal.hooks.runtime.prepared_run import CallContext
+from causal.metrics import Metric, Scorer
+
+_RUNNERS = {"plain": PlainRunner, "replay": CachedLayersRunner, "suffix": CachedPrefixRunner}
+
+
+@dataclass(frozen=True)
+class Strategy:
+    runner: Literal["plain", "replay", "suffix"]
+    packed: bool = False
+
+    @property
+    def engine(self) -> str:
+        return "plain" if self.runner == "plain" else "fast"
+
+    def applied(self, call: Call, reorder: bool = False) -> AbstractContextManager[None]:
+        """Run it inside this."""
+        return (
+            onednn.packed(call.hooked, call.packed_weights, reorder)
+            if self.packed
+            else nullcontext()
+        )
+
+
+PLAIN = Strategy("plain")
+
+
+@dataclass
+class VariantValues:
+    """The metric `[variant, example]`, still on the device, and where a variant selects anything."""
+
+    values: Tensor
+    present: Array
+
+
+@dataclass
+class _Compiled:
+    """A variant as actions. `earlier` is the run that its `Relay` takes values from."""
+
+    actions: Sequence[Write]
+    earlier: Sequence[Action]
+    present: Array
+
+
+class VariantBatch(Batch):
+    """Makes the source and baseline runs at once; `variants` then runs the edited ones."""
+
+    def __init__(
+        self,
+        context: CallContext,
+        sweep: Sweep,
+        metric: Metric,
+        seqs: Sequence[TokenSequence],
+        strategy: Strategy,
+        limits: Limits,
+    ) -> None:
+        super().__init__(context, seqs, len(sweep.prompts), metric, sweep.held)
+        self.sweep, self.limits, run = sweep, limits, self.run
+        self.scorer = scorer = Scorer(metric, seqs, strategy != PLAIN and self.hooked.narrows)
+        cover = list(flattened(sweep.variants.cover))
+        run.expect(cover)
+        source = None
+        if sweep.source is not None:
+            source = run.source_run(sweep.source).run(not metric.scores_tokens, scorer.vocabulary)
+        if sweep.clean is not None and sweep.clean is sweep.source:
+            scorer.reference = source
+        elif sweep.clean is not None or sweep.held:
+            self.compare_with(sweep.clean)
+        run.prefetch()
+
+        points = {edit: run.resolver.by_point(edit.sites).keys() for edit in cover}
+        frozen = {p for edit in cover if isinstance(edit, Freeze) for p in points[edit]}
+        joins = {p for edit in cover if not isinstance(edit, Freeze) for p in points[edit]}
+        run.baseline = {point: Recorder(run.resolver.region(point.site, point)) for point in frozen}
+        self.runner = _RUNNERS[strategy.runner](self.hooked, seqs, scorer, joins)
+        logits = self.runner.baseline(Program([*self.held, *run.baseline.values()]))
+        if metric.needs_reference and scorer.reference is None:
+            scorer.reference = logits
+        self.terms = scorer.terms(logits)
+        self.baseline = scorer.combine(self.terms)
+        self.source = None if source is None else scorer(source)
+        self.noise = self._noise(logits) if self.hooked.hf.dtype.itemsize < 4 else None
+
+    def _noise(self, logits: Tensor) -> Tensor:
+        """How far the metric moves when each logit is off by about its last bit."""
+        generator, step = torch.Generator().manual_seed(0), torch.finfo(self.hooked.hf.dtype).eps
+        shakes = 1 + step * torch.randn(4, *logits.shape, generator=generator).to(logits.device)
+        moved = torch.stack([self.scorer(logits.float() * shake) for shake in shakes])
+        return (moved - self.baseline).square().mean(0).sqrt()
+
+    def variants(self, indices: Iterable[int]) -> Iterator[VariantValues]:
+        """Run these, as many together as the limits allow."""
+        stack: list[_Compiled] = []
+        rows = 0
+        for variant in map(self._compile, indices):
+            cost = max(1, self.runner.cost(variant.earlier or variant.actions))
+            if stack and rows + cost > self.limits.rows:
+                yield self._run(stack)
+                stack, rows = [], 0
+            stack.append(variant)
+            rows += cost
+        if stack:
+            yield self._run(stack)
+
+    def scores(self, variants: Sequence[Variant]) -> Tensor:
+        """`[variant, example]`. A read that a variant cannot reach keeps the baseline's terms."""
+        terms = self.terms.repeat(len(variants), 1, 1)
+        for owners, reads, logits in self.runner.run(self.held, variants, self.limits.logit_rows):
+            index = (to_device(owners, terms.device), to_device(reads, terms.device))
+            terms[index] = self.scorer.terms(logits, reads)
+        return self.scorer.combine(terms)
+
+    def _compile(self, index: int) -> _Compiled:
+        edits, compiled = self.sweep.variants[index], self.run.compile
+        actions = compiled(edits or ())
+        captures = [a.capture for a in actions if isinstance(a, RelayWrite)]
+        via = compiled(e for edit in edits or () if isinstance(edit, Relay) for e in edit.via)
+        present = np.full(len(self.seqs), edits is not None and not edits)
+        for action in via or actions:
+            present |= action.present & action.triggers
+        # A head or MLP is caught before it is frozen, but a stream after it is patched.
+        streams = [a for a in captures if a.point.kind.startswith("resid")]
+        earlier = [*(a for a in captures if a not in streams), *via, *streams]
+        return _Compiled(actions, earlier, np.bincount(self.example, present) > 0)
+
+    def _run(self, stack: list[_Compiled]) -> VariantValues:
+        if any(variant.earlier for variant in stack):
+            list(self.runner.run(self.held, [variant.earlier for variant in stack], 0))
+        values = self.scores([variant.actions for variant in stack])
+        return VariantValues(values, np.stack([variant.present for variant in stack]))

@@ -1,0 +1,166 @@
+"""What methods that score input tokens share: the prompts explained, and the result's labels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from causal.data.encoding import Encoder
+from causal.data.pieces import pieces
+from causal.data.prompts import Prompts, PromptsLike, as_prompts
+from causal.data.sequences import Array
+from causal.engine.batch import Batch, to_numpy
+from causal.engine.call import Call
+from causal.engine.checkpoints.folder import Record
+from causal.engine.options import Portable
+from causal.engine.passes import Passes
+from causal.engine.perturbed import PerturbedRuns
+from causal.errors import CausalError
+from causal.metrics import Metric, MetricLike, choose_metric
+from causal.results.attribution import Attribution
+from causal.storage import objects
+
+
+def likeliest(call: Call, prompts: Prompts, k: int) -> tuple[Array, Array]:
+    """The probabilities and ids, `[example, k]`, of the top tokens or classes at the readout."""
+
+    def top(batch: Batch) -> Record:
+        logits = batch.logits()
+        ids = logits.topk(min(k, logits.shape[1])).indices
+        chances = probabilities(call.encoder, logits).gather(1, ids)
+        return {"chances": to_numpy(chances), "ids": ids.cpu().numpy()}
+
+    passes = Passes(call, prompts.replace(answer=None, foil=None), Metric("kl"))
+    found = passes.map(top, "likeliest", stage=f"top-{k}")
+    return found["chances"], found["ids"]
+
+
+def with_answers(call: Call, prompts: Prompts) -> Prompts:
+    """Without answers, the model's own predictions."""
+    return (
+        prompts if prompts.answer else prompts.replace(answer=likeliest(call, prompts, 1)[1][:, 0])
+    )
+
+
+def probabilities(encoder: Encoder, logits: Tensor) -> Tensor:
+    """NaN for outputs that stand alone, as in regression."""
+    return torch.full_like(logits, torch.nan) if encoder.independent else logits.float().softmax(-1)
+
+
+def target_names(encoder: Encoder, ids: Sequence[int]) -> str:
+    if encoder.task == "classifier":
+        return "".join(encoder.labels.get(label, str(label)) for label in ids)
+    return ("" if encoder.tokenizer is not None else " ").join(encoder.show(ids, target=True))
+
+
+class TokenLabels(Portable):
+    """The tokens of some prompts, and results laid out over them."""
+
+    def __init__(self, call: Call, prompts: Prompts) -> None:
+        self.call, self.prompts = call, prompts
+        self.examples = call.encoder.examples(
+            prompts, read=prompts.answer is not None, advise=False
+        )
+        self.lengths = [seq.inputs[0].prompt for seq in self.examples]
+        self.special = [call.encoder.special(seq.inputs[0]) for seq in self.examples]
+
+    def padded(self, rows: Iterable[Sequence[object] | Array], fill: float | str = np.nan) -> Array:
+        """`[example, position]`, from rows that are at least as long as their prompts."""
+        shape = (len(self.lengths), max(self.lengths))
+        table = np.full(shape, fill, object if isinstance(fill, str) else None)
+        for target, row, length in zip(table, rows, self.lengths, strict=True):
+            target[:length] = row[:length]
+        return table
+
+    def dataset(self) -> xr.Dataset:
+        encoder, seqs = self.call.encoder, self.examples
+        typed = [pieces(encoder, self.prompts, index) for index in range(len(self.prompts))]
+        if encoder.tokenizer is None:
+            typed = [[" " + piece for piece in row] for row in typed]
+        named = ((repr(target_names(encoder, t)) for t in (s.answer, s.foil) if t) for s in seqs)
+        tokens = self.padded((encoder.show(seq.inputs[0].ids) for seq in seqs), "")
+        text, special = self.padded(typed, ""), self.padded(self.special, False)
+        return token_dataset(
+            tokens, text, special, self.lengths, list(map(" rather than ".join, named))
+        )
+
+    def attribution(self, rows: Iterable[Array], method: str, **info: object) -> Attribution:
+        dataset = self.dataset().assign(scores=(("example", "position"), self.padded(rows)))
+        info = {"title": f"Attribution by {method}", "method": method} | info
+        return Attribution(dataset, self.call.info(self.prompts, self.examples) | info)
+
+
+def token_dataset(
+    tokens: Array, text: Array, special: Array, lengths: Sequence[int], targets: Sequence[str]
+) -> xr.Dataset:
+    dims = ("example", "position")
+    variables = {"tokens": (dims, tokens), "text": (dims, text), "special": (dims, special)}
+    about = {"length": ("example", lengths), "target": ("example", objects(targets))}
+    return xr.Dataset(variables | about, dict(zip(dims, map(np.arange, tokens.shape), strict=True)))
+
+
+class ExplainedPrompts(TokenLabels):
+    """What every token attribution is given.
+
+    Attributes:
+        notes: What the method that last ran adds to its result's `info`.
+        extras: Likewise for further values, one per example.
+        cost: Its forward and backward passes.
+    """
+
+    def __init__(self, call: Call, prompts: PromptsLike, metric: MetricLike = None) -> None:
+        if metric == "kl":
+            raise CausalError(
+                "KL has no target to explain. Give an answer, or let the prediction be one."
+            )
+        super().__init__(call, with_answers(call, as_prompts(prompts)))
+        self.passes, self.given_metric = Passes(call, self.prompts, metric), metric
+        self.begin(None)
+
+    def begin(self, key: object, stage: str = "") -> None:
+        """Start a method. `key` is its name and options, by which a checkpoint knows its work."""
+        self._key = [key, self.given_metric, self.special, self.call.encoder.stand_in()]
+        self.notes: dict[str, object] = {}
+        self.extras: dict[str, Array] = {}
+        self._stage, self.cost = stage, 0.0
+
+    @cached_property
+    def perturbed(self) -> PerturbedRuns:
+        return PerturbedRuns(self.passes, self.examples)
+
+    def metric(self, alone: str = "logit", contrastive: str = "logit_diff") -> Metric:
+        """The user's metric, else the method's usual one."""
+        if self.call.encoder.independent:
+            alone, contrastive = "logit", "logit_diff"
+        usual = contrastive if self.prompts.foil else alone
+        metric = choose_metric(self.given_metric or usual, self.prompts, self.call.encoder)
+        self.notes["metric"] = metric.name
+        return metric
+
+    def map(self, function: Callable[[Batch], Record], **options: Any) -> dict[str, Array]:
+        """As `Passes.map`, once for each `begin`. `function` may add its passes to `cost`."""
+
+        def counted(batch: Batch) -> Record:
+            self.cost, self.perturbed.asked = 0, set()
+            found, costs = function(batch), np.zeros(len(batch.examples))
+            costs[0] = self.cost + len(self.perturbed.asked)
+            return {"cost": costs, **found}
+
+        found = self.passes.map(counted, self._key, stage=self._stage, **options)
+        self.cost = found.pop("cost").sum()
+        return found
+
+    def each(self, function: Callable[[int], Mapping[str, ArrayLike]]) -> dict[str, Array]:
+        """`map`, for a function of one example's number."""
+
+        def one(batch: Batch) -> Record:
+            return {k: np.asarray(v, float)[None] for k, v in function(batch.examples[0]).items()}
+
+        return self.map(one, alone=True)

@@ -1,0 +1,144 @@
+"""What a model's class and config say about how it is fed and read."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+from torch import nn
+
+from causal.data.encoding import Encoder, Task
+from causal.errors import CausalError
+from causal.hooks.lowlevel.attention import configs_of, users_backend
+from causal.hooks.lowlevel.changes import Changes, patched_forward
+
+# Enough positions to give each of 127 heads its own pattern of silence, in a decoder too.
+PROBE_LENGTH = 9
+
+
+def task_of(class_names: list[str], config: Any) -> Task | None:
+    names = " ".join(class_names)
+    if getattr(config, "is_encoder_decoder", False):
+        return None if "ForSequenceClassification" in names else "seq2seq"
+    if "ForSequenceClassification" in names:
+        return "classifier"
+    if "ForMaskedLM" in names:
+        return "masked"
+    generative = ("ForCausalLM", "LMHead", "ForConditionalGeneration")
+    return "decoder" if any(ending in names for ending in generative) else None
+
+
+def no_readout(what: str) -> CausalError:
+    return CausalError(
+        f"{what} is not a decoder, masked language model, encoder-only or decoder-only sequence "
+        "classifier, or generating encoder-decoder, so it has no readout. Load it with such a "
+        "head, or use causal.hooks.HookManager, which edits any module."
+    )
+
+
+def make_encoder(hf: Any, tokenizer: Any) -> Encoder:
+    task = task_of([cls.__name__ for cls in type(hf).__mro__], getattr(hf, "config", None))
+    if task is None:
+        raise no_readout(type(hf).__name__)
+    table = hf.get_input_embeddings()
+    if not isinstance(getattr(table, "weight", None), torch.Tensor):
+        raise CausalError(
+            f"{type(hf).__name__} does not embed its input with one table of tokens. "
+            "causal.hooks.HookManager edits any module."
+        )
+    config = hf.config.get_text_config() if task != "seq2seq" else hf.config
+    context = getattr(config, "max_position_embeddings", None)
+    for module in hf.modules():
+        # RoBERTa counts positions from after its padding index.
+        if isinstance(module, nn.Embedding) and module.num_embeddings == context:
+            if module.padding_idx is not None and module is not table:
+                context = module.num_embeddings - module.padding_idx - 1
+                break
+    start: tuple[int, ...] = ()
+    if task == "seq2seq":
+        first = hf.generation_config.decoder_start_token_id
+        first = getattr(config, "decoder_start_token_id", None) if first is None else first
+        if first is None:
+            raise CausalError("The model has no decoder_start_token_id. Set it in its config.")
+        forced = hf.generation_config.forced_bos_token_id
+        start = (first,) if forced is None else (first, forced)
+    bos = getattr(config if tokenizer is None else tokenizer, "bos_token_id", None)
+    labels = dict(config.id2label) if task == "classifier" else {}
+    independent = ("regression", "multi_label_classification")
+    head = hf.get_output_embeddings() if task == "seq2seq" else None
+    return Encoder(
+        tokenizer,
+        task,
+        table.weight.shape[0],
+        context,
+        labels,
+        start,
+        bos,
+        pad_id=getattr(config, "pad_token_id", None),
+        independent=task == "classifier"
+        and (len(labels) < 2 or config.problem_type in independent),
+        target_vocabulary=getattr(head, "out_features", None),
+        takes_segments=_takes_segments(hf.__class__) and getattr(config, "type_vocab_size", 2) > 1,
+    )
+
+
+@functools.cache
+def _takes_segments(cls: Any) -> bool:
+    owners = (base for base in cls.__mro__ if "forward" in vars(base))
+    return any("token_type_ids" in inspect.signature(base.forward).parameters for base in owners)
+
+
+_SCALARS = frozenset((bool, int, float, str, type(None)))
+
+
+def structure(hf: Any, modules: list[nn.Module]) -> list[Any]:
+    """What the architecture and the self-checks depend on, in a form that is quick to compare."""
+    settings = [value for m in modules for value in vars(m).values() if type(value) in _SCALARS]
+    weights = [p for module in modules for p in module._parameters.values() if p is not None]
+    stated = [
+        repr([item for item in vars(c).items() if item[0][0] != "_"] + [users_backend(c)])
+        for c in configs_of(modules)
+    ]
+    kinds = [(type(m), patched_forward(m) if "forward" in vars(m) else None) for m in modules]
+    return [modules, kinds, settings, stated, [(p.shape, p.dtype, p.device) for p in weights]]
+
+
+def refuse_nan_weights(hf: Any) -> None:
+    for name, weight in hf.named_parameters():
+        if not weight.is_meta and weight.is_floating_point() and not weight.isfinite().all():
+            layer = next((f" (layer {part})" for part in name.split(".") if part.isdigit()), "")
+            what = "NaN" if weight.isnan().any() else "infinite values"
+            raise CausalError(
+                f"{type(hf).__name__} gives NaN, and the first weight with {what} is {name}"
+                f"{layer}. Load the model again, from a checkpoint saved before it went wrong."
+            ) from None
+
+
+def stretches_positions(config: Any) -> bool:
+    """Whether rotary frequencies depend on the batch's length, as LongRoPE's do."""
+    described = str(getattr(config.get_text_config(), "rope_parameters", ""))
+    return "longrope" in described or "dynamic" in described
+
+
+def probe_tokens(encoder: Encoder, length: int, shift: int = 0) -> tuple[int, ...]:
+    """Ordinary tokens, distinct as far as the vocabulary allows."""
+    size = min(encoder.vocabulary, encoder.target_vocabulary or encoder.vocabulary)
+    ids = ((step + shift) * max(1, size // 97) % (size - size // 3) for step in range(length))
+    return tuple(
+        encoder.blank if token + size // 3 == encoder.pad_id else token + size // 3 for token in ids
+    )
+
+
+def call_options(hf: Any) -> dict[str, Any]:
+    caches = getattr(hf.config.get_text_config(), "use_cache", None) is not None
+    return {"return_dict": True} | ({"use_cache": False} if caches else {})
+
+
+def call_model(hf: Any, inputs: dict[str, Any]) -> Any:
+    with Changes() as changes:
+        if getattr(hf.config, "pad_token_id", 0) is None and hasattr(hf, "num_labels"):
+            # A causal classifier refuses batches unless it has a padding token; -1 matches none.
+            changes.set(hf.config, "pad_token_id", -1)
+        return hf(**inputs, **call_options(hf))

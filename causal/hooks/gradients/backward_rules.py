@@ -1,0 +1,191 @@
+"""Other rules for the backward pass. Each leaves the forward values as they are.
+
+They catch torch functions, not modules, so they reach any family's own code.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from causal.errors import CausalError
+from causal.hooks.lowlevel.attention import route, routes
+from causal.hooks.lowlevel.changes import Changes
+from causal.hooks.lowlevel.tensors import widest_float
+
+_ACTIVATIONS = ("tanh", "gelu", "relu", "silu")
+_ELEMENTWISE = (*_ACTIVATIONS, "sigmoid", "exp", "erf", "pow", "square", "sqrt", "rsqrt")
+_PRODUCTS = ("mul", "matmul", "bmm")
+
+
+def _name(func: Any) -> str:
+    return str(getattr(func, "__name__", "")).strip("_")
+
+
+def _live(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def _with_gradient_of(value: Tensor, stand_in: Tensor) -> Tensor:
+    return value.detach() + (stand_in - stand_in.detach()).to(value.dtype)
+
+
+def _precise(x: Tensor) -> Tensor:
+    """In float64, which a quotient of small differences needs: on the host, if need be."""
+    return (x if widest_float(x.device) == torch.float64 else x.cpu()).detach().double()
+
+
+def _secant(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    y = function(x.detach().clone())
+    return _with_gradient_of(y, x * torch.where(x == 0, 0, y / x.detach()))
+
+
+def _norm_parts(name: str, x: Tensor, shape: Any, *rest: Any, **named: Any) -> Any:
+    """A fused norm's centred input, gain and epsilon."""
+    names = ("weight", "bias", "eps") if name == "layer_norm" else ("weight", "eps")
+    given = dict(zip(names, rest, strict=False)) | named
+    eps = given.get("eps", 1e-5 if name == "layer_norm" else None)
+    centred = x - x.mean(-1, keepdim=True) if name == "layer_norm" else x
+    gain = 1 if given.get("weight") is None else given["weight"]
+    return centred, gain, torch.finfo(x.dtype).eps if eps is None else eps
+
+
+class Linearised(TorchFunctionMode):
+    """A norm's denominator is a constant, and an activation or softcap f has the slope f(x)/x."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, _name(func)
+        if not args or not _live(args[0]):
+            return func(*args, **kwargs)
+        if name in _ACTIVATIONS:
+            return _secant(lambda x: func(x, *args[1:], **kwargs), args[0])
+        result = func(*args, **kwargs)
+        if name == "rsqrt" or (name == "pow" and isinstance(args[1], float) and args[1] == -0.5):
+            return result.detach()
+        if name in ("layer_norm", "rms_norm"):
+            centred, gain, eps = _norm_parts(name, *args, **kwargs)
+            scale = (centred.detach().float().square().mean(-1, keepdim=True) + eps).rsqrt()
+            return _with_gradient_of(result, centred * scale * gain)
+        return result
+
+
+class _Relevance(Linearised):
+    """AttnLRP: besides, each factor of a product of activations gets half."""
+
+    def __init__(self, fixed_attention: bool) -> None:
+        super().__init__()
+        self.fixed_attention = fixed_attention
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        _refuse_fused(func)
+        result = super().__torch_function__(func, types, args, kwargs)
+        if self.fixed_attention and _name(func) == "softmax":
+            return result.detach()
+        factors = [a for a in (*args, *(kwargs or {}).values()) if _live(a)]
+        if _name(func) in (*_PRODUCTS, "baddbmm") and len(factors) == 2:
+            return _with_gradient_of(result, result / 2)
+        return result
+
+
+def _refuse_fused(func: Any) -> None:
+    if _name(func) == "scaled_dot_product_attention":
+        raise CausalError("This method needs attention in the open: attn_implementation='eager'.")
+
+
+@contextmanager
+def _in_force(
+    model: nn.Module, mode: TorchFunctionMode, rule: Callable[..., Tensor]
+) -> Iterator[None]:
+    """Some activations are several products, or have a backward of their own, yet count as one."""
+    modules = list(model.modules())
+    with Changes() as changes:
+        if routes(model):
+            route(changes, modules, "unfused")
+        for module in modules:
+            kind = type(module)
+            named = kind.__module__ == "transformers.activations" or kind.__name__.endswith("Gelu")
+            if named and not list(module.parameters()):
+                changes.override(module, partial(rule, module.forward))
+        with mode:
+            yield
+
+
+def relevance(model: nn.Module, fixed_attention: bool) -> AbstractContextManager[None]:
+    return _in_force(model, _Relevance(fixed_attention), _secant)
+
+
+class Rescale(TorchFunctionMode):
+    """DeepLift: slopes between a reference pass and the real one, which must follow it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.reference: deque[Tensor] = deque()
+        self.recording = True
+
+    @contextmanager
+    def over(self, model: nn.Module, recording: bool) -> Iterator[None]:
+        self.recording = recording
+        with _in_force(model, self, self._slope):
+            yield
+
+    def _earlier(self, x: Tensor) -> Tensor:
+        if self.recording:
+            self.reference.append(x.detach().clone())
+            return self.reference[-1]
+        if not self.reference or self.reference[0].shape != x.shape:
+            raise CausalError(
+                "The model takes another route for the baseline, as a mixture of experts does, so "
+                "DeepLift cannot pair the two passes. Use 'integrated_gradients'."
+            )
+        return self.reference.popleft()
+
+    def _slope(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        x0, x1 = _precise(self._earlier(x)), _precise(x)
+        near = (x1 - x0).abs() <= 1e-9 * x0.abs().clamp_min(1e-200)
+        x0 = torch.where(near, x1 - 1e-6 * x1.abs() - 1e-30, x0)
+        slope = (function(x1.clone()) - function(x0.clone())) / (x1 - x0)
+        return _with_gradient_of(function(x.detach().clone()), x * slope.to(x.dtype).to(x.device))
+
+    def _product(self, multiply: Any, a: Tensor, b: Tensor) -> Tensor:
+        a_mid, b_mid = ((self._earlier(x) + x.detach()) / 2 for x in (a, b))
+        return _with_gradient_of(multiply(a, b), multiply(a, b_mid) + multiply(a_mid, b))
+
+    def _softmax(self, scores: Tensor) -> Tensor:
+        # Log-weights change by the scores' change less the log-normaliser's, whose own change
+        # is shared among the keys by the logarithmic mean of their two weights.
+        now = _precise(scores).log_softmax(-1).clamp_min(-600)
+        before = self._earlier(now)
+        gap = now - before
+        between = torch.where(gap.abs() < 1e-9, now.exp(), (now.exp() - before.exp()) / gap)
+        between = between.to(scores.dtype).to(scores.device)
+        normaliser = (between * scores).sum(-1, keepdim=True) / between.sum(-1, keepdim=True)
+        return between * (scores - normaliser)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        _refuse_fused(func)
+        kwargs, name = kwargs or {}, _name(func)
+        live = [a for a in (*args, *kwargs.values()) if _live(a)]
+        if name in _ELEMENTWISE and len(live) == 1:
+            return self._slope(lambda x: func(x, *args[1:], **kwargs), args[0])
+        if name in _PRODUCTS and len(live) == 2:
+            return self._product(func, *live)
+        result = func(*args, **kwargs)
+        if name == "baddbmm" and len(live) == 2:
+            return _with_gradient_of(
+                result, kwargs.get("alpha", 1) * self._product(torch.bmm, *live)
+            )
+        if name == "softmax" and live:
+            return _with_gradient_of(result, self._softmax(args[0]))
+        if name in ("layer_norm", "rms_norm") and live:
+            centred, gain, eps = _norm_parts(name, *args, **kwargs)
+            variance = self._slope(torch.square, centred).mean(-1, keepdim=True) + eps
+            scaled = self._product(torch.mul, centred, self._slope(torch.rsqrt, variance))
+            return _with_gradient_of(result, scaled * gain)
+        return result

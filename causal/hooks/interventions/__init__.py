@@ -1,0 +1,1 @@
+"""Compiles sites and edits into actions on tensors. Nothing here runs a model."""

@@ -1,0 +1,238 @@
+"""What happens to a tensor as it passes a point. Every engine runs these same actions."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from causal.data.sequences import Array, Ints, TokenSequence
+from causal.errors import CausalError
+from causal.hooks.architecture.hook_points import HookPoint
+from causal.hooks.interventions.positions import NEVER
+from causal.hooks.interventions.regions import Region, Rows
+from causal.hooks.lowlevel.deferred import check_later
+from causal.hooks.lowlevel.tensors import StopForward, at_least_float32, cast_like, to_device
+
+# (the selected values, their rows, their slots) -> the new values
+Rule = Callable[[Tensor, Rows, Ints], Tensor]
+
+
+class Activation:
+    """A tensor at a point. It is copied on the first write, as others may hold the original."""
+
+    def __init__(self, values: Tensor, rows: Rows) -> None:
+        self.values = self.original = values
+        self.rows = rows
+
+    def write(self, index: Tensor, new: Tensor) -> None:
+        if self.rows.scores is not None:
+            # No edit may let a token attend to padding or to what its mask hides.
+            new = torch.where(visible(self.rows.scores[index]), new, self.values[index])
+        if self.values is self.original:
+            self.values = self.values.clone(memory_format=torch.contiguous_format)
+        self.values.index_copy_(0, index, new.to(self.values))
+
+
+def visible(scores: Tensor) -> Tensor:
+    return scores > torch.finfo(scores.dtype).min / 2
+
+
+class Action:
+    """Attributes:
+    triggers: Whether it can make a run differ from the baseline on its own.
+    """
+
+    point: HookPoint
+    triggers = True
+
+    def apply(self, activation: Activation, mine: Ints) -> None:
+        """Act on the rows `mine`."""
+        raise NotImplementedError
+
+    @property
+    def first(self) -> Ints:
+        """For each sequence, the first position that it can change."""
+        raise NotImplementedError
+
+
+@dataclass
+class Part:
+    """A region, what it becomes, and (if later than its first position) where that can matter."""
+
+    region: Region
+    rule: Rule
+    first: Callable[[], Ints] | None = None
+
+
+class Write(Action):
+    """One edit at one point. Where its parts overlap, the overlap is edited once."""
+
+    def __init__(self, parts: Sequence[Part], triggers: bool = True) -> None:
+        self.parts, self.point, self.triggers = parts, parts[0].region.point, triggers
+        self.fired = False
+        self.edit: object = None
+
+    @cached_property
+    def first(self) -> Ints:
+        firsts = [
+            part.first() if part.first else part.region.positions.first for part in self.parts
+        ]
+        return np.minimum.reduce(firsts)
+
+    @property
+    def present(self) -> Array:
+        return np.logical_or.reduce([part.region.positions.present for part in self.parts])
+
+    def apply(self, activation: Activation, mine: Ints) -> None:
+        found = []
+        for part in self.parts:
+            hits, slots = part.region.positions.distinct.locate(
+                activation.rows.seq[mine], activation.rows.position[mine]
+            )
+            if len(hits):
+                index = to_device(mine[hits], activation.values.device)
+                found.append(
+                    (part, activation.rows[mine[hits]], slots, index, activation.values[index])
+                )
+        for count, (part, rows, slots, index, before) in enumerate(found):
+            current = activation.values[index] if count else before
+            activation.write(index, _edited(part, rows, slots, before, current))
+            self.fired = True
+
+
+def _edited(part: Part, rows: Rows, slots: Ints, before: Tensor, current: Tensor) -> Tensor:
+    region, features = part.region, part.region.autoencoder
+    values = region.encode(before)
+    old = region.take(values, rows)
+    new = cast_like(part.rule(old, rows, slots), old).expand_as(old)
+    start = values if features is not None else current
+    after = region.put(start, new, rows)
+    for kept in region.kept:
+        hits = np.unique(kept.positions.locate(rows.seq, rows.position)[0])
+        index = to_device(hits, after.device)
+        restored = kept.put(after[index], kept.take(start[index], rows[hits]), rows[hits])
+        after = after.index_copy(0, index, restored)
+    return after if features is None else features.moved(current, values, after)
+
+
+class Mask(Write):
+    """`Block`: the weights in its parts' regions are masked, and the rest are renormalised."""
+
+    def __init__(self, parts: Sequence[Part], seqs: Sequence[TokenSequence]) -> None:
+        super().__init__(parts)
+        self.seqs = seqs
+
+    def apply(self, activation: Activation, mine: Ints) -> None:
+        assert activation.rows.scores is not None
+        rows, index = activation.rows[mine], to_device(mine, activation.values.device)
+        weights, scores = activation.values[index], activation.rows.scores[index]
+        marks = np.zeros(weights.shape, bool)
+        for part in self.parts:
+            marks |= part.region.marks(rows, weights.shape)
+        if not marks.any():
+            return
+        # Unedited weights are taken from the scores, since the ones left may have underflowed.
+        logs = at_least_float32(scores)
+        if activation.values is not activation.original:
+            edited = weights.float().clamp_min(1e-37).log().masked_fill(weights <= 0, -torch.inf)
+            logs = torch.where(weights == activation.original[index], logs.log_softmax(-1), edited)
+        marked, seen = to_device(marks, weights.device), visible(scores)
+        logs = logs.masked_fill(marked | ~seen, -torch.inf)
+        touched = marked.any(-1, keepdim=True)
+        empty = (logs.amax(-1, keepdim=True).isneginf() & touched).flatten(1).any(1)
+        check_later(empty.any(), partial(self._refuse, rows, empty))
+        renormalised = torch.where(touched, logs, 0).softmax(-1).to(weights.dtype)
+        activation.write(index, torch.where(touched, renormalised, weights))
+        self.fired = True
+
+    def _refuse(self, rows: Rows, empty: Tensor) -> None:
+        row = int(empty.nonzero()[0])
+        raise CausalError(
+            f"Example {self.seqs[rows.seq[row]].example}: Block({self.parts[0].region.site}) "
+            f"leaves position {rows.position[row]} nothing to attend to in layer "
+            f"{self.point.layer}. Leave it a key, or leave it out of position=."
+        )
+
+
+class Recorder(Action):
+    """Copies a region into `values`, `[seq, slot, head, unit]`, and holds on to nothing else."""
+
+    triggers = False
+
+    def __init__(self, region: Region, project: bool = False) -> None:
+        self.region, self.point, self.project = region, region.point, project
+        self.filled = np.zeros(region.positions.table.shape, dtype=bool)
+        self._values: Tensor | None = None
+
+    @property
+    def values(self) -> Tensor:
+        if self._values is None:
+            return torch.zeros(len(self.filled), *self.region.shape)
+        return self._values
+
+    @property
+    def first(self) -> Ints:
+        return np.full(len(self.filled), NEVER)
+
+    def apply(self, activation: Activation, mine: Ints) -> None:
+        region = self.region
+        hits, slots = region.positions.locate(
+            activation.rows.seq[mine], activation.rows.position[mine]
+        )
+        if not len(hits):
+            return
+        rows, device = activation.rows[mine[hits]], activation.values.device
+        values = activation.values[to_device(mine[hits], device)]
+        values = region.take(region.encode(values), rows)
+        if self.project and region.subspace is not None:
+            values = region.subspace.project(values)
+        if self._values is None:
+            self._values = values.new_zeros(len(self.filled), *region.shape)
+        self._values[to_device(rows.seq, values.device), to_device(slots, values.device)] = values
+        self.filled[rows.seq, slots] = True
+
+
+class Program:
+    """The actions of one forward pass.
+
+    Args:
+        shared: Actions on every row.
+        variants: For a stacked batch, each owner's further actions.
+        stop: End the pass after this point.
+    """
+
+    def __init__(
+        self,
+        shared: Iterable[Action] = (),
+        variants: Sequence[Iterable[Action]] = (),
+        stop: HookPoint | None = None,
+    ) -> None:
+        self.shared: dict[HookPoint, list[Action]] = defaultdict(list)
+        self.by_owner: dict[HookPoint, list[tuple[int, Action]]] = defaultdict(list)
+        self.stop = stop
+        for action in shared:
+            self.shared[action.point].append(action)
+        for owner, actions in enumerate(variants):
+            for action in actions:
+                self.by_owner[action.point].append((owner, action))
+        self.points = {*self.shared, *self.by_owner}
+        self.visited: set[HookPoint] = set()
+
+    def visit(self, point: HookPoint, values: Tensor, rows: Rows, shared: bool = True) -> Tensor:
+        activation = Activation(values, rows)
+        self.visited.add(point)
+        for action in self.shared.get(point, ()) if shared else ():
+            action.apply(activation, np.arange(len(rows)))
+        present = set() if rows.owner is None else set(np.unique(rows.owner).tolist())
+        for owner, action in self.by_owner.get(point, ()):
+            if owner in present:
+                action.apply(activation, np.flatnonzero(rows.owner == owner))
+        if point == self.stop:
+            raise StopForward(activation.values)
+        return activation.values

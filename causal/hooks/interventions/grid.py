@@ -1,0 +1,162 @@
+"""Cuts sites into the cells of a sweep."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from causal.data.fields import made_distinct
+from causal.errors import CausalError, check_choice
+from causal.hooks.architecture.hook_points import indices
+from causal.hooks.interventions.autoencoders import joins_heads
+from causal.hooks.interventions.resolver import SiteResolver
+from causal.hooks.kinds import KINDS
+from causal.hooks.sites import Cell, Site, SpanToken
+
+AXES = ("layer", "head", "unit", "position", "span", "direction", "site")
+Axes: TypeAlias = str | Iterable[str] | None
+
+
+def default_axes(sites: Sequence[Site]) -> tuple[str, ...]:
+    def of(site: Site) -> tuple[str, ...]:
+        kind = KINDS["neuron" if joins_heads(site) else site.kind]
+        return ("layer", kind.sweep) if kind.layers else (kind.sweep,)
+
+    defaults = {of(site) for site in sites}
+    return defaults.pop() if len(defaults) == 1 else ("site",)
+
+
+class Grid:
+    """The cells of some sites along the axes `by`, in row-major order.
+
+    Attributes:
+        parts: For each axis, what each of its coordinates selects.
+        has: For each site and axis, the parts that the site covers.
+    """
+
+    def __init__(
+        self, sites: Sequence[Site], parts: dict[str, list[Any]], has: Sequence[Mapping[str, Any]]
+    ) -> None:
+        self.sites, self.parts, self.by = tuple(sites), parts, tuple(parts)
+        self.has = [{axis: set(covered[axis]) for axis in parts} for covered in has]
+        self.shape = tuple(len(values) for values in parts.values())
+        self._rows = [
+            None if s.directions is None else list(torch.atleast_2d(s.directions)) for s in sites
+        ]
+
+    @classmethod
+    def of(cls, resolver: SiteResolver, sites: Sequence[Site], by: Axes) -> Grid:
+        by = default_axes(sites) if by is None else by
+        by = tuple(by) if np.iterable(by) and not isinstance(by, str) else (by,)
+        for axis in by:
+            check_choice("axis in by=", axis, AXES)
+        if len(set(by)) < len(by) or {"span", "position"} <= set(by):
+            raise CausalError(f"by={by} sweeps the same axis twice. Drop one.")
+        has = [
+            {axis: _parts(resolver, site, axis, i) for axis in by} for i, site in enumerate(sites)
+        ]
+        parts = {
+            axis: list(dict.fromkeys(p for covered in has for p in covered[axis])) for axis in by
+        }
+        for axis, values in parts.items():
+            if len(sites) > 1 and all(isinstance(part, int) for part in values):
+                parts[axis] = sorted(values)
+        return cls(sites, parts, has)
+
+    def __len__(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def coords(self) -> dict[str, list[Any]]:
+        coords = dict(self.parts)
+        if "site" in coords:
+            coords["site"] = made_distinct(list(map(repr, self.sites)))
+        if any(isinstance(part, SpanToken) for part in coords.get("position", ())):
+            coords["position"] = [repr(part) for part in coords["position"]]
+        return coords
+
+    @property
+    def cover(self) -> tuple[Site, ...]:
+        """Sites that between them hold every cell, and name every position selector in use."""
+        if "span" in self.by:
+            pairs = zip(self.sites, self.has, strict=True)
+            return tuple(site._narrow(position=n) for site, has in pairs for n in has["span"])
+        if "position" in self.by:
+            return tuple(site._narrow(position=_whole(site)) for site in self.sites)
+        return self.sites
+
+    def cell(self, index: int, public: bool = False) -> tuple[Site, ...]:
+        """The sites of one cell; none if it does not exist. `public` ones are for the user."""
+        at = {}
+        for axis, size in zip(self.by[::-1], self.shape[::-1], strict=True):
+            index, step = divmod(index, size)
+            at[axis] = self.parts[axis][step]
+        found = []
+        for number in (at["site"],) if "site" in at else range(len(self.sites)):
+            site, rows = self.sites[number], self._rows[number]
+            if not all(part in self.has[number][axis] for axis, part in at.items()):
+                continue
+            selectors: dict[str, Any] = {
+                axis: at[axis] for axis in ("layer", "head", "unit") if axis in at
+            }
+            if "position" in at:
+                part = at["position"]
+                selectors["position"] = part if public else Cell(_whole(site), part)
+            if "span" in at:
+                selectors["position"] = at["span"]
+            if "direction" in at and rows is not None:
+                selectors["directions"] = rows[at["direction"]]
+            found.append(site._narrow(**selectors))
+        return tuple(found)
+
+
+def _whole(site: Site) -> Any:
+    """A sweep by position covers the prompt, unless the site says otherwise."""
+    return "prompt" if site.position is None else site.position
+
+
+def _parts(resolver: SiteResolver, site: Site, axis: str, number: int) -> list[Any]:
+    points = resolver.arch.points(site)
+    lacks = {
+        "layer": not KINDS[site.kind].layers,
+        "head": not KINDS[site.kind].heads or joins_heads(site),
+        "unit": site.kind == "pattern" or site.directions is not None,
+        "direction": site.directions is None,
+    }
+    if lacks.get(axis):
+        raise CausalError(f"{site} has no {axis} axis to sweep. Drop {axis!r} from by=.")
+    if axis == "site":
+        return [number]
+    if axis == "layer":
+        return [point.layer for point in points]
+    if axis == "direction":
+        return list(range(len(torch.atleast_2d(site.directions))))
+    regions = [resolver.region(site, point) for point in points]
+    if axis in ("head", "unit"):
+        sizes = {region.n_heads if axis == "head" else region.n_units for region in regions}
+        if len(sizes) > 1:
+            raise CausalError(f"{site}: its layers differ in their {axis}s. List a site for each.")
+        return indices(site, axis, max(sizes)) or list(range(max(sizes)))
+    selector, input_index = _whole(site), points[0].input_index
+    items = selector if isinstance(selector, tuple) else (selector,)
+    if axis == "span":
+        spans = [seq.inputs[input_index].spans for seq in resolver.seqs]
+        shared = [name for name in spans[0] if all(name in named for named in spans)]
+        names = shared if site.position is None else list(items)
+        if not names or not all(isinstance(name, str) for name in names):
+            raise CausalError(
+                f"by='span' needs named spans that every example has, and {site} selects none. "
+                "Name some with spans=, and give position= only span names."
+            )
+        return names
+    parts: list[Any] = []
+    for item in items:
+        table = resolver.positions(item, input_index).table
+        parts += (
+            [item] if isinstance(item, int | SpanToken) else np.unique(table[table >= 0]).tolist()
+        )
+    return list(dict.fromkeys(parts))

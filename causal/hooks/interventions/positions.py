@@ -1,0 +1,124 @@
+"""Resolves `position=` and `key=` against each example's own tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from causal.data.sequences import Ints, StackInput, TokenSequence
+from causal.errors import CausalError, unknown
+from causal.hooks.sites import Cell, SpanToken
+
+NEVER = 1 << 40
+
+
+class Positions:
+    """What one selector picks on each sequence.
+
+    `table[seq, slot]` is a position, or -1. Slots are the position axis of `run[site]`.
+    """
+
+    def __init__(self, table: Ints, single: bool) -> None:
+        self.table, self.single = table, single
+        self.width: int = table.shape[1]
+        self.first = np.where(table >= 0, table, NEVER).min(axis=1)
+        self.present = self.first < NEVER
+
+    def locate(self, seq: Ints, position: Ints) -> tuple[Ints, Ints]:
+        """Which of these rows are picked, and each one's slot."""
+        rows, slots = np.nonzero((self.table[seq] == position[:, None]) & (position[:, None] >= 0))
+        return rows, slots
+
+    @cached_property
+    def distinct(self) -> Positions:
+        """A position that a list names twice keeps its first slot, so that it is edited once."""
+        order = self.table.argsort(axis=1, kind="stable")
+        repeats = np.diff(np.take_along_axis(self.table, order, 1), prepend=-2) == 0
+        repeats = np.take_along_axis(repeats, order.argsort(axis=1), 1)
+        return Positions(np.where(repeats, -1, self.table), self.single)
+
+    def within(self, part: Positions) -> Positions:
+        """The positions that `part` also picks, in their own slots."""
+        shared = (self.table[:, :, None] == part.table[:, None, :]).any(axis=2)
+        return Positions(np.where(shared, self.table, -1), self.single)
+
+
+def resolve(
+    selector: Any, seqs: Sequence[TokenSequence], input_index: int, lenient: bool
+) -> Positions:
+    """`lenient` lets a sequence lack a position: in a sweep, or before it has been generated."""
+    assert not isinstance(selector, Cell)
+    items = selector if isinstance(selector, tuple) else (selector,)
+    picked: list[list[int]] = []
+    for seq in seqs:
+        tokens = seq.inputs[input_index]
+        try:
+            picked.append([p for item in items for p in _pick(item, tokens, lenient)])
+        except CausalError as error:
+            raise CausalError(f"Example {seq.example}: {error}") from None
+    if not lenient:
+        _check_reach(items, seqs, input_index)
+    table = np.full((len(seqs), max(1, *map(len, picked))), -1, dtype=np.int64)
+    for row, positions, seq in zip(table, picked, seqs, strict=True):
+        row[: len(positions)] = positions
+        row[row >= len(seq.inputs[input_index].ids)] = -1
+    one_readout = selector == "readout" and table.shape[1] == 1
+    return Positions(table, isinstance(selector, int | SpanToken) or one_readout)
+
+
+def _pick(item: Any, stack_input: StackInput, lenient: bool) -> Sequence[int]:
+    if item is None:
+        return range(len(stack_input.ids))
+    if item == "prompt":
+        return range(stack_input.prompt)
+    if item == "generated":
+        return range(stack_input.prompt, len(stack_input.ids))
+    if item == "readout":
+        if not stack_input.readout:
+            raise CausalError("nothing is read from these tokens. Select by index or span.")
+        return stack_input.readout
+    if isinstance(item, int):
+        if item < -stack_input.prompt and not lenient:
+            raise CausalError(_too_short(item, stack_input.prompt))
+        return (item if item >= 0 else max(stack_input.prompt + item, -1),)
+    name = item.span if isinstance(item, SpanToken) else item
+    if name not in stack_input.spans:
+        if lenient:
+            return ()
+        error = unknown("span", name, [*stack_input.spans, "readout", "prompt", "generated"])
+        raise CausalError(f"{error} Name spans with Prompts(..., spans={{{name!r}: 'its text'}}).")
+    span = range(*stack_input.spans[name])
+    if not isinstance(item, SpanToken):
+        return span
+    if -len(span) <= item.index < len(span):
+        return (span[item.index],)
+    if lenient:
+        return ()
+    raise CausalError(
+        f"span {name!r} has {len(span)} token(s), so {item} is outside it. Use 0 or -1."
+    )
+
+
+def _check_reach(items: Sequence[Any], seqs: Sequence[TokenSequence], input_index: int) -> None:
+    """An example needs a position on one of its sequences, not on all."""
+    longest: dict[int, int] = {}
+    for seq in seqs:
+        longest[seq.example] = max(longest.get(seq.example, 0), len(seq.inputs[input_index].ids))
+    furthest = max((item for item in items if isinstance(item, int)), default=0)
+    for example, length in longest.items():
+        if furthest >= length:
+            raise CausalError(f"Example {example}: {_too_short(furthest, length)}")
+    if "generated" in items and not any(seq.inputs[input_index].continuation for seq in seqs):
+        raise CausalError(
+            "No token is run after the prompt, so position='generated' selects nothing. Use it "
+            "with model.generate or an answer of several tokens; the last prompt token is -1."
+        )
+
+
+def _too_short(position: int, length: int) -> str:
+    return (
+        f"position {position} is outside its {length} tokens. Count from the end, or name a span."
+    )

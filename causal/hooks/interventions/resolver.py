@@ -1,0 +1,166 @@
+"""Resolves sites against a list of sequences."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from causal.data.sequences import TokenSequence
+from causal.errors import CausalError
+from causal.hooks.architecture.hook_points import Architecture, HookPoint, indices
+from causal.hooks.interventions.actions import Recorder
+from causal.hooks.interventions.autoencoders import Autoencoder, autoencoder_at, joins_heads
+from causal.hooks.interventions.positions import Positions, resolve
+from causal.hooks.interventions.regions import Region, Subspace
+from causal.hooks.kinds import KINDS
+from causal.hooks.sites import Cell, Site
+
+
+class SiteResolver:
+    """Some sequences of a call, and the sites resolved on them so far.
+
+    Args:
+        lenient: Let sequences lack positions. A call checks its sites once, strictly, on all its
+            sequences; the scopes of its chunks and generation steps are lenient.
+    """
+
+    def __init__(
+        self, arch: Architecture, seqs: Sequence[TokenSequence], lenient: bool = False
+    ) -> None:
+        self.arch, self.seqs, self.lenient = arch, seqs, lenient
+        self.examples = np.array([seq.example for seq in seqs])
+        self._positions: dict[Any, Positions] = {}
+        self._subspaces: dict[int, tuple[Any, Subspace]] = {}
+        self._autoencoders: dict[Any, tuple[Autoencoder, int]] = {}
+
+    def positions(self, selector: Any, input_index: int, lenient: bool = False) -> Positions:
+        key = (selector, input_index, lenient)
+        if key not in self._positions:
+            if isinstance(selector, Cell):
+                part = self.positions(selector.part, input_index, lenient=True)
+                self._positions[key] = self.positions(selector.whole, input_index, lenient).within(
+                    part
+                )
+            else:
+                self._positions[key] = resolve(
+                    selector, self.seqs, input_index, lenient or self.lenient
+                )
+        return self._positions[key]
+
+    def region(self, site: Site, point: HookPoint, lenient: bool = False) -> Region:
+        location = self.arch.locations[point]
+        coder, width = (
+            (None, location.width) if site.features is None else self._autoencoder(site, point)
+        )
+        try:
+            positions = self.positions(site.position, point.input_index, lenient)
+            pattern = site.kind == "pattern"
+            keys = self.positions(site.key, point.key_input_index, lenient) if pattern else None
+        except CausalError as error:
+            raise CausalError(f"{site}: {error}") from None
+        heads, units = indices(site, "head", location.heads), indices(site, "unit", width)
+        kept = [part for part in site.without if point in self.arch.points(part)]
+        if any(part.features is not site.features for part in kept):
+            raise CausalError(
+                f"{site} leaves out features of another autoencoder. Use the same one."
+            )
+        return Region(
+            site,
+            point,
+            positions,
+            1 if joins_heads(site) else location.heads,
+            width,
+            None if heads is None else np.array(heads),
+            None if units is None else np.array(units),
+            keys,
+            self._subspace(site, width),
+            tuple(self.disjoint(kept, point, merge_units=True)) if kept else (),
+            coder,
+        )
+
+    def by_point(self, sites: Iterable[Site]) -> dict[HookPoint, list[Site]]:
+        grouped = defaultdict(list)
+        for site in sites:
+            for point in self.arch.points(site):
+                grouped[point].append(site)
+        return grouped
+
+    def disjoint(self, sites: Sequence[Site], point: HookPoint, merge_units: bool) -> list[Region]:
+        """Regions that can be edited one after another to give the sites' union.
+
+        Directions at the same place become one span, since projections do not commute.
+        """
+        if len(sites) == 1:
+            return [self.region(sites[0], point)]
+        groups: dict[Any, list[Site]] = defaultdict(list)
+        for site in dict.fromkeys(sites):
+            spans = site.directions is not None
+            place = (site.position, site.key, site.head, site.without, id(site.features), spans)
+            merges = spans or (merge_units and site.unit is not None)
+            groups[place if merges else site].append(site)
+        regions = [self.region(_merged(group), point) for group in groups.values()]
+        for index, region in enumerate(regions):
+            if region.subspace is not None or region.site.features is not None:
+                for other in regions[:index] + regions[index + 1 :]:
+                    if _overlap(region, other):
+                        raise CausalError(
+                            f"{region.site} and {other.site} overlap but do not share a basis, so "
+                            "their union is not defined. Give each its own edit."
+                        )
+        return regions
+
+    def recorders(self, site: Site, project: bool = False) -> list[Recorder]:
+        return [Recorder(self.region(site, p), project) for p in self.arch.points(site)]
+
+    def _subspace(self, site: Site, width: int) -> Subspace | None:
+        directions = site.directions
+        if directions is None:
+            return None
+        if directions.shape[-1] != width:
+            raise CausalError(f"{site}: its vectors have {width} units. Give directions as wide.")
+        if id(directions) not in self._subspaces:
+            self._subspaces[id(directions)] = (directions, Subspace(directions))
+        return self._subspaces[id(directions)][1]
+
+    def _autoencoder(self, site: Site, point: HookPoint) -> tuple[Autoencoder, int]:
+        key = (id(site.features), point, site.head)
+        if key not in self._autoencoders:
+            self._autoencoders[key] = autoencoder_at(self.arch, site, point)
+        return self._autoencoders[key]
+
+
+def axes(region: Region) -> dict[str, bool]:
+    """The five axes that values are held in, and whether `run[site]` shows each."""
+    site = region.site
+    last = region.keys.single if region.keys is not None else isinstance(site.unit, int)
+    return {
+        "example": True,
+        "layer": KINDS[site.kind].layers and not isinstance(site.layer, int),
+        "position": not region.positions.single,
+        "head": KINDS[site.kind].heads and not isinstance(site.head, int) and not joins_heads(site),
+        "key" if region.keys is not None else "unit": not last,
+    }
+
+
+def _merged(sites: list[Site]) -> Site:
+    if len(sites) == 1:
+        return sites[0]
+    if sites[0].directions is not None:
+        rows = [torch.atleast_2d(site.directions).cpu().double() for site in sites]
+        return sites[0]._narrow(directions=torch.cat(rows))
+    units = (u for site in sites for u in np.atleast_1d(site.unit or 0).tolist())
+    return sites[0]._narrow(unit=tuple(dict.fromkeys(units)))
+
+
+def _overlap(one: Region, other: Region) -> bool:
+    if (
+        one.heads is not None
+        and other.heads is not None
+        and not np.isin(one.heads, other.heads).any()
+    ):
+        return False
+    return bool(one.positions.within(other.positions).present.any())

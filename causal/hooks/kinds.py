@@ -1,0 +1,42 @@
+"""The kinds of site, and all that the library assumes of each."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kind:
+    """Attributes:
+    layers: Whether each block has one.
+    heads: Whether it has a head axis.
+    sweep: What a sweep goes over by default, besides layers.
+    stream: Whether its vectors lie in the residual stream.
+    writes: Whether it reaches the stream through linear maps alone.
+    per_token: Whether, within its block, a token's value affects only that token.
+    cross: Whether cross-attention has one too.
+    """
+
+    layers: bool = True
+    heads: bool = False
+    sweep: str = "position"
+    stream: bool = False
+    writes: bool = False
+    per_token: bool = False
+    cross: bool = False
+
+
+# In the order in which a block computes them.
+KINDS = {
+    "embed": Kind(layers=False, stream=True, writes=True),
+    "resid_pre": Kind(stream=True, writes=True),
+    "q": Kind(heads=True, sweep="head", per_token=True, cross=True),
+    "k": Kind(heads=True, sweep="head", cross=True),
+    "v": Kind(heads=True, sweep="head", cross=True),
+    "pattern": Kind(heads=True, sweep="head", per_token=True, cross=True),
+    "head": Kind(heads=True, sweep="head", writes=True, per_token=True, cross=True),
+    "attn_out": Kind(stream=True, writes=True, per_token=True, cross=True),
+    "resid_mid": Kind(stream=True, writes=True, per_token=True, cross=True),
+    "neuron": Kind(sweep="unit", writes=True, per_token=True),
+    "mlp_out": Kind(stream=True, writes=True, per_token=True),
+    "resid_post": Kind(stream=True, writes=True, per_token=True),
+    "module": Kind(layers=False),
+}

@@ -1,0 +1,1 @@
+"""Machinery over torch and transformers that knows nothing of sites."""

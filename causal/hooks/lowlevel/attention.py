@@ -1,0 +1,199 @@
+"""A way into attention that leaves the computing to the family's own function.
+
+transformers lets a model name its attention function. Ours hands each call to the handler set
+for that module, if there is one, and otherwise passes it on. Weights are reached by catching
+the softmax inside the family's eager function, so softcaps, sinks and biases stay theirs.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from causal.errors import CausalError
+from causal.hooks.lowlevel.changes import ABSENT, Changes
+
+_NAME, _HANDLER, _SETTING = "causal", "_causal_attention", "_attn_implementation_internal"
+SOFTMAXES = (torch.nn.functional.softmax, torch.softmax, Tensor.softmax)
+
+OnWeights = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass
+class Attention:
+    """One call of the attention function. Tensors are `[batch, head, position, unit]`."""
+
+    module: nn.Module
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None
+    options: dict[str, Any]
+
+    def compute(self, on_weights: OnWeights | None = None) -> tuple[Tensor, Tensor | None]:
+        """The output `[batch, position, head, unit]`; `on_weights(weights, scores)` may edit."""
+        from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+        arguments = (self.module, self.q, self.k, self.v, self.mask)
+        eager = _eager_function(type(self.module).forward)
+        if on_weights is not None:
+            with CatchSoftmax(on_weights):
+                return eager(*arguments, **self.options)
+        fused = _route_of(self.module.config) == "fused"
+        if fused and all(self.options.get(name) is None for name in ("softcap", "s_aux")):
+            return sdpa_attention_forward(*arguments, **self.options)
+        return eager(*arguments, **self.options)
+
+
+Handler = Callable[[Attention], tuple[Tensor, Tensor | None]]
+Route = Literal["fused", "unfused", "untouched"]
+
+
+class CatchSoftmax(TorchFunctionMode):
+    def __init__(self, on_weights: OnWeights) -> None:
+        super().__init__()
+        self.on_weights = on_weights
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        return self.on_weights(result, args[0]) if func in SOFTMAXES else result
+
+
+@functools.cache
+def _eager_function(method: Any) -> Any:
+    forward = inspect.unwrap(method)
+    if "ALL_ATTENTION_FUNCTIONS" not in getattr(getattr(forward, "__code__", None), "co_names", ()):
+        return None
+    return forward.__globals__.get("eager_attention_forward")
+
+
+def uses_interface(module: nn.Module) -> bool:
+    return _eager_function(type(module).forward) is not None
+
+
+class _Backend(str):
+    """Our backend's name. It also equals the user's, since models' code compares it with "eager"
+    and "sdpa" to decide what to compute.
+    """
+
+    changes: Changes
+    route: Route
+    previous: Any
+    passes_for_eager: bool
+
+    def __new__(cls, changes: Changes, route: Route, passes_for_eager: bool) -> Self:
+        name = super().__new__(cls, _NAME)
+        name.changes, name.route, name.passes_for_eager = changes, route, passes_for_eager
+        return name
+
+    def _shown(self) -> str:
+        routed, name = _route_in(self) != "untouched", _users(self) or "eager"
+        return "sdpa" if routed and not self.passes_for_eager else name
+
+    def __eq__(self, other: object) -> bool:
+        return str(other) in (_NAME, self._shown())
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __contains__(self, part: Any) -> bool:
+        return part in self._shown()
+
+    def __hash__(self) -> int:
+        return hash(_NAME)
+
+    def __reduce__(self) -> Any:
+        """A copy of the config names the user's backend."""
+        return str, (_users(self) or "eager",)
+
+
+def _users(name: Any) -> str | None:
+    while isinstance(name, _Backend):
+        name = name.previous
+    return None if name is ABSENT else name
+
+
+def _route_in(name: Any) -> Route:
+    while isinstance(name, _Backend) and not name.changes.applies():
+        name = name.previous
+    return name.route if isinstance(name, _Backend) else "untouched"
+
+
+def _route_of(config: Any) -> Route:
+    return _route_in(config._attn_implementation)
+
+
+def routes(model: Any) -> bool:
+    return _route_of(model.config) != "untouched"
+
+
+def users_backend(config: Any) -> str | None:
+    return _users(config._attn_implementation)
+
+
+def _dispatch(module: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> Any:
+    mask = rest[0] if rest else options.pop("attention_mask", None)
+    if _route_of(module.config) == "untouched":
+        from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+        eager = _eager_function(type(module).forward)
+        function = ALL_ATTENTION_FUNCTIONS.get(users_backend(module.config), eager)
+        return function(module, q, k, v, mask, **options)
+    return handler_of(module)(Attention(module, q, k, v, mask, options))
+
+
+def _mask(*args: Any, **options: Any) -> Any:
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+
+    config = options.get("config")
+    untouched = config is not None and _route_of(config) == "untouched"
+    name = users_backend(config) if untouched else None
+    return ALL_MASK_ATTENTION_FUNCTIONS[name or "eager"](*args, **options)
+
+
+@functools.cache
+def _register() -> None:
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register(_NAME, _dispatch)
+    # Without a mask function of the same name, transformers builds no mask at all.
+    AttentionMaskInterface.register(_NAME, _mask)
+
+
+def handler_of(module: nn.Module) -> Handler:
+    handler: Handler = vars(module).get(_HANDLER, Attention.compute)
+    return handler
+
+
+def handle(changes: Changes, module: nn.Module, handler: Handler) -> None:
+    changes.override(module, handler, _HANDLER, Attention.compute)
+
+
+def configs_of(modules: list[nn.Module]) -> list[Any]:
+    """Each transformers config that the modules hold, once."""
+    held = {id(c): c for module in modules if (c := vars(module).get("config")) is not None}
+    return [config for config in held.values() if hasattr(config, "sub_configs")]
+
+
+def route(changes: Changes, modules: list[nn.Module], way: Route = "fused") -> None:
+    """Send the model's attention through `_dispatch`, if its family allows that."""
+    _register()
+    for config in configs_of(modules) if any(map(uses_interface, modules)) else ():
+        name = users_backend(config) or "eager"
+        if name not in ("eager", "sdpa", "flex_attention") and "flash" not in name:
+            raise CausalError(
+                f"The model computes attention with {name!r}, which would be bypassed. "
+                "Load it with attn_implementation='sdpa' or 'eager'."
+            )
+        if way != "untouched" or isinstance(config._attn_implementation, _Backend):
+            chosen = "unfused" if (name, way) == ("eager", "fused") else way
+            # With this setting, GPT-2 goes around the interface if the name is "eager".
+            eager = name == "eager" and not getattr(config, "reorder_and_upcast_attn", False)
+            changes.link(config, _SETTING, _Backend(changes, chosen, eager))

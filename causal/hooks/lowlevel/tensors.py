@@ -1,0 +1,74 @@
+"""Moving tensors, and finding them in a module's arguments and outputs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from causal.data.sequences import Array
+
+
+class StopForward(Exception):
+    """Ends a forward pass once everything wanted from it is in hand."""
+
+
+def to_device(array: Array | Tensor, device: torch.device) -> Tensor:
+    """Indices are worked out on the host, so a CUDA device is never waited for.
+
+    Only CUDA copies a temporary before it returns. Elsewhere it could be freed first, and garbage
+    would arrive (pytorch issues 139550 and 189690).
+    """
+    tensor = array if isinstance(array, Tensor) else torch.from_numpy(array)
+    if tensor.dtype == torch.float64:
+        tensor = tensor.to(widest_float(device))
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def at(tensor: Tensor, *indices: Array) -> Tensor:
+    """`tensor[indices]`, for indices on the host."""
+    return tensor[tuple(to_device(index, tensor.device) for index in indices)]
+
+
+def cast_like(values: Array | Tensor, other: Tensor) -> Tensor:
+    """In the other's dtype, and then on its device, which may lack float64."""
+    tensor = (values if isinstance(values, Tensor) else torch.from_numpy(values)).to(other.dtype)
+    return to_device(tensor, other.device) if tensor.device.type == "cpu" else tensor.to(other)
+
+
+def at_least_float32(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def first_tensor(value: Any) -> Tensor | None:
+    """The tensor that a module's arguments or output lead with."""
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, tuple | list | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return next((t for item in items if (t := first_tensor(item)) is not None), None)
+    return None
+
+
+def swap_first(value: Any, new: Tensor) -> Any:
+    """`value` with its leading tensor replaced."""
+    if isinstance(value, Tensor):
+        return new
+    if isinstance(value, dict):
+        key = next(key for key, item in value.items() if first_tensor(item) is not None)
+        return type(value)(**{**value, key: swap_first(value[key], new)})
+    at = next(i for i, item in enumerate(value) if first_tensor(item) is not None)
+    items = [*value[:at], swap_first(value[at], new), *value[at + 1 :]]
+    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+
+
+def affine(module: Any, width: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """A linear layer's `[in, out]` matrix and its bias, whatever form it stores them in."""
+    bias = module.forward(like.new_zeros(1, width))[0]
+    if type(module.weight) is nn.Parameter and not module.weight.is_meta:
+        if type(module) is nn.Linear or type(module).__name__ == "Conv1D":
+            return module.weight.t() if type(module) is nn.Linear else module.weight, bias
+    return module.forward(torch.eye(width).to(like)) - bias, bias

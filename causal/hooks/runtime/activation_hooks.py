@@ -1,0 +1,148 @@
+"""Connects a program to a running model. All activation hooks are registered here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from einops import rearrange
+from torch import Tensor, nn
+
+from causal.errors import CausalError
+from causal.hooks.architecture.hook_points import Architecture, HookPoint, Location
+from causal.hooks.interventions.actions import Program
+from causal.hooks.interventions.regions import Rows
+from causal.hooks.lowlevel.attention import Attention, CatchSoftmax, handle
+from causal.hooks.lowlevel.changes import Changes
+from causal.hooks.lowlevel.tensors import first_tensor, swap_first
+
+# The rows now passing a point, given their count (for keys, the count per sequence matters).
+Layout = Callable[[HookPoint, int], Rows]
+
+
+class ActivationHooks:
+    """Carries tensors between a model's hook points and a program.
+
+    `program` and `layout` may be changed between forward passes while the hooks stay in place.
+    """
+
+    def __init__(self, arch: Architecture, program: Program, layout: Layout) -> None:
+        self.arch, self.program, self.layout = arch, program, layout
+        self._entered: set[nn.Module] = set()
+
+    def attach(self, changes: Changes, attention: bool = True) -> None:
+        """`attention=False` leaves the attention function to the caller."""
+        inner: dict[nn.Module, HookPoint] = {}
+        # Where two points share a hook's place, the earlier must be registered first.
+        for point in sorted(self.program.points, key=self.arch.order):
+            location = self.arch.locations[point]
+            if location.side == "attention":
+                inner[location.module] = point
+            else:
+                self._attach(changes, point, location)
+        for module, point in inner.items() if attention else ():
+            handle(changes, module, partial(self.attend, point))
+
+    def require_visits(self, points: Iterable[HookPoint]) -> None:
+        """A hook that never fires would pass for an edit without effect."""
+        if missed := set(points) - self.program.visited:
+            _, kind, layer = min(missed, key=self.arch.order)
+            where = f"{kind!r}" + f" of layer {layer}" * (layer is not None)
+            raise CausalError(
+                f"{self.arch.name} ran without passing through {where}, so nothing was edited "
+                "or recorded there. Undo whatever bypasses that module, such as a replaced "
+                "forward, a fused kernel or layer drop."
+            )
+
+    def _attach(self, changes: Changes, point: HookPoint, location: Location) -> None:
+        module = location.module
+        if (owner := location.within) is not None:
+            changes.before(owner, lambda *_: self._entered.add(owner))
+            changes.after(owner, lambda *_: self._entered.discard(owner), always=True)
+        if location.side == "output":
+            changes.after(module, partial(self._on_output, point, location))
+        elif location.side == "softmax":
+            changes.override(module, partial(self._on_forward, point, module.forward))
+        else:
+            changes.before(module, partial(self._on_input, point, location))
+
+    def _visit(self, point: HookPoint, location: Location, tensor: Tensor | None) -> Tensor | None:
+        """The edited tensor, or `None` if it is unchanged."""
+        if tensor is None or point not in self.program.points:
+            return None
+        if location.within is not None and location.within not in self._entered:
+            return None
+        values = tensor.reshape(-1, location.heads, location.width)
+        values = values if location.scale == 1 else values * location.scale
+        edited = self.program.visit(point, values, self.layout(point, len(values)))
+        if edited is values:
+            return None
+        if location.scale != 1:
+            edited = edited / location.scale
+        return edited.reshape(tensor.shape)
+
+    def _on_output(
+        self, point: HookPoint, location: Location, module: Any, args: Any, output: Any
+    ) -> Any:
+        edited = self._visit(point, location, first_tensor(output))
+        return None if edited is None else swap_first(output, edited)
+
+    def _on_input(
+        self, point: HookPoint, location: Location, module: Any, args: Any, kwargs: Any
+    ) -> Any:
+        tensor = first_tensor((args, kwargs))
+        edited = self._visit(point, location, tensor)
+        if edited is None or tensor is None:
+            return None
+        if location.side == "shared":
+            tensor.copy_(edited)
+            return None
+        return swap_first((args, kwargs), edited)
+
+    def _on_forward(self, point: HookPoint, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        with CatchSoftmax(partial(self._on_weights, point, None, 0)):
+            return forward(*args, **kwargs)
+
+    def heads(self, point: HookPoint, tensor: Tensor, rows: Rows | None = None) -> Tensor:
+        """Pass queries, keys or values, `[batch, head, position, unit]`, through the program."""
+        if point not in self.program.points:
+            return tensor
+        values = rearrange(tensor, "b h t u -> (b t) h u")
+        rows = self.layout(point, len(values)) if rows is None else rows
+        edited = self.program.visit(point, values, rows)
+        return (
+            tensor if edited is values else rearrange(edited, "(b t) h u -> b h t u", b=len(tensor))
+        )
+
+    def mix(self, point: HookPoint, call: Attention, rows: Rows | None = None) -> Any:
+        """Compute attention, passing its weights through the program."""
+        pattern = point._replace(kind="pattern")
+        if pattern not in self.program.points:
+            return call.compute()
+        return call.compute(partial(self._on_weights, pattern, rows, call.k.shape[2]))
+
+    def attend(self, point: HookPoint, call: Attention) -> Any:
+        q, k, v = (self.heads(point._replace(kind=kind), getattr(call, kind)) for kind in "qkv")
+        return self.mix(point, replace(call, q=q, k=k, v=v))
+
+    def _on_weights(
+        self, point: HookPoint, rows: Rows | None, n_keys: int, weights: Tensor, scores: Tensor
+    ) -> Tensor:
+        if point not in self.program.points:
+            return weights
+        batch = len(weights)
+        values = rearrange(weights, "b h q k -> (b q) h k")
+        if rows is None:
+            # Attention sinks add columns after the keys, so count keys from `k` where we can.
+            keys = self.layout(point._replace(kind="k"), batch * (n_keys or weights.shape[-1]))
+            rows = self.layout(point, len(values))
+            if keys.key_offset is not None:
+                offsets = keys.key_offset.reshape(batch, -1)[:, 0]
+                rows = replace(rows, key_offset=offsets.repeat(weights.shape[2]))
+        scores = rearrange(scores, "b h q k -> (b q) h k")
+        edited = self.program.visit(point, values, replace(rows, scores=scores))
+        if edited is values:
+            return weights
+        return rearrange(edited, "(b q) h k -> b h q k", b=batch).contiguous()

@@ -1,0 +1,109 @@
+"""Borrows the user's model for a call, and examines it when it is new or has changed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+
+from causal.data.encoding import Encoder
+from causal.errors import CausalError, attempt
+from causal.hooks.architecture.config import PROBE_LENGTH, make_encoder, structure
+from causal.hooks.architecture.discovery import discover
+from causal.hooks.architecture.hook_points import Architecture
+from causal.hooks.lowlevel import deferred
+from causal.hooks.lowlevel.attention import route
+from causal.hooks.lowlevel.changes import Changes, has_user_hooks
+from causal.hooks.runtime.forward import Capabilities, ForwardRunner
+from causal.hooks.runtime.lock import lock_of
+from causal.hooks.runtime.model_checks import compare_at, compare_backends, compare_shortcuts
+from causal.hooks.runtime.site_checks import confirm_sites
+from causal.interrupts import guarded
+
+
+class HookedModel(ForwardRunner):
+    """A Hugging Face model whose hook points are found and confirmed, and again if it changes."""
+
+    def __init__(self, hf: Any, tokenizer: Any, guard: Callable[[], None] | None = None) -> None:
+        super().__init__(hf, tokenizer)
+        self.guard, self.lock = guard, lock_of(hf)
+        self._structure: list[object] = []
+        self._writes, self._in_use = 0, False
+        with self.borrowed():
+            pass
+
+    def current_encoder(self) -> Encoder:
+        """The vocabulary, labels and start tokens may have changed since the last call."""
+        if not self._in_use:
+            encoder = make_encoder(self.hf, self.encoder.tokenizer)
+            encoder.causal = self.arch.causal
+            self.encoder = self.encoder if encoder == self.encoder else encoder
+        return self.encoder
+
+    @guarded
+    def borrowed(self) -> Iterator[None]:
+        """Everything that runs the model does so inside this."""
+        modules = list(self.hf.modules())
+        with self.lock.held(modules), Changes() as changes:
+            changes.set(self.lock, "in_library_call", True)
+            if not self._in_use:
+                changes.on_close(deferred.discard)
+                self._prepare(changes, modules)
+            try:
+                yield
+            except Exception:
+                # A NaN weight or an empty row of attention may be what caused the error.
+                deferred.settle()
+                raise
+            deferred.settle()
+
+    def _prepare(self, changes: Changes, modules: list[nn.Module]) -> None:
+        if self.guard is not None:
+            self.guard()
+        self.current_encoder()
+        changes.set(self, "_in_use", True)
+        self._weights_scanned = False
+        if structure(self.hf, modules) != self._structure:
+            self._structure = []
+            with self.unhooked():
+                self._examine()
+            modules = list(self.hf.modules())
+            self._structure = structure(self.hf, modules)
+        writes = sum(p._version for m in modules for p in m._parameters.values() if p is not None)
+        if writes != self._writes:
+            # A branch that was all zeros may have hidden a fault from the self-checks.
+            self._writes, self.verified, self.capabilities.batch_rows = writes, {}, {}
+        self.user_hooks = has_user_hooks(modules)
+        if self.capabilities.routes:
+            route(changes, modules)
+
+    def _examine(self) -> None:
+        name = type(self.hf).__name__
+        self.arch, self.capabilities, self.verified = Architecture(name), Capabilities(), {}
+        if isinstance(error := attempt(self._probe), CausalError):
+            raise error
+        if error is not None:
+            raise CausalError(
+                f"{name} does not run on a few token ids alone ({type(error).__name__}: {error}). "
+                "Make model(input_ids) work at any length first, or use causal.hooks.HookManager."
+            ) from error
+
+    def _probe(self) -> None:
+        hf, name = self.hf, type(self.hf).__name__
+        comparison = compare_backends(self)
+        deferred.settle()
+        if not self.capabilities.slack:
+            raise CausalError(f"{name}'s logits are not finite. Load it in bfloat16 or float32.")
+        with Changes() as changes:
+            if self.capabilities.routes:
+                route(changes, list(hf.modules()))
+            self.arch = discover(hf, self.probe_inputs())
+            confirm_sites(self, self.probe_sequence(PROBE_LENGTH))
+            compare_shortcuts(comparison)
+        self.encoder.causal = self.arch.causal
+
+    def confirm_length(self, length: int) -> None:
+        if not self.capabilities.covers(length):
+            with self.borrowed(), self.unhooked():
+                compare_at(self, length)

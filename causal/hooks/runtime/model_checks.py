@@ -1,0 +1,226 @@
+"""Compares each of our ways of running a model with the untouched model itself.
+
+A way that gives other logits is given up. A model that leaves none is refused.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from causal.data.sequences import StackInput, TokenSequence
+from causal.errors import CausalError, attempt
+from causal.hooks.architecture.config import call_model, stretches_positions
+from causal.hooks.architecture.forward_trace import relative_error
+from causal.hooks.architecture.hook_points import HookPoint
+from causal.hooks.interventions.actions import Program
+from causal.hooks.interventions.batch_actions import Capture
+from causal.hooks.lowlevel.attention import route
+from causal.hooks.lowlevel.changes import Changes
+from causal.hooks.lowlevel.float32 import can_widen, in_float32
+from causal.hooks.lowlevel.tensors import first_tensor
+from causal.hooks.runtime.forward import ForwardRunner
+
+_SHORTEST, _LONGEST_AT_LOAD, _READS = 12, 68, 8
+
+
+class Comparison:
+    """The untouched model's logits on one sequence. Use it without the user's hooks or gradients."""
+
+    def __init__(self, hooked: ForwardRunner, seq: TokenSequence) -> None:
+        self.hooked, self.seq = hooked, seq
+        self.positions = np.arange(seq.lengths[-1])[-_READS:]
+        self.positions = self.positions[-1:] if self.classifies else self.positions
+        self.expected = self.untouched()
+
+    @property
+    def classifies(self) -> bool:
+        return self.hooked.encoder.task == "classifier"
+
+    def untouched(self) -> Tensor:
+        hooked = self.hooked
+        with Changes() as changes:
+            route(changes, list(hooked.hf.modules()), "untouched")
+            # At load nothing is trimmed. Later, a long prompt's logits might not fit.
+            if hooked.capabilities.trims:
+                return self.ours()
+            inputs = hooked.inputs([self.seq], np.zeros(1, np.int64))[0]
+            logits: Tensor = call_model(hooked.hf, inputs).logits
+        hooked.watch_for_nan(logits)
+        if not self.classifies and logits.shape[:-1] != (1, self.seq.lengths[-1]):
+            raise CausalError(
+                f"{type(hooked.hf).__name__} does not give one row of logits for each token, so "
+                "it has no readout. causal.hooks.HookManager edits any module."
+            )
+        return logits if self.classifies else logits[0, -len(self.positions) :]
+
+    def ours(self, others: Sequence[TokenSequence] = (), **options: Any) -> Tensor:
+        seqs, program = [*others, self.seq], options.pop("program", None) or Program()
+        where = (np.full_like(self.positions, len(others)), self.positions)
+        return self.hooked.forward(seqs, np.arange(len(seqs)), program, where, **options)
+
+    def agrees(self, run: Callable[[], Tensor], columns: Any = slice(None), times: int = 1) -> bool:
+        error = attempt(lambda: relative_error(run(), self.expected[:, columns]))
+        return isinstance(error, float) and error <= times * self.hooked.capabilities.slack
+
+    def rounding(self, dtype: torch.dtype) -> float:
+        """How far the logits move when the embeddings are off by their last bit."""
+        with Changes() as changes:
+            perturb_embeddings(changes, self.hooked)
+            moved = relative_error(self.untouched(), self.expected)
+        eps = torch.finfo(dtype).eps
+        # Attention and norms are often in float32 whatever the model's dtype.
+        return max(10 * moved, 1e-4) if eps < 1e-6 else max(3 * moved, 8 * eps)
+
+
+def perturb_embeddings(changes: Changes, hooked: ForwardRunner) -> None:
+    """By their last bit, so that everything after them rounds another way."""
+    generator = torch.Generator().manual_seed(0)
+
+    def perturb(module: Any, args: Any, output: Any) -> Any:
+        if not isinstance(output, Tensor) or not output.is_floating_point():
+            return None
+        signs = torch.randint(-1, 2, output.shape, generator=generator).to(output)
+        return output * (1 + torch.finfo(output.dtype).eps * signs)
+
+    changes.after(hooked.hf.get_input_embeddings(), perturb)
+
+
+def compare_backends(hooked: ForwardRunner) -> Comparison:
+    """Before the architecture is known, since finding it depends on whether attention is routed."""
+    capabilities = hooked.capabilities
+    capabilities.windows = tuple(sorted(set(_windows(hooked.hf.config.to_dict()))))
+    small = [2 * w + 4 for w in capabilities.windows if 2 * w + 4 <= _LONGEST_AT_LOAD]
+    seq = hooked.probe_sequence(max([_SHORTEST, *small]))
+    comparison, capabilities.length = Comparison(hooked, seq), seq.lengths[0]
+    if not comparison.expected.nan_to_num(nan=torch.inf, neginf=0).abs().lt(1e38).all():
+        return comparison
+    if (
+        relative_error(comparison.untouched(), comparison.expected)
+        > 8 * torch.finfo(hooked.hf.dtype).eps + 1e-4
+    ):
+        raise CausalError(
+            f"{type(hooked.hf).__name__} gives other logits each time that it runs, even without "
+            "dropout, so noise would pass for effects. Fix its seed in its config, if it has one."
+        )
+    capabilities.slack = comparison.rounding(hooked.hf.dtype)
+    with Changes() as changes:
+        route(changes, list(hooked.hf.modules()))
+        capabilities.routes = comparison.agrees(comparison.ours)
+    return comparison
+
+
+def rounding_in_float32(hooked: ForwardRunner) -> float | None:
+    """The slack of a half-precision model under `in_float32`. `None` if it cannot run so."""
+    if "float32" not in hooked.verified:
+        hooked.verified["float32"] = None
+        if can_widen(hooked.hf):
+            with hooked.unhooked():
+                narrow = Comparison(hooked, hooked.probe_sequence(_SHORTEST))
+                with in_float32(hooked.hf):
+                    # Kernels of its own may not take float32. Routes to experts may differ.
+                    if narrow.agrees(narrow.untouched, times=10):
+                        wide = Comparison(hooked, narrow.seq)
+                        hooked.verified["float32"] = wide.rounding(torch.float32)
+    slack: float | None = hooked.verified["float32"]
+    return slack
+
+
+def compare_shortcuts(comparison: Comparison) -> None:
+    hooked, capabilities = comparison.hooked, comparison.hooked.capabilities
+    hf, seq = hooked.hf, comparison.seq
+    head = None if comparison.classifies else hf.get_output_embeddings()
+    capabilities.trims = head is not None
+    capabilities.trims = capabilities.trims and comparison.agrees(comparison.ours)
+    if capabilities.trims and type(head) is torch.nn.Linear and not hasattr(head, "_hf_hook"):
+        tokens = np.linspace(0, comparison.expected.shape[1] - 1, 16).astype(np.int64)
+        capabilities.narrows = comparison.agrees(
+            lambda: comparison.ours(vocabulary=tokens), tokens, 3
+        )
+    hooked.arch.causal = hooked.encoder.task != "seq2seq" and _looks_left(comparison)
+    capabilities.reads = comparison.agrees(lambda: _from_the_last_block(comparison))
+    if not comparison.agrees(
+        lambda: comparison.ours([hooked.probe_sequence(seq.lengths[0], 5)]), times=20
+    ):
+        raise CausalError(
+            f"{hooked.arch.name}'s logits for one prompt depend on the others in its batch, so "
+            "no result would hold. If experts have a capacity, raise it in the config."
+        )
+    pools_by_pad = comparison.classifies and hooked.arch.causal
+    unpadded = pools_by_pad and getattr(hf.config, "pad_token_id", None) is None
+    unpadded |= hooked.arch.selects_keys
+    capabilities.pads = not (stretches_positions(hf.config) or unpadded) and _pads(hooked, seq)
+
+
+def compare_at(hooked: ForwardRunner, length: int) -> None:
+    """Windows and top-k selections bite only on prompts that are longer than they are."""
+    capabilities, seq = hooked.capabilities, hooked.probe_sequence(length)
+    comparison = Comparison(hooked, seq)
+    if not comparison.agrees(comparison.ours, times=3):
+        raise CausalError(
+            f"On {length} tokens, {hooked.arch.name} does not give its own logits when its "
+            "attention is tapped. Load it with attn_implementation='eager', or use shorter prompts."
+        )
+    capabilities.pads = capabilities.pads and _pads(hooked, seq)
+    capabilities.length = length
+
+
+def _windows(settings: dict[str, Any]) -> Iterator[int]:
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            yield from _windows(value) if "vision" not in name and "audio" not in name else ()
+        elif re.search("window|top_?k|chunk|block_size|floor|local_|budget", str(name)):
+            yield from [value] if type(value) is int and value > 1 else ()
+
+
+def _pads(hooked: ForwardRunner, seq: TokenSequence) -> bool:
+    """Whether a sequence beside a longer one gives the logits that it gives alone."""
+    lengths = [max(1, n - 5) for n in seq.lengths]
+    stack_inputs = (StackInput(t.ids[-n:], n) for t, n in zip(seq.inputs, lengths, strict=True))
+    short = Comparison(hooked, replace(seq, inputs=tuple(stack_inputs)))
+    padded = cache(lambda: short.ours([seq]))
+    if not short.agrees(padded):
+        return False
+    # In half precision a small leak would hide in the rounding. But runs of one shape round
+    # alike, so other tokens under the mask must change next to nothing.
+    if short.classifies and hooked.arch.causal:
+        return True  # It finds its last token by the padding's id.
+    with Changes() as changes:
+        changes.set(hooked, "padding", seq.inputs[0].ids[0])
+        return relative_error(short.ours([seq]), padded()) <= min(hooked.capabilities.slack, 2e-3)
+
+
+def _from_the_last_block(comparison: Comparison) -> Tensor:
+    stack = comparison.hooked.arch.stacks[-1]
+    keep = Capture(HookPoint(stack.name, "resid_post", len(stack.layers) - 1))
+    comparison.ours(program=Program([keep]))
+    first = comparison.classifies and not comparison.hooked.arch.causal
+    return comparison.hooked.read(keep.value[0, comparison.positions * (not first), 0])
+
+
+def _looks_left(comparison: Comparison) -> bool:
+    """Whether changing the later tokens leaves the stream before them exactly as it was."""
+    hooked, (stack_input,) = comparison.hooked, comparison.seq.inputs
+    seen, kept = list[Any](), len(stack_input.ids) // 2 + 1
+    changed = replace(
+        stack_input, ids=stack_input.ids[:kept] + stack_input.ids[: len(stack_input.ids) - kept]
+    )
+    rows = np.zeros(1, np.int64)
+    with Changes() as changes:
+        last = hooked.arch.layers[-1].module
+        changes.after(last, lambda module, args, output: seen.append(first_tensor(output)))
+        for tokens in (stack_input, changed):
+            hooked.forward([TokenSequence(0, (tokens,))], rows, Program(), (rows, rows))
+    before, after = (tensor[:, :kept].float() for tensor in seen)
+    # Routing to experts regroups rows, which moves the last bits.
+    rounding = 32 * torch.finfo(hooked.hf.dtype).eps * before.abs().amax(-1, keepdim=True)
+    rounding = rounding / 4 if hooked.hf.dtype.itemsize < 4 else rounding
+    close = bool(((before - after).abs() <= rounding).all())
+    return torch.equal(before, after) or (close and hooked.encoder.task == "decoder")

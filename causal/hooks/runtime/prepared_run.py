@@ -1,0 +1,371 @@
+"""A run under edits, and the other runs that those draw on: `Patch`'s source and `Mean`'s."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from causal.data.alignment import align, first_difference
+from causal.data.prompts import PromptsLike, as_prompts
+from causal.data.sequences import Ints, Reads, TokenSequence, numbering, teacher_forced
+from causal.errors import CausalError, warn
+from causal.hooks.architecture.hook_points import HookPoint
+from causal.hooks.edits import Edit, Mean, Patch
+from causal.hooks.interventions.actions import Action, Part, Recorder, Write
+from causal.hooks.interventions.compiler import EditCompiler
+from causal.hooks.interventions.positions import NEVER
+from causal.hooks.interventions.regions import Region, Rows
+from causal.hooks.interventions.resolver import SiteResolver
+from causal.hooks.lowlevel.tensors import at_least_float32, to_device
+from causal.hooks.runtime.hooked_model import HookedModel
+from causal.hooks.runtime.lock import EditStack
+from causal.hooks.sites import Cell, Site
+
+
+def _key(prompts: PromptsLike) -> Hashable:
+    return prompts if isinstance(prompts, str) else id(prompts)
+
+
+class CallContext:
+    """The model and its open `model.edit` blocks, and what one call has learned of other prompts."""
+
+    def __init__(self, hooked: HookedModel, edit_stack: EditStack) -> None:
+        self.hooked, self.edit_stack = hooked, edit_stack
+        self.outer = CallContext(hooked, edit_stack[:-1]) if edit_stack else None
+        self.warned: set[Hashable] = set()
+        self._examples: dict[Hashable, tuple[PromptsLike, list[TokenSequence]]] = {}
+        self.means: dict[Hashable, MeanActivations] = {}
+
+    def examples(self, prompts: PromptsLike) -> list[TokenSequence]:
+        if _key(prompts) not in self._examples:
+            given = as_prompts(prompts)
+            examples = self.hooked.encoder.examples(
+                given, read=given.answer is not None, advise=False
+            )
+            self._examples[_key(prompts)] = (prompts, examples)
+        return self._examples[_key(prompts)][1]
+
+    def mean_for(self, edit: Mean, region: Region) -> MeanActivations:
+        site = region.site
+        position = site.position.whole if isinstance(site.position, Cell) else site.position
+        whole = site._narrow(
+            layer=None, unit=None, directions=None, without=(),
+            head=site.head if site.features is not None and isinstance(site.head, int) else None,
+            position=position if edit.per == "position" else "prompt",
+        )  # fmt: skip
+        key = (_key(edit.over), edit.per, whole)
+        if key not in self.means:
+            self.means[key] = MeanActivations(self, edit, whole, region.point)
+        self.means[key].points.add(region.point)
+        return self.means[key]
+
+    def prepare(
+        self, seqs: Sequence[TokenSequence], n_examples: int, lenient: bool = False
+    ) -> PreparedRun:
+        self.hooked.confirm_length(max(max(seq.lengths) for seq in seqs))
+        return PreparedRun(self, SiteResolver(self.hooked.arch, seqs, lenient), n_examples)
+
+
+class PreparedRun(EditCompiler):
+    """Sequences made ready to run: it compiles edits for them, and makes the runs those need.
+
+    `earlier` is the same sequences at an earlier step of generation, whose source runs still serve.
+
+    Attributes:
+        model_edits: The actions of the enclosing `model.edit` blocks.
+    """
+
+    def __init__(
+        self,
+        context: CallContext,
+        resolver: SiteResolver,
+        n: int,
+        earlier: PreparedRun | None = None,
+    ) -> None:
+        super().__init__(resolver, n)
+        self.context, self.hooked, self._n = context, context.hooked, n
+        self._into: Sequence[TokenSequence] = earlier._into if earlier else resolver.seqs
+        self._sources: dict[Hashable, SourceRun] = earlier._sources if earlier else {}
+        self.outer: PreparedRun | None = None
+        self.model_edits: list[Write] = []
+        if context.outer is not None:
+            self.outer = PreparedRun(context.outer, resolver, n, earlier and earlier.outer)
+            self.model_edits = self.outer.model_edits + self.outer.compile(context.edit_stack[-1])
+            # Source runs share these edits, but may resolve their positions differently.
+            self.disturbed = np.zeros(len(resolver.seqs), dtype=np.int64)
+
+    def source_run(self, source: PromptsLike) -> SourceRun:
+        if _key(source) not in self._sources:
+            self._sources[_key(source)] = SourceRun(self.context, source, self._into, self._n)
+        return self._sources[_key(source)]
+
+    def expect(self, edits: Iterable[Edit]) -> None:
+        """Say what will be compiled later, so that one run of each source records all of it."""
+        for edit in edits:
+            if isinstance(edit, Patch):
+                self.source_run(edit.source).points.update(self.resolver.by_point(edit.sites))
+
+    def require_spans(self) -> None:
+        """A source run under `model.edit` must have the spans that those edits name."""
+        strict = SiteResolver(self.hooked.arch, self.resolver.seqs)
+        for region in (part.region for action in self.model_edits for part in action.parts):
+            site, point = region.site, region.point
+            for selector, input_index in (
+                (site.position, point.input_index),
+                (site.key, point.key_input_index),
+            ):
+                for item in selector if isinstance(selector, tuple) else (selector,):
+                    if item != "generated" and not isinstance(item, int):
+                        strict.positions(item, input_index)
+
+    def prefetch(self) -> None:
+        """Do the runs that the compiled edits need. They cannot start inside another pass."""
+        if self.outer is not None:
+            self.outer.prefetch()
+        for source_run in self._sources.values():
+            source_run.run()
+        for means in list(self.context.means.values()):
+            means.compute()
+
+    def execute(
+        self, actions: Iterable[Action], reads: Reads | None = None, vocabulary: Ints | None = None
+    ) -> Tensor:
+        """As `ForwardRunner.run`, under the enclosing `model.edit` blocks."""
+        if self.outer is not None:
+            self.outer.prefetch()
+        return self.hooked.run(self.resolver.seqs, [*self.model_edits, *actions], reads, vocabulary)
+
+    def _patch(self, edit: Patch, region: Region) -> Part:
+        source_run, point = self.source_run(edit.source), region.point
+        source_run.points.add(point)
+        if not self.resolver.lenient:
+            source_run.check(edit, region)
+
+        def first() -> Ints:
+            table = region.positions.table
+            since = np.minimum(source_run.divergence, self.disturbed)[:, None]
+            return np.where(table >= since, table, NEVER).min(axis=1)
+
+        def rule(old: Tensor, rows: Rows, slots: Ints) -> Tensor:
+            partner = source_run.partner(point.input_index, rows.seq, rows.position[:, None])
+            table = source_run.values(point)
+            index = (to_device(a, table.device) for a in (rows.seq, partner[:, 0].clip(0)))
+            new = region.pick(region.encode(table[tuple(index)]))
+            paired = partner >= 0
+            if region.keys is not None:
+                columns = source_run.partner(
+                    point.key_input_index, rows.seq, region.keys.table[rows.seq]
+                )
+                paired = paired & (columns >= 0)
+                new = new.gather(2, to_device(columns.clip(0), new.device)[:, None].expand_as(old))
+            if paired.all():
+                return new
+            return torch.where(to_device(paired, old.device)[:, None], new.to(old), old)
+
+        return Part(region, rule, first)
+
+    def _mean(self, edit: Mean, region: Region) -> Part:
+        means = self.context.mean_for(edit, region)
+        if not self.resolver.lenient:
+            seqs, slots = np.nonzero(region.positions.table >= 0)
+            means.locate(self.resolver.seqs, seqs, slots)
+
+        def rule(old: Tensor, rows: Rows, slots: Ints) -> Tensor:
+            table = means.values(region.point)
+            where = means.locate(self.resolver.seqs, rows.seq, slots)
+            new = table[tuple(to_device(a, table.device) for a in where)]
+            # An autoencoder may be for one head, which is then the only one averaged.
+            new = (region if means.site.head is None else replace(region, heads=None)).pick(new)
+            return torch.nn.functional.pad(new, (0, old.shape[-1] - new.shape[-1]))
+
+        return Part(region, rule)
+
+    rules: ClassVar = EditCompiler.rules | {Patch: _patch, Mean: _mean}
+
+
+class SourceRun:
+    """One source's run, sequence for sequence with the sequences that it is patched into."""
+
+    def __init__(
+        self, context: CallContext, source: PromptsLike, into: Sequence[TokenSequence], n: int
+    ) -> None:
+        examples = context.examples(source)
+        # The user's source follows the user's examples, of which these may be a part.
+        by_origin = into[0].origin is not None and examples[0].origin is None
+        numbers, count = numbering(into, n) if by_origin else ([x.example for x in into], n)
+        if len(examples) not in (1, count):
+            raise CausalError(
+                f"The source has {len(examples)} prompts, but {count} are run. Give one source "
+                "prompt, or one per example."
+            )
+        self.context, self.key, self.into, self.n_examples = context, _key(source), into, n
+        self.seqs = [
+            seq.with_prompt_of(examples[number % len(examples)])
+            for seq, number in zip(into, numbers, strict=True)
+        ]
+        self.points: set[HookPoint] = set()
+        self._values: dict[HookPoint, Tensor] = {}
+        self._partners: dict[int, Ints] = {}
+
+    def partner(self, input_index: int, seq: Ints, positions: Ints) -> Ints:
+        """The source's position for each of `positions[row]`, or -1."""
+        if input_index not in self._partners:
+            pairs = zip(self.into, self.seqs, strict=True)
+            partners = [
+                align(mine.inputs[input_index], theirs.inputs[input_index])
+                for mine, theirs in pairs
+            ]
+            table = np.full((len(partners), max(map(len, partners)) + 1), -1)
+            for row, partner in zip(table, partners, strict=True):
+                row[: len(partner)] = partner
+            self._partners[input_index] = table
+        table = self._partners[input_index]
+        return table[seq[:, None], np.minimum(positions, table.shape[1] - 1)]
+
+    @cached_property
+    def divergence(self) -> Ints:
+        """Before this position a causal model computes the same on both prompts."""
+        hooked, found = self.context.hooked, np.zeros(len(self.seqs), dtype=np.int64)
+        for index, (mine, theirs) in enumerate(zip(self.into, self.seqs, strict=True)):
+            if hooked.arch.causal and (hooked.may_pad or mine.lengths == theirs.lengths):
+                partner = self.partner(-1, np.array([index]), np.arange(mine.lengths[0])[None])[0]
+                found[index] = first_difference(mine.inputs[0], theirs.inputs[0], partner)
+        return found
+
+    def check(self, edit: Patch, region: Region) -> None:
+        """Warn, once, if selected tokens have no partner."""
+        if self.key in self.context.warned:
+            return
+        point, everyone = region.point, np.arange(len(self.seqs))
+        uneven = [
+            a.inputs[0].prompt != b.inputs[0].prompt
+            for a, b in zip(self.into, self.seqs, strict=True)
+        ]
+        if any(uneven) and (point.stack != "decoder"):
+            self.context.warned.add(self.key)
+            at = uneven.index(True)
+            table = region.positions.table
+            alone = (table >= 0) & (self.partner(point.input_index, everyone, table) < 0)
+            warn(
+                f"Example {self.into[at].example} has {self.into[at].inputs[0].prompt} tokens and "
+                f"its source {self.seqs[at].inputs[0].prompt}. Prompts of unequal length are "
+                "aligned by their spans, then common prefix, then from the right; unpaired tokens "
+                f"({int(alone.sum())} selected here) are left as they are, and positions are those "
+                "of the prompt that is run. pairs.alignment(model) shows the pairing."
+            )
+
+    def values(self, point: HookPoint) -> Tensor:
+        """`[seq, position, head, unit]`, at the source's own positions."""
+        return self._values[point]
+
+    def run(self, only_first: bool | None = None, vocabulary: Ints | None = None) -> Tensor:
+        """Record the expected points. With `only_first` set, also give the logits at the reads."""
+        points = self.points - self._values.keys()
+        if not points and only_first is None:
+            return torch.empty(0)
+        run = self.context.prepare(self.seqs, self.n_examples, lenient=True)
+        run.require_spans()
+        recorders = [Recorder(run.resolver.region(point.site, point)) for point in points]
+        reads = None if only_first is None else Reads(self.seqs, only_first)
+        logits = run.execute(recorders, reads, vocabulary)
+        self._values |= {recorder.point: recorder.values for recorder in recorders}
+        return logits
+
+
+class MeanActivations:
+    """A site's mean over some prompts, `[template, slot, head, unit]`, streamed in batches.
+
+    The last template stands for all the prompts together.
+    """
+
+    def __init__(self, context: CallContext, edit: Mean, site: Site, point: HookPoint) -> None:
+        self.context, self.site, self.pooled = context, site, edit.per == "token"
+        examples = context.examples(edit.over)
+        self.n_examples = len(examples)
+        self.seqs = teacher_forced(examples, context.hooked.encoder.generates)
+        templates = dict.fromkeys(seq.template for seq in self.seqs if seq.template)
+        self.templates = {} if self.pooled else {name: i for i, name in enumerate(templates)}
+        self.points: set[HookPoint] = set()
+        self._values: dict[HookPoint, Tensor] = {}
+        named = isinstance(site.position, int | tuple) or site.position is None
+        resolver = SiteResolver(context.hooked.arch, self.seqs, lenient=named)
+        table = resolver.region(site, point).positions.table
+        # A foil's sequence repeats its example's prompt, which must count once.
+        prompts = np.array([[seq.inputs[point.input_index].prompt] for seq in self.seqs])
+        once = table >= prompts * [[seq.foil_only] for seq in self.seqs]
+        members = np.zeros((len(self.templates) + 1, len(self.seqs), 1), bool)
+        members[-1] = True
+        for index, seq in enumerate(self.seqs):
+            members[self.templates.get(seq.template or "", -1), index] = True
+        # Answer tokens count only in slots that no prompt reaches, whichever way a site names them.
+        in_prompt = members & once & (table < prompts)
+        self.counted = np.where(in_prompt.any(1, keepdims=True), in_prompt, members & once)
+        self.counts = self.counted.sum(1)
+
+    def locate(self, seqs: Sequence[TokenSequence], seq: Ints, slots: Ints) -> tuple[Ints, Ints]:
+        """Where in `values` each row's mean is."""
+        if self.pooled:
+            return np.zeros_like(seq), np.zeros_like(seq)
+        names = [seqs[index].template if self.templates else None for index in seq.tolist()]
+        groups = np.array([self.templates.get(n, -2) if n else -1 for n in names], dtype=np.int64)
+        counts = np.pad(self.counts, ((0, 0), (0, 1)))
+        lacking = (groups == -2) | (
+            counts[groups.clip(-1), slots.clip(max=counts.shape[1] - 1)] == 0
+        )
+        if lacking.any():
+            at = int(lacking.argmax())
+            what = (
+                f"its template {names[at]!r}" if groups[at] == -2 else f"its position {slots[at]}"
+            )
+            raise CausalError(
+                f"Example {seqs[seq[at]].example}: no prompt of over= has {what}, so there is "
+                "no mean to put there. Add such prompts, select other positions, or use "
+                "per='token'."
+            )
+        return groups, slots
+
+    def values(self, point: HookPoint) -> Tensor:
+        return self._values[point]
+
+    @torch.no_grad()
+    def compute(self) -> None:
+        hooked, points = self.context.hooked, self.points - self._values.keys()
+        if not points:
+            return
+
+        def totals(batch: list[int]) -> list[dict[HookPoint, Tensor]]:
+            run = self.context.prepare([self.seqs[i] for i in batch], self.n_examples, lenient=True)
+            run.require_spans()
+            recorders = [Recorder(run.resolver.region(self.site, point)) for point in points]
+            run.execute(recorders)
+            return [{r.point: self._total(r.values, batch) for r in recorders}]
+
+        sums: dict[HookPoint, Tensor] = {}
+        for found in hooked.in_batches(self.seqs, totals):
+            sums = {point: _padded_sum(sums.get(point), total) for point, total in found.items()}
+        counts = self.counts.sum(1, keepdims=True) if self.pooled else self.counts
+        for point, total in sums.items():
+            divisor = to_device(counts[:, : total.shape[1]].clip(1), total.device)
+            self._values[point] = total / divisor[:, :, None, None]
+
+    def _total(self, values: Tensor, batch: list[int]) -> Tensor:
+        values = at_least_float32(values)
+        weights = to_device(self.counted[:, batch, : values.shape[1]], values.device).to(values)
+        if self.pooled:
+            return torch.einsum("gns,nshu->ghu", weights, values)[:, None]
+        return torch.einsum("gns,nshu->gshu", weights, values)
+
+
+def _padded_sum(one: Tensor | None, other: Tensor) -> Tensor:
+    if one is None:
+        return other
+    total = one.new_zeros([max(sizes) for sizes in zip(one.shape, other.shape, strict=True)])
+    for part in (one, other):
+        total[tuple(map(slice, part.shape))] += part
+    return total

@@ -1,0 +1,201 @@
+"""The two things that DiffMask can mask: a Hugging Face model, and any module."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from causal.data.batches import BatchSize
+from causal.data.prompts import as_prompts
+from causal.data.sequences import Array, StackInput, TokenSequence, examples_of
+from causal.engine.budget import budget_of
+from causal.engine.call import Call
+from causal.engine.checkpoints.folder import Identity, Record
+from causal.engine.minibatches import Minibatches
+from causal.engine.options import RunOptions
+from causal.engine.passes import Passes
+from causal.engine.runner import MapJob, gathered, run_jobs
+from causal.errors import CausalError
+from causal.explained import TokenLabels, token_dataset
+from causal.hooks.edits import Set
+from causal.hooks.interventions.batch_actions import Capture
+from causal.hooks.lowlevel.tensors import first_tensor
+from causal.hooks.manager import HookManager
+from causal.hooks.sites import Site, SiteLike, as_sites
+from causal.interrupts import guarded
+from causal.metrics import require_distribution
+from causal.model import Model
+
+
+@dataclass
+class CleanRun:
+    """A batch's clean run.
+
+    Attributes:
+        states: At each depth, `[example, position, unit]`.
+        real, free: `[example, position]`: where there is a token, and where it may be masked.
+        rerun: From a depth and its new state to logits.
+    """
+
+    states: list[Tensor]
+    real: Tensor
+    free: Tensor
+    logits: Tensor
+    rerun: Callable[[int, Tensor], Tensor]
+
+
+@dataclass
+class TargetExamples:
+    """Examples of a target, whose `clean` runs can be made of any batch.
+
+    Attributes:
+        tokens: How many a batch of so many examples has, as far as the budget allows.
+    """
+
+    options: RunOptions
+    seqs: Sequence[TokenSequence]
+    clean: Callable[[Sequence[TokenSequence]], CleanRun]
+    tokens: Callable[[int], int]
+    budget: int
+    labels: Callable[[], xr.Dataset]
+    info: dict[str, Any]
+    identity: Callable[[object], Identity | None] = lambda key: None
+
+    def minibatches(self, size: int) -> Minibatches[CleanRun]:
+        def nbytes(run: CleanRun) -> int:
+            return sum(state.nbytes for state in (*run.states, run.logits))
+
+        return Minibatches(
+            self.seqs, self.tokens(size), self.options.may_pad, self.clean, nbytes, self.budget // 2
+        )
+
+    def map(self, function: Callable[[CleanRun], Array]) -> Array:
+        """From each batch's `[example, ...]`."""
+        size, records = BatchSize(self.tokens(64)), list[Record]()
+        job = MapJob(self.seqs, lambda seqs: {"values": function(self.clean(seqs))}, lambda: size)
+        run_jobs(self.options, [job], records.append, unit="example")
+        return gathered(records, len(self.seqs))["values"]
+
+
+class ModelTarget:
+    """Depth 0 is the token embedding, and depth `l + 1` the stream after `l` blocks."""
+
+    def __init__(self, model: Model, sites: SiteLike | None) -> None:
+        self.model, self.module, arch = model, model.hf, Call(model).arch
+        if sites is not None:
+            raise CausalError("sites= is for bare modules; a Model's layers are known. Drop it.")
+        if len(arch.stacks) == 2:
+            raise CausalError(
+                "DiffMask follows one stream, and an encoder-decoder has two. Use attribute."
+            )
+        require_distribution(model.encoder, "DiffMask")
+        depths = (Site("embed"), Site("resid_pre"), Site("resid_post", -1))
+        self.points = [point for site in depths for point in arch.points(site)]
+        self.layers = list(range(-1, len(self.points) - 1))
+
+    def start(self) -> Tensor | None:
+        return Call(self.model).embed([self.model.encoder.stand_in()])[0]
+
+    @guarded
+    def examples(
+        self, prompts: Any, mask: ArrayLike | None, *options: Any
+    ) -> Iterator[TargetExamples]:
+        if mask is not None:
+            raise CausalError("mask= is for bare modules; a Model's padding is known. Drop it.")
+        call, prompts = (
+            Call(self.model, *options),
+            as_prompts(prompts).replace(answer=None, foil=None),
+        )
+        passes, labels = Passes(call, prompts, "kl"), TokenLabels(call, prompts)
+
+        @torch.no_grad()
+        def clean(seqs: Sequence[TokenSequence]) -> CleanRun:
+            batch, captures = passes.batch(seqs), [Capture(point) for point in self.points]
+            logits, real = batch.logits(captures), batch.real()
+            free, states = real.clone(), [capture.value[:, :, 0] for capture in captures]
+            for row, seq in zip(free, seqs, strict=True):
+                row[: seq.lengths[0]] = torch.from_numpy(~labels.special[seq.example])
+            return CleanRun(
+                states, real, free, logits, lambda d, x: batch.logits_from(self.points[d], x)
+            )
+
+        def tokens(size: int) -> int:
+            return min(passes.size.tokens, size * math.ceil(np.mean(labels.lengths)))
+
+        about = (call.budget, labels.dataset, passes.info(), passes.identity)
+        with call.differentiating():
+            yield TargetExamples(call, passes.seqs, clean, tokens, *about)
+
+
+class ModuleTarget:
+    """Each site is a depth. Inputs are a tensor, or a tuple of them, with examples first."""
+
+    def __init__(self, hooks: HookManager, sites: SiteLike | None) -> None:
+        if sites is None:
+            raise CausalError(
+                "Say which submodules' outputs to read: sites=[Site('module', path=...)]."
+            )
+        self.hooks, self.module, self.sites = hooks, hooks.module, as_sites(sites)
+        self.layers = list(range(len(self.sites)))
+
+    def start(self) -> Tensor | None:
+        return None
+
+    @guarded
+    def examples(
+        self, inputs: Any, mask: ArrayLike | None, *given: Any
+    ) -> Iterator[TargetExamples]:
+        inputs, options = inputs if isinstance(inputs, tuple) else (inputs,), RunOptions(*given)
+        masks = [] if mask is None else [torch.as_tensor(mask).bool()]
+        if not all(isinstance(x, Tensor) and len(x) == len(inputs[0]) for x in (*inputs, *masks)):
+            raise CausalError(
+                "Give the module's inputs, and mask=, as tensors with one row per example."
+            )
+        if options.checkpoint is not None:
+            raise CausalError("A checkpoint cannot tell bare modules apart. Drop checkpoint=.")
+        # Each example counts as one token.
+        seqs = [TokenSequence(example, (StackInput((0,), 1),)) for example in range(len(inputs[0]))]
+
+        @torch.no_grad()
+        def clean(seqs: Sequence[TokenSequence]) -> CleanRun:
+            args = [tensor[examples_of(seqs)] for tensor in inputs]
+            run = self.hooks.run(*args, record=self.sites)
+            states = run[self.sites]
+            if any(state.ndim != 3 or state.shape[:2] != states[0].shape[:2] for state in states):
+                raise CausalError(
+                    "Each site must give [example, position, unit], over the same positions."
+                )
+            real = masks[0][examples_of(seqs)] if masks else torch.ones(states[0].shape[:2]).bool()
+
+            def rerun(depth: int, state: Tensor) -> Tensor:
+                return _logits(self.hooks.run(*args, edits=Set(self.sites[depth], state)).output)
+
+            real = real.to(states[0].device)
+            return CleanRun(states, real, real, _logits(run.output), rerun)
+
+        def labels() -> xr.Dataset:
+            shape = n, width = len(seqs), clean(seqs[:1]).real.shape[1]
+            ids = next((x for x in inputs if x.shape == shape), torch.arange(width).expand(n, -1))
+            tokens = ids.cpu().numpy().astype(str).astype(object)
+            return token_dataset(tokens, " " + tokens, np.zeros(shape, bool), [width] * n, [""] * n)
+
+        with torch.enable_grad():
+            yield TargetExamples(
+                options, seqs, clean, int, budget_of(options.memory, inputs[0].device), labels, {}
+            )
+
+
+def _logits(output: object) -> Tensor:
+    logits = first_tensor(output)
+    if logits is None or logits.ndim > 2:
+        raise CausalError("The module must return logits as [example, class], or [example].")
+    logits = logits.reshape(len(logits), -1)
+    return logits if logits.shape[1] > 1 else torch.nn.functional.pad(logits, (1, 0))

@@ -1,0 +1,156 @@
+"""Writing files whole or not at all, and the version that each stored format carries."""
+
+from __future__ import annotations
+
+import json
+import os
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import safetensors.torch
+import xarray as xr
+from torch import Tensor
+
+from causal.errors import CausalError, warn
+
+PathLike = str | os.PathLike[str]
+NETCDF_VERSION = 1
+TENSORS_VERSION = 1
+_SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_OTHER_FORMATS = (
+    ".xlsx .json .jsonl .parquet .html .png .pdf .svg .txt .pkl .pt .npz .nc .gz .zip".split()
+)
+_LOADERS = "Circuit, DiffMask, LearnedMask and causal.concepts each have a load of their own."
+
+
+@contextmanager
+def atomic(path: PathLike) -> Iterator[Path]:
+    """A temporary file that takes the place of `path` only if the block succeeds."""
+    target = Path(path).expanduser() if isinstance(path, str | os.PathLike) else Path()
+    if target.name in ("", "..") or "\0" in str(target):
+        raise CausalError(
+            f"{path!r} is not the name of a file. Give one, such as 'results/heads.nc'."
+        )
+    temporary = target.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield temporary
+        with temporary.open("rb+") as written:
+            os.fsync(written.fileno())
+        temporary.replace(target)
+    except OSError as error:
+        raise CausalError(
+            f"Cannot write {target}: {error.strerror or error}. Free some space or choose another "
+            "place; files written before are unharmed."
+        ) from error
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def saved_as_table(path: PathLike, table: Callable[[], pd.DataFrame], usual: str) -> bool:
+    """Write a table if the name asks for one. None of its text can be taken for a formula."""
+    suffix = Path(str(path)).suffix.lower()
+    if suffix not in _SEPARATORS:
+        if suffix in _OTHER_FORMATS and suffix != usual:
+            warn(f"{path} is saved in the format of a {usual} file. For a table, end it in .csv.")
+        return False
+
+    def as_text(cell: Any) -> Any:
+        return "'" + cell if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+
+    frame = table().rename(columns=as_text).map(as_text)
+    with atomic(path) as temporary:
+        # Excel takes a file for UTF-8 only if it starts with the mark.
+        frame.to_csv(temporary, sep=_SEPARATORS[suffix], index=False, encoding="utf-8-sig")
+    return True
+
+
+def check_version(path: PathLike, found: Any, newest: int) -> None:
+    if not str(found).isdigit():
+        raise CausalError(f"{path} has no format version, so causal did not save it.")
+    if int(found) > newest:
+        raise CausalError(
+            f"{path} has format version {found}, and this causal reads up to {newest}. Upgrade."
+        )
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(
+        value, default=lambda item: item.tolist() if hasattr(item, "tolist") else repr(item)
+    )
+
+
+def objects(values: Any) -> np.ndarray:
+    """A one-dimensional array of labels, whatever they are."""
+    return np.fromiter(values, dtype=object, count=len(values))
+
+
+def write_netcdf(path: PathLike, kind: str, dataset: xr.Dataset, info: dict[str, Any]) -> None:
+    stored = dataset.copy()
+    for name, variable in dataset.variables.items():
+        if variable.dtype.kind in "OUT":
+            items = variable.to_numpy().ravel().tolist()
+            if not all(isinstance(item, str) and item.isprintable() for item in items):
+                # netCDF holds neither NUL characters nor labels such as tuples.
+                encoded = objects([json.dumps(item, default=repr) for item in items])
+                stored[name] = (variable.dims, encoded.reshape(variable.shape), {"json": 1})
+    stored.attrs = {"format_version": NETCDF_VERSION, "kind": kind, "info": to_json(info)}
+    content = stored.to_netcdf(engine="h5netcdf")
+    with atomic(path) as temporary:
+        temporary.write_bytes(content)
+
+
+def read_netcdf(path: PathLike) -> tuple[str, xr.Dataset, dict[str, Any]]:
+    try:
+        dataset = xr.load_dataset(Path(path).expanduser(), engine="h5netcdf", decode_times=False)
+    except (OSError, ValueError) as error:
+        raise CausalError(
+            f"Cannot read {path} as a saved result ({error}). Give a file written by .save(). "
+            + _LOADERS
+        ) from error
+    check_version(path, dataset.attrs.get("format_version"), NETCDF_VERSION)
+    for name, variable in list(dataset.variables.items()):
+        if variable.attrs.get("json"):
+            items = [_tuples(json.loads(item)) for item in variable.to_numpy().ravel().tolist()]
+            dataset[name] = (variable.dims, objects(items).reshape(variable.shape))
+    kind, info = dataset.attrs["kind"], json.loads(dataset.attrs["info"])
+    dataset.attrs = {}
+    return kind, dataset, info
+
+
+def write_tensors(
+    path: PathLike, kind: str, tensors: Mapping[str, Tensor], info: dict[str, Any]
+) -> None:
+    metadata = {"format_version": str(TENSORS_VERSION), "kind": kind, "info": to_json(info)}
+    copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    with atomic(path) as temporary:
+        temporary.write_bytes(safetensors.torch.save(copies, metadata))
+
+
+def read_tensors(path: PathLike, *kinds: str) -> tuple[str, dict[str, Tensor], dict[str, Any]]:
+    try:
+        with safetensors.safe_open(Path(path).expanduser(), "pt") as file:
+            metadata, tensors = (
+                file.metadata() or {},
+                {name: file.get_tensor(name).clone() for name in file.keys()},
+            )
+    except (OSError, safetensors.SafetensorError) as error:
+        raise CausalError(
+            f"Cannot read {path} as safetensors ({error}). Give a file that causal saved."
+        ) from error
+    check_version(path, metadata.get("format_version"), TENSORS_VERSION)
+    if metadata["kind"] not in kinds:
+        raise CausalError(
+            f"{path} holds the kind {metadata['kind']!r}, not {kinds[0]!r}. {_LOADERS}"
+        )
+    return metadata["kind"], tensors, json.loads(metadata["info"])
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value

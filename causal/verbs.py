@@ -1,0 +1,79 @@
+"""What all public functions share: the meaning of their common arguments, and dry runs."""
+
+import functools
+import inspect
+import re
+import textwrap
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import ParamSpec, TypeVar, cast
+
+import torch
+
+P = ParamSpec("P")
+R = TypeVar("R")
+ARGUMENTS = {
+    "model": "From `causal.load`.",
+    "prompts": "`Prompts`, `Pairs` for their clean prompts, or just texts or lists of token ids.",
+    "pairs": "Clean prompts, each with a corrupt twin.",
+    "site": "Where to act: a `Site`, the name of a kind, or a list of them.",
+    "by": "The axes that cut the site into cells, from `layer`, `head`, `unit`, `position`, "
+    "`span`, `direction` and `site`. The rest of the site is edited jointly, so `by=()` is one "
+    "cell. By default `layer` with `head` for heads, `unit` for neurons, and else `position`.",
+    "mode": '`"denoise"` runs the corrupt prompt with clean activations written in, which asks '
+    'what suffices. `"noise"` is the reverse, and asks what is needed.',
+    "labels": "One per example, or a list per example with one for each word of `text.split()`, "
+    "or the name of such a column of the prompts' `data`.",
+    "metric": "A name from `causal.metrics`, or a function `(logits, data) -> [n]`. By default "
+    '`"logit_diff"` with a foil, `"logprob"` with an answer alone, and else `"kl"`.',
+    "edits": "Held in every run that is measured, but not in those that a patch takes values from.",
+    "steps": "Of training.",
+    "batch_size": "The examples in a step of training, as far as `memory` allows.",
+    "n": "How many examples.",
+    "seed": "Fixes all that is drawn at random.",
+    "engine": '`"plain"`, `"fast"`, or `"auto"` for the fast one where it checks out.',
+    "progress": "Show a bar. By default, once the work has taken two seconds.",
+    "memory": 'The most that batches and cached runs may take, in bytes or as `"2GB"`. By default '
+    "half of what is free.",
+    "checkpoint": "A folder that keeps finished work, from which the same call resumes.",
+    "executor": "A Dask client or a `concurrent.futures.Executor` to run batches of examples on.",
+    "**resources": "`memory`, `checkpoint`, `executor` and `dry_run`; see `Resources`.",
+}
+
+
+class DryRun(Exception):
+    """Ends a verb where its real work would start. It carries what the verb returns."""
+
+
+def documented(function: Callable[P, R]) -> Callable[P, R]:
+    """Adds to the docstring's Args those of `ARGUMENTS` that it does not explain itself."""
+    parts = re.match(r"(?s)(.*?)(?:Args:\n(.*?)\n\n)?(Returns:.*)", inspect.getdoc(function) or "")
+    if parts is not None:  # `python -OO` strips docstrings.
+        entries = ARGUMENTS | dict(
+            re.findall(r"(?ms)^    (\S+): (.*?)(?=\n    \S|\Z)", parts[2] or "")
+        )
+        names = (
+            re.split("[:=]", str(p))[0] for p in inspect.signature(function).parameters.values()
+        )
+        rows = (" ".join([f"{name}:", *entries[name].split()]) for name in names if name in entries)
+        args = (
+            textwrap.fill(row, 96, initial_indent=" " * 4, subsequent_indent=" " * 8)
+            for row in rows
+        )
+        function.__doc__ = "\n".join([f"{parts[1]}Args:", *args, "", parts[3]])
+    return function
+
+
+def verb(function: Callable[P, R]) -> Callable[P, R]:
+    """For a public function that runs the model."""
+
+    @functools.wraps(documented(function))
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        # Tensors that are made in inference mode cannot take part in a backward pass.
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+            try:
+                return function(*args, **kwargs)
+            except DryRun as stop:
+                return cast("R", stop.args[0])
+
+    return run

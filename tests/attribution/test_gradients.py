@@ -1,0 +1,77 @@
+"""Gradient methods against autograd, Captum and their conservation laws."""
+
+import pytest
+import torch
+
+import causal
+from causal import Prompts
+from tests.conftest import close
+from tests.families import build, pairs_for, tiny, tokens
+
+IDS = tokens(6)
+ONE = Prompts(IDS, 3, 4)
+
+
+def scores(model, prompts, method, **options):
+    return causal.attribute(model, prompts, method, **options).scores[0]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_gradients_equal_autograd(family):
+    model = tiny(family)
+    embedded = model.hf.get_input_embeddings()(torch.tensor([IDS])).detach().requires_grad_()
+    logits = model.hf(inputs_embeds=embedded).logits[0, -1]
+    for prompts, target in (
+        (ONE, logits[3] - logits[4]),
+        (Prompts(IDS, 3), logits[3]),
+        (IDS, logits.max()),
+    ):
+        (slope,) = torch.autograd.grad(target, embedded, retain_graph=True)
+        close(scores(model, prompts, "gradient_norm"), slope[0].abs().sum(-1))
+        close(scores(model, prompts, "gradient_x_input"), (slope * embedded)[0].sum(-1))
+        close(scores(model, prompts, "smoothgrad", noise=0, samples=3), slope[0].abs().sum(-1))
+
+
+def test_integrated_gradients_equal_captums():
+    from captum.attr import IntegratedGradients
+
+    hf = tiny("gpt2").hf
+    embedded = hf.transformer.wte(torch.tensor([IDS])).detach()
+    explainer = IntegratedGradients(lambda x: hf(inputs_embeds=x).logits[:, -1, 3])
+    result = causal.attribute(
+        tiny("gpt2"), Prompts(IDS, 3), "integrated_gradients", baseline="zero"
+    )
+    close(result.scores, explainer.attribute(embedded).sum(-1))
+    assert abs(result.completeness_error) < 1e-2
+    with pytest.warns(causal.CausalWarning, match="Raise steps"):
+        causal.attribute(tiny("gpt2"), ONE, "integrated_gradients", steps=1)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2", "neox", "bert", "t5", "bloom"])
+def test_deeplift_is_complete(family):
+    result = causal.attribute(tiny(family), pairs_for(family), "deeplift")
+    assert abs(result.completeness_error).max() < 1e-3 < abs(result.dataset["difference"]).max()
+
+
+def test_lrp_conserves_relevance_where_nothing_absorbs_it():
+    hf = build("llama")
+    for block in hf.model.layers:
+        block.self_attn.o_proj.weight.data.zero_()
+    model = causal.load(hf)
+    close(scores(model, ONE, "lrp").sum(), causal.score(model, ONE)[0])
+
+
+def test_lrp_with_fixed_attention_conserves_all_relevance():
+    model = tiny("llama")
+    close(scores(model, ONE, "lrp", fixed_attention=True).sum(), causal.score(model, ONE)[0])
+
+
+def test_lrp_gives_values_half():
+    hf = build("llama", num_hidden_layers=1)
+    hf.model.layers[0].self_attn.q_proj.weight.data.zero_()
+    hf.model.layers[0].mlp.down_proj.weight.data.zero_()
+    model = causal.load(hf)
+    direct = {
+        s: causal.logit_attribution(model, ONE, s, by=()).effect[0] for s in ("embed", "attn_out")
+    }
+    close(scores(model, ONE, "lrp").sum(), direct["embed"] + direct["attn_out"] / 2)

@@ -1,0 +1,325 @@
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import networkx as nx
+import numpy as np
+import pytest
+import torch
+
+import causal
+from causal import CausalError, Circuit, Pairs, Site
+from causal.circuits.evaluation import evaluator
+from causal.circuits.graph import EdgeGraph
+from causal.circuits.runner import CircuitBatch
+from causal.engine import runner as job_runner
+from tests import reference
+from tests.conftest import close, real, unadvised
+from tests.families import DECODERS, build, pairs_for, random_pairs, tiny, tokens
+
+X, X_ = tokens(7), [*tokens(7)[:2], 60, *tokens(7)[3:]]
+ONE, PAIRS = Pairs(X, X_, 3, 4), random_pairs(answer_lengths=(2, 1))
+FAMILIES = [*DECODERS, "granite", "cohere", "phi", "mixtral", "gemma3", "gpt2-classifier"]
+
+
+def test_edge_counts():
+    assert [len(EdgeGraph(n, 12, 12, False)) for n in (12, 6)] == [32_491, 7_588]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("engine", ["fast", "plain"])
+def test_all_edges_give_the_clean_run_and_none_the_corrupt_one(family, engine):
+    model, pairs = tiny(family), pairs_for(family, answer_lengths=(2, 1))
+    runner = evaluator(model, pairs, None, engine=engine)
+    with runner.call.borrowed():
+        batch, everything = CircuitBatch(runner, runner.seqs), np.ones(len(runner.graph), bool)
+        outputs = np.arange(len(runner.graph)) > len(runner.graph) - len(runner.graph.senders)
+        got = [batch.run(kept) for kept in (everything, ~everything, outputs)]
+    close(got[0], causal.score(model, pairs))
+    close(got[1], causal.score(model, pairs.corrupt))
+    close(got[2], got[1])
+
+
+def test_both_ends_on_a_real_model(pair):
+    model = real("distilgpt2")
+    everything = Circuit.from_heads(model, Site("head"))
+    assert len(everything) == 7_588
+    assert everything.faithfulness(model, pair, "kl") == pytest.approx(1, abs=1e-3)
+    assert (everything - everything).faithfulness(model, pair) == pytest.approx(0, abs=1e-3)
+
+
+@torch.no_grad()
+def circuit_by_hand(hf, kept):
+    """GPT-2 with one input for each receiver, written out."""
+
+    def run(ids, corrupt=None):
+        body, sent = hf.transformer, {}
+        sent["embed"] = body.wte.weight[ids] + body.wpe.weight[: len(ids)]
+        bias = 0
+
+        def heard(receiver, senders):
+            return bias + sum(
+                sent[s] if corrupt is None or (s, receiver) in kept else corrupt[s] for s in senders
+            )
+
+        for layer, block in enumerate(body.h):
+            earlier = list(sent)
+            for head in range(4):
+                name, own = f"a{layer}.{head}", slice(8 * head, 8 * head + 8)
+                q, k, v = (
+                    block.attn.c_attn(block.ln_1(heard(f"{name}.{kind}", earlier))).split(32, -1)[
+                        i
+                    ][:, own]
+                    for i, kind in enumerate("qkv")
+                )
+                mixed = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+                sent[name] = mixed @ block.attn.c_proj.weight[own]
+            bias = bias + block.attn.c_proj.bias
+            sent[f"m{layer}"] = block.mlp(block.ln_2(heard(f"m{layer}", list(sent))))
+        return hf.lm_head(body.ln_f(heard("logits", sent)))[-1], sent
+
+    logits = run(X, run(X_)[1])[0]
+    return float(logits[3] - logits[4])
+
+
+def test_a_random_circuit_equals_one_run_by_hand():
+    model = tiny("gpt2")
+    edges = Circuit.from_heads(model, Site("head")).edges
+    kept = [
+        edge
+        for edge, draw in zip(edges, np.random.default_rng(0).random(len(edges)), strict=True)
+        if draw < 0.7
+    ]
+    clean, corrupt = (reference.logit_diff(model.hf, ids, 3, 4) for ids in (X, X_))
+    expected = (circuit_by_hand(model.hf, set(kept)) - corrupt) / (clean - corrupt)
+    assert Circuit.from_edges(model, kept).faithfulness(model, ONE) == pytest.approx(
+        expected, abs=1e-3
+    )
+    for sender, receiver, score in (
+        causal.score_edges(model, ONE, "exact").to_frame()[:60:6].to_numpy()
+    ):
+        close(score, circuit_by_hand(model.hf, set(edges) - {(sender, receiver)}) - clean)
+
+
+@pytest.mark.parametrize("family", DECODERS)
+def test_eap_equals_the_finite_difference_and_exact_scores_equal_circuits(family):
+    model, pairs = tiny(family), PAIRS
+    eap, exact = (causal.score_edges(model, pairs, m).scores.to_numpy() for m in ("eap", "exact"))
+    runner = evaluator(model, pairs, None)
+    with runner.call.borrowed(), torch.no_grad():
+        batch = CircuitBatch(runner, runner.seqs)
+        for edge in [*np.argsort(-abs(eap))[:40:5], len(eap) - 1]:
+            alone = np.arange(len(eap)) == edge
+            step = 0.01 * torch.from_numpy(runner.graph.matrix(alone))
+            close(eap[edge], (batch.partly(step) - batch.partly(-step)).mean() / 0.02, 3e-3)
+            close(exact[edge], (batch.run(~alone) - batch.clean).mean())
+
+
+def test_integrated_scores_of_the_embedding_add_up_to_the_gap():
+    scores = causal.score_edges(tiny("llama"), ONE, steps=50)
+    gap = scores.info["corrupt"] - scores.info["clean"]
+    assert scores.to_frame().query("sender == 'embed'").score.sum() == pytest.approx(gap, abs=0.05)
+
+
+@pytest.mark.parametrize("method", ["eap-ig", "exact"])
+def test_scores_do_not_depend_on_batches_engines_or_resuming(method, tmp_path, monkeypatch):
+    monkeypatch.setattr("causal.engine.checkpoints.folder.SECONDS_BETWEEN_WRITES", 0)
+    model = tiny("llama")
+    expected = causal.score_edges(model, PAIRS, method).scores
+    close(causal.score_edges(model, PAIRS, method, engine="plain").scores, expected)
+    with ThreadPoolExecutor(2) as pool:
+        close(causal.score_edges(model, PAIRS, method, executor=pool).scores, expected)
+    close(
+        causal.score_edges(model, PAIRS, method, memory="2MB", checkpoint=tmp_path).scores, expected
+    )
+    min(tmp_path.glob("*.npz")).write_bytes(b"torn")
+    close(causal.score_edges(model, PAIRS, method, checkpoint=tmp_path).scores, expected)
+    with pytest.raises(CausalError, match="another site or edit"):
+        causal.score_edges(model, PAIRS, "eap", checkpoint=tmp_path)
+    assert causal.score_edges(model, PAIRS, method, dry_run=True).variants == len(expected)
+
+
+def test_mean_ablation_of_whole_heads_equals_the_mean_edit():
+    model, pairs = tiny("llama"), random_pairs((7, 7, 7))
+    kept = [Site("head", 0), Site("head", 2, head=[1, 3])]
+    nothing = causal.Mean([Site("resid_pre", 0), "head", "mlp_out"], pairs.corrupt)
+    edits = (causal.Mean(causal.complement(kept), pairs.corrupt), (), nothing)
+    part, whole, none = (causal.score(model, pairs, edit).mean().item() for edit in edits)
+    got = Circuit.from_heads(model, kept).faithfulness(model, pairs, to="mean")
+    assert got == pytest.approx((part - none) / (whole - none), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "call, words",
+    [
+        (lambda: causal.score_edges(tiny("gpt2"), PAIRS, "eap", "kl"), "no gradient"),
+        (lambda: causal.score_edges(tiny("bert"), pairs_for("bert")), "not a sum of parts"),
+        (lambda: causal.score_edges(tiny("t5"), PAIRS), "two streams"),
+        (lambda: causal.score_edges(tiny("gpt2"), Pairs(X, X[1:], 3, 4)), "equally long"),
+        (lambda: Circuit.from_edges(tiny("gpt2"), [("m1", "m0")]), "does not come before"),
+        (
+            lambda: Circuit.from_edges(tiny("gpt2"), []).faithfulness(
+                tiny("gpt2"), Pairs(X, X, 3, 4)
+            ),
+            "no gap",
+        ),
+    ],
+)
+@unadvised
+def test_refusals(call, words):
+    with pytest.raises(CausalError, match=words):
+        call()
+
+
+def test_an_edit_that_breaks_the_sum_is_caught():
+    with tiny("gpt2").edit(causal.Zero(Site("resid_pre", 1, unit=range(9)))):
+        with pytest.raises(CausalError, match="not the sum"):
+            causal.score_edges(tiny("gpt2"), ONE)
+
+
+def test_sets_pruning_and_files(tmp_path):
+    model = tiny("gpt2")
+    path = Circuit.from_edges(model, [("embed", "a0.1.v"), ("a0.1", "logits")])
+    loose = Circuit.from_edges(model, [("a0.1", "logits"), ("m1", "logits"), ("embed", "m2")])
+    assert [len(c) for c in (path | loose, path & loose, path - loose)] == [4, 1, 1]
+    assert (path | loose).pruned() == path and path.heads == [(0, 1)]
+    found = causal.score_edges(model, PAIRS).top(40)
+    assert all(
+        nx.has_path(found.graph, "embed", n) and nx.has_path(found.graph, n, "logits")
+        for n in found.graph
+    )
+    found.save(tmp_path / "c.json")
+    assert Circuit.load(tmp_path / "c.json", model).to_frame().equals(found.to_frame())
+    found.to_graphml(tmp_path / "c.graphml")
+    assert nx.read_graphml(tmp_path / "c.graphml").number_of_edges() == len(found)
+    with pytest.raises(CausalError, match="another model"):
+        Circuit.load(tmp_path / "c.json", causal.load(build("gpt2", seed=1)))
+    (tmp_path / "c.json").write_text(json.dumps({"format_version": 2}))
+    with pytest.raises(CausalError, match="Upgrade"):
+        Circuit.load(tmp_path / "c.json")
+
+
+def test_curve_completeness_and_minimality():
+    model = tiny("gpt2")
+    scores, everything = causal.score_edges(model, PAIRS), Circuit.from_heads(model, Site("head"))
+    curve = scores.curve(model, PAIRS)
+    own = curve.faithfulness.sel(ranking="by magnitude")
+    close(own.sel(share=0.2), scores.top(int(0.2 * len(scores))).faithfulness(model, PAIRS))
+    assert curve.cmd == pytest.approx(np.trapezoid(abs(1 - own), own["share"]))
+    assert everything.completeness(model, PAIRS, subsets=3).incompleteness.max() < 1e-4
+    patched = causal.patch(model, PAIRS, "head", mode="noise").recovery
+    close(
+        everything.minimality(model, PAIRS).set_index("node").minimality["a1.2"], abs(patched[1, 2])
+    )
+
+
+@pytest.mark.parametrize("method", ["eap-ig", "exact", "acdc", "mask"])
+@pytest.mark.filterwarnings("ignore:Faithfulness is")
+def test_search_meets_its_target_and_reports_held_out_faithfulness(method):
+    model, pairs, unseen = tiny("llama"), random_pairs([6] * 4), random_pairs([6] * 3, seed=1)
+    steps = 60 if method == "mask" else None
+    circuit = causal.find_circuit(
+        model, pairs, 0.8, method=method, metric="kl", held_out=unseen, steps=steps
+    )
+    fitted, held = (circuit.faithfulness(model, own, "kl") for own in (pairs, unseen))
+    assert circuit.info["faithfulness"] == pytest.approx(held) != pytest.approx(fitted, abs=1e-3)
+    assert circuit.info["fitted_faithfulness"] == pytest.approx(fitted)
+    assert fitted >= 0.8 and len(circuit) < 150
+
+
+@pytest.mark.filterwarnings("ignore:Faithfulness is")
+def test_the_search_never_sees_its_held_out_share():
+    model, pairs = tiny("llama"), random_pairs([6] * 4)
+    circuit = causal.find_circuit(model, pairs, 0.8, metric="kl")
+    each = [circuit.faithfulness(model, pairs[i], "kl") for i in range(4)]
+    (held,) = np.flatnonzero(np.isclose(each, circuit.info["faithfulness"]))
+    rest = pairs[[i for i in range(4) if i != held]]
+    alone = causal.find_circuit(model, rest, 0.8, metric="kl", held_out=rest)
+    assert circuit.to_frame().equals(alone.to_frame())
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_the_explorer_in_a_browser(gpt2, tmp_path):
+    from playwright.sync_api import sync_playwright
+
+    text = "</script><img src=x onerror=alert(1)> 日本 $x$"
+    edges = [("embed", "a9.9.q"), ("a9.9", "logits"), ("embed", "m0"), ("m0", "a9.9.v")]
+    explorer = Circuit.from_edges(gpt2, edges).explore(gpt2, text)
+    (tmp_path / "notebook.html").write_text(explorer._repr_html_(), encoding="utf-8")
+    explorer.save(tmp_path / "file.html")
+    quiet = [
+        "--disable-gpu",
+        "--disable-background-networking",
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+    ]
+    with sync_playwright() as driver:
+        page, events = (
+            driver.chromium.launch(executable_path=shutil.which("chromium"), args=quiet).new_page(),
+            [],
+        )
+        for kind in ("pageerror", "dialog", "request"):
+            page.on(kind, events.append)
+        for name in ("file.html", "notebook.html"):
+            page.goto((tmp_path / name).as_uri())
+            view = page if name == "file.html" else page.frame_locator("iframe")
+            view.locator('[id="a9.9"]').click()
+            assert view.locator("#inputs tr").count() == 2
+            assert "".join(view.locator("#pattern .key").all_text_contents()).startswith(text[:37])
+            view.locator("#size").fill("1")
+            assert view.locator("path").count() == 1
+    assert [event.url.startswith("file:") for event in events] == [True, True]
+
+
+def test_scores_survive_shuffled_records_and_running_out_of_memory(monkeypatch):
+
+    model, start, distribute = tiny("gpt2"), CircuitBatch.__init__, job_runner.distribute
+    expected = causal.score_edges(model, PAIRS, "exact")
+    faithfulness = expected.top(50).faithfulness(model, PAIRS)
+
+    def cramped(self, runner, seqs):
+        if len({seq.example for seq in seqs}) > 1:
+            raise torch.OutOfMemoryError("no room")
+        start(self, runner, seqs)
+
+    monkeypatch.setattr(CircuitBatch, "__init__", cramped)
+    close(causal.score_edges(model, PAIRS, "exact").scores, expected.scores)
+    close(expected.top(50).faithfulness(model, PAIRS), faithfulness)
+    monkeypatch.setattr(
+        job_runner, "distribute", lambda *a: (r for r in list(distribute(*a))[::-1] * 2)
+    )
+    with ThreadPoolExecutor(1) as pool:
+        close(
+            causal.score_edges(model, PAIRS, "exact", executor=pool, memory="2MB").scores,
+            expected.scores,
+        )
+
+
+def test_a_search_on_one_pair_says_that_nothing_is_held_out():
+    with pytest.warns(causal.CausalWarning, match="none to hold out"):
+        circuit = causal.find_circuit(tiny("llama"), ONE)
+    assert circuit.info["faithfulness"] >= 0.9 and "the pairs searched" in repr(circuit)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"steps": 50}, "belongs to"),
+        ({"held_out": None}, "share"),
+        ({"method": "mask", "candidates": 1}, "fall short"),
+        ({"method": "acdc", "candidates": -3}, "whole number"),
+    ],
+)
+def test_bad_search_options(options, words):
+    with pytest.raises(CausalError, match=words):
+        causal.find_circuit(tiny("llama"), PAIRS, **options)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("offset", [100, -100])
+def test_the_most_helpful_edges_help_whatever_the_metrics_sign_and_offset(sign, offset):
+    def metric(logits, data):
+        return sign * logits[:, 3] + offset
+
+    scores = causal.score_edges(tiny("gpt2"), ONE, metric=metric)
+    curve = scores.curve(tiny("gpt2"), ONE, metric).faithfulness
+    assert curve.sel(ranking="most helpful first", share=0.5) > 1

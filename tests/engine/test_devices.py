@@ -1,0 +1,219 @@
+"""Every verb gives the CPU's numbers on CUDA, on MPS and on two devices, all imitated."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+from accelerate import dispatch_model
+
+import causal
+from causal import Add, Apply, Block, Mean, Noise, Patch, Set, Site, Zero, concepts
+from tests.conftest import close
+from tests.devices import HOST, Accelerators, device_of
+from tests.families import WIDTH, build, random_pairs
+from tests.toys import Autoencoder
+
+pytestmark = pytest.mark.filterwarnings("ignore::causal.CausalWarning")
+PAIRS = random_pairs([5, 4, 5, 5], answer_lengths=(2, 1))
+SHORT = random_pairs([5, 4, 5, 5])
+PROMPTS = SHORT.clean.replace(spans={"subject": (1, 3)})
+IDS = np.random.default_rng(0).integers(3, 59, (40, 3))
+LABELS = IDS[:, -1] % 2
+LAST, HEADS = Site("resid_post", 1, position=-1), Site("head", [0, 1])
+VECTORS = torch.randn(2, WIDTH, generator=torch.Generator().manual_seed(0)).double()
+EDITS = [
+    Zero(Site("head", head=1)),
+    Mean("mlp_out", PAIRS.corrupt),
+    Patch(Site("neuron", unit=[1, 2]), PAIRS.corrupt[0]),
+    Add(Site("resid_pre", position=-1), VECTORS[0]),
+    Set(Site("resid_post", directions=VECTORS[0]), 2.0),
+    Zero(Site("attn_out", directions=VECTORS)),
+    Noise("v", 0.3),
+    Block(Site("pattern", position=-1, key=1)),
+    Apply("q", lambda rows, where: rows * (where.position + where.example)[:, None, None]),
+    Zero(Site("resid_post", features=Autoencoder(WIDTH), unit=[0, 1])),
+    Zero(causal.complement(Site("head", 1, head=0), within="head")),
+]
+
+
+def by_column(logits, data):
+    return logits[:, 3] * data["weight"]
+
+
+def edited_by_hand(model):
+    with model.edit(EDITS[0], EDITS[3], EDITS[7]):
+        return model.hf(torch.tensor([[5, 6, 7]], device=model.hf.device)).logits
+
+
+def circuit(model):
+    found = causal.score_edges(model, SHORT).top(40)
+    return [
+        *(found.faithfulness(model, SHORT, to=to) for to in ("resample", "mean")),
+        found.completeness(model, SHORT, subsets=2),
+    ]
+
+
+def diffmask(model, kind):
+    return causal.DiffMask(model, kind).fit(IDS, steps=3).explain(PROMPTS)
+
+
+def attribution(method, **options):
+    return lambda model: causal.attribute(model, PROMPTS[:2], method, **options)
+
+
+# Each takes the model. Results that hang on a choice among near ties are read by their first step.
+VERBS = {
+    "run": lambda m: [(run := m.run(PAIRS, EDITS, HEADS)).logits, run[HEADS], run.mask],
+    "generate": lambda m: m.generate(PAIRS, EDITS[3], max_new_tokens=3, eos_token_id=None),
+    "edit": edited_by_hand,
+    "score": lambda m: causal.score(m, PROMPTS.replace(data={"weight": 0.5}), metric=by_column),
+    "sweep": lambda m: causal.sweep(m, PAIRS, dict(enumerate(EDITS))),
+    "sweep, plain": lambda m: causal.sweep(
+        m, SHORT, dict(enumerate(EDITS)), engine="plain", metric="kl"
+    ),
+    "patch": lambda m: [causal.patch(m, PAIRS, kind) for kind in ("head", "resid_pre", "pattern")],
+    "ablate": lambda m: [causal.ablate(m, PAIRS, HEADS, to=to) for to in ("mean", "resample")],
+    "mediate": lambda m: causal.mediate(m, PAIRS, HEADS),
+    "select_mediators": lambda m: causal.select_mediators(m, SHORT, HEADS, 2, method="greedy"),
+    "trace": lambda m: causal.trace(m, PROMPTS[:1], "subject", samples=2, sever="mlp_out"),
+    "path_patch": lambda m: causal.path_patch(m, SHORT, Site("head", 0), Site("q", 1)),
+    "self_repair": lambda m: causal.self_repair(m, SHORT),
+    "screen": lambda m: causal.screen(m, SHORT, "neuron", top=4),
+    "logit_lens": lambda m: causal.logit_lens(m, PROMPTS),
+    "logit_attribution": lambda m: causal.logit_attribution(m, PROMPTS),
+    "score_edges": lambda m: causal.score_edges(m, SHORT[:1], "exact"),
+    "circuit": circuit,
+    "find_circuit": lambda m: causal.find_circuit(m, SHORT, 0.5).to_frame(),
+    "find_circuit, acdc": lambda m: causal.find_circuit(
+        m, SHORT, 0.1, method="acdc", threshold=0.05
+    ).to_frame(),
+    "find_circuit, mask": lambda m: causal.find_circuit(
+        m, SHORT, 0.5, method="mask", steps=3
+    ).to_frame(),
+    "learn_mask": lambda m: causal.learn_mask(m, SHORT, "head", size=3, steps=3).to_frame(),
+    "interactions": lambda m: causal.interactions(m, PROMPTS[:1]),
+    "smallest_set": lambda m: causal.smallest_set(m, PROMPTS[:1], samples=4),
+    "likely_foils": lambda m: causal.likely_foils(m, PROMPTS[:1], 2),
+    "attention_graph": lambda m: causal.attention_graph(m, [5, 6, 7]),
+    "DiffMask": lambda m: [diffmask(m, kind) for kind in ("input", "hidden")],
+    "audit": lambda m: causal.audit(
+        m, PROMPTS[:2], ["gradient_x_input"], tests=["perturbation", "polarity", "randomization"]
+    ),
+    "probe": lambda m: concepts.probe(m, IDS, LAST, LABELS),
+    "direction": lambda m: concepts.direction(m, IDS, LAST, LABELS).directions,
+    "erase": lambda m: causal.score(m, PROMPTS, concepts.erase(m, IDS, LAST, LABELS)),
+    "alter": lambda m: causal.score(m, PROMPTS, concepts.alter(m, IDS, LAST, LABELS, 1, rounds=1)),
+    "amnesic": lambda m: concepts.amnesic(m, IDS, Site("resid_post", 1), (IDS % 2).tolist()),
+    "align": lambda m: concepts.align(m, SHORT, LAST, held_out=SHORT, steps=3),
+    "top_examples": lambda m: concepts.top_examples(m, IDS, Site("neuron", 1, unit=7), 3),
+    "nearest": lambda m: concepts.nearest(m, IDS, Site("resid_post", 1), IDS[3], 3),
+    **{f"attribute, {name}": attribution(name) for name in causal.attribution.METHODS},
+    "attribute, diffmask": attribution("diffmask", steps=3),
+}
+# Those that need another kind of model.
+LABELLED = random_pairs([5, 4, 5, 5], classes=True)
+OTHERS = {
+    "contrastive_projection": ("bert", lambda m: causal.contrastive_projection(m, LABELLED)),
+    "patch, a classifier": ("bert", lambda m: causal.patch(m, LABELLED, "resid_mid")),
+    "attribute, a classifier": ("bert", lambda m: causal.attribute(m, LABELLED)),
+    "circuit, norms after branches": ("gemma2", circuit),
+    "patch, two stacks": ("t5", lambda m: causal.patch(m, PAIRS, Site("head", stack="cross"))),
+}
+CALLS = {name: ("llama", verb) for name, verb in VERBS.items()} | OTHERS
+PLACES = ("cuda", "mps", "split")
+# What runs on the second of two devices.
+_LATER = ("layers.1", "layer.1", "block.1", "norm", "pooler", "classifier", "lm_head")
+
+
+def _halves(module, path=""):
+    for name, child in module.named_children():
+        own = f"{path}.{name}".lstrip(".")
+        if name.isdigit() or "embed" in name or not list(child.children()):
+            yield own, f"cuda:{int(any(part in own for part in _LATER))}"
+        else:
+            yield from _halves(child, own)
+
+
+@functools.cache
+def placed(place="cpu", family="llama"):
+    hf = build(family, num_hidden_layers=2)
+    if place != "split":
+        return causal.load(hf.to(place))
+    tied = (
+        {"lm_head": "cuda:0"}
+        if hf.get_output_embeddings() and hf.config.tie_word_embeddings
+        else {}
+    )
+    return causal.load(dispatch_model(hf, dict(_halves(hf)) | tied))
+
+
+def numbers(result):
+    """All of a result's numbers, in one array."""
+    if isinstance(result, list | tuple):
+        return np.concatenate([numbers(own) for own in result])
+    if hasattr(result, "dataset"):
+        return numbers([own for own in result.dataset.values() if own.dtype.kind in "fib"])
+    if hasattr(result, "select_dtypes"):
+        result = result.select_dtypes("number")
+    return np.ravel(result.detach().cpu() if isinstance(result, torch.Tensor) else result).astype(
+        float
+    )
+
+
+@functools.cache
+def on_the_cpu(name):
+    family, verb = CALLS[name]
+    return numbers(verb(placed("cpu", family)))
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("name", CALLS)
+def test_a_verb_gives_the_cpus_numbers(name, place):
+    expected, (family, verb) = on_the_cpu(name), CALLS[name]
+    with Accelerators():
+        model = placed(place, family)
+        got, devices = numbers(verb(model)), {p.device for p in model.hf.parameters()}
+    assert expected.size and len(devices - {HOST}) == 1 + (place == "split")
+    close(got, expected, 2e-3)
+
+
+def test_every_verb_is_tried():
+    verbs = {
+        n
+        for own in (causal, concepts)
+        for n in own.__all__
+        if n.islower() and callable(getattr(own, n))
+    }
+    without_a_model = {"compare", "complement", "load", "load_result", "read_conllu", "save"}
+    assert verbs - without_a_model <= {name.partition(",")[0] for name in CALLS}
+
+
+def test_the_imitation_refuses_what_real_devices_do():
+    with Accelerators() as devices:
+        first, second, apple = (torch.ones(2, device=own) for own in ("cuda:0", "cuda:1", "mps"))
+        assert str((first * 2).device) == "cuda:0" and not devices.waits
+        for fault in (
+            lambda: first + second,
+            lambda: first + torch.ones(2),
+            first.numpy,
+            apple.double,
+            lambda: torch.ones(2).to("mps", non_blocking=True),
+        ):
+            with pytest.raises((RuntimeError, TypeError)):
+                fault()
+        first.tolist()
+    assert devices.waits.total() == 1 and device_of(second).index == 1
+
+
+@pytest.mark.parametrize("place", ["cuda", "split"])
+@pytest.mark.parametrize("engine", ["fast", "plain"])
+def test_the_host_does_not_wait_for_each_batch(place, engine, monkeypatch):
+    monkeypatch.setattr("causal.engine.sweep._SECONDS_BETWEEN_FETCHES", 1e9)
+    counts = []
+    for repeats in (1, 1, 2):
+        with Accelerators() as devices:
+            variants = dict(enumerate(EDITS[:9] * repeats))
+            causal.sweep(placed(place), PAIRS[:1], variants, engine=engine, memory=1)
+        counts.append(devices.waits)
+    assert not counts[2] - counts[1]

@@ -1,0 +1,62 @@
+"""TransformerLens's hook names give its tensors."""
+
+import warnings
+
+import pytest
+import torch
+import transformers as tf
+
+import causal
+from causal import CausalError
+from tests.census.cells import word_tokenizer
+from tests.conftest import close
+from tests.families import build, tiny, tokens
+
+# The last is the mask token, for BERT.
+IDS = [*tokens(7, 1), 3]
+
+
+def bridge_of(family, folder, **changes):
+    from transformer_lens.model_bridge import TransformerBridge
+
+    hf = build(family, **changes)
+    hf = tf.BertForMaskedLM(hf.config).eval() if family == "bert" else hf
+    hf.save_pretrained(folder)
+    tokenizer = word_tokenizer()
+    return TransformerBridge.boot_transformers(
+        str(folder), device="cpu", hf_model=hf, tokenizer=tokenizer
+    )
+
+
+@pytest.mark.parametrize(
+    "family, changes, refused",
+    [
+        ("gpt2", {}, []),
+        ("opt", {}, ["attn.hook_q"]),
+        ("granite", {"embedding_multiplier": 3.0}, ["hook_embed"]),
+        ("bert", {}, ["hook_attn_out"]),
+    ],
+)
+@torch.no_grad()
+def test_a_hook_name_gives_the_bridges_tensor_or_is_refused(family, changes, refused, tmp_path):
+    from causal.hooks.transformerlens import _IN_BLOCK
+
+    bridge = bridge_of(family, tmp_path, **changes)
+    model, cache = causal.load(bridge), bridge.run_with_cache(torch.tensor([IDS]))[1]
+    names, right = {"hook_embed", *(f"blocks.1.{name}" for name in _IN_BLOCK)}, []
+    for name in sorted(names & cache.keys()):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                got = model.run(IDS, record=name)[name]
+        except CausalError:
+            continue
+        got = got.transpose(1, 2) if "pattern" in name else got
+        close(got.flatten(), cache[name].flatten())
+        right.append(name.removeprefix("blocks.1."))
+    assert len(right) >= 8 and not set(refused) & set(right)
+
+
+def test_the_axes_of_hook_pattern_are_pointed_out():
+    with pytest.warns(causal.CausalWarning, match="head") as caught:
+        tiny("gpt2").run(IDS, record="blocks.1.attn.hook_pattern")
+    assert len(caught) == 1

@@ -1,0 +1,169 @@
+import numpy as np
+import pytest
+import torch
+
+import causal
+from causal import CausalError, CausalWarning, DiffMask, LearnedMask, Site
+from causal.masking import diffmask
+from tests.conftest import close, state
+from tests.families import build, random_pairs, tiny
+from tests.toys import keyed, keyed_classifier
+
+
+@pytest.mark.parametrize("n", [40, 2000])
+def test_input_masks_keep_the_planted_token(n, tmp_path):
+    model, (unseen, _, places) = keyed_classifier(), keyed(100, 1)
+    before, weights = state(model.hf), [p.clone() for p in model.hf.parameters()]
+    mask = DiffMask(model).fit(keyed(n, 0)[0], steps=300)
+    assert state(model.hf) == before and all(map(torch.equal, weights, model.hf.parameters()))
+    result, planted = mask.explain(unseen), np.eye(8, dtype=bool)[places]
+    scores = result.scores.to_numpy()
+    # One class can be left to the baseline.
+    assert (scores[planted] > 0.5).mean() > 0.65 and (scores[~planted] > 0.5).mean() < (
+        0.05 if n > 100 else 0.2
+    )
+    assert (result.by_layer.diff("layer") <= 0).all()
+    learned, random = mask.evaluate(unseen).itertuples()
+    assert learned.divergence < 0.15 < random.divergence and learned.kept == random.kept
+    mask.save(tmp_path / "mask.safetensors")
+    assert (
+        DiffMask.load(tmp_path / "mask.safetensors", model)
+        .explain(unseen)
+        .scores.equals(result.scores)
+    )
+    with pytest.raises(CausalError, match="another model"):
+        DiffMask.load(tmp_path / "mask.safetensors", tiny("bert"))
+
+
+def test_hidden_masks_follow_the_class_to_the_first_token():
+    unseen, labels, places = keyed(50, 1)
+    kept = (
+        DiffMask(keyed_classifier(), "hidden")
+        .fit(keyed(1000, 0)[0])
+        .explain(unseen)
+        .by_layer.to_numpy()
+        > 0.5
+    )
+    for needed in (kept[np.arange(50), 0, places], kept[:, -2, 0]):
+        assert sum(needed[labels == label].all() for label in range(4)) >= 3
+    assert kept[:, -2, 1:].mean() < 0.1
+
+
+def test_per_example_masks_keep_the_planted_token():
+    ids, labels, places = keyed(8, 2)
+    scores = causal.attribute(keyed_classifier(), ids, "diffmask", token=20).scores.to_numpy()
+    # The class that the model gives for the baseline alone needs no token.
+    needed = labels != keyed_classifier().run([20] * 8).logits.argmax().item()
+    assert (scores[np.arange(8), places] > 0.5)[needed].all() and (scores > 0.5).mean() < 0.2
+
+
+@pytest.mark.filterwarnings("ignore:Every gate|The divergence")
+@pytest.mark.parametrize("kind", ["input", "hidden"])
+def test_training_is_seeded_on_a_decoder(kind):
+    prompts = random_pairs([5, 7, 6]).clean
+    first, second = (
+        DiffMask(tiny("llama"), kind).fit(prompts, steps=10).explain(prompts) for _ in range(2)
+    )
+    assert first.scores.equals(second.scores) and first.scores[0, 5:].isnull().all()
+
+
+def test_open_gates_and_interrupts_are_reported(monkeypatch):
+    prompts, calls = keyed(20, 0)[0], iter(range(5))
+    with pytest.warns(CausalWarning, match="Every gate is open"):
+        DiffMask(keyed_classifier()).fit(prompts, steps=1)
+    with pytest.warns(CausalWarning, match="Every gate is shut"):
+        DiffMask(keyed_classifier(), margin=100).fit(prompts, steps=150)
+
+    def update(self, excess):
+        if next(calls, None) == 4:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(diffmask.Dial, "update", update)
+    with pytest.warns(CausalWarning) as caught:
+        mask = DiffMask(keyed_classifier()).fit(prompts)
+    assert "interrupted" in str(caught[0].message) and mask.explain(prompts).scores.notnull().all()
+
+
+@pytest.mark.full
+def test_digit_counting():
+    from analyses.diffmask import one_counter
+
+    found = one_counter(0)
+    assert found["DiffMask"] <= 0.03 < found["integrated gradients"]
+
+
+def two_heads():
+    """Only heads 0.1 and 1.2 write anything."""
+    hf = build("llama", num_hidden_layers=2)
+    for block, head in zip(hf.model.layers, (1, 2), strict=True):
+        block.self_attn.o_proj.weight.data *= 2 * (torch.arange(32) // 8 == head)
+    return causal.load(hf)
+
+
+@pytest.mark.parametrize("goal", ["keep", "flip"])
+@pytest.mark.parametrize("budget", [{"size": 2, "metric": "kl"}, {"divergence": 1e-4}])
+def test_learned_masks_find_the_heads_that_matter(goal, budget, tmp_path):
+    model, pairs = two_heads(), random_pairs([6] * 12)
+    mask = causal.learn_mask(
+        model, pairs[:9], "head", goal=goal, held_out=pairs[9:], steps=60, **budget
+    )
+    assert set(mask.sites()) == {Site("head", 0, head=1), Site("head", 1, head=2)}
+    metric = budget.get("metric")
+    close(
+        mask.effect,
+        causal.score(model, pairs[9:], mask.edits(pairs[9:]), metric=metric)
+        - causal.score(model, pairs[9:], metric=metric),
+    )
+    assert metric or mask.recovery == pytest.approx(1, abs=1e-3)
+    mask.save(tmp_path / "mask.safetensors")
+    loaded = LearnedMask.load(tmp_path / "mask.safetensors")
+    assert loaded.sites() == mask.sites() and repr(loaded) == repr(mask)
+
+
+def test_learned_values_flip_held_out_examples():
+    ids, labels, _ = keyed(160, 0)
+    own = ids[labels == 0]
+    pairs = causal.Pairs(own, np.where(own == 3, 4, own), 0, 1)
+    site = Site("mlp_out", position=0)
+    mask = causal.learn_mask(
+        keyed_classifier(),
+        pairs,
+        site,
+        by=("layer", "unit"),
+        goal="flip",
+        size=6,
+        to="learned",
+        steps=100,
+    )
+    assert len(mask) == 6 and mask.flip_rate == 1
+
+
+def test_a_mean_mask_keeps_its_training_mean(tmp_path):
+    pairs = random_pairs([6] * 8)
+    mask = causal.learn_mask(
+        tiny("gpt2"), pairs[:5], "head", size=3, to="mean", held_out=pairs[5:], steps=3
+    )
+    mask.save(tmp_path / "mask.safetensors")
+    expected = causal.Mean(causal.complement(mask.sites()), pairs[:5].corrupt)
+    edits = LearnedMask.load(tmp_path / "mask.safetensors").edits()
+    close(
+        causal.score(tiny("gpt2"), pairs[7], edits), causal.score(tiny("gpt2"), pairs[7], expected)
+    )
+
+
+@pytest.mark.parametrize("goal", ["keep", "flip"])
+def test_a_mask_over_positions_on_ragged_pairs(goal):
+    model, pairs = tiny("llama"), random_pairs((7, 5, 9, 6))
+    site = Site("resid_pre", 1)
+    mask = causal.learn_mask(model, pairs, site, goal=goal, size=9, steps=3, held_out=pairs)
+    assert mask.recovery == pytest.approx(1, abs=1e-4)
+
+
+def test_what_a_mask_cannot_measure_is_refused():
+    slanted = Site("resid_pre", 1, directions=torch.eye(32)[:3] + 1)
+    with pytest.raises(CausalError, match="right angles"):
+        causal.learn_mask(tiny("llama"), random_pairs(), slanted, by="direction")
+    regression = causal.load(build("bert", num_labels=1))
+    for call in (DiffMask, lambda model: causal.attribute(model, [4, 5], "diffmask", metric=sum)):
+        with pytest.raises(CausalError, match="regression"):
+            call(regression)

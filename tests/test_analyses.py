@@ -1,0 +1,99 @@
+"""A slice of each study in `analyses/`, against its published figure."""
+
+import numpy as np
+import pytest
+
+import causal
+from analyses import blimp, concepts, greater_than, ioi, mediation, tracing
+from causal import Site, tasks
+from tests.conftest import close
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    "read, path, name, count",
+    [
+        (tasks.read_winobias, "winobias/pro_stereotyped_type1.txt.dev", "gpt2_unfiltered_dev", 160),
+        (
+            tasks.read_winogender,
+            "winogender/winogender_templates_structurefilter.tsv",
+            "bls_gpt2_unfiltered",
+            44,
+        ),
+    ],
+)
+def test_vigs_stored_effects(gpt2, data, read, path, name, count):
+    pairs = read(data / path)
+    theirs = mediation.stored(name, pairs)
+    result = causal.mediate(
+        gpt2, pairs[:2], Site("pattern", 5, position="prompt"), **mediation.ODDS
+    )
+    assert len(pairs) == count
+    close(result.total.effect, theirs["total_effect"][:2], 1e-3)
+    for kind in ("indirect", "direct"):
+        close(getattr(result, kind).effect[0].T, theirs[f"{kind}_effect_head"][:2, 5], 1e-3)
+
+
+@pytest.mark.full
+def test_the_filtered_winobias_total(gpt2, data):
+    total = mediation.total_effects(
+        gpt2, tasks.read_winobias(data / "winobias/pro_stereotyped_type1.txt.dev")
+    )
+    assert len(mediation.filtered(total)) == 87
+    assert total[mediation.filtered(total)].mean() == pytest.approx(0.2493, abs=1e-4)
+
+
+def test_neuron_studies_equal_single_patches(gpt2, data):
+    pair = tasks.read_professions(data / "professions/professions.json")[0]
+    site = Site("mlp_out", 9, unit=range(4), position="profession")
+    swept = causal.mediate(gpt2, pair, site, by="unit", **mediation.ODDS).indirect.effect
+    strongest = int(abs(swept[:, 0]).argmax("unit"))
+    base, edited = (
+        causal.score(gpt2, pair, e, metric="foil_odds")
+        for e in ((), causal.Patch(site.replace(unit=strongest), pair.corrupt))
+    )
+    # GPT-2's logits lie near -100, where float32 moves in steps of 8e-6.
+    close(swept[strongest], edited / base - 1, 3e-4)
+    assert abs(swept[strongest]) > 3e-3
+    assert np.median(mediation.total_effects(gpt2, tasks.agreement(8))) > 100
+
+
+def test_path_patching_finds_the_ioi_heads():
+    found = ioi.paths(12)
+    assert set(found["name movers"]) == {"9.6", "9.9", "10.0"}
+    assert set(found["negative name movers"]) == {"10.7", "11.10"}
+    assert set(found["to the name movers' queries"]) == {"7.3", "7.9", "8.6", "8.10"}
+
+
+def test_the_published_ioi_circuit_keeps_most_of_the_behaviour():
+    assert 0.6 < ioi.published_circuit(24)["share"] < 1.1
+
+
+@pytest.mark.full
+def test_greater_than(data):
+    assert greater_than.whole_model()["probability difference"] == pytest.approx(0.8143, abs=1e-4)
+    found = greater_than.circuits(40)
+    assert found["eap"] < found["eap-ig"] == pytest.approx(0.7449, abs=0.06)
+
+
+def test_tracing_invariants_on_a_known_fact(data):
+    found = tracing.traces(1, among=12, draws=2)
+    assert found["clean"] > found["corrupted"]
+    assert (
+        found["last layer and token, less the total"] < 1e-4 and found["before the subject"] < 1e-6
+    )
+
+
+def test_erasure_finds_blimps_evidence(data):
+    found = blimp.evidence(8, ["anaphor_number_agreement"])["mean"]
+    assert found["erasure"] > found["random"] + 0.1
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore:There are")
+def test_concept_studies(data):
+    shares = concepts.subject_number(24, [4])["share of it"]
+    assert shares["direction"][4] > 0.5 > 0.05 > abs(shares["random direction"][4])
+    kl = concepts.part_of_speech(150, [11])["KL"]
+    assert kl["erased"][11] > kl["random"][11]

@@ -1,0 +1,74 @@
+"""The command line."""
+
+import pandas as pd
+import pytest
+
+import causal
+from causal import cli
+from causal.cli import main
+from causal.results.base import load_result
+from tests.conftest import A, B
+from tests.families import build
+
+
+def test_the_command_line_checks_a_model(tmp_path, capsys, monkeypatch):
+    build("mixtral").save_pretrained(tmp_path)
+    assert cli.main(["check", str(tmp_path)]) == 0
+    printed = capsys.readouterr().out
+    assert all(words in printed for words in ("mixture of experts", "suffix", "engines agree"))
+
+    def drifting(*args, engine, **options):
+        result = causal.ablate(*args, engine=engine, **options)
+        result.dataset["edited"] += engine == "plain"
+        return result
+
+    monkeypatch.setattr("causal.checking.ablate", drifting)
+    assert cli.main(["check", str(tmp_path)]) == 1
+
+
+HEADER = ["clean", "corrupt", "answer", "foil", "group"]
+ROWS = [[A, B, " Mary", " John", "NA"], ["None", "Zoë's; café", " 007", "007", "007"]]
+FRAME = pd.DataFrame(ROWS, columns=HEADER)
+
+
+def test_command_line_patches_a_file(tmp_path, capsys):
+    FRAME[:1].to_csv(tmp_path / "pairs.csv", index=False)
+    given = ["patch", "--model", "gpt2", "--pairs", str(tmp_path / "pairs.csv"), "--layer", "9"]
+    outputs = {"--plot": "heads.png", "--save": "heads.nc", "--checkpoint": "work"}
+    assert (
+        main(
+            given
+            + [word for flag, name in outputs.items() for word in (flag, str(tmp_path / name))]
+        )
+        == 0
+    )
+    assert load_result(tmp_path / "heads.nc").top(1)["head"][0] == 9
+    assert (tmp_path / "heads.png").read_bytes().startswith(b"\x89PNG")
+    assert main([*given, "--site", "heads"]) == 2
+    assert "Did you mean 'head'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "words, printed",
+    [
+        ("mediate --task gender_bias --n 2 --layer 4", "indirect"),
+        (
+            "circuit --task greater_than --n 4 --method eap --faithfulness 0.5 --html {}/c.html",
+            "held-out",
+        ),
+        ("attribute --text Hello --method lrp --contrast --words", "Hello"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Faithfulness is")
+def test_command_line_verbs(words, printed, tmp_path, capsys):
+    outputs = [
+        "--model",
+        "distilgpt2",
+        "--plot",
+        str(tmp_path / "p.svg"),
+        "--save",
+        str(tmp_path / "r"),
+    ]
+    assert main(words.format(tmp_path).split() + outputs) == 0
+    assert printed in capsys.readouterr().out
+    assert (tmp_path / "p.svg").stat().st_size and (tmp_path / "r").stat().st_size
