@@ -9,11 +9,11 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest -n 2 -m "not slow and not full"
 
-# Notebooks, the manual's examples, installs and the longer reproductions.
+# Paper studies, real models, other processes, notebooks, the manual and installs.
 test-slow: $(READY)
 	$(BIN)/pytest -n 2 -m "slow and not full"
 
-# Whole data sets and long training, which CI has no time for.
+# Whole data sets, whole notebooks and long training, which CI has no time for.
 test-full: $(READY)
 	$(BIN)/pytest -n 2 -m full
 
@@ -36,5 +36,5 @@ notebooks: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	python3 -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
 	touch $@

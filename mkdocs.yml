@@ -3,6 +3,7 @@ site_description: Fast, exact causal interventions on Hugging Face language mode
 theme:
   name: material
   font: false
+exclude_docs: "*.py"
 nav:
   - Which question, which function: index.md
   - Basics:
@@ -19,7 +20,7 @@ nav:
       - Learned masks: masks.md
       - Which method should I use?: audit.md
       - Concepts: concepts.md
-  - Big sweeps: scaling.md
+  - Big jobs: scaling.md
   - Reproductions: reproductions.md
   - Benchmarks: benchmarks.md
   - Stored formats: formats.md
@@ -31,6 +32,8 @@ plugins:
       handlers:
         python:
           options:
+            # Docstrings get their shared arguments on import.
+            extensions: [docs/runtime_docstrings.py]
             show_source: false
             show_bases: false
             show_root_heading: true

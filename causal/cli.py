@@ -4,25 +4,30 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import causal
+from causal import tasks
 from causal.checking import check_engines
 from causal.errors import CausalError
+from causal.results.base import Shown
 
-_TASKS = ("ioi", "gender_bias", "agreement", "greater_than")
+_TASKS: dict[str, Callable[[int, int], causal.Pairs]] = {
+    task.__name__: task
+    for task in (tasks.ioi, tasks.gender_bias, tasks.agreement, tasks.greater_than)
+}
 
 
-def _patch(model: Any, pairs: Any, args: argparse.Namespace) -> Any:
+def _patch(model: causal.Model, pairs: causal.Pairs, args: argparse.Namespace) -> Shown:
     return causal.patch(model, pairs, _site(args), mode=args.mode, **_sweep_options(args))
 
 
-def _mediate(model: Any, pairs: Any, args: argparse.Namespace) -> Any:
+def _mediate(model: causal.Model, pairs: causal.Pairs, args: argparse.Namespace) -> Shown:
     return causal.mediate(model, pairs, _site(args), scale=args.scale, **_sweep_options(args))
 
 
-def _circuit(model: Any, pairs: Any, args: argparse.Namespace) -> Any:
+def _circuit(model: causal.Model, pairs: causal.Pairs, args: argparse.Namespace) -> Shown:
     options = {name: getattr(args, name) for name in ("method", "metric", "checkpoint", "memory")}
     circuit = causal.find_circuit(model, pairs, args.faithfulness, seed=args.seed, **options)
     if args.html:
@@ -31,7 +36,7 @@ def _circuit(model: Any, pairs: Any, args: argparse.Namespace) -> Any:
     return circuit
 
 
-def _attribute(model: Any, prompts: Any, args: argparse.Namespace) -> Any:
+def _attribute(model: causal.Model, prompts: causal.Prompts, args: argparse.Namespace) -> Shown:
     options = {name: getattr(args, name) for name in ("contrast", "words", "metric", "memory")}
     return causal.attribute(model, prompts, args.method, **options)
 
@@ -44,7 +49,7 @@ def _listed(layers: list[int]) -> str:
     return f"layers {layers}"
 
 
-def _check(model: Any) -> int:
+def _check(model: causal.Model) -> int:
     print(model)
     for name, (layers, reason) in model.describe().iterrows():
         name = " ".join(name) if isinstance(name, tuple) else name
@@ -57,7 +62,7 @@ def _check(model: Any) -> int:
     return int(not agree)
 
 
-def _site(args: argparse.Namespace) -> Any:
+def _site(args: argparse.Namespace) -> causal.Site:
     return causal.Site(args.site, args.layer, stack=args.stack)
 
 
@@ -72,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     verbs = parser.add_subparsers(required=True, metavar="VERB")
 
-    def verb(name: str, run: Any, about: str) -> argparse.ArgumentParser:
+    def command(name: str, run: Callable[..., Shown], about: str) -> argparse.ArgumentParser:
         sub = verbs.add_parser(name, help=about, description=about)
         sub.set_defaults(run=run)
         sub.add_argument("--model", required=True, help="a hub name or a folder")
@@ -108,18 +113,18 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--engine", default="auto", choices=["auto", "fast", "plain"])
         return with_pairs(sub)
 
-    patch = with_sweep(verb("patch", _patch, "activation patching"))
+    patch = with_sweep(command("patch", _patch, "activation patching"))
     patch.add_argument("--mode", default="denoise", choices=["denoise", "noise"])
 
-    mediate = with_sweep(verb("mediate", _mediate, "total, direct and indirect effects"))
+    mediate = with_sweep(command("mediate", _mediate, "total, direct and indirect effects"))
     mediate.add_argument("--scale", default="difference", choices=["difference", "relative"])
 
-    circuit = with_pairs(verb("circuit", _circuit, "find a circuit of edges"), n=64)
+    circuit = with_pairs(command("circuit", _circuit, "find a circuit of edges"), n=64)
     circuit.add_argument("--method", default="eap-ig", help="eap-ig, eap, exact, acdc or mask")
     circuit.add_argument("--faithfulness", type=float, default=0.9, help="default: 0.9")
     circuit.add_argument("--html", metavar="FILE", help="write the interactive explorer")
 
-    attribute = verb("attribute", _attribute, "score each input token")
+    attribute = command("attribute", _attribute, "score each input token")
     with_file(attribute, "--prompts").add_argument("--text", help="one prompt")
     attribute.add_argument("--answer", help="with its leading space (default: the prediction)")
     attribute.add_argument("--foil", help="the answer's rival")
@@ -141,13 +146,13 @@ def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
 
 
-def _pairs(args: argparse.Namespace) -> Any:
+def _pairs(args: argparse.Namespace) -> causal.Pairs:
     if args.task:
-        return getattr(causal.tasks, args.task)(args.n, args.seed)
+        return _TASKS[args.task](args.n, args.seed)
     return causal.Pairs.read(args.pairs, **_given(args, "encoding", "sheet"))
 
 
-def _prompts(args: argparse.Namespace) -> Any:
+def _prompts(args: argparse.Namespace) -> causal.Prompts:
     if args.text is not None:
         return causal.Prompts(args.text, args.answer, args.foil)
     return causal.Prompts.read(args.prompts, **_given(args, "encoding", "sheet", "answer", "foil"))
@@ -161,7 +166,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         inputs = args.read(args)
         model = causal.load(args.model, device=args.device, dtype=args.dtype)
         if getattr(args, "task", None) == "greater_than" and args.metric is None:
-            args.metric = causal.tasks.greater_than_metric(model)
+            args.metric = tasks.greater_than_metric(model)
         result = args.run(model, inputs, args)
         print(result._title())
         table = result.top(args.top) if hasattr(result, "top") else result.to_frame()[: args.top]

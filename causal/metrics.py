@@ -27,13 +27,13 @@ from causal.data.encoding import Encoder
 from causal.data.prompts import Prompts
 from causal.data.sequences import Ints, Reads, TokenSequence
 from causal.errors import CausalError, unknown
-from causal.hooks.lowlevel.tensors import at_least_float32, to_device, widest_float
+from causal.hooks.lowlevel.tensors import at, at_least_float32, to_device, widest_float
 
 # From logits `[n, vocab]` and the examples' columns of `data` to `[n]`.
 MetricFunction: TypeAlias = Callable[[Tensor, Mapping[str, Any]], Tensor | ArrayLike]
 MetricLike: TypeAlias = str | MetricFunction | None
 # From the summed log-probabilities of answer and foil, and their numbers of tokens.
-_FORMULAS: dict[str, Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]] = {
+FORMULAS: dict[str, Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]] = {
     "logit_diff": lambda answer, foil, n, m: answer - foil,
     "logprob": lambda answer, foil, n, m: answer,
     "logit": lambda answer, foil, n, m: answer,
@@ -42,8 +42,8 @@ _FORMULAS: dict[str, Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]] = {
     "prob_share": lambda answer, foil, n, m: (answer - foil).sigmoid(),
     "foil_odds": lambda answer, foil, n, m: (foil / m - answer / n).exp(),
 }
-_NEED_FOIL = ("logit_diff", "prob_diff", "prob_share", "foil_odds")
-NAMES = (*_FORMULAS, "kl")
+NEED_FOIL = ("logit_diff", "prob_diff", "prob_share", "foil_odds")
+NAMES = (*FORMULAS, "kl")
 
 
 @dataclass(frozen=True)
@@ -98,8 +98,8 @@ def choose_metric(metric: MetricLike, prompts: Prompts, encoder: Encoder) -> Met
         metric = "logit_diff" if prompts.foil else "logprob" if prompts.answer else "kl"
     if metric not in NAMES:
         raise unknown("metric", metric, NAMES)
-    if metric != "kl" and prompts.answer is None or metric in _NEED_FOIL and prompts.foil is None:
-        lacking = "answer= and foil=" if metric in _NEED_FOIL else "answer="
+    if metric != "kl" and prompts.answer is None or metric in NEED_FOIL and prompts.foil is None:
+        lacking = "answer= and foil=" if metric in NEED_FOIL else "answer="
         raise CausalError(
             f"The metric {metric!r} needs {lacking}. Add to the prompts, or use 'kl'."
         )
@@ -142,7 +142,7 @@ class Scorer:
             values = self._custom(logits, self.examples[reads])
         else:
             assert self.reference is not None
-            values = divergence(self.reference[to_device(reads, self.reference.device)], logits)
+            values = divergence(at(self.reference, reads), logits)
         values = values.masked_fill(to_device(~self.reads.first[reads], device), 0)
         return torch.stack([values, torch.zeros_like(values)], dim=1)
 
@@ -156,7 +156,7 @@ class Scorer:
         counts = terms.new_zeros(n, 2).index_add(
             0, index, to_device(self.tokens >= 0, terms.device).to(terms)
         )
-        return _FORMULAS[self.metric.name](*sums.unbind(-1), *counts.unbind(-1))
+        return FORMULAS[self.metric.name](*sums.unbind(-1), *counts.unbind(-1))
 
     def __call__(self, logits: Tensor) -> Tensor:
         return self.combine(self.terms(logits))
@@ -183,7 +183,7 @@ class Scorer:
 class _Columns(dict[str, Any]):
     """Some rows of `data`: a tensor for a column of numbers, otherwise a list."""
 
-    def __init__(self, data: Mapping[str, Sequence[Any]], rows: list[int], device: torch.device):
+    def __init__(self, data: Mapping[str, Sequence[object]], rows: list[int], device: torch.device):
         for name, column in data.items():
             values = [column[row] for row in rows]
             numeric = all(isinstance(value, Real) for value in values)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import torch
@@ -29,6 +29,9 @@ from causal.interrupts import guarded
 from causal.storage import PathLike
 from causal.verbs import documented
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
 
 class Run(Recording):
     """The result of `Model.run`. `run[site]` is a recorded site, after the edits.
@@ -45,7 +48,7 @@ class Run(Recording):
         super().__init__(values)
         self.logits, self.mask, self._masks = logits, mask, Recording(masks)
 
-    def mask_of(self, site: SiteLike) -> Any:
+    def mask_of(self, site: Site | str) -> Tensor:
         """`[example, position]` for a recorded site: which of its positions exist."""
         return self._masks[site]
 
@@ -63,12 +66,12 @@ class Model:
         self._hooked, self._origin = hooked, origin
 
     @property
-    def hf(self) -> Any:
+    def hf(self) -> PreTrainedModel:
         """The Hugging Face model itself."""
         return self._hooked.hf
 
     @property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> PreTrainedTokenizerBase:
         return self._hooked.encoder.tokenizer
 
     @property
@@ -109,7 +112,9 @@ class Model:
         with self._hooked.borrowed():
             return describe(self._hooked.arch)
 
-    def tokens(self, text: PromptsLike, *, bos: bool | None = None, chat: bool = False) -> Any:
+    def tokens(
+        self, text: PromptsLike, *, bos: bool | None = None, chat: bool = False
+    ) -> list[str] | list[list[str]]:
         """A prompt's tokens as the model gets them; for several prompts, a list for each."""
         prompts = as_prompts(text)
         if bos is not None or chat:
@@ -134,6 +139,7 @@ class Model:
 
         Examples:
             >>> model.run("The capital of France is", record="head")["head"].shape
+            torch.Size([1, 12, 5, 12, 64])
         """
         prompts, hooked = as_prompts(prompts), self._hooked
         with hooked.borrowed():
@@ -156,7 +162,7 @@ class Model:
     @documented
     def generate(
         self, prompts: PromptsLike, edits: EditsLike = (), **generate_options: Any
-    ) -> list[Any]:
+    ) -> list[str | list[int]]:
         """The continuations, greedy and 20 tokens long unless the options say otherwise.
 
         Args:
@@ -168,6 +174,7 @@ class Model:
 
         Examples:
             >>> model.generate("One, two, three,", max_new_tokens=3)
+            [' four, five']
         """
         seqs = self.encoder.examples(as_prompts(prompts), read=False)
         self._hooked.lock.warn_if_left_out()
@@ -178,13 +185,13 @@ class Model:
             for tokens in sequences
         ]
 
-    def _continuation(self, prompt: tuple[int, ...], tokens: tuple[int, ...]) -> Any:
+    def _continuation(self, prompt: tuple[int, ...], tokens: tuple[int, ...]) -> str | list[int]:
         if self.tokenizer is None:
             return list(tokens)
         # Decoded after the prompt, a first token keeps its leading space.
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
         before, whole = (self.tokenizer.decode(ids, **options) for ids in (prompt, prompt + tokens))
-        return whole[len(os.path.commonprefix([before, whole])) :]
+        return str(whole)[len(os.path.commonprefix([before, whole])) :]
 
     @guarded
     def edit(self, *edits: EditsLike) -> Iterator[None]:
@@ -210,7 +217,7 @@ class Model:
 def load(
     source: PathLike | nn.Module | Model,
     *,
-    tokenizer: Any = None,
+    tokenizer: PreTrainedTokenizerBase | PathLike | None = None,
     device: torch.device | str | int | None = None,
     dtype: torch.dtype | str | None = None,
     **from_pretrained_options: Any,
@@ -218,7 +225,7 @@ def load(
     """Wrap a model: a hub name, a folder, a live Hugging Face model or a `TransformerBridge`.
 
     Args:
-        source: Any of those. A live model stays where and as it is.
+        source: One of those. A live model stays where and as it is.
         tokenizer: A tokenizer or its name. A live model needs one unless its prompts are token ids.
         device: For a model that is loaded by name; by default the best one present.
         dtype: Likewise; by default float32 on a CPU, and else the saved one.
@@ -229,6 +236,7 @@ def load(
 
     Examples:
         >>> causal.load("distilgpt2")
+        Model('distilgpt2', decoder, 6 layers, 12 heads, d_model 768)
     """
     import transformers
 

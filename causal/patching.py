@@ -52,6 +52,7 @@ def score(
 
     Examples:
         >>> causal.score(model, pair, Zero(Site("head", 9, head=9))).values.round(2)
+        array([2.19])
     """
     measured = baseline_of(
         Call(model, progress, memory, checkpoint, executor), as_prompts(prompts), metric, edits
@@ -83,13 +84,12 @@ def sweep(
     Examples:
         >>> off = {layer: Zero(Site("mlp_out", layer)) for layer in (0, 6)}
         >>> causal.sweep(model, pair, off).effect.values.round(2).ravel()
+        array([-3.95, -0.56])
     """
     if not isinstance(variants, Mapping) or not variants:
         raise CausalError("sweep takes a non-empty dict of variants: {label: edits, ...}.")
-    call, listed = (
-        Call(model, progress, engine=engine, **resources),
-        Listed(list(map(as_edits, variants.values()))),
-    )
+    call = Call(model, progress, engine=engine, **resources)
+    listed = Listed(list(map(as_edits, variants.values())))
     source = prompts.corrupt if isinstance(prompts, Pairs) else None
     (measured,) = measure(call, Sweep(as_prompts(prompts), listed, metric, as_edits(edits), source))
     labels = list(variants)
@@ -119,7 +119,8 @@ def patch(
         Effects over the axes `by`, and `example`.
 
     Examples:
-        >>> causal.patch(model, pair, "head").sites(1)
+        >>> causal.patch(model, pair, Site("head", [8, 9])).sites(1)
+        [Site('head', 8, head=10)]
     """
     call = Call(model, progress, engine=engine, **resources)
     layout, patches = patching_sweep(
@@ -174,6 +175,7 @@ def ablate(
 
     Examples:
         >>> causal.ablate(model, pair, Site("head", 9), to="mean").sites(1)
+        [Site('head', 9, head=9)]
     """
     check_choice("to=", to, ("zero", "mean", "resample"))
     call = Call(model, progress, engine=engine, **resources)

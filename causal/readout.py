@@ -55,6 +55,7 @@ def logit_lens(
 
     Examples:
         >>> causal.logit_lens(model, pair).prediction.values[-3:, -1, 0]
+        array([' them', ' Mary', ' Mary'], dtype=object)
     """
     call = Call(model, progress, memory, checkpoint, executor)
     passes, encoder = Passes(call, as_prompts(prompts), metric, edits), call.encoder
@@ -124,22 +125,19 @@ def logit_attribution(
 
     Examples:
         >>> causal.logit_attribution(model, pair, "head").sites(2)
+        [Site('head', 9, head=6), Site('head', 10, head=7)]
     """
-    call, prompts, sites = (
-        Call(model, progress, memory, checkpoint, executor),
-        as_prompts(prompts),
-        as_sites(site),
-    )
+    call = Call(model, progress, memory, checkpoint, executor)
+    prompts = as_prompts(prompts)
+    sites = as_sites(site)
     if strangers := [one for one in sites if not KINDS[one.kind].writes]:
         writers = [name for name, kind in KINDS.items() if kind.writes]
         raise CausalError(f"{strangers[0]} does not write to the stream. Use one of {writers}.")
     if by is None and all(KINDS[one.kind].stream and KINDS[one.kind].layers for one in sites):
         by = ("layer",) if len(sites) == 1 else ("site", "layer")
     layout, arch = Layout(call, prompts, sites, by), call.arch
-    passes, grid = (
-        Passes(call, prompts, "logit_diff" if prompts.foil else "logit", edits),
-        layout.grid,
-    )
+    passes = Passes(call, prompts, "logit_diff" if prompts.foil else "logit", edits)
+    grid = layout.grid
     if not all(layer.additive for layer in arch.stacks[-1].layers):
         raise CausalError(
             f"{arch.name} normalises its stream inside each block, so no part writes straight to "

@@ -58,10 +58,8 @@ def sign_flip_p(values: Array, correct: bool = True, samples: int = 2000, seed: 
     for start in range(0, len(values), _CELLS_AT_ONCE):
         cells = slice(start, start + _CELLS_AT_ONCE)
         null = abs(scaled[cells] @ signs)
-        largest, p[cells] = (
-            np.maximum(largest, null.max(0)),
-            (null >= observed[cells, None]).mean(1),
-        )
+        largest = np.maximum(largest, null.max(0))
+        p[cells] = (null >= observed[cells, None]).mean(1)
     if correct:
         p = 1 - np.searchsorted(np.sort(largest), observed) / len(largest)
     return np.where(np.isnan(values).all(1), np.nan, p)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -61,7 +61,7 @@ def saved_as_table(path: PathLike, table: Callable[[], pd.DataFrame], usual: str
             warn(f"{path} is saved in the format of a {usual} file. For a table, end it in .csv.")
         return False
 
-    def as_text(cell: Any) -> Any:
+    def as_text(cell: object) -> object:
         return "'" + cell if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
 
     frame = table().rename(columns=as_text).map(as_text)
@@ -71,22 +71,22 @@ def saved_as_table(path: PathLike, table: Callable[[], pd.DataFrame], usual: str
     return True
 
 
-def check_version(path: PathLike, found: Any, newest: int) -> None:
+def check_version(path: PathLike, found: object, newest: int) -> None:
     if not str(found).isdigit():
         raise CausalError(f"{path} has no format version, so causal did not save it.")
-    if int(found) > newest:
+    if int(str(found)) > newest:
         raise CausalError(
             f"{path} has format version {found}, and this causal reads up to {newest}. Upgrade."
         )
 
 
-def to_json(value: Any) -> str:
+def to_json(value: object) -> str:
     return json.dumps(
         value, default=lambda item: item.tolist() if hasattr(item, "tolist") else repr(item)
     )
 
 
-def objects(values: Any) -> np.ndarray:
+def objects(values: Collection[object]) -> np.ndarray:
     """A one-dimensional array of labels, whatever they are."""
     return np.fromiter(values, dtype=object, count=len(values))
 
@@ -136,10 +136,8 @@ def write_tensors(
 def read_tensors(path: PathLike, *kinds: str) -> tuple[str, dict[str, Tensor], dict[str, Any]]:
     try:
         with safetensors.safe_open(Path(path).expanduser(), "pt") as file:
-            metadata, tensors = (
-                file.metadata() or {},
-                {name: file.get_tensor(name).clone() for name in file.keys()},
-            )
+            metadata = file.metadata() or {}
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}
     except (OSError, safetensors.SafetensorError) as error:
         raise CausalError(
             f"Cannot read {path} as safetensors ({error}). Give a file that causal saved."
@@ -152,5 +150,5 @@ def read_tensors(path: PathLike, *kinds: str) -> tuple[str, dict[str, Tensor], d
     return metadata["kind"], tensors, json.loads(metadata["info"])
 
 
-def _tuples(value: Any) -> Any:
+def _tuples(value: object) -> object:
     return tuple(map(_tuples, value)) if isinstance(value, list) else value

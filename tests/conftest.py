@@ -1,7 +1,9 @@
 import functools
+import gc
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -24,10 +26,16 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 
 
+def pytest_collection_finish():
+    # Else each full collection walks all of torch and transformers.
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
 @functools.cache
 def real(name):
     """Shared between tests, so never change it."""
-    return causal.load(name)
+    return causal.model.load(name)
 
 
 @pytest.fixture
@@ -76,3 +84,18 @@ def state(hf):
     hooks = [(list(m._forward_hooks), list(m._forward_pre_hooks)) for m in hf.modules()]
     modes = [(m.training, "forward" in vars(m), "generate" in vars(m)) for m in hf.modules()]
     return hooks, modes, [p.requires_grad for p in hf.parameters()], hf.config._attn_implementation
+
+
+def numbers(result):
+    """All of a result's numbers, in one array."""
+    if isinstance(result, list | tuple):
+        return np.concatenate([numbers(own) for own in result])
+    if hasattr(result, "dataset"):
+        return numbers([own for own in result.dataset.values() if own.dtype.kind in "fib"])
+    if isinstance(result, causal.Circuit | causal.LearnedMask):
+        result = result.to_frame()
+    if hasattr(result, "select_dtypes"):
+        result = result.select_dtypes("number")
+    return np.ravel(result.detach().cpu() if isinstance(result, torch.Tensor) else result).astype(
+        float
+    )

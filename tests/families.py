@@ -3,6 +3,7 @@
 import functools
 import random
 
+import pytest
 import torch
 import transformers as tf
 
@@ -117,3 +118,9 @@ def random_pairs(lengths=(7, 5, 9), seed=0, answer_lengths=(1, 1), classes=False
 
 def pairs_for(family, **options):
     return random_pairs(classes=tiny(family).encoder.task == "classifier", **options)
+
+
+def quick_first(families):
+    """As parameters. The quick tests take one family per kind of block, and the slow the rest."""
+    quick = ("gpt2", "llama", "gemma2", "olmo2", "neox", "gptj", "mixtral", "bert", "bart")
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in quick)) for name in families]

@@ -7,13 +7,17 @@ import tempfile
 import nbformat
 from nbclient import NotebookClient
 
+QUIET = {"TQDM_DISABLE": "1", "HF_HUB_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
-def executed(path):
-    notebook = nbformat.read(path, as_version=4)
-    quiet = {"TQDM_DISABLE": "1", "HF_HUB_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+
+def read(path):
+    return nbformat.read(path, as_version=4)
+
+
+def executed(notebook):
     with tempfile.TemporaryDirectory() as folder:
         client = NotebookClient(notebook, timeout=900, record_timing=False)
-        client.execute(cwd=folder, env=os.environ | quiet)
+        client.execute(cwd=folder, env=os.environ | QUIET)
     for cell in notebook.cells:
         # Warnings name files of the machine that ran them.
         if "outputs" in cell:
@@ -24,4 +28,4 @@ def executed(path):
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:
-        nbformat.write(executed(name), name)
+        nbformat.write(executed(read(name)), name)

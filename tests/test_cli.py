@@ -31,6 +31,7 @@ ROWS = [[A, B, " Mary", " John", "NA"], ["None", "Zoë's; café", " 007", "007",
 FRAME = pd.DataFrame(ROWS, columns=HEADER)
 
 
+@pytest.mark.slow
 def test_command_line_patches_a_file(tmp_path, capsys):
     FRAME[:1].to_csv(tmp_path / "pairs.csv", index=False)
     given = ["patch", "--model", "gpt2", "--pairs", str(tmp_path / "pairs.csv"), "--layer", "9"]
@@ -60,6 +61,7 @@ def test_command_line_patches_a_file(tmp_path, capsys):
     ],
 )
 @pytest.mark.filterwarnings("ignore:Faithfulness is")
+@pytest.mark.slow
 def test_command_line_verbs(words, printed, tmp_path, capsys):
     outputs = [
         "--model",

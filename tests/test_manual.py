@@ -6,12 +6,15 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import warnings
 from pathlib import Path
 
-import nbformat
 import pytest
+from nbformat.v4 import new_code_cell, new_notebook
 
-from tests.notebooks import executed
+import causal
+from tests.conftest import real
+from tests.notebooks import executed, read
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
@@ -22,23 +25,67 @@ PAGES = [
 ]
 
 
-def pictures(notebook):
-    outputs = (output for cell in notebook.cells for output in cell.get("outputs", ()))
+# CI runs every line, on fewer examples and steps. The full tests run them as they are.
+SMALLER = {
+    "ioi(8)": "ioi(2)",
+    "ioi(16": "ioi(2",
+    "ioi(5)": "ioi(2)",
+    "ioi(4": "ioi(2",
+    "gender_bias(10)": "gender_bias(2)",
+    "gender_bias(5)": "gender_bias(2)",
+    '"head", 8)': '"head", 2)',
+    "[:5]": "[:2]",
+    'fact, "subject")': 'fact, "subject", samples=1)',
+    "samples=2": "samples=1",
+    "range(400)": "range(40)",
+    "steps=250": "steps=5",
+    "steps=40": "steps=5",
+    "steps=20": "steps=5",
+    "steps=15": "steps=2",
+    "agreement(48": "agreement(12",
+    "pairs[:32], pairs[32:]": "pairs[:8], pairs[8:]",
+}
+
+
+def smaller(code):
+    return re.sub("|".join(map(re.escape, SMALLER)), lambda found: SMALLER[found[0]], code)
+
+
+def pictures(cells):
+    outputs = (output for cell in cells for output in cell.get("outputs", ()))
     return sum("image/png" in str(output.get("data")) for output in outputs)
 
 
 @pytest.mark.slow
+def test_notebooks_run_and_are_saved_with_their_pictures():
+    """In one kernel, which imports and loads once. Each starts with no names."""
+    saved, start = [read(path).cells for path in NOTEBOOKS], "import causal, functools\n"
+    cells = [new_code_cell(start + "causal.load = functools.cache(causal.load)")]
+    for number, notebook in enumerate(saved):
+        code = ["%reset -f", *(cell.source for cell in notebook if cell.cell_type == "code")]
+        cells += [new_code_cell(smaller(text), metadata={"of": number}) for text in code]
+    ran = executed(new_notebook(cells=cells)).cells
+    for number, notebook in enumerate(saved):
+        own = [cell for cell in ran if cell.metadata.get("of") == number]
+        assert pictures(own) == pictures(notebook) > 0, NOTEBOOKS[number]
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_notebooks_run_and_are_saved_with_their_pictures(path):
-    assert pictures(executed(path)) == pictures(nbformat.read(path, as_version=4)) > 0
+def test_a_notebook_runs_at_its_full_size(path):
+    assert pictures(executed(read(path)).cells) == pictures(read(path).cells)
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("size", ["smaller", pytest.param("whole", marks=pytest.mark.full)])
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
+def test_the_manuals_examples_run(page, size, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), names)
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    if size == "smaller":
+        monkeypatch.setattr(causal, "load", real)
+        warnings.simplefilter("ignore", causal.CausalWarning)  # Of too few examples or steps.
+    exec(smaller(code) if size == "smaller" else code, names := {})
     assert "causal" in names
 
 

@@ -28,6 +28,7 @@ def test_sweeps_equal_transformer_lens(bridge, pair, kind):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_bridge_and_its_hook_names_give_its_own_numbers(bridge):
     model = causal.load(bridge)
     ids = torch.tensor([model.tokenizer(A)["input_ids"]])
@@ -44,7 +45,10 @@ def test_a_bridge_and_its_hook_names_give_its_own_numbers(bridge):
     bridge.reset_hooks()
 
 
-@pytest.mark.parametrize("name", ["gpt2", SMOL, "EleutherAI/pythia-70m"])
+@pytest.mark.parametrize(
+    "name",
+    ["gpt2", *(pytest.param(n, marks=pytest.mark.slow) for n in (SMOL, "EleutherAI/pythia-70m"))],
+)
 def test_patching_equals_hand_written_hooks(name, pair):
     # Pythia's attention scores are so large that float32 kernels disagree in the second decimal.
     model = causal.load(name, dtype=torch.float64) if "pythia" in name else real(name)
@@ -61,6 +65,7 @@ def test_patching_equals_hand_written_hooks(name, pair):
     close(result.edited[0, head, 0], expected, 1e-3)
 
 
+@pytest.mark.slow
 def test_a_sensitive_models_rounding_is_not_taken_for_a_fault():
     model, pairs = causal.load("EleutherAI/pythia-70m"), causal.tasks.ioi(2, 2)
     assert causal.patch(model, pairs, Site("head", 4)).info["runner"] == "suffix"
@@ -105,6 +110,7 @@ def test_an_edit_at_the_end_stays_off_the_answer(gpt2):
     close(got[0], reference.logprob(gpt2.hf, prompt, answer, change), 1e-3)
 
 
+@pytest.mark.slow
 def test_chat_prompts_go_through_the_template():
     model, text = real(SMOL), "What is the capital of France?"
     turn = [{"role": "user", "content": text}]
@@ -130,6 +136,7 @@ def halved(module):
     )
 
 
+@pytest.mark.slow
 def test_masked_language_model():
     model = real("bert-base-uncased")
     pairs = Pairs(
@@ -165,6 +172,7 @@ def test_classifier():
     assert causal.patch(model, pairs, "embed", by=()).recovery.item() == pytest.approx(1, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_encoder_decoder():
     model = real("t5-small")
     texts = [f"translate English to German: The {word} is old." for word in ("house", "man")]

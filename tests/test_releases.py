@@ -13,12 +13,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import xarray as xr
 
 import causal
 from causal import Site, cli, concepts
 from causal.results.base import READERS
-from tests.conftest import close
+from tests.conftest import close, numbers
 from tests.families import build
 
 SAVED = Path(__file__).with_name("saved")
@@ -173,6 +172,15 @@ RESUMABLE = {
     "paths": lambda model, **own: causal.path_patch(
         model, PAIRS, "head", "mlp_out", edits=concepts.load(SAVED / "eraser-v1.safetensors"), **own
     ),
+    "attribute": lambda model, **own: causal.attribute(model, PAIRS, edits=_EDITS, **own),
+    "lens": lambda model, **own: causal.logit_lens(model, PAIRS, **own),
+    "circuit": lambda model, **own: causal.Circuit.from_heads(model, [(0, 1)]).faithfulness(
+        model, PAIRS, **own
+    ),
+    "vectors": lambda model, **own: concepts.direction(model, PAIRS, "embed", **own).directions,
+    "training": lambda model, **own: causal.learn_mask(
+        model, PAIRS, "head", size=1, steps=3, **own
+    ),
 }
 
 
@@ -182,10 +190,10 @@ def test_a_saved_checkpoint_resumes_without_running(folder, tmp_path):
     if (version, name) == ("v1", "function") and sys.version_info[:2] != (3, 11):
         pytest.skip("version 1 knew a function by the bytecode of the Python that wrote it")
     work, call = shutil.copytree(folder, tmp_path / "work"), RESUMABLE[name]
-    pieces = sorted(work.rglob("*.npz"))
+    pieces, model = sorted(work.rglob("*.npz")), saved_model()
+    expected = numbers(call(model))
     for _ in ("as it was saved", "as it was upgraded"):
-        got = call(saved_model(), checkpoint=work).dataset
-        xr.testing.assert_allclose(got, call(saved_model()).dataset, atol=1e-4)
+        close(numbers(call(model, checkpoint=work)), expected)
     assert pieces and sorted(work.rglob("*.npz")) == pieces
     assert {json.loads(own.read_text())["format_version"] for own in work.rglob("*.json")} == {2}
 
@@ -211,6 +219,7 @@ def test_a_seed_gives_the_noise_that_it_gave_when_released(site, released):
     close(causal.score(saved_model(), PAIRS, causal.Noise(site, 0.5, 7)), released)
 
 
+@pytest.mark.slow
 def test_import_and_help_do_not_load_the_heavy_libraries():
     code = "import causal.cli, sys; causal.cli._parser().format_help(); print(*sys.modules)"
     loaded = subprocess.run(

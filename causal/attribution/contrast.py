@@ -42,6 +42,7 @@ def likely_foils(
 
     Examples:
         >>> causal.likely_foils(model, pair, 3)["foil"].tolist()
+        [' them', ' the', ' John']
     """
     check_count("k", k)
     return _foils(
@@ -87,11 +88,12 @@ def contrastive_projection(
 
     Examples:
         >>> causal.contrastive_projection(classifier, "a warm film").to_frame().round(1)
+           example     label  logits  projected_logits
+        0        0  NEGATIVE    -4.4              -4.7
+        1        0  POSITIVE     4.7               4.4
     """
-    call, prompts = (
-        Call(model, progress, memory, checkpoint, executor).under(edits),
-        as_prompts(prompts),
-    )
+    call = Call(model, progress, memory, checkpoint, executor).under(edits)
+    prompts = as_prompts(prompts)
     if call.encoder.task != "classifier":
         raise CausalError(
             "The projection needs a classifier's last layer. For a language model, use attribute."

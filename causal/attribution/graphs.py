@@ -50,6 +50,7 @@ def attention_graph(
 
     Examples:
         >>> len(causal.attention_graph(model, "The cat sat", kind="routes"))
+        39
     """
     check_choice("kind", kind, ("attention", "routes"))
     call, prompts = Call(model, progress=False).under(edits), as_prompts(text)
@@ -64,11 +65,9 @@ def attention_graph(
     (seq,) = explained.examples
 
     def edges(example: int) -> dict[str, Array]:
-        batch, weights, mlp = (
-            alone(explained, seq),
-            list[Array](),
-            np.full((len(layers), n), np.nan),
-        )
+        batch = alone(explained, seq)
+        weights = list[Array]()
+        mlp = np.full((len(layers), n), np.nan)
         if kind == "attention":
             patterns(explained, batch, layers, lambda mean: weights.append(with_residual(mean)))
         else:

@@ -79,6 +79,7 @@ def attribute(
     Examples:
         >>> prompt = causal.Prompts("Can you stop the dog from", " barking", " crying")
         >>> causal.attribute(model, prompt).top(1)["token"].item()
+        ' dog'
     """
     check_choice("method", method, METHODS)
     call = Call(model, progress, memory, checkpoint, executor, engine).under(edits)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal, Unpack
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from causal.data.prompts import PromptsLike
 from causal.data.sequences import Array
 from causal.engine.call import Call
 from causal.engine.options import ExecutorLike, Folder, Memory
-from causal.engine.removal import Removal
+from causal.engine.removal import Removal, RemovalOptions
 from causal.errors import CausalError, check_choice, check_count, warn
 from causal.explained import ExplainedPrompts
 from causal.hooks.edits import EditsLike
@@ -37,7 +37,7 @@ def interactions(
     checkpoint: Folder = None,
     executor: ExecutorLike = None,
     progress: bool | None = None,
-    **options: Any,
+    **options: Unpack[RemovalOptions],
 ) -> Interactions:
     """Which pairs of tokens do not add up (Archipelago, Tsang et al. 2020).
 
@@ -53,9 +53,10 @@ def interactions(
 
     Examples:
         >>> causal.interactions(classifier, "not bad at all").groups(1)
+        [[1, 2]]
     """
     call = Call(model, progress, memory, checkpoint, executor).under(edits)
-    way = Removal.of(call, options | {"removal": removal}, "argument")
+    way = Removal.of(call, {"removal": removal, **options}, "argument")
     explained = ExplainedPrompts(call, prompts, metric)
     if (longest := max(explained.lengths)) > _MOST_TOKENS:
         raise CausalError(
@@ -72,10 +73,8 @@ def interactions(
         return {"alone": tables[0], "in_context": tables[1]}
 
     explained.begin(["interactions", way.key])
-    found, dims = (
-        each_game(explained, way, explained.metric(), play),
-        ("example", "position", "other"),
-    )
+    found = each_game(explained, way, explained.metric(), play)
+    dims = ("example", "position", "other")
     dataset = explained.dataset().assign({name: (dims, table) for name, table in found.items()})
     info = {"title": "Pairwise interactions", "method": "archipelago", "removal": removal}
     return Interactions(
@@ -98,7 +97,7 @@ def smallest_set(
     checkpoint: Folder = None,
     executor: ExecutorLike = None,
     progress: bool | None = None,
-    **options: Any,
+    **options: Unpack[RemovalOptions],
 ) -> Attribution:
     """The fewest tokens, by beam search, that decide the prediction.
 
@@ -120,14 +119,15 @@ def smallest_set(
         1 for the tokens of the set, and 0 for the rest.
 
     Examples:
-        >>> causal.smallest_set(classifier, "a dull and tired film").top(1)["token"].item()
+        >>> causal.smallest_set(classifier, "a wonderful film").top(1)["token"].item()
+        'wonderful'
     """
     check_choice("goal", goal, ("keep", "flip", "anchor", "reduce"))
     check_count("beam", beam)
     check_count("samples", samples)
     call = Call(model, progress, memory, checkpoint, executor).under(edits)
     require_distribution(call.encoder, "smallest_set")
-    way = Removal.of(call, options | {"removal": removal}, "argument")
+    way = Removal.of(call, {"removal": removal, **options}, "argument")
     explained = ExplainedPrompts(call, prompts)
 
     def play(game: Game) -> dict[str, Array]:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal, Unpack, cast
 
 import networkx as nx
 import numpy as np
 import pandas as pd
 
-from causal.circuits.evaluation import evaluator, faithfulness_of
+from causal.circuits.evaluation import EvaluationOptions, evaluator, faithfulness_of
 from causal.circuits.graph import EdgeGraph, Node
 from causal.circuits.layout import edge_graph
 from causal.data.prompts import Pairs, PromptsLike, as_prompts
@@ -197,7 +197,7 @@ class Circuit(Shown):
         """
         options = {"to": to, "over": over, "engine": engine, "progress": progress}
         resources = {"memory": memory, "checkpoint": checkpoint, "executor": executor}
-        return float(self._measured(model, pairs, metric, [self._kept], options | resources)[0])
+        return float(self._measured(model, pairs, metric, [self._kept], **options, **resources)[0])
 
     @verb
     def completeness(
@@ -208,7 +208,8 @@ class Circuit(Shown):
         *,
         subsets: int | Mapping[str, Iterable[Node | Site]] = 10,
         seed: int = 0,
-        **options: Any,
+        progress: bool | None = None,
+        **options: Unpack[EvaluationOptions],
     ) -> pd.DataFrame:
         """Knock the same nodes out of the circuit and of the model, and compare (Wang et al.).
 
@@ -227,7 +228,9 @@ class Circuit(Shown):
             subsets = {" ".join(nodes) or "none": nodes for nodes in drawn}
         rests = [self._without(_heads(model, nodes)) for nodes in subsets.values()]
         circuits = [*(self._kept & rest for rest in rests), *rests]
-        mine, whole = self._measured(model, pairs, metric, circuits, options).reshape(2, -1)
+        mine, whole = self._measured(
+            model, pairs, metric, circuits, progress=progress, **options
+        ).reshape(2, -1)
         columns = {"removed": list(subsets), "circuit": mine, "model": whole}
         return pd.DataFrame(columns).assign(incompleteness=abs(mine - whole))
 
@@ -239,7 +242,8 @@ class Circuit(Shown):
         metric: MetricLike = None,
         *,
         groups: Iterable[Iterable[Node]] = (),
-        **options: Any,
+        progress: bool | None = None,
+        **options: Unpack[EvaluationOptions],
     ) -> pd.DataFrame:
         """How much faithfulness moves when each head or MLP is knocked out of the circuit.
 
@@ -256,7 +260,13 @@ class Circuit(Shown):
         contexts = {n: [frozenset[str](), *(s - {n} for s in sets if n in s)] for n in names}
         removed = list(dict.fromkeys(k for n in names for c in contexts[n] for k in (c, c | {n})))
         circuits = [self._kept & self._without(nodes) for nodes in removed]
-        f = dict(zip(removed, self._measured(model, pairs, metric, circuits, options), strict=True))
+        f = dict(
+            zip(
+                removed,
+                self._measured(model, pairs, metric, circuits, progress=progress, **options),
+                strict=True,
+            )
+        )
         scores = [max(abs(f[c | {name}] - f[c]) for c in contexts[name]) for name in names]
         frame = pd.DataFrame({"node": names, "minimality": scores})
         return frame.sort_values("minimality", ascending=False, ignore_index=True)
@@ -268,12 +278,7 @@ class Circuit(Shown):
         return ~np.isin(self._graph.ends[1], [self._graph.node(node) for node in nodes])
 
     def _measured(
-        self,
-        model: Model,
-        pairs: Pairs,
-        metric: MetricLike,
-        circuits: list[Array],
-        options: Mapping[str, Any],
+        self, model: Model, pairs: Pairs, metric: MetricLike, circuits: list[Array], **options: Any
     ) -> Array:
         require_same_model(self.info, model_info(model), "circuit")
         return faithfulness_of(evaluator(model, pairs, metric, **options), circuits).mean(1)
@@ -334,7 +339,10 @@ class Circuit(Shown):
             sites = {
                 name: Site("pattern", layer, head=head) for name, (layer, head) in places.items()
             }
-            run, tokens = model.run(first, record=list(sites.values())), model.tokens(first)
+            run, tokens = (
+                model.run(first, record=list(sites.values())),
+                cast("list[str]", model.tokens(first)),
+            )
             patterns = {name: run[site][0].float().cpu().numpy() for name, site in sites.items()}
         return explorer(graph, self._title(), self._legend(), tokens, patterns)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 
@@ -12,8 +12,9 @@ from causal.data.prompts import Pairs, PromptsLike
 from causal.data.sequences import Array, Ints, TokenSequence
 from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Identity, Record
+from causal.engine.options import EngineName, ExecutorLike, Folder, Memory
 from causal.engine.runner import run_jobs
-from causal.errors import CausalError, check_choice
+from causal.errors import CausalError
 from causal.metrics import MetricLike
 from causal.model import Model
 
@@ -25,6 +26,17 @@ def require_gap(clean: float, ablated: float) -> float:
             "gap for a circuit to explain. Use a corruption that changes the metric."
         )
     return clean - ablated
+
+
+class EvaluationOptions(TypedDict, total=False):
+    """The keyword arguments of `Circuit.faithfulness`, less `progress`."""
+
+    to: Literal["resample", "mean"]
+    over: PromptsLike | None
+    engine: EngineName
+    memory: Memory
+    checkpoint: Folder
+    executor: ExecutorLike
 
 
 class _Evaluation(CircuitJob):
@@ -77,10 +89,6 @@ def evaluator(
     **options: Any,
 ) -> CircuitRunner:
     """From the arguments of `Circuit.faithfulness`."""
-    for name in options:
-        check_choice(
-            "argument",
-            name,
-            ("to", "over", "engine", "memory", "checkpoint", "executor", "progress"),
-        )
+    if "dry_run" in options:
+        raise CausalError("Only sweeps and score_edges estimate their cost. Drop dry_run=.")
     return CircuitRunner(Call(model, **options), pairs, metric, to, over)

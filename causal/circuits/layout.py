@@ -16,7 +16,7 @@ from causal.hooks.architecture.config import refuse_nan_weights
 from causal.hooks.architecture.forward_trace import ModuleCall, same, trace_forward
 from causal.hooks.architecture.hook_points import Architecture, HookPoint, Layer, Location
 from causal.hooks.gradients.backward_rules import Linearised
-from causal.hooks.lowlevel.attention import Attention, handle
+from causal.hooks.lowlevel.attention import Attention, AttentionOutput, handle
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.tensors import first_tensor, swap_first
 from causal.hooks.runtime.hooked_model import HookedModel
@@ -115,7 +115,7 @@ class _Finder:
             self.outputs[module] = output.detach().requires_grad_()
             return self.outputs[module].clone()
 
-        def keep(call: Attention) -> Any:
+        def keep(call: Attention) -> AttentionOutput:
             self.attentions[call.module] = call
             return call.compute()
 

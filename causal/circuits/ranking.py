@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Unpack
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from causal.circuits.circuit import Circuit, model_info
-from causal.circuits.evaluation import evaluator, faithfulness_of
+from causal.circuits.evaluation import EvaluationOptions, evaluator, faithfulness_of
 from causal.circuits.graph import EdgeGraph
 from causal.data.prompts import Pairs
 from causal.data.sequences import Array
@@ -75,7 +75,7 @@ class EdgeScores(Result, kind="edge_scores"):
         *,
         seed: int = 0,
         progress: bool | None = None,
-        **options: Any,
+        **options: Unpack[EvaluationOptions],
     ) -> Curve:
         """Faithfulness against size, beside edges ranked at random.
 
@@ -99,10 +99,8 @@ class EdgeScores(Result, kind="edge_scores"):
         )
         distinct = {circuit.tobytes(): circuit for circuit in circuits}
         which = np.array([list(distinct).index(circuit.tobytes()) for circuit in circuits])
-        runner, shape = (
-            evaluator(model, pairs, metric, progress=progress, **options),
-            (len(rankings), -1),
-        )
+        runner = evaluator(model, pairs, metric, progress=progress, **options)
+        shape = (len(rankings), -1)
         values = faithfulness_of(runner, list(distinct.values()))[which.reshape(shape)]
         variables = {"faithfulness": (("ranking", "share", "example"), values)}
         edges = {"edges": (("ranking", "share"), circuits.sum(1).reshape(shape))}

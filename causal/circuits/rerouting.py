@@ -19,7 +19,7 @@ from causal.circuits.layout import EdgeLayout, QKVProjection
 from causal.data.sequences import Ints
 from causal.hooks.architecture.hook_points import HookPoint
 from causal.hooks.interventions.actions import Action, Activation
-from causal.hooks.lowlevel.tensors import affine, cast_like, to_device
+from causal.hooks.lowlevel.tensors import affine, at, cast_like, to_device
 
 # A run's values at the senders' sites, `[row, head, unit]`.
 Tables = Mapping[HookPoint, Tensor]
@@ -134,7 +134,7 @@ class Rerouting:
         """Run with the share `cut[receiver, sender]` of each edge ablated."""
         return _Run(self, cut, None).actions()
 
-    def stray(self, execute: Callable[[list[Action]], Any]) -> float:
+    def stray(self, execute: Callable[[list[Action]], object]) -> float:
         """With every edge cut, the relative error of the heads' and MLPs' outputs."""
         run = _Run(self, torch.from_numpy(self.graph.exists), None)
         execute(run.actions())
@@ -156,7 +156,7 @@ class Rerouting:
                 self.changes[sender],
                 *(self.clean[HookPoint(None, k, layer)][:, 0] for k in kinds),
             )
-            change, *streams = (table[to_device(rows, table.device)] for table in tables)
+            change, *streams = (at(table, rows) for table in tables)
             return sum((stream.to(change.device) for stream in streams), change)
 
         def projected(qkv: QKVProjection, values: Tensor, rows: Ints) -> Tensor:
@@ -183,13 +183,11 @@ class _Mix(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, stream: Tensor, cut: Tensor, changes: Any, idle: bool, *parts: Tensor
+        ctx: Any, stream: Tensor, cut: Tensor, changes: list[Tensor], idle: bool, *parts: Tensor
     ) -> Tensor:
-        ctx.changes, ctx.cut, ctx.sizes = (
-            changes[0].flatten(1),
-            cut.detach(),
-            [len(p) for p in parts],
-        )
+        ctx.changes = changes[0].flatten(1)
+        ctx.cut = cut.detach()
+        ctx.sizes = [len(p) for p in parts]
         if idle:
             return stream.expand(len(cut), -1, -1).clone()
         return torch.addmm(stream.flatten(), cut, ctx.changes).view(len(cut), *stream.shape)

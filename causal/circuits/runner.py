@@ -66,10 +66,8 @@ class CircuitRunner:
             self.seqs = call.encoder.sequences(pairs.clean)
             self._require_equal_lengths()
             streams = 3 * len(self.graph.senders) + 2 * len(self.graph.receivers)
-            tokens, room = (
-                gradient_tokens(hooked, self.seqs, call.budget, streams),
-                call.budget // 2,
-            )
+            tokens = gradient_tokens(hooked, self.seqs, call.budget, streams)
+            room = call.budget // 2
             prepare, nbytes = partial(CircuitBatch, self), operator.attrgetter("nbytes")
             self.batches = Minibatches(
                 self.seqs, tokens, call.may_pad, prepare, nbytes, room * keep
@@ -171,10 +169,8 @@ class CircuitBatch:
         rows, program = Rows(seq, position), Program(actions)
         clean = {p: at(r.values, rows.seq, rows.position) for p, r in batch.run.baseline.items()}
         ablated = {point: program.visit(point, clean[point], rows) for point in program.points}
-        self.rerouting, self.rows = (
-            Rerouting(runner.weights, clean, ablated, start, number),
-            len(rows),
-        )
+        self.rerouting = Rerouting(runner.weights, clean, ablated, start, number)
+        self.rows = len(rows)
         streams = (
             30 * self.graph.n_layers * int(lengths.sum()) + len(self.graph.senders) * self.rows
         )
@@ -211,10 +207,8 @@ class CircuitBatch:
 
     def effects(self, edges: Ints) -> Iterator[tuple[int, Array]]:
         """The exact effects, summed over examples, of a row of edges at a time, and its first."""
-        step, ends = (
-            max(1, self.variants.limits.rows // max(1, self.rows)),
-            np.stack(self.graph.ends, 1),
-        )
+        step = max(1, self.variants.limits.rows // max(1, self.rows))
+        ends = np.stack(self.graph.ends, 1)
         with torch.no_grad(), self.packing():
             for row in np.split(edges, np.flatnonzero(np.diff(edges) > 1) + 1):
                 for part in np.split(row, range(step, len(row), step)):

@@ -85,6 +85,7 @@ def score_edges(
 
     Examples:
         >>> causal.score_edges(model, pair, "eap").to_frame().loc[0, ["sender", "receiver"]].tolist()
+        ['a9.9', 'logits']
     """
     check_choice("method", method, EDGE_METHODS)
     check_count("steps", steps)

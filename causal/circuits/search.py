@@ -72,6 +72,7 @@ def find_circuit(
 
     Examples:
         >>> causal.find_circuit(model, pair, 0.5, held_out=pair).info["faithfulness"] >= 0.5
+        True
     """
     check_choice("method", method, (*EDGE_METHODS, "acdc", "mask"))
     if not 0 < faithfulness <= 1:

@@ -58,11 +58,10 @@ def align(
 
     Examples:
         >>> causal.concepts.align(model, pairs, Site("resid_pre", 11, position=-1), steps=2).site
+        Site('resid_pre', 11, position=-1, directions=<1 x 768>)
     """
-    call, site = (
-        Call(model, progress, memory, checkpoint, engine=engine),
-        require_one_vector(plain_site(site)),
-    )
+    call = Call(model, progress, memory, checkpoint, engine=engine)
+    site = require_one_vector(plain_site(site))
     if require_pairs(pairs, "align").foil is None:
         raise CausalError("align needs each pair's counterfactual label. Give it as foil=.")
     width, held = call.arch.locations[call.arch.points(site)[0]].width, as_edits(edits)

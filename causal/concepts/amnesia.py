@@ -72,6 +72,7 @@ def amnesic(
 
     Examples:
         >>> causal.concepts.amnesic(model, sentences, last, number).edited.shape
+        (1, 3, 20)
     """
     call = Call(model, progress, memory, checkpoint, executor, engine).under(edits)
     samples = Samples(call.stage("vectors"), prompts, plain_site(site, layers=True), labels)
@@ -92,11 +93,9 @@ def amnesic(
 
     if samples.by_word and metric is None and samples.prompts.answer is None:
         accuracy, kl = _at_every_word(call, samples, held, listed)
-        metric, baseline, found = (
-            "word accuracy",
-            accuracy[0],
-            {"edited": accuracy[1:], "kl": kl[1:]},
-        )
+        metric = "word accuracy"
+        baseline = accuracy[0]
+        found = {"edited": accuracy[1:], "kl": kl[1:]}
     else:
         (swept,) = measure(call, Sweep(part_of(samples.prompts, held), listed, metric))
         metric, baseline, found = swept.info["metric"], swept.baseline, {"edited": swept.edited}

@@ -108,6 +108,7 @@ def erase(
 
     Examples:
         >>> causal.concepts.erase(model, sentences, last, number).rank
+        1
     """
     call = Call(model, progress, memory, checkpoint, executor).under(edits)
     samples = Samples(call, prompts, plain_site(site), labels)
@@ -224,6 +225,7 @@ def alter(
 
     Examples:
         >>> causal.concepts.alter(model, sentences, last, number, "plural", rounds=1).rank
+        1
     """
     call = Call(model, progress, memory, checkpoint, executor).under(edits)
     samples = Samples(call, prompts, plain_site(site), labels)

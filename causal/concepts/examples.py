@@ -50,6 +50,7 @@ def top_examples(
     Examples:
         >>> found = causal.concepts.top_examples(model, sentences, Site("neuron", 5, unit=131), 3)
         >>> found.scores.sizes["example"]
+        3
     """
     call, site = Call(model, progress, memory, checkpoint, executor).under(edits), one_site(site)
 
@@ -95,6 +96,7 @@ def nearest(
     Examples:
         >>> found = causal.concepts.nearest(model, sentences, Site("resid_pre", 2), sentences[5], 1)
         >>> found.scores["example"].item()
+        5
     """
     call, site = Call(model, progress, memory, checkpoint, executor).under(edits), plain_site(site)
     if position is None:
@@ -120,10 +122,8 @@ def _search(samples: Samples, value: Callable[[Tensor], Tensor], k: int, title: 
         best[:] = heapq.nlargest(k, best, key=lambda found: found[:2])
 
     samples.stream(rank)
-    chosen, info = (
-        [-example for _, example, _ in best],
-        {"site": repr(samples.site), "untargeted": True},
-    )
+    chosen = [-example for _, example, _ in best]
+    info = {"site": repr(samples.site), "untargeted": True}
     labels = TokenLabels(samples.call, samples.prompts[chosen].replace(answer=None, foil=None))
     result = labels.attribution([row for *_, row in best], "search", title=title, **info)
     result.dataset = result.dataset.assign_coords(example=chosen)

@@ -48,6 +48,7 @@ def load(path: PathLike, *, features: SparseAutoencoder | None = None) -> Eraser
     Examples:
         >>> causal.concepts.erase(model, sentences, last, number).save("number.safetensors")
         >>> causal.concepts.load("number.safetensors").rank
+        1
     """
     kind, tensors, stored = read_tensors(path, "eraser", "subspace")
     site = site_from_json(stored["site"], features)
@@ -73,6 +74,7 @@ def read_conllu(path: PathLike, column: str = "upos") -> Prompts:
     Examples:
         >>> _ = Path("hi.conllu").write_text("1\\tHi\\thi\\tINTJ\\t_\\t_\\t0\\troot\\t_\\t_")
         >>> causal.concepts.read_conllu("hi.conllu").data
+        {'upos': [['INTJ']]}
     """
     import conllu
 

@@ -75,6 +75,7 @@ def probe(
 
     Examples:
         >>> causal.concepts.probe(model, sentences, last, number).accuracy.item() > 0.8
+        True
     """
     if not strength > 0:
         raise CausalError(f"strength is that of a penalty, above 0, not {strength}.")
@@ -90,10 +91,8 @@ def probe(
     else:
         control = generator.permutation([row[0] for row in samples.table])[rows.example]
 
-    right, weights = (
-        np.full((2, depth), np.nan),
-        np.zeros((depth, 1 if classes == 2 else classes, width)),
-    )
+    right = np.full((2, depth), np.nan)
+    weights = np.zeros((depth, 1 if classes == 2 else classes, width))
     with progress_bar(depth, progress, "probes", "layer") as bar:
         for layer, vectors in enumerate(rows.vectors.numpy()):
             fitted, found = fit_linear(vectors[~held], rows.label[~held], strength)
@@ -143,15 +142,14 @@ def direction(
 
     Examples:
         >>> causal.concepts.direction(model, sentences, last, number).classes
+        ('plural', 'singular')
     """
     check_choice("method", method, ("mean", "probe", "pca"))
     check_count("rank", rank)
     if rank != 1 and method != "pca":
         raise CausalError("rank= belongs to method='pca'. Drop it, or use that method.")
-    call, site = (
-        Call(model, progress, memory, checkpoint, executor).under(edits),
-        require_one_vector(plain_site(site)),
-    )
+    call = Call(model, progress, memory, checkpoint, executor).under(edits)
+    site = require_one_vector(plain_site(site))
     if labels is None and not isinstance(prompts, Pairs) or labels is not None and method == "pca":
         raise CausalError("Give prompts with labels=, or Pairs without; 'pca' needs the Pairs.")
     if labels is not None:

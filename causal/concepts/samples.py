@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Hashable, Mapping, Set
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -95,10 +95,8 @@ class Samples:
         self, call: Call, prompts: PromptsLike, site: Site, labels: Labels | None = None
     ) -> None:
         self.call, self.prompts, self.site = call, as_prompts(prompts), site
-        self.seqs, self.points = (
-            call.encoder.examples(self.prompts, read=False),
-            call.arch.points(site),
-        )
+        self.seqs = call.encoder.examples(self.prompts, read=False)
+        self.points = call.arch.points(site)
         self.input_index = self.points[0].input_index
         self.layers = [point.layer if isinstance(point.layer, int) else 0 for point in self.points]
         given: list[Any] = [0] * len(self.seqs) if labels is None else self._listed(labels)
@@ -139,7 +137,7 @@ class Samples:
             )
         return given
 
-    def _classes(self, seq: TokenSequence, labels: Any, numbers: dict[Any, int]) -> Ints:
+    def _classes(self, seq: TokenSequence, labels: Any, numbers: dict[Hashable, int]) -> Ints:
         stack_input, text = seq.inputs[self.input_index], self.prompts._typed(seq.example)
         if not self.by_word:
             return np.full(stack_input.prompt, numbers[labels], np.int32)

@@ -27,7 +27,7 @@ def read_fields(
         if ours not in known:
             raise unknown("key of columns=", ours, known)
 
-    def role(name: Any) -> str:
+    def role(name: object) -> str:
         usual = _SYNONYMS.get(key(name), key(name))
         return renamed.get(key(name), "" if usual in renamed.values() else usual)
 

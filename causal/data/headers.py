@@ -15,7 +15,7 @@ from causal.data.tables import Doubtful, TableRows
 from causal.errors import CausalError
 
 # What a column's name means.
-Role = Callable[[Any], str]
+Role = Callable[[object], str]
 
 
 @dataclass
@@ -43,19 +43,19 @@ class Table:
         found = next(cell for cell in self.cells if key(cell) == key(name))
         return [str(value).strip() for value in self.filled(str(found))]
 
-    def error(self, number: Any, cause: Any) -> CausalError:
+    def error(self, number: object, cause: object) -> CausalError:
         return _error(self.origin, number, cause)
 
 
-def key(name: Any) -> str:
+def key(name: object) -> str:
     return str(name).strip().lower()
 
 
-def blank(value: Any) -> bool:
+def blank(value: object) -> bool:
     return bool(pd.api.types.is_scalar(value) and (pd.isna(value) or value == ""))
 
 
-def _error(origin: str, number: Any, cause: Any) -> CausalError:
+def _error(origin: str, number: object, cause: object) -> CausalError:
     return CausalError(f"{origin}, row {number}: {cause}")
 
 
@@ -108,7 +108,11 @@ def read_table(
 
 
 def _readings(
-    source: Any, header: Callable[[TableRows], int | None], sheet: Any, encoding: Any, prepare: Any
+    source: Any,
+    header: Callable[[TableRows], int | None],
+    sheet: str | None,
+    encoding: str | None,
+    prepare: Any,
 ) -> Iterator[tuple[str, TableRows, bool]]:
     """Each way of cutting it into rows, and whether their cells have types."""
     if not isinstance(source, str | os.PathLike):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
@@ -21,6 +22,8 @@ Texts: TypeAlias = str | Column
 Answers: TypeAlias = int | str | Column | None
 Spans: TypeAlias = Mapping[str, str | Column] | None
 Data: TypeAlias = Mapping[str, object] | pd.DataFrame | None
+# A file, or a table such as a DataFrame or a Hugging Face dataset.
+TableLike: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Iterable[Mapping[str, object]]
 # What selects examples, as it would the rows of an array.
 Indexer: TypeAlias = int | slice | Sequence[int] | np.ndarray
 
@@ -139,7 +142,9 @@ class Prompts:
         return prompts
 
     @classmethod
-    def read(cls, source: Any, *, columns: Mapping[str, str] | None = None, **options: Any) -> Self:
+    def read(
+        cls, source: TableLike, *, columns: Mapping[str, str] | None = None, **options: Any
+    ) -> Self:
         """Read a CSV, TSV, JSON or xlsx file, a DataFrame or a Hugging Face dataset.
 
         The columns are `text` (or `prompt`) and optionally `answer`, `foil`, `prefix`,
@@ -268,7 +273,9 @@ class Pairs:
         )
 
     @classmethod
-    def read(cls, source: Any, *, columns: Mapping[str, str] | None = None, **options: Any) -> Self:
+    def read(
+        cls, source: TableLike, *, columns: Mapping[str, str] | None = None, **options: Any
+    ) -> Self:
         """Like `Prompts.read`, with the columns `clean` and `corrupt` in place of `text`.
 
         `corrupt span:NAME` gives a span's text where it differs in the corrupt prompt.

@@ -114,10 +114,8 @@ def _pattern_changes(
     program = Program(actions)
 
     def edited(point: HookPoint) -> Tensor:
-        values, table = (
-            kept[point].value,
-            batch.run.resolver.positions(None, point.input_index).table,
-        )
+        values = kept[point].value
+        table = batch.run.resolver.positions(None, point.input_index).table
         rows = Rows(np.arange(len(table)).repeat(table.shape[1]), table.ravel())
         return program.visit(point, values.flatten(0, 1), rows).view_as(values)
 

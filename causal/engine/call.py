@@ -15,8 +15,9 @@ from causal.data.encoding import Encoder
 from causal.data.prompts import Prompts
 from causal.data.sequences import Ints, TokenSequence
 from causal.engine.budget import budget_of
-from causal.engine.options import RunOptions
-from causal.errors import CausalError
+from causal.engine.fast.onednn import PackedLinear
+from causal.engine.options import EngineName, ExecutorLike, Folder, Memory, Resources, RunOptions
+from causal.errors import CausalError, check_choice
 from causal.hooks.architecture.hook_points import Architecture
 from causal.hooks.edits import Edit, EditsLike, as_edits
 from causal.hooks.runtime.hooked_model import HookedModel
@@ -32,9 +33,20 @@ class Call(RunOptions):
         edit_stack: The edits of the open `model.edit` blocks, and last those of `under`.
     """
 
-    def __init__(self, model: Model, *options: Any, **named: Any) -> None:
-        """The options are those of `RunOptions`."""
-        super().__init__(*options, **named)
+    def __init__(
+        self,
+        model: Model,
+        progress: bool | None = None,
+        memory: Memory = None,
+        checkpoint: Folder = None,
+        executor: ExecutorLike = None,
+        engine: EngineName = "auto",
+        dry_run: bool = False,
+        **misspelt: object,
+    ) -> None:
+        for name in misspelt:
+            check_choice("argument", name, Resources.__annotations__)
+        super().__init__(progress, memory, checkpoint, executor, engine, dry_run)
         self.model = require_model(model)
         self.hooked.lock.warn_if_left_out()
         self.edit_stack, self._edits = self.hooked.lock.edit_stack, tuple[Edit, ...]()
@@ -140,7 +152,7 @@ class Call(RunOptions):
         return CallContext(self.hooked, self.edit_stack)
 
     @cached_property
-    def packed_weights(self) -> dict[nn.Module, Any]:
+    def packed_weights(self) -> dict[nn.Module, PackedLinear]:
         """They last for one call, so that it always sees the current weights."""
         return {}
 

@@ -59,10 +59,7 @@ class RunOptions(Portable):
         executor: ExecutorLike = None,
         engine: EngineName = "auto",
         dry_run: bool = False,
-        **misspelt: object,
     ) -> None:
-        for name in misspelt:
-            check_choice("argument", name, Resources.__annotations__)
         check_choice("engine", engine, ("auto", "fast", "plain"))
         if not isinstance(checkpoint, str | os.PathLike | None):
             raise CausalError(f"checkpoint= is the path of a folder, not {checkpoint!r}.")

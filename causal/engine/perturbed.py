@@ -25,11 +25,10 @@ from causal.hooks.runtime.token_masking import (
     require_masking,
 )
 from causal.hooks.sites import Site
-from causal.metrics import Metric, Scorer
+from causal.metrics import FORMULAS, NEED_FOIL, Metric, Scorer
 
 # An example, and which of its tokens stay.
 Request = tuple[int, Array]
-_METRICS = ("logit", "logprob", "prob", "logit_diff", "prob_diff", "foil_odds", "prob_share")
 # Reordering the weights costs about as much as it saves on this many tokens.
 _TOKENS_WORTH_REORDERING = 5000
 
@@ -94,7 +93,7 @@ class PerturbedRuns:
 
     def _metrics(self, batch: Batch, logits: Tensor) -> dict[str, Array]:
         reads, contrasts = batch.scorer.reads, self.passes.prompts.foil is not None
-        names = _METRICS if contrasts else _METRICS[:3]
+        names = [name for name in FORMULAS if contrasts or name not in NEED_FOIL]
         found = {name: to_numpy(Scorer(Metric(name), batch.seqs)(logits)) for name in names}
         missed = (to_numpy(logits.argmax(-1)) != reads.answer) & (reads.answer >= 0)
         found["wins"] = (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -20,7 +20,17 @@ from causal.model import Model
 WAYS = ("mask", "delete", "token", "background", "infill")
 # An example, its prompt's tokens, and the positions that are masked.
 Input = tuple[int, tuple[int, ...], tuple[int, ...]]
-REMOVAL_OPTIONS = ("removal", "token", "over", "filler", "draws", "seed")
+
+
+class RemovalOptions(TypedDict, total=False):
+    token: str | int | None
+    over: PromptsLike | None
+    filler: Model | None
+    draws: int
+    seed: int
+
+
+REMOVAL_OPTIONS = ("removal", *RemovalOptions.__annotations__)
 
 
 @dataclass

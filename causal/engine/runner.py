@@ -82,10 +82,8 @@ def gathered(records: Sequence[Record], n: int) -> dict[str, Array]:
     columns = {}
     for name in (name for name in records[0] if name not in ("job", "examples")):
         parts = [np.asarray(record[name]) for record in records]
-        shape, dtype = (
-            np.max([part.shape for part in parts], 0)[1:],
-            np.result_type(*{p.dtype for p in parts}),
-        )
+        shape = np.max([part.shape for part in parts], 0)[1:]
+        dtype = np.result_type(*{p.dtype for p in parts})
         columns[name] = np.full((n, *shape), np.nan if dtype.kind == "f" else 0, dtype)
         for record, part in zip(records, parts, strict=True):
             columns[name][np.ix_(record["examples"], *map(np.arange, part.shape[1:]))] = part

@@ -1,6 +1,6 @@
 """Chooses the fastest way of running that agrees with the plain one on this model."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -107,7 +107,7 @@ def _drastic_edits(hooked: HookedModel, points: set[HookPoint]) -> list[list[Edi
 
     The first is the model's and not the sweep's: the verdict also serves sweeps of other layers.
     """
-    by_kind: dict[Any, list[HookPoint]] = {}
+    by_kind: dict[Hashable, list[HookPoint]] = {}
     for point in sorted(
         points, key=lambda p: (str(p[:2]), p.layer if isinstance(p.layer, int) else 0)
     ):
@@ -138,7 +138,7 @@ class _Precision:
     If it is `fine`, a far larger rounding would still leave a fault in sight.
     """
 
-    context: Callable[[], AbstractContextManager[Any]]
+    context: Callable[[], AbstractContextManager[object]]
     slack: tuple[float, float]
     fine: bool = True
 

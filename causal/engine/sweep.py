@@ -36,10 +36,8 @@ _ROWS_WORTH_REORDERING = 12_000
 
 def measure(call: Call, *sweeps: Sweep) -> list[Measured]:
     first, variants = sweeps[0], sum(len(sweep.variants) for sweep in sweeps)
-    examples, way_out = (
-        len(first.prompts),
-        "Sweep fewer axes with by=, a part of the site, or a slice of the examples at a time.",
-    )
+    examples = len(first.prompts)
+    way_out = "Sweep fewer axes with by=, a part of the site, or a slice of the examples at a time."
     require_room(variants * examples, f"{variants:,} variants x {examples:,} examples", way_out)
     with call.borrowed():
         jobs = [SweepJob(call, sweep) for sweep in sweeps]
@@ -53,12 +51,8 @@ def measure(call: Call, *sweeps: Sweep) -> list[Measured]:
     tables = [SweepTable(len(sweep.variants), len(sweep.prompts)) for sweep in sweeps]
     run_jobs(call, jobs, lambda record: tables[int(record["job"])].fill(record), identity_of(jobs))
     # In half precision a result warns of its rounding noise instead.
-    if (
-        first.advise
-        and not ineffective
-        and first.variants.cover
-        and call.model.hf.dtype.itemsize > 2
-    ):
+    precise = call.model.hf.dtype.itemsize > 2
+    if first.advise and first.variants.cover and precise and not ineffective:
         tables[0].warn_if_flat()
     return [table.measured(job.sweep, job.info()) for table, job in zip(tables, jobs, strict=True)]
 
@@ -103,15 +97,11 @@ class SweepJob(Job):
 
     def run(self, seqs: Sequence[TokenSequence], steps: Ints) -> Iterator[Record]:
         call, left = self.call, steps[: len(self.sweep.variants)]
-        reorder = (
-            self.size.reorder
-            and len(left) > 0
-            and self.tokens * self.steps > _ROWS_WORTH_REORDERING
-        )
+        worth_it = self.tokens * len(self.sweep.variants) > _ROWS_WORTH_REORDERING
         with (
             torch.no_grad(),
             call.hooked.batching(self.size.rows),
-            self.strategy.applied(call, reorder),
+            self.strategy.applied(call, self.size.reorder and worth_it),
         ):
             batch = VariantBatch(
                 call.context, self.sweep, self.metric, seqs, self.strategy, self.size
@@ -126,10 +116,8 @@ class SweepJob(Job):
             yield self._record(batch, left, parts)
 
     def _record(self, batch: VariantBatch, variants: Ints, parts: list[VariantValues]) -> Record:
-        nothing, absent = (
-            np.empty((0, len(batch.examples)), bool),
-            np.full(len(batch.examples), np.nan),
-        )
+        nothing = np.empty((0, len(batch.examples)), bool)
+        absent = np.full(len(batch.examples), np.nan)
         return {
             "variants": variants,
             "examples": np.array(batch.examples),

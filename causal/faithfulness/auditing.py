@@ -79,6 +79,7 @@ def audit(
     Examples:
         >>> card = causal.audit(classifier, sentences[:10], ["lrp"], tests=["polarity"])
         >>> card.to_frame().index.tolist()
+        ['lrp', 'random']
     """
     tests = [tests] if isinstance(tests, str) else tests
     for test in tests:
@@ -201,10 +202,8 @@ def _randomisation(
     call, prompts = explained.call, explained.prompts
     with call.borrowed():
         twin = load(randomised(call.model.hf, seed), tokenizer=call.model.tokenizer)
-    found, call = (
-        np.full((len(audited), len(prompts)), np.nan),
-        Call(twin, call.progress, call.memory),
-    )
+    found = np.full((len(audited), len(prompts)), np.nan)
+    call = Call(twin, call.progress, call.memory)
     for row, method, before in zip(found, audited, scores, strict=True):
         if method.reruns:
             # A user's function may count on being given all the prompts.

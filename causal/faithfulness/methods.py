@@ -97,7 +97,7 @@ def _named(source: object) -> TypeGuard[tuple[str, dict[str, Any]]]:
     return isinstance(source, tuple) and list(map(type, source)) == [str, dict]
 
 
-def audited_methods(call: Call, methods: Any, prompts: PromptsLike) -> list[AuditedMethod]:
+def audited_methods(call: Call, methods: object, prompts: PromptsLike) -> list[AuditedMethod]:
     if not isinstance(methods, Mapping):
         listed = methods if isinstance(methods, list | tuple) and not _named(methods) else [methods]
         methods = dict(zip(made_distinct(list(map(_name, listed))), listed, strict=True))

@@ -51,10 +51,8 @@ def _sample(
             _PLAIN, _CONTEXT + (rule == "token in context"), lone.sum()
         )
     for place, word in planted:
-        words[rows[follows], place[follows]], truth[rows[follows], place[follows]] = (
-            word[follows],
-            True,
-        )
+        words[rows[follows], place[follows]] = word[follows]
+        truth[rows[follows], place[follows]] = True
     return words, labels, truth
 
 
@@ -65,10 +63,8 @@ def planted(rule: str, n: int = 30) -> Planted:
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
         torch.default_generator.manual_seed(0)
         hf, tokenizer = small_classifier(_WORDS, _LENGTH)
-        optimiser, first = (
-            torch.optim.Adam(hf.parameters(), 3e-3),
-            tokenizer.convert_tokens_to_ids(_WORDS[0]),
-        )
+        optimiser = torch.optim.Adam(hf.parameters(), 3e-3)
+        first = tokenizer.convert_tokens_to_ids(_WORDS[0])
 
         def logits(words: Array) -> torch.Tensor:
             ids = np.pad(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple, Self, TypeAlias, cast
+from typing import NamedTuple, Self, TypeAlias, cast
 
 import torch
 from numpy.typing import ArrayLike
@@ -41,7 +41,11 @@ class Edit:
         self._check()
 
     def _check(self) -> None:
-        """Validate the edit's own fields."""
+        """Validate the edit's fields."""
+
+    def _edited(self, values: Tensor) -> Tensor:
+        """For an edit that needs only the selected values. Others have a rule in the compiler."""
+        raise NotImplementedError
 
     @property
     def sites(self) -> tuple[Site, ...]:
@@ -84,6 +88,9 @@ class Zero(Edit, stored_as="zero"):
 
     Zero is rarely a value that the model has seen, so `Mean` or `Patch` is often the fairer test.
     """
+
+    def _edited(self, values: Tensor) -> Tensor:
+        return torch.zeros_like(values)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -195,7 +202,7 @@ def as_edits(value: EditsLike) -> tuple[Edit, ...]:
     raise CausalError(f"Expected an edit such as Zero(site), or a list of them, not {value!r:.80}.")
 
 
-def _tensor(value: Any) -> Tensor:
+def _tensor(value: Tensor | ArrayLike) -> Tensor:
     try:
         # Python floats are doubles; rounding them here would spoil a float64 model.
         tensor = torch.as_tensor(value, dtype=None if hasattr(value, "dtype") else torch.float64)

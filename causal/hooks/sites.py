@@ -243,6 +243,7 @@ def complement(sites: SiteLike, within: SiteLike | None = None) -> list[Site]:
 
     Examples:
         >>> causal.complement(Site("head", 9, head=9))
+        [Site('head', without=[Site('head', 9, head=9)])]
     """
     kept = as_sites(sites)
     wholes = (Site(s.kind, stack=s.stack, path=s.path, features=s.features) for s in kept)
@@ -289,16 +290,15 @@ def _is_int(value: object) -> bool:
     return isinstance(value, int) and not isinstance(value, bool)
 
 
-def _indices(axis: str, value: Any) -> int | tuple[int, ...] | None:
-    value = plain(value)
-    if value is None or _is_int(value):
-        return value
-    if isinstance(value, list | tuple) and value and all(_is_int(plain(item)) for item in value):
-        return tuple(dict.fromkeys(map(int, value)))
-    raise CausalError(f"{axis}= takes an int, or a non-empty list or range, not {value!r:.80}.")
+def _indices(axis: str, value: IndexLike) -> int | tuple[int, ...] | None:
+    if (found := plain(value)) is None or _is_int(found):
+        return found
+    if isinstance(found, list | tuple) and found and all(_is_int(plain(item)) for item in found):
+        return tuple(dict.fromkeys(map(int, found)))
+    raise CausalError(f"{axis}= takes an int, or a non-empty list or range, not {found!r:.80}.")
 
 
-def _positions(axis: str, value: Any, nested: bool = False) -> Any:
+def _positions(axis: str, value: object, nested: bool = False) -> Any:
     value = plain(value)
     if _is_int(value) or isinstance(value, str | SpanToken) or (value is None and not nested):
         return value
@@ -312,7 +312,7 @@ def _positions(axis: str, value: Any, nested: bool = False) -> Any:
     )
 
 
-def _directions(value: Any) -> torch.Tensor | None:
+def _directions(value: Tensor | ArrayLike | None) -> Tensor | None:
     if value is None:
         return None
     if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):

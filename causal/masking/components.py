@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any, Literal, cast
+from collections.abc import Hashable, Sequence
+from typing import Literal, cast
 
 import numpy as np
 import pandas as pd
@@ -76,6 +76,7 @@ def learn_mask(
 
     Examples:
         >>> len(causal.learn_mask(model, pairs, Site("head", 11), size=2, steps=2))
+        2
     """
     check_choice("goal", goal, ("keep", "flip"))
     check_choice("to=", to, ("resample", "mean", "zero", "learned"))
@@ -137,7 +138,7 @@ def learn_mask(
 
 def _require_right_angles(layout: Layout) -> None:
     """Gates act one after another, which gives the edit of their span only at right angles."""
-    grid, places = layout.grid, defaultdict[Any, list[Tensor]](list)
+    grid, places = layout.grid, defaultdict[Hashable, list[Tensor]](list)
     for site in grid.sites:
         if site.directions is not None:
             rows = torch.nn.functional.normalize(torch.atleast_2d(site.directions).cpu().double())
@@ -163,13 +164,8 @@ class _Trainer:
         batch_size: int,
         seed: int,
     ) -> None:
-        self.passes, self.pairs, self.grid, self.flips, self.to = (
-            passes,
-            pairs,
-            grid,
-            goal == "flip",
-            to,
-        )
+        self.passes, self.pairs, self.grid = passes, pairs, grid
+        self.flips, self.to = goal == "flip", to
         self.batches = passes.minibatches(batch_size, self._prepare, grid.sites)
         self.gates, self.shifts = BudgetedGates(grid.shape, seed), cast("Tensor | None", None)
         self.tensors = [self.gates.logits]
@@ -241,10 +237,8 @@ class _Trainer:
             raise CausalError(
                 "Replacing these cells does not change the output, so there is nothing to learn."
             )
-        optimiser, cells = (
-            torch.optim.Adam(self.tensors[:2], 30 / steps, (0.9, 0.99)),
-            len(self.grid),
-        )
+        optimiser = torch.optim.Adam(self.tensors[:2], 30 / steps, (0.9, 0.99))
+        cells = len(self.grid)
         self.size = shrinking(cells, steps)
 
         def step(number: int, run: tuple[Batch, Tensor]) -> Figures:

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from causal.data.batches import BatchSize
-from causal.data.prompts import as_prompts
+from causal.data.prompts import PromptsLike, as_prompts
 from causal.data.sequences import Array, StackInput, TokenSequence, examples_of
 from causal.engine.budget import budget_of
 from causal.engine.call import Call
@@ -106,14 +106,12 @@ class ModelTarget:
 
     @guarded
     def examples(
-        self, prompts: Any, mask: ArrayLike | None, *options: Any
+        self, prompts: PromptsLike, mask: ArrayLike | None, *options: Any
     ) -> Iterator[TargetExamples]:
         if mask is not None:
             raise CausalError("mask= is for bare modules; a Model's padding is known. Drop it.")
-        call, prompts = (
-            Call(self.model, *options),
-            as_prompts(prompts).replace(answer=None, foil=None),
-        )
+        call = Call(self.model, *options)
+        prompts = as_prompts(prompts).replace(answer=None, foil=None)
         passes, labels = Passes(call, prompts, "kl"), TokenLabels(call, prompts)
 
         @torch.no_grad()

@@ -54,6 +54,7 @@ def mediate(
 
     Examples:
         >>> causal.mediate(model, pair, Site("head", 9)).indirect.sites(1)
+        [Site('head', 9, head=9)]
     """
     check_choice("scale", scale, ("difference", "relative"))
     call, pairs = Call(model, progress, engine=engine, **resources), require_pairs(pairs, "mediate")

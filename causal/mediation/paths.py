@@ -86,11 +86,10 @@ def path_patch(
 
     Examples:
         >>> causal.path_patch(model, pair, Site("head", 8), Site("q", 9, head=[6, 9])).sites(1)
+        [Site('head', 8, head=6)]
     """
-    call, pairs = (
-        Call(model, progress, engine=engine, **resources),
-        require_pairs(pairs, "path_patch"),
-    )
+    call = Call(model, progress, engine=engine, **resources)
+    pairs = require_pairs(pairs, "path_patch")
     layout, patches = patching_sweep(call, pairs, sender, by, mode, metric, edits)
     given = list(receiver) if isinstance(receiver, list | tuple) else [receiver]
     (measured,) = measure(call, _path_sweep(layout, patches, given, freeze))
@@ -165,11 +164,10 @@ def self_repair(
 
     Examples:
         >>> causal.self_repair(model, pair, Site("head", 9)).repair.sites(1)
+        [Site('head', 9, head=9)]
     """
-    call, pairs = (
-        Call(model, progress, engine=engine, **resources),
-        require_pairs(pairs, "self_repair"),
-    )
+    call = Call(model, progress, engine=engine, **resources)
+    pairs = require_pairs(pairs, "self_repair")
     layout, patches = patching_sweep(call, pairs, site, by, mode, metric, edits)
     total, direct = measure(call, patches, _path_sweep(layout, patches, ["logits"], "all"))
     title = "Self-repair: " + DIRECTIONS[mode].format(layout.name)

@@ -59,6 +59,7 @@ def screen(
 
     Examples:
         >>> causal.screen(model, pair, Site("neuron", 11), top=3).sites(1)
+        [Site('neuron', 11, unit=2926)]
     """
     check_count("top", top)
     call, pairs = Call(model, progress, engine=engine, **resources), require_pairs(pairs, "screen")

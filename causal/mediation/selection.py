@@ -59,16 +59,15 @@ def select_mediators(
 
     Examples:
         >>> causal.select_mediators(model, pair, Site("head", 9), 2, method="greedy").sites()
+        [Site('head', 9, head=9), Site('head', 9, head=7)]
     """
     check_choice("method", method, ("top", "greedy"))
     check_choice("scale", scale, ("difference", "relative"))
     sizes = list(k) if isinstance(k, Sequence) else [k]
     for size in (*sizes, pool):
         check_count("k, like pool,", size)
-    call, pairs = (
-        Call(model, progress, engine=engine, **resources),
-        require_pairs(pairs, "select_mediators"),
-    )
+    call = Call(model, progress, engine=engine, **resources)
+    pairs = require_pairs(pairs, "select_mediators")
     layout, patches = patching_sweep(call, pairs, site, by, "noise", metric, edits)
     grid, patch = layout.grid, Patch(layout.sites, pairs.corrupt)
 

@@ -96,6 +96,7 @@ def trace(
     Examples:
         >>> fact = causal.Prompts.from_template("{place} is in", place="The Louvre", answer=" Paris")
         >>> causal.trace(model, fact, "place", samples=2).by_role().by
+        ('layer', 'role')
     """
     call = Call(model, progress, engine=engine, **resources)
     prompts = as_prompts(prompts)

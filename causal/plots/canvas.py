@@ -62,7 +62,7 @@ def canvas(width: float, height: float) -> Iterator[Picture]:
         yield Picture(figsize=(width, height), layout="constrained")
 
 
-def label(value: Any, longest: int = 40) -> str:
+def label(value: object, longest: int = 40) -> str:
     """One line of text for an axis, with line breaks and control characters made visible."""
     text = "".join(c if c.isprintable() or c == "\u200d" else repr(c)[1:-1] for c in str(value))
     return text if len(text) <= longest else text[: longest - 1] + "…"

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from matplotlib.ticker import MaxNLocator
 
@@ -56,7 +57,7 @@ def plot_lines(
 
 
 def draw_against(
-    x: Any, y: Any, names: Sequence[str], labels: tuple[str, str], title: str
+    x: pd.Series, y: pd.Series, names: Sequence[str], labels: tuple[str, str], title: str
 ) -> Picture:
     """A scatter around the line y = x, with the outermost points named."""
     x, y = np.asarray(x), np.asarray(y)
@@ -73,7 +74,7 @@ def draw_against(
     return figure
 
 
-def draw_history(history: Any, title: str, limits: Mapping[str, float | None]) -> Picture:
+def draw_history(history: pd.DataFrame, title: str, limits: Mapping[str, float | None]) -> Picture:
     """A panel for each column of a training history, smoothed, with any limit on it."""
     columns = [name for name in history if name != "step"]
     with canvas(3 * max(2, len(columns)), 2.9) as figure:

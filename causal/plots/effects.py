@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import matplotlib
@@ -93,7 +93,7 @@ def _pooled(values: np.ndarray) -> np.ndarray:
     return values
 
 
-def _ticks(axis: Any, array: xr.DataArray, dim: Any) -> None:
+def _ticks(axis: Any, array: xr.DataArray, dim: Hashable) -> None:
     names, title = [label(value) for value in array[dim].to_numpy()], str(dim)
     if dim == "position" and "token" in array.coords:
         tokens = array["token"].to_numpy()
@@ -106,7 +106,7 @@ def _ticks(axis: Any, array: xr.DataArray, dim: Any) -> None:
     axis.set_label_text(title)
 
 
-def _bars(effect: xr.DataArray, dim: Any, title: str, quantity: str) -> Picture:
+def _bars(effect: xr.DataArray, dim: Hashable, title: str, quantity: str) -> Picture:
     values = effect.to_numpy().reshape(-1, effect.sizes["example"])
     mean, (low, high) = statistics.mean(values), statistics.bootstrap(values)
     places, colours = np.arange(len(mean)), np.where(mean < 0, NEGATIVE, POSITIVE)

@@ -107,10 +107,8 @@ def draw_layers(dataset: xr.Dataset, title: str) -> Picture:
     ) as figure:
         grid = figure.subplots(len(lengths), squeeze=False).ravel()
         for example, (axes, length) in enumerate(zip(grid, lengths, strict=True)):
-            row, step = (
-                dataset.isel(example=example, position=slice(length)),
-                math.ceil(length / 60),
-            )
+            row = dataset.isel(example=example, position=slice(length))
+            step = math.ceil(length / 60)
             image = axes.imshow(
                 row["by_layer"], cmap="Blues", vmin=0, vmax=1, aspect="auto", origin="lower"
             )

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from causal.data.fields import made_distinct
 from causal.data.pieces import word_numbers
 from causal.data.sequences import Array
 from causal.errors import CausalError, check_count
@@ -195,6 +196,7 @@ def compare(*results: Attribution, **named: Attribution) -> Attribution:
     Examples:
         >>> results = [causal.attribute(model, pair, method) for method in ("lrp", "rollout")]
         >>> causal.compare(*results).scores.dims
+        ('explainer', 'example', 'position')
     """
     everything = [*results, *named.values()]
     if not everything or not all(
@@ -208,11 +210,11 @@ def compare(*results: Attribution, **named: Attribution) -> Attribution:
         )
     targeted = [r.dataset["target"] for r in everything if not r.info.get("untargeted")]
     same_target = all(target.equals(targeted[0]) for target in targeted)
-    names: list[Any] = [
+    names = [
         r.info["method"] + ("" if same_target else f": {r.dataset['target'][0].item()}")
         for r in results
     ]
-    names = [n if names.count(n) == 1 else f"{n} #{i}" for i, n in enumerate(names)] + list(named)
+    names = made_distinct(names) + list(named)
     scores = xr.concat([r.scores for r in everything], "explainer").assign_coords(
         explainer=objects(names)
     )

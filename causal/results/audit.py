@@ -50,13 +50,7 @@ class Audit(Result, kind="audit"):
 
     def _values(self) -> dict[str, Array]:
         """For each test, `[method, example]`."""
-        found = dict(
-            zip(
-                self.dataset["test"].to_numpy().tolist(),
-                self.dataset["values"].to_numpy(),
-                strict=True,
-            )
-        )
+        found = {test["test"].item(): test.to_numpy() for test in self.dataset["values"]}
         if "shortcuts" in self.dataset:
             found["shortcuts"] = (
                 self.dataset["shortcuts"].to_numpy().reshape(len(self._methods), -1)

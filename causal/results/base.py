@@ -117,6 +117,7 @@ def load_result(path: PathLike) -> Any:
     Examples:
         >>> causal.patch(model, pair, Site("head", 9)).save("heads.nc")
         >>> causal.load_result("heads.nc").sites(1)
+        [Site('head', 9, head=9)]
     """
     kind, dataset, info = read_netcdf(path)
     if kind not in READERS:

@@ -34,12 +34,10 @@ class Probes(Result, kind="probes"):
     def site(self, layer: int) -> Site:
         """That layer's site, confined to its probe's weights."""
         check_choice("layer", layer, self.dataset["layer"].to_numpy().tolist())
-        site, weights = (
-            require_one_vector(site_from_json(self.info["where"])),
-            torch.tensor(self.dataset["weights"].sel(layer=layer).to_numpy()),
-        )
+        site = require_one_vector(site_from_json(self.info["where"]))
+        weights = torch.tensor(self.dataset["weights"].sel(layer=layer).to_numpy())
         return site.replace(
-            layer=None if not KINDS[site.kind].layers else layer,
+            layer=layer if KINDS[site.kind].layers else None,
             directions=weights[weights.any(1)].float(),
         )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from causal import statistics
 from causal.data.sequences import Array, Ints
 from causal.errors import CausalError, check_count, warn
 from causal.hooks.interventions.grid import Grid
-from causal.hooks.sites import Site, SpanToken, site_from_json, site_to_json
+from causal.hooks.sites import Site, SpanToken, SparseAutoencoder, site_from_json, site_to_json
 from causal.results.base import Result
 
 if TYPE_CHECKING:
@@ -105,7 +106,7 @@ class Effects(Result, kind="effects"):
         uneven = (counts[counts > 0] < values.shape[1]).any()
         return pd.DataFrame(columns | ({"n": counts[cells]} if uneven else {}))
 
-    def sites(self, k: int = 10, *, features: Any = None) -> list[Site]:
+    def sites(self, k: int = 10, *, features: SparseAutoencoder | None = None) -> list[Site]:
         """The cells of `top(k)` as sites. A loaded result needs its autoencoder as `features`."""
         return self._sites_of(self._ranked(k), features)
 
@@ -113,7 +114,7 @@ class Effects(Result, kind="effects"):
         """One row per cell and example, with `edited`, `baseline` and `effect`."""
         return long_form(self.dataset.assign(effect=self.effect), [*self.by, "example"])
 
-    def _sites_of(self, cells: Ints, features: Any = None) -> list[Site]:
+    def _sites_of(self, cells: Ints, features: SparseAutoencoder | None = None) -> list[Site]:
         if "grid" not in self.info:
             raise CausalError("These variants are lists of edits, not sites. Use top() for labels.")
         grid = self._grid or grid_from_json(self.info["grid"], features)
@@ -153,7 +154,7 @@ class Effects(Result, kind="effects"):
         return draw_effects(self.effect, self._title(), self._quantity())
 
 
-def long_form(dataset: xr.Dataset, dims: Any) -> pd.DataFrame:
+def long_form(dataset: xr.Dataset, dims: Sequence[Hashable]) -> pd.DataFrame:
     """Each row has its own example's token, not the label of its position."""
     if "tokens" in dataset:
         dataset = dataset.drop_vars("token").rename(tokens="token")
@@ -161,7 +162,7 @@ def long_form(dataset: xr.Dataset, dims: Any) -> pd.DataFrame:
 
 
 def grid_to_json(grid: Grid) -> dict[str, Any]:
-    def stored(parts: Any) -> list[Any]:
+    def stored(parts: Iterable[object]) -> list[object]:
         return [asdict(part) if isinstance(part, SpanToken) else part for part in parts]
 
     return {
@@ -179,7 +180,7 @@ def grid_to_json(grid: Grid) -> dict[str, Any]:
     }
 
 
-def grid_from_json(stored: dict[str, Any], features: Any) -> Grid:
+def grid_from_json(stored: dict[str, Any], features: SparseAutoencoder | None) -> Grid:
     def parts(axes: dict[str, Any]) -> dict[str, list[Any]]:
         return {
             axis: [SpanToken(**part) if isinstance(part, dict) else part for part in values]

@@ -31,10 +31,8 @@ class Interactions(Result, kind="interactions"):
 
     def to_frame(self) -> pd.DataFrame:
         """One row per pair, strongest first."""
-        data, text = (
-            self.dataset[["alone", "in_context"]].assign(strength=self.strength),
-            self.dataset["text"].to_numpy(),
-        )
+        data = self.dataset[["alone", "in_context"]].assign(strength=self.strength)
+        text = self.dataset["text"].to_numpy()
         frame = data.to_dataframe().dropna().reset_index().query("position < other")
         frame.insert(3, "token", text[frame["example"], frame["position"]])
         frame.insert(4, "other token", text[frame["example"], frame["other"]])

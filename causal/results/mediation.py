@@ -11,7 +11,7 @@ import xarray as xr
 from causal import statistics
 from causal.data.sequences import Array
 from causal.errors import CausalError, check_count, warn
-from causal.hooks.sites import Site
+from causal.hooks.sites import Site, SparseAutoencoder
 from causal.results.base import Result
 from causal.results.effects import Effects, long_form
 
@@ -163,7 +163,7 @@ class Selection(Effects, kind="selection"):
         effect: xr.DataArray = scaled(self.edited, self.baseline, self.info["scale"])
         return effect.rename("effect")
 
-    def sites(self, k: int = 10, *, features: Any = None) -> list[Site]:
+    def sites(self, k: int = 10, *, features: SparseAutoencoder | None = None) -> list[Site]:
         """The first `k` mediators chosen."""
         check_count("k", k)
         return self._sites_of(np.array(self.info["order"][:k]), features)

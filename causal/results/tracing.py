@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
 import xarray as xr
 
 from causal.data.sequences import Ints
 from causal.errors import CausalError
-from causal.hooks.sites import Site
+from causal.hooks.sites import Site, SparseAutoencoder
 from causal.results.effects import Effects
 from causal.storage import objects
 
@@ -56,7 +56,7 @@ class Trace(Effects, kind="trace"):
         info = {name: value for name, value in self.info.items() if name != "grid"}
         return Effects(data[["baseline", "source"]].assign(edited=edited), info)
 
-    def _sites_of(self, cells: Ints, features: Any = None) -> list[Site]:
+    def _sites_of(self, cells: Ints, features: SparseAutoencoder | None = None) -> list[Site]:
         sites = super()._sites_of(cells, features)
         return [widened(site, self.info["window"], self.info["depth"]) for site in sites]
 

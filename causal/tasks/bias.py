@@ -39,6 +39,7 @@ def gender_bias(n: int, seed: int = 0) -> Pairs:
 
     Examples:
         >>> causal.tasks.gender_bias(1).corrupt.text
+        ['The man explained that']
     """
     check_count("n", n)
     draw = random.Random(seed)
@@ -78,6 +79,7 @@ def read_professions(path: PathLike, templates: Sequence[str] = _TEMPLATES) -> P
 
     Examples:
         >>> len(causal.tasks.read_professions(data / "professions/professions.json"))
+        1196
     """
     rows, scores = [], []
     for number, entry in enumerate(read_json(path), 1):
@@ -141,6 +143,7 @@ def read_winobias(path: PathLike, occupations: PathLike | None = None) -> Pairs:
 
     Examples:
         >>> len(causal.tasks.read_winobias(data / "winobias/pro_stereotyped_type1.txt.dev"))
+        160
     """
     path = Path(path).expanduser()
     listed = Path(occupations or path.with_name("female_occupations.txt")).expanduser()
@@ -186,6 +189,7 @@ def read_winogender(
     Examples:
         >>> path = data / "winogender/winogender_templates_structurefilter.tsv"
         >>> len(causal.tasks.read_winogender(path))
+        44
     """
     check_choice("source", source, ("bls", "bergsma"))
 

@@ -60,6 +60,7 @@ def agreement(
 
     Examples:
         >>> causal.tasks.agreement(1).corrupt.text
+        ['The managers']
     """
     check_count("n", n)
     check_choice("structure", structure, STRUCTURES)
@@ -113,6 +114,7 @@ def read_blimp(path: PathLike, *, whole: bool = False) -> Prompts:
 
     Examples:
         >>> len(causal.tasks.read_blimp(data / "blimp/anaphor_number_agreement.jsonl"))
+        1000
     """
     names = (
         ["sentence_good", "sentence_bad"]

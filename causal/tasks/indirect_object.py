@@ -56,6 +56,7 @@ def ioi(n: int, seed: int = 0, *, corruption: str = "swap", ragged: bool = False
 
     Examples:
         >>> causal.tasks.ioi(1).clean.text
+        ['Once Laura and Andrew got to the airport, Andrew offered a pencil to']
     """
     check_count("n", n)
     check_choice("corruption", corruption, ("swap", "abc"))

@@ -40,6 +40,7 @@ def facts(n: int, seed: int = 0) -> Prompts:
 
     Examples:
         >>> causal.tasks.facts(1).text
+        ['Windows XP was developed by']
     """
     rows = [
         (t, subject, answer) for t, facts in _FACTS.items() for subject, answer in facts.items()
@@ -64,6 +65,7 @@ def read_known_facts(path: PathLike) -> Prompts:
 
     Examples:
         >>> causal.tasks.read_known_facts(data / "known-facts/known_1000.json").answer[0]
+        ' Antarctica'
     """
     found, names, spans = records(Path(path), None), ("prompt", "subject", "attribute"), []
     if not found or any(map(counterfact, found.values())):

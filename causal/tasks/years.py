@@ -27,6 +27,7 @@ def greater_than(n: int, seed: int = 0) -> Pairs:
 
     Examples:
         >>> causal.tasks.greater_than(1).clean.text
+        ['The famine lasted from the year 1767 to the year 17']
     """
     check_count("n", n)
     choices = {"event": EVENTS, "century": CENTURIES, "year": range(2, 99)}
@@ -40,7 +41,9 @@ def greater_than(n: int, seed: int = 0) -> Pairs:
 
 
 @documented
-def greater_than_metric(model: HasEncoder, column: str = "year") -> Callable[[Tensor, Any], Tensor]:
+def greater_than_metric(
+    model: HasEncoder, column: str = "year"
+) -> Callable[[Tensor, Mapping[str, Any]], Tensor]:
     """The probability of the years after `data[column]`, less that of the others.
 
     Args:
@@ -52,6 +55,7 @@ def greater_than_metric(model: HasEncoder, column: str = "year") -> Callable[[Te
     Examples:
         >>> metric = causal.tasks.greater_than_metric(model)
         >>> causal.score(model, causal.tasks.greater_than(1), metric=metric).item() > 0.5
+        True
     """
     pieces = [model.encoder.piece(f"{year:02}") for year in range(100)]
     if any(len(piece) != 1 for piece in pieces):

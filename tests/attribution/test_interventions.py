@@ -53,6 +53,7 @@ def test_long_and_short_erasure_agree(family, monkeypatch):
     close(scores(tiny(family), prompts, "erasure", metric="logit_diff"), short)
 
 
+@pytest.mark.slow
 def test_infilling_draws_from_a_masked_model(gpt2):
     prompts, options = (
         Prompts("The capital of France is", " Paris"),
@@ -94,6 +95,7 @@ def test_surrogates_recover_a_linear_model(method):
     )
 
 
+@pytest.mark.slow
 def test_interactions_show_redundancy():
     result = causal.interactions(
         real(SST), Prompts("mediocre, maybe even bad", "NEGATIVE", "POSITIVE")

@@ -47,6 +47,7 @@ def test_contrastive_projection_keeps_the_logit_difference():
     assert np.linalg.matrix_rank(data["projected"], tol=1e-4) == 1
 
 
+@pytest.mark.slow
 def test_foils_answer_tokens_and_words(gpt2):
     text = "Seoul is the unforgettable capital of"
     top = gpt2.run(text).logits[0].topk(3).indices.tolist()

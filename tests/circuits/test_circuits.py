@@ -15,7 +15,7 @@ from causal.circuits.runner import CircuitBatch
 from causal.engine import runner as job_runner
 from tests import reference
 from tests.conftest import close, real, unadvised
-from tests.families import DECODERS, build, pairs_for, random_pairs, tiny, tokens
+from tests.families import DECODERS, build, pairs_for, quick_first, random_pairs, tiny, tokens
 
 X, X_ = tokens(7), [*tokens(7)[:2], 60, *tokens(7)[3:]]
 ONE, PAIRS = Pairs(X, X_, 3, 4), random_pairs(answer_lengths=(2, 1))
@@ -26,7 +26,7 @@ def test_edge_counts():
     assert [len(EdgeGraph(n, 12, 12, False)) for n in (12, 6)] == [32_491, 7_588]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", quick_first(FAMILIES))
 @pytest.mark.parametrize("engine", ["fast", "plain"])
 def test_all_edges_give_the_clean_run_and_none_the_corrupt_one(family, engine):
     model, pairs = tiny(family), pairs_for(family, answer_lengths=(2, 1))
@@ -40,6 +40,7 @@ def test_all_edges_give_the_clean_run_and_none_the_corrupt_one(family, engine):
     close(got[2], got[1])
 
 
+@pytest.mark.slow
 def test_both_ends_on_a_real_model(pair):
     model = real("distilgpt2")
     everything = Circuit.from_heads(model, Site("head"))
@@ -101,7 +102,7 @@ def test_a_random_circuit_equals_one_run_by_hand():
         close(score, circuit_by_hand(model.hf, set(edges) - {(sender, receiver)}) - clean)
 
 
-@pytest.mark.parametrize("family", DECODERS)
+@pytest.mark.parametrize("family", quick_first(DECODERS))
 def test_eap_equals_the_finite_difference_and_exact_scores_equal_circuits(family):
     model, pairs = tiny(family), PAIRS
     eap, exact = (causal.score_edges(model, pairs, m).scores.to_numpy() for m in ("eap", "exact"))

@@ -81,6 +81,7 @@ def test_amnesic_probing_has_its_controls():
     assert abs(erased) < 0.1 and random > 0.75 and restored == pytest.approx(1, abs=0.02)
 
 
+@pytest.mark.slow
 def test_word_labels_reach_their_tokens_and_amnesia_reads_every_word():
     from causal.concepts.samples import Samples
     from causal.engine.call import Call

@@ -9,7 +9,7 @@ from accelerate import dispatch_model
 
 import causal
 from causal import Add, Apply, Block, Mean, Noise, Patch, Set, Site, Zero, concepts
-from tests.conftest import close
+from tests.conftest import close, numbers
 from tests.devices import HOST, Accelerators, device_of
 from tests.families import WIDTH, build, random_pairs
 from tests.toys import Autoencoder
@@ -121,7 +121,8 @@ OTHERS = {
     "patch, two stacks": ("t5", lambda m: causal.patch(m, PAIRS, Site("head", stack="cross"))),
 }
 CALLS = {name: ("llama", verb) for name, verb in VERBS.items()} | OTHERS
-PLACES = ("cuda", "mps", "split")
+# Two devices ask all that one does.
+PLACES = (pytest.param("cuda", marks=pytest.mark.slow), "mps", "split")
 # What runs on the second of two devices.
 _LATER = ("layers.1", "layer.1", "block.1", "norm", "pooler", "classifier", "lm_head")
 
@@ -146,19 +147,6 @@ def placed(place="cpu", family="llama"):
         else {}
     )
     return causal.load(dispatch_model(hf, dict(_halves(hf)) | tied))
-
-
-def numbers(result):
-    """All of a result's numbers, in one array."""
-    if isinstance(result, list | tuple):
-        return np.concatenate([numbers(own) for own in result])
-    if hasattr(result, "dataset"):
-        return numbers([own for own in result.dataset.values() if own.dtype.kind in "fib"])
-    if hasattr(result, "select_dtypes"):
-        result = result.select_dtypes("number")
-    return np.ravel(result.detach().cpu() if isinstance(result, torch.Tensor) else result).astype(
-        float
-    )
 
 
 @functools.cache

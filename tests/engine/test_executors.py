@@ -5,10 +5,11 @@ import os
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import psutil
+import pytest
 
 import causal
 from causal import Apply, Site, Zero
-from tests.conftest import close
+from tests.conftest import close, numbers
 from tests.families import build, random_pairs, tiny
 
 PAIRS = random_pairs([5, 9, 7, 7, 6, 8])
@@ -18,6 +19,17 @@ def sweep(model=None, pairs=PAIRS, site="head", **options):
     return causal.patch(model or tiny("gpt2"), pairs, site, **options)
 
 
+def other_verbs(model, **options):
+    edit, heads = Zero(Site("head", 1, head=1)), causal.Circuit.from_heads(model, [(1, 1), (2, 0)])
+    return [
+        causal.attribute(model, PAIRS, "erasure", edits=edit, **options),
+        causal.attribute(model, PAIRS, "lrp", edits=edit, **options),
+        causal.concepts.direction(model, PAIRS, Site("mlp_out", 1), **options).directions,
+        heads.faithfulness(model, PAIRS, **options),
+    ]
+
+
+@pytest.mark.slow
 def test_threads_and_processes_give_the_same_numbers(tmp_path):
     model = tiny("llama")
     options = {
@@ -25,11 +37,13 @@ def test_threads_and_processes_give_the_same_numbers(tmp_path):
     }
     spawn = multiprocessing.get_context("spawn")
     with model.edit(Zero(Site("head", 0, head=0))):
-        expected = sweep(model, **options)
+        expected, others_expected = sweep(model, **options), numbers(other_verbs(model))
         for number, pool in enumerate((ThreadPoolExecutor(2), ProcessPoolExecutor(1, spawn))):
             with pool:
                 got = sweep(model, executor=pool, checkpoint=tmp_path / str(number), **options)
+                others = other_verbs(model, executor=pool)
             close(got.edited, expected.edited)
+            close(numbers(others), others_expected, 1e-3)
             close(got.recovery, expected.recovery, 1e-3)
         # A pool that is shut down takes no task, so nothing was left to do.
         close(
@@ -38,6 +52,7 @@ def test_threads_and_processes_give_the_same_numbers(tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_survives_losing_a_worker(tmp_path):
     from dask.distributed import Client, LocalCluster
 
@@ -60,5 +75,6 @@ def test_a_dask_cluster_survives_losing_a_worker(tmp_path):
     local["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     with LocalCluster(n_workers=2, **local) as cluster, Client(cluster) as client:
         got = sweep(model, pairs, metric=metric, executor=client)
+        close(numbers(other_verbs(model, executor=client)), numbers(other_verbs(model)), 1e-3)
     assert (tmp_path / "killed").exists() and str(os.getpid()) not in log.read_text().split()
     close(got.edited, sweep(model, pairs, metric=lambda logits, data: logits[:, 3]).edited)

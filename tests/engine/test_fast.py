@@ -11,7 +11,16 @@ from causal import Add, Apply, Block, Mean, Noise, Patch, Set, Site, Zero
 from causal.hooks.kinds import KINDS
 from tests import reference
 from tests.conftest import both, close, unadvised
-from tests.families import DECODERS, FAMILIES, LAYERS, build, pairs_for, random_pairs, tiny
+from tests.families import (
+    DECODERS,
+    FAMILIES,
+    LAYERS,
+    build,
+    pairs_for,
+    quick_first,
+    random_pairs,
+    tiny,
+)
 
 pytestmark = unadvised
 EVERY_KIND = [kind for kind in KINDS if kind != "module"]
@@ -23,11 +32,12 @@ def sites_of(model):
     return [Site(kind, stack=stack) for stack, kind in found]
 
 
-@pytest.mark.parametrize("family", DECODERS)
+@pytest.mark.parametrize("family", quick_first(DECODERS))
 @pytest.mark.parametrize("kind", EVERY_KIND)
 def test_patching_equals_hand_written_hooks(family, kind):
     model, draw = tiny(family), random.Random(family + kind)
-    pairs = random_pairs(seed=draw.random(), answer_lengths=draw.choice([(1, 1), (2, 1), (3, 2)]))
+    # The longer prompt is past the sliding windows.
+    pairs = random_pairs((6, 4), draw.random(), draw.choice([(1, 1), (2, 1), (3, 2)]))
     if (family, kind) == ("neox", "resid_mid"):
         with pytest.raises(causal.CausalError, match="in parallel"):
             causal.patch(model, pairs, kind)
@@ -48,7 +58,7 @@ def test_patching_equals_hand_written_hooks(family, kind):
         close(result.edited[at], expected)
 
 
-@pytest.mark.parametrize("family", DECODERS)
+@pytest.mark.parametrize("family", quick_first(DECODERS))
 def test_records_equal_hand_written_hooks(family):
     model, prompts = tiny(family), random_pairs().clean
     run = model.run(prompts, record=sites_of(model))
@@ -65,7 +75,7 @@ def test_records_equal_hand_written_hooks(family):
                 close(got[: len(ids), ..., : expected.shape[-1]], expected)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", quick_first(FAMILIES))
 def test_engines_agree_on_every_site_of_every_family(family):
     model, pairs = tiny(family), pairs_for(family, answer_lengths=(2, 1))
     assert {"resid_pre", "resid_post", "head", "pattern"} <= {s.kind for s in sites_of(model)}

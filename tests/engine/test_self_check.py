@@ -85,6 +85,7 @@ def test_a_block_that_reads_its_row_number_is_caught_in_a_full_batch():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("family", ["falcon_h1", "doge", "llama4_text", "llama", "mixtral"])
 @pytest.mark.filterwarnings("ignore::causal.CausalWarning")
+@pytest.mark.slow
 def test_half_precisions_rounding_hides_no_wrong_runner(family, dtype):
     hf = models.build(f"causal/{family}", **ROW_NUMBERED if "llama4" in family else {})
     model, pairs = causal.load(hf.to(dtype)), random_pairs((12, 15, 9, 12, 16))

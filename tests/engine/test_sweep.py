@@ -132,6 +132,7 @@ def slowly(logits, data):
     return logits[:, 3]
 
 
+@pytest.mark.slow
 def test_a_killed_process_resumes(tmp_path, batches):
     code = f"from {__name__} import *; sweep(checkpoint={str(tmp_path)!r}, metric=slowly, memory=1)"
     with subprocess.Popen(

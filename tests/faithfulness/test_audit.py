@@ -76,6 +76,7 @@ def test_the_report_saves_and_shows(report, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_shortcuts_separate_methods_and_construction_is_noted():
     found = causal.audit(
         tiny("bert"), TEXTS[:10], ["erasure", ignores_the_model], tests=["shortcuts"]
@@ -136,3 +137,25 @@ def test_an_audit_passes_on_its_seed(monkeypatch):
     monkeypatch.setitem(causal.attribution.METHODS, "smoothgrad", watched)
     causal.audit(tiny("llama"), TEXTS[:3], ["smoothgrad"], tests=["polarity"], seed=7)
     assert seeds == {7}
+
+
+def test_a_metric_is_what_methods_explain_and_tests_measure():
+    """On a linear model the fall in this metric is twice the weights removed."""
+
+    def doubled(logits, data):
+        return 2 * logits[:, 1]
+
+    texts = [ids for ids in TEXTS if WEIGHTS[ids].sum() > 0][:10]
+    tests = ["perturbation", "predictive_power"]
+    result = causal.audit(
+        linear(),
+        texts,
+        [("erasure", {"removal": "token"})],
+        tests=tests,
+        removals=["token"],
+        metric=doubled,
+    )
+    falls = result.curves.sel(measure="comprehensiveness", explainer="erasure", share=0.01)[0]
+    close(falls, [2 * WEIGHTS[ids].max() for ids in texts], 1e-3)
+    assert result.to_frame().predictive_power["erasure"] == pytest.approx(1, abs=1e-4)
+    assert result.info["metric"] == "doubled"

@@ -35,6 +35,7 @@ def test_input_masks_keep_the_planted_token(n, tmp_path):
         DiffMask.load(tmp_path / "mask.safetensors", tiny("bert"))
 
 
+@pytest.mark.slow
 def test_hidden_masks_follow_the_class_to_the_first_token():
     unseen, labels, places = keyed(50, 1)
     kept = (
@@ -78,7 +79,7 @@ def test_open_gates_and_interrupts_are_reported(monkeypatch):
         if next(calls, None) == 4:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(diffmask.Dial, "update", update)
+    monkeypatch.setattr(diffmask.Multiplier, "update", update)
     with pytest.warns(CausalWarning) as caught:
         mask = DiffMask(keyed_classifier()).fit(prompts)
     assert "interrupted" in str(caught[0].message) and mask.explain(prompts).scores.notnull().all()

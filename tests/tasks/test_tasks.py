@@ -23,12 +23,14 @@ def test_ioi_is_seeded_named_and_solved(gpt2, corruption):
         *(lambda n, s=s: tasks.agreement(n, structure=s) for s in tasks.STRUCTURES),
     ],
 )
+@pytest.mark.slow
 def test_gpt2_tells_the_twins_apart(gpt2, make):
     pairs = make(12)
     assert list(map(len, gpt2.tokens(pairs.clean))) == list(map(len, gpt2.tokens(pairs.corrupt)))
     assert causal.score(gpt2, pairs).mean() > 0 > causal.score(gpt2, pairs.corrupt).mean()
 
 
+@pytest.mark.slow
 def test_greater_than_and_facts(gpt2):
     pairs, metric = tasks.greater_than(12), tasks.greater_than_metric(gpt2)
     assert causal.score(gpt2, pairs, metric=metric).mean() > 0.7

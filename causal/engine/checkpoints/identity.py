@@ -68,11 +68,11 @@ class _Schema(Digester):
         return super().content(value)
 
 
-def _is_empty(value: Any) -> bool:
+def _is_empty(value: object) -> bool:
     return value is None or (isinstance(value, tuple | dict) and not value)
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     return _Schema()(value)
 
 
@@ -153,7 +153,7 @@ def _settings(hf: Any) -> dict[str, list[Any]]:
     return found
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     if isinstance(value, list | tuple):
         return all(map(_is_plain, value))
     if isinstance(value, Tensor):

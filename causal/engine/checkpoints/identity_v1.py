@@ -82,7 +82,7 @@ class _Version1(Digester):
         return [name, state]
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     return _Version1()(value)
 
 

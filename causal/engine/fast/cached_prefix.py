@@ -30,9 +30,9 @@ from causal.engine.plain import PlainRunner, Variant
 from causal.hooks.architecture.hook_points import HookPoint, Layer
 from causal.hooks.interventions.actions import Program
 from causal.hooks.interventions.regions import Rows
-from causal.hooks.lowlevel.attention import Attention, handle
+from causal.hooks.lowlevel.attention import Attention, AttentionOutput, Handler, handle
 from causal.hooks.lowlevel.changes import Changes
-from causal.hooks.lowlevel.tensors import StopForward, first_tensor, to_device
+from causal.hooks.lowlevel.tensors import StopForward, at, first_tensor, to_device
 from causal.hooks.runtime.activation_hooks import ActivationHooks
 from causal.hooks.runtime.hooked_model import HookedModel
 
@@ -109,7 +109,7 @@ class CachedPrefixRunner(PlainRunner):
             assert stream is not None
             self.arguments[index], self.streams[index] = (args, kwargs), stream
 
-        def keep_attention(index: int, hooks: ActivationHooks, call: Attention) -> Any:
+        def keep_attention(index: int, hooks: ActivationHooks, call: Attention) -> AttentionOutput:
             point = HookPoint(None, "pattern", index)
             q, k, v = (
                 hooks.heads(point._replace(kind=kind), getattr(call, kind)) for kind in "qkv"
@@ -186,8 +186,7 @@ class CachedPrefixRunner(PlainRunner):
         return Rows(items.seq[item], items.start[item] + step, items.owner[item]), item
 
     def _gather(self, tensor: Tensor, rows: Rows) -> Tensor:
-        seq = rows.seq if len(tensor) > 1 else np.zeros_like(rows.seq)
-        return tensor[to_device(seq, tensor.device), to_device(rows.position, tensor.device)]
+        return at(tensor, rows.seq * (len(tensor) > 1), rows.position)
 
     def _entering(self, index: int, items: VariantRows) -> _Group:
         rows, _ = self._rows(items)
@@ -242,7 +241,7 @@ class CachedPrefixRunner(PlainRunner):
         if not last:
             return self._call(index, group, join, partial(self._attend, index, segments))
 
-        def keys_only(call: Attention) -> Any:
+        def keys_only(call: Attention) -> AttentionOutput:
             self._complete_keys(index, segments, call)
             raise StopForward
 
@@ -254,7 +253,7 @@ class CachedPrefixRunner(PlainRunner):
             index, group[read], join, partial(self._attend_reads, index, segments, read)
         )
 
-    def _call(self, index: int, group: _Group, join: HookPoint | None, attend: Any) -> _Group:
+    def _call(self, index: int, group: _Group, join: HookPoint | None, attend: Handler) -> _Group:
         layer, rows = self.layers[index], group.rows
         self.rows = rows
         shape = self.streams[index].shape[:2]
@@ -309,7 +308,7 @@ class CachedPrefixRunner(PlainRunner):
         mixed: Tensor = self.hooks.mix(HookPoint(None, "pattern", index), call, rows)[0]
         return mixed.flatten(0, 1)
 
-    def _attend(self, index: int, segments: list[_Segment], call: Attention) -> Any:
+    def _attend(self, index: int, segments: list[_Segment], call: Attention) -> AttentionOutput:
         self._complete_keys(index, segments, call)
         queries, masks, pieces = self._queries(index, call), self.attentions[index].mask, []
         for segment in segments:
@@ -325,7 +324,7 @@ class CachedPrefixRunner(PlainRunner):
 
     def _attend_reads(
         self, index: int, segments: list[_Segment], read: Ints, call: Attention
-    ) -> Any:
+    ) -> AttentionOutput:
         queries, masks = self._queries(index, call), self.attentions[index].mask
         pieces, places = [], []
         for segment in segments:

@@ -7,7 +7,7 @@ else depends on this file. Set `CAUSAL_PACK=0` to turn it off.
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, cast
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.runtime.hooked_model import HookedModel
 
-_FUSIBLE: dict[tuple[str, str], Any] = {
+_FUSIBLE: dict[tuple[str, str], Callable[[Tensor], Tensor]] = {
     ("gelu", "tanh"): partial(nn.functional.gelu, approximate="tanh"),
     ("gelu", "none"): nn.functional.gelu,
     ("swish", ""): nn.functional.silu,
@@ -61,7 +61,7 @@ def _fusion(activation: nn.Module | None) -> tuple[str, str] | None:
     return None
 
 
-class _Linear:
+class PackedLinear:
     def __init__(self, weight: Tensor, bias: Tensor | None, fusion: tuple[str, str] | None) -> None:
         self.weight, self.bias, self.fusion, self.reorder = weight, bias, fusion, False
 
@@ -73,7 +73,9 @@ class _Linear:
 
 
 @contextmanager
-def packed(hooked: HookedModel, kept: dict[nn.Module, _Linear], reorder: bool) -> Iterator[None]:
+def packed(
+    hooked: HookedModel, kept: dict[nn.Module, PackedLinear], reorder: bool
+) -> Iterator[None]:
     """With `reorder`, weights are copied into oneDNN's layout when first used, and `kept`."""
     pairs = [(p.module, p.activation) for layer in hooked.arch.layers for p in layer.projections]
     with Changes() as changes:
@@ -81,7 +83,7 @@ def packed(hooked: HookedModel, kept: dict[nn.Module, _Linear], reorder: bool) -
             if (weight := _weight(module)) is None:
                 continue
             if module not in kept:
-                kept[module] = _Linear(
+                kept[module] = PackedLinear(
                     weight, cast("Tensor | None", module.bias), _fusion(activation)
                 )
             kept[module].reorder |= reorder

@@ -4,7 +4,7 @@ Nothing here knows a family by name. A branch's output is whichever module outpu
 stream, gives a tensor that a later module reads. That finds norms and multipliers on a branch,
 post-norm blocks and parallel ones. The heads are the input of whichever linear layer falls silent
 just where heads are silenced. A site with no such evidence is left out, with the reason, and
-`confirmation.py` tests the rest by editing them.
+`runtime/site_checks.py` tests the rest by editing them.
 """
 
 from __future__ import annotations
@@ -172,8 +172,8 @@ class _StackReader:
         linears = [call for call in linears if not any(map(call.inside, linears))]
         layer = Layer(block.module, block.start, block.end, block.tuple_length)
         layer.projections = [self._projection(call) for call in linears]
-        self._tap("resid_pre", Location(block.module, "input", block.start, self.width))
-        self._tap("resid_post", Location(block.module, "output", block.end, self.width))
+        self._found("resid_pre", Location(block.module, "input", block.start, self.width))
+        self._found("resid_post", Location(block.module, "output", block.end, self.width))
         layer.attends = any(call.attends for call in self.inner)
         attention_uses = [m for m in self.trace.attention_uses if block.start < m.time < block.end]
         attention_uses = [use for use in attention_uses if use.queries == self.ids.shape[1]]
@@ -184,11 +184,13 @@ class _StackReader:
         if len(attention_uses) > len(stacks):
             closed = "this block computes attention more than once"
         for stack, kind in itertools.product(stacks, ("q", "k", "v", "pattern", "head")):
-            self._lack(kind, closed, stack)
+            self._missing(kind, closed, stack)
         for stack, kind in itertools.product(stacks, ("attn_out", "resid_mid")):
-            self._lack(kind, _UNCONFIRMED, stack)
-        self._lack("mlp_out", _UNCONFIRMED)
-        self._lack("neuron", "no MLP follows attention that is computed in the open in this block")
+            self._missing(kind, _UNCONFIRMED, stack)
+        self._missing("mlp_out", _UNCONFIRMED)
+        self._missing(
+            "neuron", "no MLP follows attention that is computed in the open in this block"
+        )
         if len(attention_uses) == len(stacks):
             outs = [
                 self._attention(*pair, linears) for pair in zip(stacks, attention_uses, strict=True)
@@ -198,10 +200,11 @@ class _StackReader:
                 self._neurons(layer, linears, projections[-1])
         return layer
 
-    def _tap(self, kind: str, location: Location, stack: str | None = None) -> None:
+    def _found(self, kind: str, location: Location, stack: str | None = None) -> None:
+        """This block has that kind of site, there."""
         self.arch.locations[HookPoint(stack or self.name, kind, self.index)] = location
 
-    def _lack(self, kind: str, reason: str, stack: str | None = None) -> None:
+    def _missing(self, kind: str, reason: str, stack: str | None = None) -> None:
         self.arch.missing[HookPoint(stack or self.name, kind, self.index)] = reason
 
     def _projection(self, linear: ModuleCall) -> Projection:
@@ -219,24 +222,26 @@ class _StackReader:
         out = next((call for call in later if self._reads_heads(call, use)), None)
         if out is not None and out.input is not None:
             width = out.input.shape[-1] // use.heads
-            self._tap("head", Location(out.module, "input", out.start, width, use.heads), stack)
+            self._found("head", Location(out.module, "input", out.start, width, use.heads), stack)
         else:
-            self._lack("head", "no linear layer reads the heads' outputs side by side", stack)
+            self._missing("head", "no linear layer reads the heads' outputs side by side", stack)
         keys = use.tensors.get("k")
         only_tokens = keys is None or stack == "cross" or keys.shape[2] == use.queries
         for offset, kind in enumerate("qkv"):
             if (tensor := use.tensors.get(kind)) is None:
-                self._lack(kind, "its attention does not go through AttentionInterface", stack)
+                self._missing(kind, "its attention does not go through AttentionInterface", stack)
             elif kind == "q" or only_tokens:
                 time, (_, heads, _, width) = use.time - 3 + offset, tensor.shape
-                self._tap(kind, Location(use.module, "attention", time, width, heads), stack)
+                self._found(kind, Location(use.module, "attention", time, width, heads), stack)
             else:
-                self._lack(kind, "its keys are not one for each token", stack)
+                self._missing(kind, "its keys are not one for each token", stack)
         if only_tokens and (use.module in self.weighted if use.tensors else out is not None):
             side: Any = "attention" if use.tensors else "softmax"
-            self._tap("pattern", Location(use.module, side, use.time, 0, use.heads), stack)
+            self._found("pattern", Location(use.module, side, use.time, 0, use.heads), stack)
         else:
-            self._lack("pattern", "no softmax could be confirmed as the weights on tokens", stack)
+            self._missing(
+                "pattern", "no softmax could be confirmed as the weights on tokens", stack
+            )
         return out or next(iter(later), None)
 
     def _reads_heads(self, call: ModuleCall, use: AttentionUse) -> bool:
@@ -254,11 +259,11 @@ class _StackReader:
 
     def _neurons(self, layer: Layer, linears: list[ModuleCall], attention_out: ModuleCall) -> None:
         if any("expert" in name.lower() for name, _ in self.call.module.named_modules()):
-            self._lack(
+            self._missing(
                 "neuron", "its MLP has no single down projection, as in a mixture of experts"
             )
             return
-        self._lack("neuron", "no linear layer could be confirmed as the MLP's down projection")
+        self._missing("neuron", "no linear layer could be confirmed as the MLP's down projection")
         end = self.arch.locations.get(HookPoint(self.name, "mlp_out", self.index))
         inside = [c for c in linears if attention_out.end < c.start < (end.time if end else c.end)]
         if len(inside) < 2 and not layer.parallel or not inside:
@@ -271,7 +276,7 @@ class _StackReader:
             if not holders or not holders[0].only_call or not self._wide(holders[0].output):
                 return
             layer.mlp = Location(holders[0].module, "output", holders[0].end, self.width)
-        self._tap("neuron", Location(down.module, "input", down.start, down.input.shape[-1]))
+        self._found("neuron", Location(down.module, "input", down.start, down.input.shape[-1]))
 
     def _wide(self, tensor: Tensor | None) -> bool:
         return tensor is not None and self._per_token(tensor) and tensor.shape[-1] == self.width
@@ -307,7 +312,7 @@ class _StackReader:
 
     def _branch(self, kind: str, found: _Sum, stack: str | None = None) -> None:
         call = found.branch
-        self._tap(
+        self._found(
             kind, Location(call.module, "output", call.end, self.width, scale=found.scale), stack
         )
 
@@ -335,7 +340,7 @@ class _StackReader:
                 layer.additive = False
                 return
             if reader.only_call:
-                self._tap("resid_mid", middle, stack)
+                self._found("resid_mid", middle, stack)
             found = following
         self._branch("mlp_out", found)
         layer.additive &= same(found.total, self.call.output)
@@ -348,6 +353,6 @@ class _StackReader:
             if _misfit(self.call.output, (self.call.input, attention.output, mlp.output)) < 3:
                 self._branch("attn_out", _Sum(attention, 1.0, self.call.output, None))
                 self._branch("mlp_out", _Sum(mlp, 1.0, self.call.output, None))
-                self._lack("resid_mid", "attention and the MLP run in parallel on resid_pre")
+                self._missing("resid_mid", "attention and the MLP run in parallel on resid_pre")
                 layer.parallel = layer.additive = True
                 return

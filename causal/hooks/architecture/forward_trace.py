@@ -13,7 +13,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from causal.hooks.lowlevel.attention import SOFTMAXES, Attention, handle, uses_interface
+from causal.hooks.lowlevel.attention import (
+    SOFTMAXES,
+    Attention,
+    AttentionOutput,
+    handle,
+    uses_interface,
+)
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.tensors import first_tensor
 
@@ -115,7 +121,7 @@ def trace_forward(model: nn.Module, inputs: dict[str, Any], silence: bool = Fals
     return tracer.trace
 
 
-def _snapshot(value: Any) -> Tensor | None:
+def _snapshot(value: object) -> Tensor | None:
     tensor = first_tensor(value)
     return None if tensor is None else tensor.detach().to("cpu", copy=True)
 
@@ -138,7 +144,7 @@ class _Tracer(TorchFunctionMode):
         call.tuple_length = len(output) if isinstance(output, tuple | list) else 0
         call.returned = tree_leaves(output) if call.given else []
 
-    def attend(self, call: Attention) -> tuple[Tensor, Tensor | None]:
+    def attend(self, call: Attention) -> AttentionOutput:
         self.running[-1].attends = True
         output, weights = call.compute()
         if call.q.ndim != 4:

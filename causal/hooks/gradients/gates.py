@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from causal.hooks.edits import Edit
 from causal.hooks.interventions.actions import Part, Write
 from causal.hooks.interventions.grid import Grid
 from causal.hooks.interventions.regions import Region, Rows
-from causal.hooks.lowlevel.tensors import cast_like, to_device
+from causal.hooks.lowlevel.tensors import at, cast_like, to_device
 from causal.hooks.runtime.prepared_run import PreparedRun
 from causal.hooks.sites import Site
 
@@ -29,7 +28,7 @@ def gated(run: PreparedRun, grid: Grid, edit: Edit, gates: Tensor) -> list[Write
     present = [by.index(axis) + 1 for axis in _ORDER if axis in by]
     sizes = [grid.shape[by.index(axis)] if axis in by else 1 for axis in _ORDER]
     gates = gates.permute(0, *present).reshape(len(gates), *sizes)
-    parts: dict[Any, list[Part]] = {}
+    parts: dict[Hashable, list[Part]] = {}
     for number, direction, site in _sites(grid):
         by_layer = gates[:, number * ("site" in by), direction].unbind(1)
         for action in run.compile([edit._at((site,))]):
@@ -82,8 +81,7 @@ def _per_token(run: PreparedRun, grid: Grid, number: int, region: Region, gates:
 
 def _scaled(part: Part, gates: Tensor) -> Part:
     def rule(old: Tensor, rows: Rows, slots: Ints) -> Tensor:
-        where = (rows.seq, rows.position * (gates.shape[1] > 1))
-        share = gates[tuple(to_device(index, gates.device) for index in where)]
+        share = at(gates, rows.seq, rows.position * (gates.shape[1] > 1))
         return old + share.to(old) * (cast_like(part.rule(old, rows, slots), old) - old)
 
     return replace(part, rule=rule)

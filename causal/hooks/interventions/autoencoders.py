@@ -128,7 +128,7 @@ def _require_same_tensor(arch: Architecture, site: Site, point: HookPoint) -> No
         )
 
 
-def _tensor_at(arch: Architecture, point: HookPoint) -> Any:
+def _tensor_at(arch: Architecture, point: HookPoint) -> object:
     if point.kind == "resid_pre" and isinstance(point.layer, int) and point.layer > 0:
         point = HookPoint(point.stack, "resid_post", point.layer - 1)
     location = arch.locations[point]

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from einops import rearrange
 from torch import Tensor, nn
@@ -15,7 +14,7 @@ from causal.data.sequences import Ints
 from causal.errors import CausalError
 from causal.hooks.architecture.hook_points import Architecture, HookPoint
 from causal.hooks.interventions.actions import Action, Activation
-from causal.hooks.lowlevel.attention import Attention, handle, handler_of
+from causal.hooks.lowlevel.attention import Attention, AttentionOutput, Handler, handle, handler_of
 from causal.hooks.lowlevel.changes import Changes
 
 
@@ -60,7 +59,7 @@ def keeping_calls(
 ) -> Iterator[None]:
     """Keep the attention call that each point is in, so that its weights can be recomputed."""
 
-    def keep(point: HookPoint, inner: Any, call: Attention) -> Any:
+    def keep(point: HookPoint, inner: Handler, call: Attention) -> AttentionOutput:
         kept[point] = call
         return inner(call)
 

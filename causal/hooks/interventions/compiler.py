@@ -12,12 +12,23 @@ from torch import Tensor
 from causal.data.sequences import Array, Ints, numbering
 from causal.errors import CausalError, warn
 from causal.hooks.architecture.hook_points import HookPoint
-from causal.hooks.edits import Add, Apply, Block, Edit, Freeze, Noise, Relay, Set, Where, Zero
+from causal.hooks.edits import (
+    STORED_NAMES,
+    Add,
+    Apply,
+    Block,
+    Edit,
+    Freeze,
+    Noise,
+    Relay,
+    Set,
+    Where,
+)
 from causal.hooks.interventions.actions import Action, Mask, Part, Recorder, Rule, Write
 from causal.hooks.interventions.positions import NEVER
 from causal.hooks.interventions.regions import Region, Rows, Subspace
 from causal.hooks.interventions.resolver import SiteResolver, axes
-from causal.hooks.lowlevel.tensors import cast_like, to_device
+from causal.hooks.lowlevel.tensors import at, cast_like, to_device
 
 
 class EditCompiler:
@@ -46,8 +57,8 @@ class EditCompiler:
         self.disturbed = np.minimum.reduce([self.disturbed, *(a.first for a in actions)])
 
     def _compile(self, edit: Edit) -> list[Write]:
-        build = next((self.rules[c] for c in type(edit).__mro__ if c in self.rules), None)
-        if build is None:
+        build = next(self.rules[cls] for cls in type(edit).__mro__ if cls in self.rules)
+        if not isinstance(edit, tuple(STORED_NAMES)):
             raise CausalError(f"{type(edit).__name__} is no known edit. Use Apply(site, function).")
         value = getattr(edit, "value", getattr(edit, "vector", None))
         actions: list[Write] = []
@@ -66,11 +77,11 @@ class EditCompiler:
             action.edit = edit
         return actions
 
-    def _zero(self, edit: Edit, region: Region) -> Part:
-        return Part(region, lambda old, rows, slots: torch.zeros_like(old))
+    def _by_value(self, edit: Edit, region: Region) -> Part:
+        return Part(region, lambda old, rows, slots: edit._edited(old))
 
     def _block(self, edit: Edit, region: Region) -> Part:
-        part, keys = self._zero(edit, region), region.keys
+        part, keys = self._by_value(edit, region), region.keys
         if keys is not None and self.resolver.arch.causal:
             part.first = lambda: np.maximum(region.positions.first, keys.first)
         return part
@@ -122,8 +133,7 @@ class EditCompiler:
 
         def lookup(old: Tensor, rows: Rows, slots: Ints) -> Tensor:
             example = self.numbers[rows.seq] * (table.shape[0] > 1)
-            where = (to_device(i, table.device) for i in (example, slots * (table.shape[1] > 1)))
-            return table[tuple(where)][..., : old.shape[-1]]
+            return at(table, example, slots * (table.shape[1] > 1))[..., : old.shape[-1]]
 
         return lookup
 
@@ -184,15 +194,14 @@ class EditCompiler:
 
     def _freeze(self, edit: Edit, region: Region) -> Part:
         def rule(old: Tensor, rows: Rows, slots: Ints) -> Tensor:
-            table = self.baseline[region.point].values
-            index = (to_device(a, table.device) for a in (rows.seq, rows.position))
-            return region.take(region.encode(table[tuple(index)]), rows)
+            frozen = at(self.baseline[region.point].values, rows.seq, rows.position)
+            return region.take(region.encode(frozen), rows)
 
         return Part(region, rule, lambda: np.full(len(self.resolver.seqs), NEVER))
 
     rules: ClassVar[dict[type[Edit], Callable[..., Part]]] = {
-        Zero: _zero, Block: _block, Set: _set, Add: _add, Noise: _noisy, Apply: _apply,
-        Freeze: _freeze, Relay: _zero,
+        Edit: _by_value, Block: _block, Set: _set, Add: _add, Noise: _noisy, Apply: _apply,
+        Freeze: _freeze,
     }  # fmt: skip
 
 
@@ -223,8 +232,7 @@ class RelayWrite(Write):
         capture = self.capture = Recorder(region)
 
         def rule(old: Tensor, rows: Rows, slots: Ints) -> Tensor:
-            table = capture.values
-            new = table[to_device(rows.seq, table.device), to_device(slots, table.device)]
+            new = at(capture.values, rows.seq, slots)
             filled = to_device(capture.filled[rows.seq, slots], old.device)
             return torch.where(filled[:, None, None], new.to(old), old)
 

@@ -15,7 +15,7 @@ from causal.hooks.architecture.hook_points import indices
 from causal.hooks.interventions.autoencoders import joins_heads
 from causal.hooks.interventions.resolver import SiteResolver
 from causal.hooks.kinds import KINDS
-from causal.hooks.sites import Cell, Site, SpanToken
+from causal.hooks.sites import Cell, Selector, Site, SpanToken
 
 AXES = ("layer", "head", "unit", "position", "span", "direction", "site")
 Axes: TypeAlias = str | Iterable[str] | None
@@ -114,7 +114,7 @@ class Grid:
         return tuple(found)
 
 
-def _whole(site: Site) -> Any:
+def _whole(site: Site) -> Selector:
     """A sweep by position covers the prompt, unless the site says otherwise."""
     return "prompt" if site.position is None else site.position
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from causal.data.sequences import Ints, StackInput, TokenSequence
 from causal.errors import CausalError, unknown
-from causal.hooks.sites import Cell, SpanToken
+from causal.hooks.sites import Cell, Selector, SpanToken
 
 NEVER = 1 << 40
 
@@ -47,7 +46,7 @@ class Positions:
 
 
 def resolve(
-    selector: Any, seqs: Sequence[TokenSequence], input_index: int, lenient: bool
+    selector: Selector, seqs: Sequence[TokenSequence], input_index: int, lenient: bool
 ) -> Positions:
     """`lenient` lets a sequence lack a position: in a sweep, or before it has been generated."""
     assert not isinstance(selector, Cell)
@@ -69,7 +68,9 @@ def resolve(
     return Positions(table, isinstance(selector, int | SpanToken) or one_readout)
 
 
-def _pick(item: Any, stack_input: StackInput, lenient: bool) -> Sequence[int]:
+def _pick(
+    item: int | str | SpanToken | None, stack_input: StackInput, lenient: bool
+) -> Sequence[int]:
     if item is None:
         return range(len(stack_input.ids))
     if item == "prompt":
@@ -102,7 +103,7 @@ def _pick(item: Any, stack_input: StackInput, lenient: bool) -> Sequence[int]:
     )
 
 
-def _check_reach(items: Sequence[Any], seqs: Sequence[TokenSequence], input_index: int) -> None:
+def _check_reach(items: Sequence[object], seqs: Sequence[TokenSequence], input_index: int) -> None:
     """An example needs a position on one of its sequences, not on all."""
     longest: dict[int, int] = {}
     for seq in seqs:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import overload
 
 import torch
 from torch import Tensor
@@ -11,10 +11,10 @@ from torch import Tensor
 from causal.errors import CausalError, warn
 from causal.hooks.interventions.actions import Recorder
 from causal.hooks.interventions.resolver import SiteResolver, axes
-from causal.hooks.sites import Site, alias_of, as_sites
+from causal.hooks.sites import Site, SiteLike, alias_of, as_sites
 
 
-def recorders_for(resolver: SiteResolver, record: Any) -> dict[Site, list[Recorder]]:
+def recorders_for(resolver: SiteResolver, record: SiteLike) -> dict[Site, list[Recorder]]:
     sites = as_sites(record) if record else ()
     for site in sites:
         if site.without:
@@ -50,7 +50,11 @@ class Recording:
     def __init__(self, values: dict[Site, Tensor]) -> None:
         self._values = values
 
-    def __getitem__(self, site: Any) -> Any:
+    @overload
+    def __getitem__(self, site: Site | str) -> Tensor: ...  # type: ignore[overload-overlap]
+    @overload
+    def __getitem__(self, site: Iterable[SiteLike]) -> list[Tensor]: ...
+    def __getitem__(self, site: SiteLike) -> Tensor | list[Tensor]:
         if not isinstance(site, Site | str):
             return [self[one] for one in as_sites(site)]
         (wanted,) = as_sites(site)

@@ -6,8 +6,8 @@ the kind has none. In a pattern the rows are queries and the units are keys.
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -42,7 +42,7 @@ class Rows:
     def __len__(self) -> int:
         return len(self.seq)
 
-    def __getitem__(self, index: Any) -> Rows:
+    def __getitem__(self, index: Array) -> Rows:
         owner, offset = (a if a is None else a[index] for a in (self.owner, self.key_offset))
         return Rows(self.seq[index], self.position[index], owner, offset)
 
@@ -55,7 +55,7 @@ class Subspace:
         self.rows = rows / rows.norm(dim=-1, keepdim=True)
         # Directions that agree to float32's precision count as one.
         self.inverse = torch.linalg.pinv(self.rows, rtol=1e-6)
-        self._cast: dict[Any, tuple[Tensor, Tensor]] = {}
+        self._cast: dict[Hashable, tuple[Tensor, Tensor]] = {}
 
     def unit_step(self) -> Tensor | None:
         """The vector in the span that lies 1 along each unit direction, if there is one."""

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from causal.data.sequences import TokenSequence
 from causal.errors import CausalError
@@ -17,7 +17,7 @@ from causal.hooks.interventions.autoencoders import Autoencoder, autoencoder_at,
 from causal.hooks.interventions.positions import Positions, resolve
 from causal.hooks.interventions.regions import Region, Subspace
 from causal.hooks.kinds import KINDS
-from causal.hooks.sites import Cell, Site
+from causal.hooks.sites import Cell, Selector, Site
 
 
 class SiteResolver:
@@ -33,11 +33,11 @@ class SiteResolver:
     ) -> None:
         self.arch, self.seqs, self.lenient = arch, seqs, lenient
         self.examples = np.array([seq.example for seq in seqs])
-        self._positions: dict[Any, Positions] = {}
-        self._subspaces: dict[int, tuple[Any, Subspace]] = {}
-        self._autoencoders: dict[Any, tuple[Autoencoder, int]] = {}
+        self._positions: dict[Hashable, Positions] = {}
+        self._subspaces: dict[int, tuple[Tensor, Subspace]] = {}
+        self._autoencoders: dict[Hashable, tuple[Autoencoder, int]] = {}
 
-    def positions(self, selector: Any, input_index: int, lenient: bool = False) -> Positions:
+    def positions(self, selector: Selector, input_index: int, lenient: bool = False) -> Positions:
         key = (selector, input_index, lenient)
         if key not in self._positions:
             if isinstance(selector, Cell):
@@ -96,7 +96,7 @@ class SiteResolver:
         """
         if len(sites) == 1:
             return [self.region(sites[0], point)]
-        groups: dict[Any, list[Site]] = defaultdict(list)
+        groups: dict[Hashable, list[Site]] = defaultdict(list)
         for site in dict.fromkeys(sites):
             spans = site.directions is not None
             place = (site.position, site.key, site.head, site.without, id(site.features), spans)
@@ -133,6 +133,13 @@ class SiteResolver:
         return self._autoencoders[key]
 
 
+def named_positions(site: Site, point: HookPoint) -> Iterator[tuple[Selector, int]]:
+    """Each item of its `position` and `key` but `"generated"`, and the input that it counts in."""
+    for selector, index in ((site.position, point.input_index), (site.key, point.key_input_index)):
+        items = selector if isinstance(selector, tuple) else (selector,)
+        yield from ((item, index) for item in items if item != "generated")
+
+
 def axes(region: Region) -> dict[str, bool]:
     """The five axes that values are held in, and whether `run[site]` shows each."""
     site = region.site
@@ -157,10 +164,5 @@ def _merged(sites: list[Site]) -> Site:
 
 
 def _overlap(one: Region, other: Region) -> bool:
-    if (
-        one.heads is not None
-        and other.heads is not None
-        and not np.isin(one.heads, other.heads).any()
-    ):
-        return False
-    return bool(one.positions.within(other.positions).present.any())
+    share = one.heads is None or other.heads is None or np.isin(one.heads, other.heads).any()
+    return bool(share and one.positions.within(other.positions).present.any())

@@ -23,6 +23,8 @@ from causal.hooks.lowlevel.changes import ABSENT, Changes
 _NAME, _HANDLER, _SETTING = "causal", "_causal_attention", "_attn_implementation_internal"
 SOFTMAXES = (torch.nn.functional.softmax, torch.softmax, Tensor.softmax)
 
+# What attention gives: its output, and perhaps its weights.
+AttentionOutput = tuple[Tensor, Tensor | None]
 OnWeights = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -37,7 +39,7 @@ class Attention:
     mask: Tensor | None
     options: dict[str, Any]
 
-    def compute(self, on_weights: OnWeights | None = None) -> tuple[Tensor, Tensor | None]:
+    def compute(self, on_weights: OnWeights | None = None) -> AttentionOutput:
         """The output `[batch, position, head, unit]`; `on_weights(weights, scores)` may edit."""
         from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -52,7 +54,7 @@ class Attention:
         return eager(*arguments, **self.options)
 
 
-Handler = Callable[[Attention], tuple[Tensor, Tensor | None]]
+Handler = Callable[[Attention], AttentionOutput]
 Route = Literal["fused", "unfused", "untouched"]
 
 

@@ -14,7 +14,7 @@ from causal.errors import CausalError
 from causal.hooks.architecture.hook_points import Architecture, HookPoint, Location
 from causal.hooks.interventions.actions import Program
 from causal.hooks.interventions.regions import Rows
-from causal.hooks.lowlevel.attention import Attention, CatchSoftmax, handle
+from causal.hooks.lowlevel.attention import Attention, AttentionOutput, CatchSoftmax, handle
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.tensors import first_tensor, swap_first
 
@@ -116,14 +116,14 @@ class ActivationHooks:
             tensor if edited is values else rearrange(edited, "(b t) h u -> b h t u", b=len(tensor))
         )
 
-    def mix(self, point: HookPoint, call: Attention, rows: Rows | None = None) -> Any:
+    def mix(self, point: HookPoint, call: Attention, rows: Rows | None = None) -> AttentionOutput:
         """Compute attention, passing its weights through the program."""
         pattern = point._replace(kind="pattern")
         if pattern not in self.program.points:
             return call.compute()
         return call.compute(partial(self._on_weights, pattern, rows, call.k.shape[2]))
 
-    def attend(self, point: HookPoint, call: Attention) -> Any:
+    def attend(self, point: HookPoint, call: Attention) -> AttentionOutput:
         q, k, v = (self.heads(point._replace(kind=kind), getattr(call, kind)) for kind in "qkv")
         return self.mix(point, replace(call, q=q, k=k, v=v))
 

@@ -22,7 +22,7 @@ from causal.hooks.architecture.hook_points import HookPoint
 from causal.hooks.edits import Edit, Patch
 from causal.hooks.interventions.actions import Program
 from causal.hooks.interventions.regions import Rows
-from causal.hooks.interventions.resolver import SiteResolver
+from causal.hooks.interventions.resolver import SiteResolver, named_positions
 from causal.hooks.lowlevel import deferred
 from causal.hooks.lowlevel.attention import route
 from causal.hooks.lowlevel.changes import Changes
@@ -287,15 +287,11 @@ class ForwardEditor:
                 point = self.hooked.arch.points(site)[0]
                 if isinstance(edit, Patch) and site.position == "generated":
                     raise CausalError(f"{edit}: a source has no generated tokens. Use Set or Mean.")
-                for selector, input_index in (
-                    (site.position, point.input_index),
-                    (site.key, point.key_input_index),
-                ):
-                    open_ended = input_index == -1 and (prompts.generating or not last)
-                    for item in selector if isinstance(selector, tuple) else (selector,):
-                        ahead = isinstance(item, int) and item >= 0 and open_ended
-                        if item != "generated" and not ahead and (last or input_index == 0):
-                            resolver.positions(item, input_index)
+                for item, index in named_positions(site, point):
+                    open_ended = index == -1 and (prompts.generating or not last)
+                    ahead = isinstance(item, int) and item >= 0 and open_ended
+                    if not ahead and (last or index == 0):
+                        resolver.positions(item, index)
 
     def _prepare(self, run: PreparedRun) -> None:
         """Source runs need the model, so they happen before its forward pass gets going."""

@@ -25,7 +25,7 @@ from causal.hooks.interventions.actions import Action, Program
 from causal.hooks.interventions.regions import Rows
 from causal.hooks.lowlevel import deferred
 from causal.hooks.lowlevel.changes import Changes
-from causal.hooks.lowlevel.tensors import StopForward, first_tensor, to_device
+from causal.hooks.lowlevel.tensors import StopForward, at, first_tensor, to_device
 from causal.hooks.runtime.activation_hooks import ActivationHooks
 
 T = TypeVar("T")
@@ -177,7 +177,7 @@ class ForwardRunner:
         owners: Ints | None = None,
         vocabulary: Ints | None = None,
         widths: Sequence[int] | None = None,
-        around: Callable[[ActivationHooks], AbstractContextManager[Any]] = nullcontext,
+        around: Callable[[ActivationHooks], AbstractContextManager[object]] = nullcontext,
         since: HookPoint | None = None,
     ) -> Tensor:
         """One whole pass over `seqs[chosen]`. The logits at `where`: batch rows and positions.
@@ -273,12 +273,11 @@ class ForwardRunner:
         head = None if self.encoder.task == "classifier" else self.hf.get_output_embeddings()
         trims = self.capabilities.trims and not self.user_hooks
 
-        def pick(tensor: Tensor) -> Tensor:
-            return tensor[tuple(to_device(index, tensor.device) for index in where)]
-
         with Changes() as changes:
             if head is not None and trims:
-                changes.before(head, lambda _, args, kwargs: ((pick(args[0])[:, None],), kwargs))
+                changes.before(
+                    head, lambda _, args, kwargs: ((at(args[0], *where)[:, None],), kwargs)
+                )
             if head is not None and vocabulary is not None:
                 tokens = to_device(vocabulary, head.weight.device)
                 bias = None if head.bias is None else head.bias[tokens]
@@ -286,9 +285,9 @@ class ForwardRunner:
                 changes.override(head, narrow)
             logits: Tensor = call_model(self.hf, inputs).logits
         if self.encoder.task == "classifier":
-            logits = logits[to_device(where[0], logits.device)]
+            logits = at(logits, where[0])
         else:
-            logits = logits.squeeze(1) if trims else pick(logits)
+            logits = logits.squeeze(1) if trims else at(logits, *where)
         self.watch_for_nan(logits)
         return logits
 

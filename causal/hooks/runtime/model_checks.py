@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from causal.data.sequences import StackInput, TokenSequence
+from causal.data.sequences import Ints, StackInput, TokenSequence
 from causal.errors import CausalError, attempt
 from causal.hooks.architecture.config import call_model, stretches_positions
 from causal.hooks.architecture.forward_trace import relative_error
@@ -66,7 +66,9 @@ class Comparison:
         where = (np.full_like(self.positions, len(others)), self.positions)
         return self.hooked.forward(seqs, np.arange(len(seqs)), program, where, **options)
 
-    def agrees(self, run: Callable[[], Tensor], columns: Any = slice(None), times: int = 1) -> bool:
+    def agrees(
+        self, run: Callable[[], Tensor], columns: Ints | slice = slice(None), times: int = 1
+    ) -> bool:
         error = attempt(lambda: relative_error(run(), self.expected[:, columns]))
         return isinstance(error, float) and error <= times * self.hooked.capabilities.slack
 

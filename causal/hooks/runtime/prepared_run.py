@@ -21,8 +21,8 @@ from causal.hooks.interventions.actions import Action, Part, Recorder, Write
 from causal.hooks.interventions.compiler import EditCompiler
 from causal.hooks.interventions.positions import NEVER
 from causal.hooks.interventions.regions import Region, Rows
-from causal.hooks.interventions.resolver import SiteResolver
-from causal.hooks.lowlevel.tensors import at_least_float32, to_device
+from causal.hooks.interventions.resolver import SiteResolver, named_positions
+from causal.hooks.lowlevel.tensors import at, at_least_float32, to_device
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.lock import EditStack
 from causal.hooks.sites import Cell, Site
@@ -115,14 +115,9 @@ class PreparedRun(EditCompiler):
         """A source run under `model.edit` must have the spans that those edits name."""
         strict = SiteResolver(self.hooked.arch, self.resolver.seqs)
         for region in (part.region for action in self.model_edits for part in action.parts):
-            site, point = region.site, region.point
-            for selector, input_index in (
-                (site.position, point.input_index),
-                (site.key, point.key_input_index),
-            ):
-                for item in selector if isinstance(selector, tuple) else (selector,):
-                    if item != "generated" and not isinstance(item, int):
-                        strict.positions(item, input_index)
+            for item, input_index in named_positions(region.site, region.point):
+                if not isinstance(item, int):
+                    strict.positions(item, input_index)
 
     def prefetch(self) -> None:
         """Do the runs that the compiled edits need. They cannot start inside another pass."""
@@ -154,9 +149,8 @@ class PreparedRun(EditCompiler):
 
         def rule(old: Tensor, rows: Rows, slots: Ints) -> Tensor:
             partner = source_run.partner(point.input_index, rows.seq, rows.position[:, None])
-            table = source_run.values(point)
-            index = (to_device(a, table.device) for a in (rows.seq, partner[:, 0].clip(0)))
-            new = region.pick(region.encode(table[tuple(index)]))
+            new = at(source_run.values[point], rows.seq, partner[:, 0].clip(0))
+            new = region.pick(region.encode(new))
             paired = partner >= 0
             if region.keys is not None:
                 columns = source_run.partner(
@@ -177,9 +171,7 @@ class PreparedRun(EditCompiler):
             means.locate(self.resolver.seqs, seqs, slots)
 
         def rule(old: Tensor, rows: Rows, slots: Ints) -> Tensor:
-            table = means.values(region.point)
-            where = means.locate(self.resolver.seqs, rows.seq, slots)
-            new = table[tuple(to_device(a, table.device) for a in where)]
+            new = at(means.values[region.point], *means.locate(self.resolver.seqs, rows.seq, slots))
             # An autoencoder may be for one head, which is then the only one averaged.
             new = (region if means.site.head is None else replace(region, heads=None)).pick(new)
             return torch.nn.functional.pad(new, (0, old.shape[-1] - new.shape[-1]))
@@ -210,7 +202,8 @@ class SourceRun:
             for seq, number in zip(into, numbers, strict=True)
         ]
         self.points: set[HookPoint] = set()
-        self._values: dict[HookPoint, Tensor] = {}
+        # `[seq, position, head, unit]`, at the source's positions.
+        self.values: dict[HookPoint, Tensor] = {}
         self._partners: dict[int, Ints] = {}
 
     def partner(self, input_index: int, seq: Ints, positions: Ints) -> Ints:
@@ -249,24 +242,20 @@ class SourceRun:
         ]
         if any(uneven) and (point.stack != "decoder"):
             self.context.warned.add(self.key)
-            at = uneven.index(True)
+            first = uneven.index(True)
             table = region.positions.table
             alone = (table >= 0) & (self.partner(point.input_index, everyone, table) < 0)
             warn(
-                f"Example {self.into[at].example} has {self.into[at].inputs[0].prompt} tokens and "
-                f"its source {self.seqs[at].inputs[0].prompt}. Prompts of unequal length are "
+                f"Example {self.into[first].example} has {self.into[first].inputs[0].prompt} tokens and "
+                f"its source {self.seqs[first].inputs[0].prompt}. Prompts of unequal length are "
                 "aligned by their spans, then common prefix, then from the right; unpaired tokens "
                 f"({int(alone.sum())} selected here) are left as they are, and positions are those "
                 "of the prompt that is run. pairs.alignment(model) shows the pairing."
             )
 
-    def values(self, point: HookPoint) -> Tensor:
-        """`[seq, position, head, unit]`, at the source's own positions."""
-        return self._values[point]
-
     def run(self, only_first: bool | None = None, vocabulary: Ints | None = None) -> Tensor:
         """Record the expected points. With `only_first` set, also give the logits at the reads."""
-        points = self.points - self._values.keys()
+        points = self.points - self.values.keys()
         if not points and only_first is None:
             return torch.empty(0)
         run = self.context.prepare(self.seqs, self.n_examples, lenient=True)
@@ -274,7 +263,7 @@ class SourceRun:
         recorders = [Recorder(run.resolver.region(point.site, point)) for point in points]
         reads = None if only_first is None else Reads(self.seqs, only_first)
         logits = run.execute(recorders, reads, vocabulary)
-        self._values |= {recorder.point: recorder.values for recorder in recorders}
+        self.values |= {recorder.point: recorder.values for recorder in recorders}
         return logits
 
 
@@ -292,7 +281,7 @@ class MeanActivations:
         templates = dict.fromkeys(seq.template for seq in self.seqs if seq.template)
         self.templates = {} if self.pooled else {name: i for i, name in enumerate(templates)}
         self.points: set[HookPoint] = set()
-        self._values: dict[HookPoint, Tensor] = {}
+        self.values: dict[HookPoint, Tensor] = {}
         named = isinstance(site.position, int | tuple) or site.position is None
         resolver = SiteResolver(context.hooked.arch, self.seqs, lenient=named)
         table = resolver.region(site, point).positions.table
@@ -319,23 +308,22 @@ class MeanActivations:
             counts[groups.clip(-1), slots.clip(max=counts.shape[1] - 1)] == 0
         )
         if lacking.any():
-            at = int(lacking.argmax())
+            first = int(lacking.argmax())
             what = (
-                f"its template {names[at]!r}" if groups[at] == -2 else f"its position {slots[at]}"
+                f"its template {names[first]!r}"
+                if groups[first] == -2
+                else f"its position {slots[first]}"
             )
             raise CausalError(
-                f"Example {seqs[seq[at]].example}: no prompt of over= has {what}, so there is "
+                f"Example {seqs[seq[first]].example}: no prompt of over= has {what}, so there is "
                 "no mean to put there. Add such prompts, select other positions, or use "
                 "per='token'."
             )
         return groups, slots
 
-    def values(self, point: HookPoint) -> Tensor:
-        return self._values[point]
-
     @torch.no_grad()
     def compute(self) -> None:
-        hooked, points = self.context.hooked, self.points - self._values.keys()
+        hooked, points = self.context.hooked, self.points - self.values.keys()
         if not points:
             return
 
@@ -352,7 +340,7 @@ class MeanActivations:
         counts = self.counts.sum(1, keepdims=True) if self.pooled else self.counts
         for point, total in sums.items():
             divisor = to_device(counts[:, : total.shape[1]].clip(1), total.device)
-            self._values[point] = total / divisor[:, :, None, None]
+            self.values[point] = total / divisor[:, :, None, None]
 
     def _total(self, values: Tensor, batch: list[int]) -> Tensor:
         values = at_least_float32(values)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -114,10 +115,7 @@ def _confirm_middles(hooked: ForwardRunner, seq: TokenSequence) -> None:
     branches = [Transform(point._replace(kind="attn_out"), _reversed) for point in points]
     _run(hooked, seq, [*branches, *moved.values(), *after.values()])
     again = _ends(hooked, points)
-    written = [
-        Transform(point, lambda _, capture=capture: capture.value)
-        for point, capture in moved.items()
-    ]  # type: ignore[misc]
+    written = [Transform(p, partial(lambda new, _: new, c.value)) for p, c in moved.items()]
     _run(hooked, seq, [*written, *again.values()])
     for point in points:
         if end := after.get(point):

@@ -42,6 +42,7 @@ WIRINGS = {
 
 
 @pytest.mark.parametrize("family", WIRINGS)
+@pytest.mark.slow
 def test_the_census_finds_what_the_manual_says(family):
     cells = survey(family)
     assert not {name: cell for name, cell in cells.items() if cell[0] in FAULTS}

@@ -48,6 +48,7 @@ def test_generation_equals_a_loop_by_hand_with_or_without_a_cache(family, positi
     assert own[:, 6:].tolist() == expected
 
 
+@pytest.mark.slow
 def test_steered_text_does_not_depend_on_its_batch(gpt2):
     edit = Zero(Site("head", 9, head=9))
     assert gpt2.generate([S, A], edit, max_new_tokens=10) == [

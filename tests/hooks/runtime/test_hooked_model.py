@@ -69,6 +69,7 @@ def test_patterns_under_sdpa_are_causal_and_sum_to_one(gpt2):
     assert not patterns.triu(1).any() and gpt2.hf.config._attn_implementation == "sdpa"
 
 
+@pytest.mark.slow
 def test_memory_does_not_creep():
     def tensors():
         return sum(type(item) is torch.Tensor for item in gc.get_objects())

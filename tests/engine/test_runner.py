@@ -1,0 +1,222 @@
+"""Every verb runs through the one runner, so each has its budget, retry, checkpoints and executor."""
+
+import functools
+import inspect
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import causal
+from causal import CausalError, Site, Zero, concepts
+from causal.engine.jobs import Tally
+from causal.hooks.runtime.forward import ForwardRunner
+from tests.conftest import close, numbers
+from tests.families import build, random_pairs, tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore::causal.CausalWarning")
+PAIRS = random_pairs([5, 4, 5, 6])
+IDS = np.random.default_rng(0).integers(3, 59, (12, 3))
+LABELS, LAST = IDS[:, -1] % 2, Site("resid_post", 0, position=-1)
+NARROW = Site("head", 0, head=1, position=-1)
+
+
+@functools.cache
+def circuit():
+    return causal.score_edges(tiny("llama"), PAIRS).top(40)
+
+
+def of(verb, *args, **fixed):
+    return lambda model, **options: verb(model, *args, **fixed | options)
+
+
+# Each with options that change its numbers.
+VERBS = {
+    "score": (of(causal.score, PAIRS), [{"metric": "prob"}]),
+    "logit_lens": (of(causal.logit_lens, PAIRS), [{"metric": "prob"}]),
+    "logit_attribution": (
+        of(causal.logit_attribution, PAIRS),
+        [{"by": "layer"}, {"site": "neuron"}],
+    ),
+    "screen": (of(causal.screen, PAIRS, "head", top=6), [{"mode": "noise"}]),
+    "faithfulness": (lambda m, **o: circuit().faithfulness(m, PAIRS, **o), [{"to": "mean"}]),
+    "erasure": (
+        of(causal.attribute, PAIRS),
+        [{"metric": "logit_diff"}, {"removal": "delete"}, {"method": "lrp"}],
+    ),
+    "integrated_gradients": (
+        of(causal.attribute, IDS[:3], "integrated_gradients", steps=3),
+        [{"steps": 4}, {"metric": "logprob"}, {"token": 7}],
+    ),
+    "value_zeroing": (of(causal.attribute, PAIRS, "value_zeroing"), [{"layer": 0}]),
+    "shapley": (of(causal.attribute, PAIRS, "shapley", exact_up_to=0, samples=2), [{"seed": 1}]),
+    "diffmask": (of(causal.attribute, PAIRS, "diffmask", steps=10), [{"margin": 0.5}]),
+    "interactions": (of(causal.interactions, IDS[:3]), [{"removal": "token"}]),
+    "smallest_set": (of(causal.smallest_set, IDS[:3]), [{"goal": "flip"}]),
+    "likely_foils": (of(causal.likely_foils, IDS), []),
+    "audit": (
+        of(causal.audit, PAIRS, methods=["erasure", "lrp"], tests=["perturbation", "polarity"]),
+        [{"seed": 1}, {"metric": "prob"}, {"methods": ["rollout", "lrp"]}],
+    ),
+    "probe": (of(concepts.probe, IDS, site=NARROW, labels=(IDS % 2).tolist()), [{"site": LAST}]),
+    "direction": (lambda m, **o: concepts.direction(m, PAIRS, LAST, **o).directions, []),
+    "top_examples": (of(concepts.top_examples, IDS, Site("neuron", 1, unit=7), 3), []),
+    "amnesic": (of(concepts.amnesic, IDS, NARROW, LABELS), [{"method": "mean"}, {"seed": 1}]),
+    "amnesic, by word": (
+        of(concepts.amnesic, IDS, NARROW.replace(position=None), (IDS % 2).tolist()),
+        [{"method": "mean"}],
+    ),
+}
+TRAINED = {
+    "learn_mask": of(causal.learn_mask, PAIRS, Site("head", [0, 1]), steps=6, batch_size=2),
+    "learned values": of(
+        causal.learn_mask, PAIRS, Site("neuron", 1), goal="flip", to="learned", size=3, steps=6
+    ),
+    "align": of(concepts.align, PAIRS, LAST, steps=6, batch_size=2),
+    "find_circuit": of(causal.find_circuit, PAIRS, 0.3, method="mask", steps=6),
+    "DiffMask": lambda m, **o: (
+        causal.DiffMask(m, "hidden").fit(IDS, **{"steps": 6, "batch_size": 4} | o).history
+    ),
+}
+
+
+@functools.cache
+def usual(name):
+    return numbers((TRAINED.get(name) or VERBS[name][0])(tiny("llama")))
+
+
+@pytest.fixture
+def cramped(monkeypatch):
+    """Makes a forward pass of more than two sequences run out of memory. Lists those that did."""
+    forward, failed = ForwardRunner.forward, []
+
+    def limited(self, seqs, chosen, *args, **options):
+        if len(chosen) > 2:
+            failed.append(len(chosen))
+            raise torch.OutOfMemoryError("no room")
+        return forward(self, seqs, chosen, *args, **options)
+
+    return lambda: (monkeypatch.setattr(ForwardRunner, "forward", limited), failed)[1]
+
+
+@pytest.mark.parametrize("name", VERBS)
+def test_running_out_of_memory_changes_no_number(name, cramped):
+    expected, failed = usual(name), cramped()
+    close(numbers(VERBS[name][0](tiny("llama"))), expected, 1e-3)
+    assert failed
+
+
+@pytest.mark.parametrize("name", VERBS)
+def test_work_from_an_executor_resumes_and_serves_no_other_call(name, tmp_path, monkeypatch):
+    (verb, others), model, expected = VERBS[name], tiny("llama"), usual(name)
+    with ThreadPoolExecutor(2) as pool:
+        close(numbers(verb(model, executor=pool, checkpoint=tmp_path)), expected, 1e-3)
+    for options in [*others, *[{"edits": Zero("v")}] * (name != "faithfulness")]:
+        with pytest.raises(CausalError, match="made with another"):
+            verb(model, checkpoint=tmp_path, **options)
+    pieces = sorted(tmp_path.rglob("*.npz"))
+    max(pieces, key=lambda piece: len(list(piece.parent.iterdir()))).unlink()
+    close(numbers(verb(model, checkpoint=tmp_path)), expected, 1e-3)
+    assert len(list(tmp_path.rglob("*.npz"))) == len(pieces)
+    monkeypatch.delattr(Tally, "_run")
+    close(numbers(verb(model, checkpoint=tmp_path)), expected, 1e-3)
+
+
+def test_the_models_own_calls_retry_too(cramped):
+    model, edit = tiny("llama"), causal.Mean("mlp_out", IDS)
+    expected = model.run(IDS, edit).logits
+    failed = cramped()
+    close(model.run(IDS, edit).logits, expected)
+    assert failed
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_training_retries_with_smaller_batches(name, cramped):
+    usual(name)
+    failed = cramped()
+    options = {} if name == "find_circuit" else {"batch_size": 8}
+    assert np.isfinite(numbers(TRAINED[name](tiny("llama"), **options))).all() and failed
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_interrupted_training_resumes_to_the_same_bits(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("causal.engine.checkpoints.folder.SECONDS_BETWEEN_WRITES", 0)
+    model, expected, step, steps = tiny("llama"), usual(name), torch.optim.Adam.step, []
+
+    def interrupted(self):
+        step(self)
+        steps.append(self)
+        if len(steps) == 4:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(torch.optim.Adam, "step", interrupted)
+    with pytest.warns(causal.CausalWarning, match="interrupted after 3 of 6"):
+        TRAINED[name](model, checkpoint=tmp_path)
+    before = len(steps)
+    assert np.array_equal(numbers(TRAINED[name](model, checkpoint=tmp_path)), expected)
+    assert len(steps) == before + 3
+    if name != "find_circuit":
+        with pytest.raises(CausalError, match="made with another"):
+            TRAINED[name](model, checkpoint=tmp_path, steps=7)
+
+
+@pytest.mark.parametrize(
+    "name",
+    sorted(
+        [*VERBS.keys() - {"faithfulness", "screen", "logit_attribution"}, "align", "learn_mask"]
+    ),
+)
+def test_edits_give_what_a_model_with_those_weights_does(name):
+    """The head comes after the patched sites, so whether source runs have it makes no odds."""
+    hf, verb = build("llama"), TRAINED.get(name) or VERBS[name][0]
+    layer = 2 if name in TRAINED else 0
+    hf.model.layers[layer].self_attn.o_proj.weight.data[:, :8] = 0
+    got = verb(tiny("llama"), edits=Zero(Site("head", layer, head=0)))
+    expected = numbers(verb(causal.load(hf)))
+    close(numbers(got), expected, 1e-3)
+    assert name == "probe" or not np.allclose(expected, usual(name), atol=1e-4, equal_nan=True)
+    if hasattr(got, "info") and isinstance(got.info, dict):
+        assert len(got.info["edits"]) == 1 and not got.info["model_edits"]
+
+
+def test_a_patch_among_the_edits_of_an_attribution_has_an_unedited_source():
+    model, patch = tiny("llama"), causal.Patch(Site("resid_pre", 1), PAIRS.corrupt)
+    got = causal.attribute(model, PAIRS, "gradient_x_input", edits=[Zero("v"), patch])
+    with model.edit(Zero("v"), patch):
+        close(got.scores, causal.attribute(model, PAIRS, "gradient_x_input").scores)
+
+
+def test_every_verb_has_the_running_options():
+    """Training has no executor, as each step needs the last. A graph is of one prompt."""
+    lacking = {"attention_graph": {"memory", "checkpoint", "executor", "progress"}}
+    lacking |= dict.fromkeys(("learn_mask", "align"), {"executor"})
+    lacking |= dict.fromkeys(("score_edges", "find_circuit"), {"edits"})
+    for verb in (getattr(m, name) for m in (causal, concepts) for name in m.__all__):
+        names = set(inspect.signature(verb).parameters) if inspect.isfunction(verb) else set()
+        names |= {"memory", "checkpoint", "executor"} if "resources" in names else set()
+        if "model" in names:
+            wanted = {"edits", "memory", "checkpoint", "executor", "progress"}
+            assert wanted - names == lacking.get(verb.__name__, set()), verb.__name__
+
+
+def test_methods_neither_cut_batches_nor_touch_the_hooked_model():
+    root = Path(causal.__file__).parent
+    inside = (
+        "hooks/",
+        "engine/",
+        "data/",
+        "errors.py",
+        "model.py",
+        "circuits/runner",
+        "circuits/layout",
+        "circuits/rerouting",
+    )
+    for path in root.rglob("*.py"):
+        if not path.relative_to(root).as_posix().startswith(inside):
+            found = re.search(
+                r"hooked|in_batches|register_\w*hook|is_out_of_memory", path.read_text()
+            )
+            assert found is None, path
