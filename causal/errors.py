@@ -26,7 +26,7 @@ class CausalWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Warn at the user's own sequence, however deep the call is."""
+    """Warn at the user's line, however deep the call is."""
     frame, level, user_level = inspect.currentframe(), 1, 2
     while frame is not None:
         if frame.f_code.co_filename.startswith(_PACKAGE):

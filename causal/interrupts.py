@@ -1,7 +1,7 @@
 """Context managers that finish even if an interrupt lands on their way in or out.
 
 Python may raise KeyboardInterrupt after `__enter__` has acted but before the block starts, or on
-the first sequence of `__exit__`. An ordinary context manager then never cleans up. But in both cases
+the first line of `__exit__`. An ordinary context manager then never cleans up. But in both cases
 the `with` statement drops the `__exit__` that it looked up, and a weak reference notices.
 """
 

@@ -48,19 +48,15 @@ class DryRun(Exception):
 def documented(function: Callable[P, R]) -> Callable[P, R]:
     """Adds to the docstring's Args those of `ARGUMENTS` that it does not explain itself."""
     parts = re.match(r"(?s)(.*?)(?:Args:\n(.*?)\n\n)?(Returns:.*)", inspect.getdoc(function) or "")
-    if parts is not None:  # `python -OO` strips docstrings.
-        entries = ARGUMENTS | dict(
-            re.findall(r"(?ms)^    (\S+): (.*?)(?=\n    \S|\Z)", parts[2] or "")
-        )
-        names = (
-            re.split("[:=]", str(p))[0] for p in inspect.signature(function).parameters.values()
-        )
-        rows = (" ".join([f"{name}:", *entries[name].split()]) for name in names if name in entries)
-        args = (
-            textwrap.fill(row, 96, initial_indent=" " * 4, subsequent_indent=" " * 8)
-            for row in rows
-        )
-        function.__doc__ = "\n".join([f"{parts[1]}Args:", *args, "", parts[3]])
+    if parts is None:  # `python -OO` strips docstrings.
+        return function
+    before, given, after = parts.groups("")
+    meanings = ARGUMENTS | dict(re.findall(r"(?ms)^    (\S+): (.*?)(?=\n    \S|\Z)", given))
+    wrapper, rows = textwrap.TextWrapper(96, " " * 4, " " * 8), []
+    for parameter in inspect.signature(function).parameters.values():
+        if (name := re.split("[:=]", str(parameter))[0]) in meanings:
+            rows.append(wrapper.fill(" ".join([f"{name}:", *meanings[name].split()])))
+    function.__doc__ = "\n".join([f"{before}Args:", *rows, "", after])
     return function
 
 

@@ -1,4 +1,4 @@
-"""A griffe extension: the reference shows docstrings as `causal.verbs.documented` completes them."""
+"""Makes the reference show docstrings as `causal.verbs.documented` completes them."""
 
 import inspect
 

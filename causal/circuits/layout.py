@@ -46,7 +46,7 @@ class BlockIO:
 
 @dataclass
 class EdgeLayout:
-    """`network` is the model with taps added at the inlets and the MLPs' inputs."""
+    """`hooked` is the model with hook points added at the projections and the MLPs' inputs."""
 
     graph: EdgeGraph
     blocks: list[BlockIO]

@@ -84,7 +84,8 @@ def score_edges(
         A score for each edge; its `top` is a `Circuit`.
 
     Examples:
-        >>> causal.score_edges(model, pair, "eap").to_frame().loc[0, ["sender", "receiver"]].tolist()
+        >>> edges = causal.score_edges(model, pair, "eap").to_frame()
+        >>> edges.loc[0, ["sender", "receiver"]].tolist()
         ['a9.9', 'logits']
     """
     check_choice("method", method, EDGE_METHODS)

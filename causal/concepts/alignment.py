@@ -72,7 +72,8 @@ def align(
     fitted, unseen = hold_out(pairs, held_out, seed)
     if any(seq.answer == seq.foil for seq in call.encoder.examples(pairs.clean, advise=False)):
         warn(
-            "In some pairs the foil is the answer, so doing nothing is right. They inflate the accuracy."
+            "In some pairs the foil is the answer, so doing nothing is right. They inflate the "
+            "accuracy."
         )
 
     def search(stage: str, pairs: Pairs) -> tuple[Tensor, pd.DataFrame]:

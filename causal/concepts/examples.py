@@ -60,7 +60,7 @@ def top_examples(
             values = values.float() @ nn.functional.normalize(along).T
         if values.shape[1] != 1:
             raise CausalError(
-                f"{site} has {values.shape[1]} values at each token. Give one unit or one direction."
+                f"{site} has {values.shape[1]} values at each token. Give one unit or direction."
             )
         return values[:, 0]
 

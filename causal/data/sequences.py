@@ -75,7 +75,7 @@ class TokenSequence:
 
 
 def numbering(seqs: Sequence[TokenSequence], n: int) -> tuple[list[int], int]:
-    """Each sequence's example as the user counts them, and their number; `n` if they are all here."""
+    """Each sequence's example as the user counts them, and their number, by default `n`."""
     origins = [seq.origin or (seq.example, n) for seq in seqs]
     return [number for number, _ in origins], origins[0][1]
 

@@ -66,10 +66,11 @@ class Batch:
             self.run.prefetch()
         reads, count = self.scorer.reads, len(self.seqs)
         rows = (reads.seq + count * np.arange(copies)[:, None]).ravel()
+        program = Program([*self.held, *actions], stop=stop)
+        where = (rows, np.tile(reads.position, copies))
         return self.hooked.forward(
-            self.seqs, np.tile(np.arange(count), copies), Program([*self.held, *actions], stop=stop),
-            (rows, np.tile(reads.position, copies)), vocabulary=self.scorer.vocabulary,
-            around=lambda _: within or nullcontext(), since=since,
+            self.seqs, np.tile(np.arange(count), copies), program, where,
+            vocabulary=self.scorer.vocabulary, around=lambda _: within or nullcontext(), since=since,
         )  # fmt: skip
 
     def logits_from(self, point: HookPoint, values: Tensor) -> Tensor:

@@ -67,7 +67,8 @@ class RunOptions(Portable):
             executor = executor.get_executor(pure=False)
         if not isinstance(executor, Executor | None):
             raise CausalError(
-                f"executor= takes a Dask client or a concurrent.futures.Executor, not {executor!r:.60}."
+                "executor= takes a Dask client or a concurrent.futures.Executor, not "
+                f"{executor!r:.60}."
             )
         self.progress, self.memory, self.checkpoint = progress, memory, checkpoint
         self.executor, self.engine, self.dry_run = executor, engine, dry_run

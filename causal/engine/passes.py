@@ -89,9 +89,9 @@ class Passes(Portable):
         alone: bool = False,
         seqs: Sequence[TokenSequence] | None = None,
     ) -> None:
-        """Hand `consume` the arrays that `function` makes of each batch, or of each example `alone`.
+        """Hand `consume` what `function` makes of each batch, or of each example `alone`.
 
-        `function` may run on a worker, and run again after a failure, so only what it returns counts.
+        It may run on a worker, and again after a failure, so only what it returns counts.
         """
 
         def arrays(part: Sequence[TokenSequence]) -> Record:

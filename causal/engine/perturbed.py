@@ -48,7 +48,7 @@ class PerturbedRuns:
         self._tokens = 0
 
     def values(self, removal: Removal, requests: Sequence[Request], name: str) -> Array:
-        """A metric by name. `"custom"` is the call's function, `"wins"` whether the answer leads."""
+        """A metric by name, the call's `"custom"` function, or whether the answer `"wins"`."""
         inputs = [removal.inputs(self.examples[example], keep) for example, keep in requests]
         wanted = dict.fromkeys(one for draws in inputs for one in draws)
         self.asked.update(wanted)

@@ -138,7 +138,8 @@ def train(
         if not history:
             raise
         warn(
-            f"Training was interrupted after {len(history)} of {steps} steps. What it learned is kept."
+            f"Training was interrupted after {len(history)} of {steps} steps. What it learned is "
+            "kept."
         )
     return pd.DataFrame(history)
 

@@ -51,7 +51,7 @@ PLAIN = Strategy("plain")
 
 @dataclass
 class VariantValues:
-    """The metric `[variant, example]`, still on the device, and where a variant selects anything."""
+    """The metric `[variant, example]`, still on the device, and where a variant exists."""
 
     values: Tensor
     present: Array

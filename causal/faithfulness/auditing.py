@@ -11,7 +11,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from causal.data.prompts import Prompts, PromptsLike, as_prompts
+from causal.data.prompts import Prompts, PromptsLike, as_prompts, part_of
 from causal.data.sequences import Array
 from causal.engine.call import Call
 from causal.engine.options import ExecutorLike, Folder, Memory
@@ -24,7 +24,7 @@ from causal.faithfulness.methods import AuditedMethod, MethodLike, audited_metho
 from causal.faithfulness.perturbation import SHARES, Scores, rank_correlation, ranks
 from causal.faithfulness.shortcuts import RULES, planted
 from causal.hooks.control_models import randomised
-from causal.hooks.edits import EditsLike
+from causal.hooks.edits import EditsLike, as_edits
 from causal.metrics import MetricLike, require_distribution
 from causal.model import Model, load
 from causal.progress import progress_bar
@@ -84,7 +84,7 @@ def audit(
     tests = [tests] if isinstance(tests, str) else tests
     for test in tests:
         check_choice("test", test, TESTS)
-    call = Call(model, progress, memory, checkpoint, executor).under(edits)
+    call = Call(model, progress, memory, checkpoint, executor).under(edits := as_edits(edits))
     require_distribution(call.encoder, "audit")
     audited, ways = audited_methods(call, methods, prompts), _removals(call, removals, seed)
     explained = ExplainedPrompts(call, _as_predicted(call, as_prompts(prompts)), metric)
@@ -115,7 +115,7 @@ def audit(
         columns["predictive_power"] = perturbation.predictive_power(explained, first, scores, seed)
     columns["completeness_error"] = np.array(errors)
     if "randomization" in tests:
-        columns["randomization"] = _randomisation(explained, audited, scores, seed, notes)
+        columns["randomization"] = _randomisation(explained, edits, audited, scores, seed, notes)
     if "shortcuts" in tests:
         precisions = _shortcuts(audited, seed, progress, notes)
         dataset["shortcuts"] = (("explainer", "rule", "planted"), precisions)
@@ -194,6 +194,7 @@ def _elsewhere(method: AuditedMethod, test: str, notes: list[str]) -> Iterator[N
 
 def _randomisation(
     explained: ExplainedPrompts,
+    edits: EditsLike,
     audited: list[AuditedMethod],
     scores: Scores,
     seed: int,
@@ -203,11 +204,15 @@ def _randomisation(
     with call.borrowed():
         twin = load(randomised(call.model.hf, seed), tokenizer=call.model.tokenizer)
     found = np.full((len(audited), len(prompts)), np.nan)
-    call = Call(twin, call.progress, call.memory)
+    call = Call(twin, call.progress, call.memory).under(edits)
     for row, method, before in zip(found, audited, scores, strict=True):
         if method.reruns:
             # A user's function may count on being given all the prompts.
-            some = prompts if callable(method.source) else prompts[:_RANDOMISED_EXAMPLES]
+            some = (
+                prompts
+                if callable(method.source)
+                else part_of(prompts, slice(_RANDOMISED_EXAMPLES))
+            )
             with _elsewhere(method, "randomization", notes):
                 after = method.scores(
                     ExplainedPrompts(call, some, explained.given_metric), seed + 1

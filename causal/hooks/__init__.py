@@ -1,4 +1,4 @@
-"""Model architecture, sites, edits and the hook manager. Only this package knows what a block is."""
+"""Sites, edits, and the hooks that apply them. Only this package knows what a block is."""
 
 from causal.hooks.manager import HookManager
 

@@ -68,7 +68,7 @@ class HookManager:
         """Edit every call of the module that this thread makes inside the block. It nests."""
         with Changes() as changes:
             uncompiled(changes)
-            self._tap(changes, self._settled(as_edits(edits)), (), {})
+            self._hook(changes, self._settled(as_edits(edits)), (), {})
             yield
 
     def run(
@@ -77,7 +77,7 @@ class HookManager:
         """Call the module with dropout off. Gradients flow to edits, not to its weights."""
         sites, values = as_sites(record) if record else (), dict[Site, Tensor]()
         with lock_of(self.module).held(list(self.module.modules())), Changes() as changes:
-            self._tap(changes, self._settled(as_edits(edits)), sites, values)
+            self._hook(changes, self._settled(as_edits(edits)), sites, values)
             return ModuleRun(self.module(*args, **kwargs), values)
 
     def _settled(self, edits: Sequence[Edit]) -> list[Edit]:
@@ -107,7 +107,7 @@ class HookManager:
                 settled.append((_Copied if whole else Set)(site, value))
         return settled
 
-    def _tap(
+    def _hook(
         self,
         changes: Changes,
         edits: Sequence[Edit],
@@ -174,7 +174,7 @@ def _edit_output(
     packed = isinstance(output, tuple) and isinstance(output[0], PackedSequence)
     if tensor is None or packed or tensor.ndim not in (2, 3):
         raise CausalError(
-            f"{path!r} does not return a padded [example, (position,) unit] tensor. Tap another."
+            f"{path!r} does not return a padded [example, (position,) unit] tensor. Use another."
         )
     flat = tensor.ndim == 2
     time_first = time_first and not flat

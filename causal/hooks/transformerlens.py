@@ -56,7 +56,7 @@ def is_bridge(source: Any) -> bool:
 def unwrap(bridge: Any) -> tuple[Any, Any, Callable[[], None]]:
     """A plain twin that shares the bridge's weights, its tokenizer, and a check for each call.
 
-    A bridge rewires the model inside it, so that model cannot be tapped directly.
+    A bridge rewires the model inside it, so that model cannot be hooked directly.
     """
     inner = bridge.original_model
 

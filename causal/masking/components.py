@@ -127,11 +127,13 @@ def learn_mask(
         arrays["source"] = np.full(len(unseen), np.nan)
     if budget is not None and reached > budget:
         warn(
-            f"Even all cells leave a divergence of {reached:.3g}, past {budget:.3g}. Mask a wider site."
+            f"Even all cells leave a divergence of {reached:.3g}, past {budget:.3g}. Mask a wider "
+            "site."
         )
     elif budget is not None and size == len(order):
         warn(
-            "Every gate is open, so the mask explains nothing. Raise divergence=, or train for more steps."
+            "Every gate is open, so the mask explains nothing. Raise divergence=, or train for "
+            "more steps."
         )
     return mask
 

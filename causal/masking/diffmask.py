@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
@@ -17,13 +17,14 @@ from causal.data.sequences import Array
 from causal.data.splits import check_share, split
 from causal.engine.batch import to_numpy
 from causal.engine.fingerprint import fingerprint, require_same_model
-from causal.engine.minibatches import Minibatches, shuffled
+from causal.engine.minibatches import Minibatches
 from causal.engine.options import Folder, Memory
-from causal.engine.training import Figures, Multiplier, TrainingState, train
+from causal.engine.training import train
 from causal.errors import CausalError, check_choice, check_count, warn
 from causal.hooks.manager import HookManager
 from causal.hooks.sites import SiteLike
-from causal.masking.gates import GATES, Gates
+from causal.masking.diffmask_loss import divergences, training_step
+from causal.masking.gates import Gates
 from causal.masking.targets import CleanRun, ModelTarget, ModuleTarget
 from causal.metrics import divergence
 from causal.model import Model
@@ -39,8 +40,6 @@ if TYPE_CHECKING:
 Inputs: TypeAlias = PromptsLike | Tensor | tuple[Tensor, ...]
 _FIGURES = ["divergence", "agreement", "kept"]
 _MOST_HELD_OUT, _FEWEST_TO_SPLIT = 512, 10
-# Training aims below the margin, to leave room for new examples.
-_AIM = 0.6
 # What is added to the gates' logits, in turn, if new examples may miss the margin all the same.
 _SHIFTS = (0, 0.5, 1, 1.5, 2, 3)
 
@@ -131,7 +130,10 @@ class DiffMask(Shown):
             self.info = data.info | fingerprint(self._target.module) | {"kind": self.kind}
             self.info |= {"margin": self.margin, "seed": seed, "widths": widths, "examples": n}
             key = ["DiffMask", self.kind, self.margin, steps, batch_size, held_out, seed]
-            (state, step), identity = self._stepper(steps, seed), data.identity(key)
+            (state, step), identity = (
+                training_step(self._gates, self.margin, steps, seed),
+                data.identity(key),
+            )
             self.history = train(
                 data.options, state, fitted, step, steps, seed, identity, len(sample)
             )
@@ -163,84 +165,6 @@ class DiffMask(Shown):
                 )
         return widths
 
-    def _stepper(
-        self, steps: int, seed: int
-    ) -> tuple[TrainingState, Callable[[int, CleanRun], Figures]]:
-        gates, generator = self._gates, torch.Generator().manual_seed(seed)
-        count = len(gates.depths)
-        # Adam moves every weight alike, so a layer's output moves with its width.
-        pace = 0.03 if gates.on_input or count == 1 else 0.08
-        groups = [
-            {"params": probe.net.parameters(), "lr": pace / len(probe.centre) ** 0.5}
-            for probe in gates.depths
-        ]
-        # A quick baseline would learn to spell out the class, and so hide the tokens that do.
-        groups += [
-            {"params": [p.baseline], "lr": min(0.003, 0.017 / len(p.baseline) ** 0.5)}
-            for p in gates.depths
-        ]
-        groups.append({"params": [probe.bias for probe in gates.depths], "lr": 0.02})
-        optimiser = torch.optim.Adam(groups, betas=(0.9, 0.99))
-        schedule = torch.optim.lr_scheduler.LambdaLR(
-            optimiser, lambda n: min((n + 1) / 20, 1, 0.05 + 2.5 * (1 - n / steps))
-        )
-        rate, shares = 0.04 * (1 if gates.on_input else min(count, 4)), (0.1, 0.02, 2)
-        multipliers = [Multiplier(rate, *(s / self.margin for s in shares)) for _ in range(count)]
-        depths = shuffled(count, seed, steps)
-
-        def step(number: int, run: CleanRun) -> Figures:
-            if gates.on_input:
-                # Every example is probed to a depth of its own, and half of them to the last.
-                at = torch.randint(2 * count, (len(run.free),), generator=generator)
-                at, logits = at.clamp_max(count - 1), gates.logits(run.states, range(count))
-                used = torch.arange(count)[:, None] <= at
-            else:
-                at = torch.full((len(run.free),), depths[number])
-                logits, used = gates.logits(run.states, [depths[number]]), at[None] >= 0
-            used = used.to(logits.device)[..., None] & run.free.to(logits.device)
-            keep = torch.where(used, GATES.sample(logits, generator), 1).prod(0)
-            opens = torch.where(used, GATES.log_open(logits), 0)
-            # A gate that is drawn shut has no gradient, and could never learn that it is needed.
-            lifeline = opens.exp().sum(0) * (keep.detach() == 0)
-            keep = keep + (lifeline - lifeline.detach())
-            chances = opens.sum(0).exp()
-            gaps = self._divergences(run, int(at[0]), keep)[0].cpu()
-            kept = (chances.cpu() * run.free.cpu()).sum() / run.free.sum().clamp_min(1).cpu()
-            weights = torch.tensor([multipliers[depth].value for depth in at.tolist()])
-            # A saturated gate's probability has no slope left, so it gets a steady push: shut if it
-            # is wide open, and open if it is shut while the margin is being missed.
-            strain = (weights.to(logits)[:, None] * self.margin / 0.7) ** 2
-            pushes = nn.functional.softplus(logits - 2) + strain * nn.functional.softplus(-logits)
-            push = ((pushes * used).sum() / used.sum().clamp_min(1)).cpu()
-            # Around a flipped prediction the slope says little, but open gates are sure to mend it.
-            shutness = (-opens.sum((0, 2)) / run.free.sum(1).clamp_min(1).to(opens)).cpu()
-            blame = (gaps.detach() - self.margin).relu() * shutness
-            loss = kept + 0.02 * push + (weights * (gaps + 0.3 * blame)).mean()
-            optimiser.zero_grad()
-            (loss / (1 + self.margin * weights.mean())).backward()
-            torch.nn.utils.clip_grad_norm_(gates.parameters(), 1.0)
-            optimiser.step()
-            schedule.step()
-            for depth in set(at.tolist()):
-                multipliers[depth].update(
-                    gaps[at == depth].mean().item() / (_AIM * self.margin) - 1
-                )
-            return {
-                "divergence": gaps.mean().item(),
-                "kept": kept.item(),
-                "multiplier": weights.mean().item(),
-            }
-
-        tensors = list(gates.state_dict(keep_vars=True).values())
-        return TrainingState(tensors, optimiser, generator, multipliers, schedule), step
-
-    def _divergences(self, run: CleanRun, depth: int, keep: Tensor) -> tuple[Tensor, Tensor]:
-        """Each example's divergence, and whether its prediction stands."""
-        logits = run.rerun(
-            0 if self._gates.on_input else depth, self._gates.masked(run.states, depth, keep)
-        )
-        return divergence(run.logits, logits), logits.argmax(-1) == run.logits.argmax(-1)
-
     @torch.no_grad()
     def _figures(
         self, depth: int, run: CleanRun, generator: torch.Generator | None = None
@@ -252,7 +176,9 @@ class DiffMask(Shown):
             drawn = torch.rand(free.shape, generator=generator).masked_fill(~free, 2)
             keep = drawn.argsort().argsort() < keep.sum(1, keepdim=True)
         kept = keep.sum(1) / free.sum(1).clamp_min(1)
-        return np.stack([*map(to_numpy, (*self._divergences(run, depth, keep | ~free), kept))], 1)
+        return np.stack(
+            [*map(to_numpy, (*divergences(self._gates, run, depth, keep | ~free), kept))], 1
+        )
 
     def _checked_depths(self) -> Sequence[int]:
         depths = range(len(self._gates.depths))

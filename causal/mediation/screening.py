@@ -49,7 +49,7 @@ def screen(
     """`patch` for sites with too many cells to try them all.
 
     Gradients estimate every cell (AtP*). The leaders are patched exactly, round by round, until
-    a round leaves the best as they were. Then as many more, drawn by `seed`, are patched as a check.
+    a round leaves the best as they were. Then as many more, drawn by `seed`, check that.
 
     Args:
         top: How many of the best to find.
@@ -112,7 +112,7 @@ def screen(
 
 
 def _estimate_all(call: Call, patches: Sweep, cells: Cells, effects: Array) -> Array:
-    """Fills `effects[cell, example]` with estimates, and returns each cell's mean GradDrop score."""
+    """Fills `effects[cell, example]` with estimates, and returns the mean GradDrop scores."""
     with call.borrowed():
         job, grid, depth = SweepJob(call, patches), cells.grid, call.model.n_layers
     # Each backward pass leaves a gradient for every cell and every pattern.

@@ -94,7 +94,7 @@ def trace(
         Effects over `("layer", "position", "example")`; `by_role` lines the prompts up.
 
     Examples:
-        >>> fact = causal.Prompts.from_template("{place} is in", place="The Louvre", answer=" Paris")
+        >>> fact = causal.Prompts.from_template("{place} is in", place="Big Ben", answer=" London")
         >>> causal.trace(model, fact, "place", samples=2).by_role().by
         ('layer', 'role')
     """

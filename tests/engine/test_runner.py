@@ -1,4 +1,4 @@
-"""Every verb runs through the one runner, so each has its budget, retry, checkpoints and executor."""
+"""Every verb goes through the one runner, with its budget, retry, checkpoints and executor."""
 
 import functools
 import inspect

@@ -4,7 +4,7 @@ import torch
 
 import causal
 from causal import CausalError, CausalWarning, DiffMask, LearnedMask, Site
-from causal.masking import diffmask
+from causal.engine.training import Multiplier
 from tests.conftest import close, state
 from tests.families import build, random_pairs, tiny
 from tests.toys import keyed, keyed_classifier
@@ -79,7 +79,7 @@ def test_open_gates_and_interrupts_are_reported(monkeypatch):
         if next(calls, None) == 4:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(diffmask.Multiplier, "update", update)
+    monkeypatch.setattr(Multiplier, "update", update)
     with pytest.warns(CausalWarning) as caught:
         mask = DiffMask(keyed_classifier()).fit(prompts)
     assert "interrupted" in str(caught[0].message) and mask.explain(prompts).scores.notnull().all()

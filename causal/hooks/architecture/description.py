@@ -14,10 +14,10 @@ def describe(arch: Architecture) -> pd.DataFrame:
     stacks = [stack.name for stack in arch.stacks]
     rows = {}
     for stack in [*stacks, *["cross"] * (len(stacks) == 2)]:
-        for kind, traits in KINDS.items():
-            if kind == "module" or (stack == "cross" and not traits.cross):
+        for kind, about in KINDS.items():
+            if kind == "module" or (stack == "cross" and not about.cross):
                 continue
-            places = range(arch.depth(stack)) if traits.layers else [None]
+            places = range(arch.depth(stack)) if about.layers else [None]
             points = [HookPoint(stack, kind, layer) for layer in places]
             lacking = defaultdict(list)
             for point in (point for point in points if point not in arch.locations):

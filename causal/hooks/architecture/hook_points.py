@@ -13,7 +13,7 @@ from causal.hooks.sites import Site, alias_of
 
 
 class HookPoint(NamedTuple):
-    """The name of one tensor of a forward pass. `layer` is a module's path for the kind `module`."""
+    """Names one tensor of a forward pass. `layer` is a module's path for the kind `module`."""
 
     stack: str | None
     kind: str

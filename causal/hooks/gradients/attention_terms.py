@@ -29,7 +29,7 @@ def _through(norm: nn.Module, at: Tensor, terms: Tensor) -> Tensor:
 
 
 class AttentionTerms:
-    """One layer of one sequence, from its tensors `[position, head, unit]` of each of `TERM_SITES`."""
+    """One layer of one sequence, from its tensors `[position, head, unit]` at `TERM_SITES`."""
 
     def __init__(self, arch: Architecture, layer: int, values: Mapping[str, Tensor]) -> None:
         self.stream, self.added = values["resid_pre"][:, 0], values["attn_out"][:, 0]

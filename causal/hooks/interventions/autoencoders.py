@@ -93,8 +93,8 @@ def autoencoder_at(arch: Architecture, site: Site, point: HookPoint) -> tuple[Au
             return sae, sae.encode(torch.ones(1, location.heads, location.width)).shape[-1]
     except RuntimeError as error:
         raise CausalError(
-            f"{site}: the autoencoder cannot encode vectors of {location.width} units ({error}). Use "
-            "one that was trained on this site."
+            f"{site}: the autoencoder cannot encode vectors of {location.width} units ({error}). "
+            "Use one that was trained on this site."
         ) from error
 
 

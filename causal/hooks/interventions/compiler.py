@@ -35,7 +35,7 @@ class EditCompiler:
     """Turns edits into actions on the sequences of one resolver.
 
     Attributes:
-        numbers, n_examples: Each sequence's example as the user counts them, and how many there are.
+        numbers, n_examples: Each sequence's example as the user counts them, and their number.
         disturbed: For each sequence, where the baseline first departs from a source run of the
             same tokens.
         baseline: The baseline run's tensors, for `Freeze`.
@@ -116,7 +116,7 @@ class EditCompiler:
         sizes = dict(zip(shown, (self.n_examples, len(points), *region.shape), strict=True))
         wanted = {axis: sizes[axis] for axis in shown if shown[axis]}
         given = dict(zip(reversed(wanted), reversed(value.shape), strict=False))
-        # A chunk or a generation step may be narrower than the whole call.
+        # A batch or a generation step may be narrower than the whole call.
         ragged = ("position", "key") if self.resolver.lenient else ()
         if value.ndim > len(wanted) or any(
             size not in (1, wanted[axis]) and not (axis in ragged and size > wanted[axis])

@@ -25,7 +25,7 @@ class SiteResolver:
 
     Args:
         lenient: Let sequences lack positions. A call checks its sites once, strictly, on all its
-            sequences; the scopes of its chunks and generation steps are lenient.
+            sequences; those of its batches and generation steps are lenient.
     """
 
     def __init__(

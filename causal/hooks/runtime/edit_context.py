@@ -36,7 +36,7 @@ from causal.interrupts import guarded
 
 @dataclass
 class _Prompts:
-    """The prompts of a call or a generation. `pads[track][example]` is its left padding."""
+    """The prompts of a call or a generation. `pads[input][example]` is its left padding."""
 
     seqs: list[TokenSequence]
     pads: list[Ints]
@@ -90,7 +90,7 @@ class ForwardEditor:
 
     def __init__(self, hooked: HookedModel, edit_stack: EditStack) -> None:
         self.hooked, self.edit_stack = hooked, edit_stack
-        self.edits = [edit for frame in self.edit_stack for edit in frame]
+        self.edits = [edit for edits in edit_stack for edit in edits]
         self.sites = [site for edit in self.edits for site in edit.sites]
         self.points = {point for site in self.sites for point in hooked.arch.points(site)}
         self.hooks = ActivationHooks(hooked.arch, Program(), self._layout)
@@ -108,7 +108,7 @@ class ForwardEditor:
         self._hooks.close()
 
     def attach(self, thread: threading.Thread) -> None:
-        """Our own runs apply the frames themselves, with what they know of each sequence."""
+        """The library's runs apply the edits themselves, with what they know of each sequence."""
         hf, lock = self.hooked.hf, self.hooked.lock
         self._hooks = changes = Changes(thread, when=lock.outside_library_calls)
         uncompiled(changes)

@@ -212,7 +212,7 @@ class ForwardRunner:
         owners: Ints | None = None,
         widths: Sequence[int] | None = None,
     ) -> tuple[dict[str, Any], list[Rows]]:
-        """The model's arguments for `seqs[chosen]`, and whose each row of each track is."""
+        """The model's arguments for `seqs[chosen]`, and whose each row of each input is."""
         inputs: dict[str, Any] = {}
         rows, pad = [], self._pad_id
         for number, prefix in enumerate(("", "decoder_")[: len(seqs[0].inputs)]):

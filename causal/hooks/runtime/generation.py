@@ -98,7 +98,7 @@ def _stated(config: Any) -> dict[str, Any]:
 def _restarted(
     seq: TokenSequence, usual: tuple[int, ...], options: dict[str, Any]
 ) -> TokenSequence:
-    """The decoder's first tokens are in the sequence already, so options must replace them there."""
+    """The decoder's first tokens are in the sequence already, so options must replace them."""
     first, prefix = options.get("decoder_start_token_id"), seq.inputs[1].ids[len(usual) :]
     start = (usual[0] if first is None else first, *usual[1:])
     if "forced_bos_token_id" in options:

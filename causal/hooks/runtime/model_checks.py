@@ -32,7 +32,7 @@ _SHORTEST, _LONGEST_AT_LOAD, _READS = 12, 68, 8
 
 
 class Comparison:
-    """The untouched model's logits on one sequence. Use it without the user's hooks or gradients."""
+    """The untouched model's logits on one sequence. Use it without user hooks or gradients."""
 
     def __init__(self, hooked: ForwardRunner, seq: TokenSequence) -> None:
         self.hooked, self.seq = hooked, seq
@@ -168,7 +168,7 @@ def compare_at(hooked: ForwardRunner, length: int) -> None:
     if not comparison.agrees(comparison.ours, times=3):
         raise CausalError(
             f"On {length} tokens, {hooked.arch.name} does not give its own logits when its "
-            "attention is tapped. Load it with attn_implementation='eager', or use shorter prompts."
+            "attention is hooked. Load it with attn_implementation='eager', or use shorter prompts."
         )
     capabilities.pads = capabilities.pads and _pads(hooked, seq)
     capabilities.length = length

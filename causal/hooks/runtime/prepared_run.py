@@ -33,7 +33,7 @@ def _key(prompts: PromptsLike) -> Hashable:
 
 
 class CallContext:
-    """The model and its open `model.edit` blocks, and what one call has learned of other prompts."""
+    """The model, its open `model.edit` blocks, and what a call has learned of other prompts."""
 
     def __init__(self, hooked: HookedModel, edit_stack: EditStack) -> None:
         self.hooked, self.edit_stack = hooked, edit_stack
@@ -242,12 +242,12 @@ class SourceRun:
         ]
         if any(uneven) and (point.stack != "decoder"):
             self.context.warned.add(self.key)
-            first = uneven.index(True)
+            mine, theirs = (seqs[uneven.index(True)] for seqs in (self.into, self.seqs))
             table = region.positions.table
             alone = (table >= 0) & (self.partner(point.input_index, everyone, table) < 0)
             warn(
-                f"Example {self.into[first].example} has {self.into[first].inputs[0].prompt} tokens and "
-                f"its source {self.seqs[first].inputs[0].prompt}. Prompts of unequal length are "
+                f"Example {mine.example} has {mine.inputs[0].prompt} tokens and "
+                f"its source {theirs.inputs[0].prompt}. Prompts of unequal length are "
                 "aligned by their spans, then common prefix, then from the right; unpaired tokens "
                 f"({int(alone.sum())} selected here) are left as they are, and positions are those "
                 "of the prompt that is run. pairs.alignment(model) shows the pairing."
