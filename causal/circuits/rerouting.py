@@ -280,7 +280,7 @@ class _Run:
 
 
 def numbered(start: Ints, lengths: Ints) -> Ints:
-    """`Routes.number` for sequences of these lengths."""
+    """`Rerouting.number` for sequences of these lengths."""
     positions = np.arange(lengths.max() + 1)
     active = (positions >= start[:, None]) & (positions < lengths[:, None])
     return np.where(active, active.cumsum().reshape(active.shape) - 1, -1)

@@ -70,7 +70,8 @@ class Batch:
         where = (rows, np.tile(reads.position, copies))
         return self.hooked.forward(
             self.seqs, np.tile(np.arange(count), copies), program, where,
-            vocabulary=self.scorer.vocabulary, around=lambda _: within or nullcontext(), since=since,
+            vocabulary=self.scorer.vocabulary, around=lambda _: within or nullcontext(),
+            since=since,
         )  # fmt: skip
 
     def logits_from(self, point: HookPoint, values: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ def generate(
     edits: tuple[Edit, ...],
     options: dict[str, Any],
 ) -> list[list[tuple[int, ...]]]:
-    """For each sequence, the new tokens of each returned sequence, without the end token."""
+    """For each prompt, the new tokens of each returned sequence, without the end token."""
     hf, encoder = hooked.hf, hooked.current_encoder()
     if not encoder.generates or not hasattr(hf, "generate"):
         raise CausalError(f"{hooked.arch.name} does not generate text. Use model.run.")

@@ -182,7 +182,7 @@ class PreparedRun(EditCompiler):
 
 
 class SourceRun:
-    """One source's run, sequence for sequence with the sequences that it is patched into."""
+    """One source's run, with a sequence for each of those that it is patched into."""
 
     def __init__(
         self, context: CallContext, source: PromptsLike, into: Sequence[TokenSequence], n: int
