@@ -1,5 +1,7 @@
 BIN := .venv/bin
 READY := .venv/.ready
+# Packages are compiled when first imported, which is quicker than all of them at install.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-full census lint docs notebooks
 

@@ -119,8 +119,9 @@ def smallest_set(
         1 for the tokens of the set, and 0 for the rest.
 
     Examples:
-        >>> causal.smallest_set(classifier, "a wonderful film").top(1)["token"].item()
-        'wonderful'
+        >>> found = causal.smallest_set(classifier, "a dull and tired film", "flip")
+        >>> found.to_frame().query("score == 1")["token"].tolist()
+        ['dull', 'tired']
     """
     check_choice("goal", goal, ("keep", "flip", "anchor", "reduce"))
     check_count("beam", beam)

@@ -76,6 +76,7 @@ def test_foils_answer_tokens_and_words(gpt2):
 
 @pytest.mark.filterwarnings("ignore:Glyph")
 @pytest.mark.parametrize("name", ["gpt2", SST])
+@pytest.mark.slow
 def test_text_shows_as_typed(name):
     from html.parser import HTMLParser
 

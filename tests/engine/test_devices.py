@@ -121,8 +121,7 @@ OTHERS = {
     "patch, two stacks": ("t5", lambda m: causal.patch(m, PAIRS, Site("head", stack="cross"))),
 }
 CALLS = {name: ("llama", verb) for name, verb in VERBS.items()} | OTHERS
-# Two devices ask all that one does.
-PLACES = (pytest.param("cuda", marks=pytest.mark.slow), "mps", "split")
+PLACES = ("split", *(pytest.param(place, marks=pytest.mark.slow) for place in ("cuda", "mps")))
 # What runs on the second of two devices.
 _LATER = ("layers.1", "layer.1", "block.1", "norm", "pooler", "classifier", "lm_head")
 
