@@ -25,14 +25,14 @@ class _Embeddings:
 
     def __init__(self, explained: ExplainedPrompts, batch: Batch) -> None:
         self.explained, self.batch, self.point = explained, batch, explained.call.arch.embedding
-        batch.visit([captured := Capture(self.point)])
+        batch.visit([captured := Capture(self.point, is_input=True)])
         self.x = captured.value[:, :, 0]
         self.copies = max(1, explained.passes.size.tokens // self.x[..., 0].numel())
 
     def values(self, inputs: Tensor, rules: Rules = None) -> Tensor:
         """From `[copy, seq, position, unit]` to `[copy, example]`."""
         self.explained.cost += len(inputs) * len(self.batch.examples)
-        swap = Transform(self.point, lambda _: inputs.flatten(0, 1)[:, :, None])
+        swap = Transform(self.point, lambda _: inputs.flatten(0, 1)[:, :, None], is_input=True)
         return self.batch.values(self.batch.logits([swap], copies=len(inputs), within=rules))
 
     def slopes(self, inputs: Tensor, rules: Rules = None) -> Tensor:

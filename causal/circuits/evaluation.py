@@ -11,7 +11,7 @@ from causal.circuits.runner import CircuitJob, CircuitRunner
 from causal.data.prompts import Pairs, PromptsLike
 from causal.data.sequences import Array, Ints, TokenSequence
 from causal.engine.call import Call
-from causal.engine.checkpoints.folder import Identity, Record
+from causal.engine.checkpoints.folder import Record
 from causal.engine.options import EngineName, ExecutorLike, Folder, Memory
 from causal.engine.runner import run_jobs
 from causal.errors import CausalError
@@ -65,18 +65,8 @@ def faithfulness_of(runner: CircuitRunner, circuits: Sequence[Array]) -> Array:
             "values"
         ]
 
-    aspects: dict[str, object] = {
-        "data set": [runner.seqs, runner.pairs, runner.metric.data],
-        "metric": runner.metric.function or runner.metric.name,
-        "site or edit": ["circuits", circuits, runner.ablation],
-    }
-    run_jobs(
-        runner.call,
-        [_Evaluation(runner, circuits)],
-        fill,
-        Identity(runner.call, aspects),
-        "circuits",
-    )
+    job, identity = _Evaluation(runner, circuits), runner.identity(["circuits", circuits])
+    run_jobs(runner.call, [job], fill, identity, "circuits")
     return (values[:-2] - values[-1]) / require_gap(*values[-2:].mean(1))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -19,7 +20,7 @@ from causal.data.sequences import Array, Ints, TokenSequence, examples_of
 from causal.engine.batch import to_numpy
 from causal.engine.budget import Limits, Sizes, gradient_tokens
 from causal.engine.call import Call
-from causal.engine.checkpoints.folder import Record
+from causal.engine.checkpoints.folder import Identity, Record
 from causal.engine.jobs import Job
 from causal.engine.minibatches import Minibatches
 from causal.engine.self_check import choose_strategy
@@ -68,7 +69,9 @@ class CircuitRunner:
             streams = 3 * len(self.graph.senders) + 2 * len(self.graph.receivers)
             tokens = gradient_tokens(hooked, self.seqs, call.budget, streams)
             room = call.budget // 2
-            prepare, nbytes = partial(CircuitBatch, self), operator.attrgetter("nbytes")
+            # With a cycle, its batches would outlast the call.
+            prepare = partial(CircuitBatch, weakref.proxy(self))
+            nbytes = operator.attrgetter("nbytes")
             self.batches = Minibatches(
                 self.seqs, tokens, call.may_pad, prepare, nbytes, room * keep
             )
@@ -125,6 +128,14 @@ class CircuitRunner:
     def info(self) -> dict[str, Any]:
         info = {"metric": self.metric.name, "examples": len(self.pairs)}
         return info | {"engine": self.strategy.engine, "runner": self.strategy.runner}
+
+    def identity(self, key: list[object]) -> Identity:
+        aspects: dict[str, object] = {
+            "data set": [self.seqs, self.pairs, self.metric.data],
+            "metric": self.metric.function or self.metric.name,
+            "site or edit": [*key, self.ablation],
+        }
+        return Identity(self.call, aspects)
 
     def confirms(self, records: list[Record]) -> bool:
         """Whether one example's clean and corrupt values are still the stored ones."""

@@ -38,10 +38,11 @@ class _Scoring(CircuitJob):
     def run(self, seqs: Sequence[TokenSequence], steps: Ints) -> Iterator[Record]:
         batch = self.runner.batches.prepared(seqs)
         shared = {"examples": batch.examples, "unedited": np.stack([batch.clean, batch.ablated])}
-        for start, sums in (
-            [(0, batch.attributions(self.towards))] if self.towards else batch.effects(steps)
-        ):
-            yield shared | {"start": np.array(start), "sums": sums}
+        if self.towards:
+            with self.runner.call.differentiating():
+                sums = batch.attributions(self.towards)
+        for start, part in [(0, sums)] if self.towards else batch.effects(steps):
+            yield shared | {"start": np.array(start), "sums": part}
 
     def estimate(self) -> Estimate:
         """From one batch: one gradient, or some edges from the middle."""

@@ -19,7 +19,6 @@ from causal.data.prompts import Pairs, require_pairs
 from causal.data.sequences import Array
 from causal.data.splits import hold_out
 from causal.engine.call import Call
-from causal.engine.checkpoints.folder import Identity
 from causal.engine.checkpoints.identity import digest
 from causal.engine.hard_concrete import BudgetedGates
 from causal.engine.options import EngineName, Resources
@@ -190,10 +189,10 @@ def _learned(
 
     batches = runner.batches.part(tokens=8 * max(seq.lengths[0] for seq in runner.seqs))
     state = TrainingState([gates.logits], optimiser, gates.generator, [size])
-    # The scores' folder has checked the pairs and the metric, and serves any further searches.
-    key = [start, wanted, steps, seed]
-    options, identity = call.stage(f"mask-{digest(key)[:12]}"), Identity(call, {"mask": key})
-    train(options, state, batches, step, steps, seed, identity)
+    # One folder of scores serves any number of searches.
+    key: list[object] = [start, wanted, steps, seed]
+    options = call.stage(f"mask-{digest(key)[:12]}")
+    train(options, state, batches, step, steps, seed, runner.identity(key))
     priority = np.full(len(start), -np.inf)
     priority[start] = gates.logits.detach().numpy()
     return priority

@@ -89,7 +89,8 @@ def amnesic(
         restore = partial(_restored, shift, lost, torch.from_numpy(table))
         layer = samples.site._narrow(layer=point.layer if isinstance(point.layer, int) else None)
         variants += [[Apply(layer, f)] for f in (shift, Shift(basis, basis, shift.centre), restore)]
-    listed = Listed(variants, ["amnesic", samples.site, table, fitted, method, rounds, seed])
+    key = ["amnesic", samples.seqs, samples.site, table, fitted, method, rounds, seed]
+    listed = Listed(variants, key)
 
     if samples.by_word and metric is None and samples.prompts.answer is None:
         accuracy, kl = _at_every_word(call, samples, held, listed)

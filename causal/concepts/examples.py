@@ -86,7 +86,7 @@ def nearest(
 
     Args:
         site: Where they are compared. Its `position` limits where in `prompts` to look.
-        query: One prompt.
+        query: One prompt. It runs under the edits too.
         k: How many.
         position: The query's token; by default its last ordinary one.
 

@@ -53,6 +53,8 @@ class TokenSequence:
     foil_only: bool = False
     # In a part of the user's examples: its number among them, and how many they are.
     origin: tuple[int, int] | None = None
+    # If tokens were removed from the prompt: as it was, which still seeds its noise.
+    unperturbed: tuple[int, ...] = ()
 
     @property
     def lengths(self) -> tuple[int, ...]:

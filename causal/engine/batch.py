@@ -66,7 +66,7 @@ class Batch:
             self.run.prefetch()
         reads, count = self.scorer.reads, len(self.seqs)
         rows = (reads.seq + count * np.arange(copies)[:, None]).ravel()
-        program = Program([*self.held, *actions], stop=stop)
+        program = Program(sorted([*self.held, *actions], key=lambda a: not a.is_input), stop=stop)
         where = (rows, np.tile(reads.position, copies))
         return self.hooked.forward(
             self.seqs, np.tile(np.arange(count), copies), program, where,
@@ -77,7 +77,7 @@ class Batch:
     def logits_from(self, point: HookPoint, values: Tensor) -> Tensor:
         """With the embedding or stream at `point` replaced. Earlier blocks are skipped."""
         done = point.layer + (point.kind == "resid_post") if isinstance(point.layer, int) else 0
-        swap = Transform(point, lambda _: values[:, :, None])
+        swap = Transform(point, lambda _: values[:, :, None], is_input=point.kind == "embed")
         return self.logits([swap], within=self.hooked.skipping(done), since=point)
 
     def visit(self, actions: Sequence[Action]) -> None:

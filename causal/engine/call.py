@@ -1,6 +1,7 @@
 """`Call`: all that a method may know of the model, and the options that it runs with."""
 
 import functools
+import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -20,6 +21,7 @@ from causal.engine.options import EngineName, ExecutorLike, Folder, Memory, Reso
 from causal.errors import CausalError, check_choice
 from causal.hooks.architecture.hook_points import Architecture
 from causal.hooks.edits import Edit, EditsLike, as_edits
+from causal.hooks.lowlevel.changes import backward_hooks
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.prepared_run import CallContext
 from causal.interrupts import guarded
@@ -50,8 +52,14 @@ class Call(RunOptions):
         self.model = require_model(model)
         self.hooked.lock.warn_if_left_out()
         self.edit_stack, self._edits = self.hooked.lock.edit_stack, tuple[Edit, ...]()
-        with self.borrowed():
-            pass  # A model that has changed is examined again.
+        with self.borrowed():  # A model that has changed is examined again.
+            self.had_backward_hooks, device = (
+                bool(backward_hooks(model.hf)),
+                self.hooked.device.type,
+            )
+        self.autocast = (
+            torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        )
 
     def under(self, edits: EditsLike) -> Self:
         """As if inside `model.edit(edits)`, but results list them as the call's edits."""
@@ -95,12 +103,20 @@ class Call(RunOptions):
             table = self.model.hf.get_input_embeddings()
             return cast("Tensor", table(torch.tensor(ids, device=self.hooked.device)))
 
+    @property
+    def is_borrowed(self) -> bool:
+        return self.hooked.lock.holder is threading.current_thread()
+
     def borrowed(self) -> AbstractContextManager[None]:
         return self.hooked.borrowed()
 
     @guarded
     def differentiating(self) -> Iterator[None]:
         """Borrow the model with gradients on, whatever the caller's mode."""
+        if self.had_backward_hooks and not backward_hooks(self.model.hf):
+            raise CausalError(
+                "The model's backward hooks do not reach other processes. Drop executor=."
+            )
         with self.borrowed(), torch.enable_grad():
             try:
                 yield
@@ -146,6 +162,14 @@ class Call(RunOptions):
     @property
     def hooked(self) -> HookedModel:
         return self.model._hooked
+
+    def on_a_worker(self) -> AbstractContextManager[object]:
+        """torch keeps autocast for each thread."""
+        return (
+            torch.autocast(self.hooked.device.type, self.autocast)
+            if self.autocast
+            else nullcontext()
+        )
 
     @cached_property
     def context(self) -> CallContext:

@@ -19,6 +19,7 @@ from safetensors.torch import save_model
 
 from causal.data.batches import Group, cut
 from causal.data.sequences import Ints
+from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Checkpoint, Record
 from causal.engine.checkpoints.identity import digest, model_difference, model_record
 from causal.engine.jobs import Job, Tally, run_here
@@ -56,7 +57,7 @@ _lock = threading.Lock()
 # The caller's models, for workers that are threads of its process.
 _callers_models: dict[tuple[int, str], list[Model]] = {}
 _loaded: dict[str, Model] = {}
-_requests: dict[str, tuple[RunOptions, list[Job]]] = {}
+_requests: dict[str, tuple[Call, list[Job]]] = {}
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -143,14 +144,12 @@ def _serve(
             unpickler = pickle.Unpickler(io.BytesIO(request.jobs))
             unpickler.persistent_load = models.__getitem__  # type: ignore[method-assign]
             _requests[request.name] = unpickler.load()
-        options, jobs = _requests[request.name]
+        call, jobs = _requests[request.name]
         tally = Tally(jobs[job], job, groups, steps)
         # A worker that died on this task may have left some of it.
         records = list(filter(tally.add, checkpoint.records(writer) if checkpoint else ()))
-        with (
-            options.borrowed(),
-            closing(run_here([tally], options.may_pad, checkpoint, writer)) as new,
-        ):
+        new = run_here([tally], call.may_pad, checkpoint, writer)
+        with call.borrowed(), call.on_a_worker(), closing(new):
             records += filter(tally.add, new)
     return records, checkpoint is not None
 

@@ -77,6 +77,11 @@ class RunOptions(Portable):
     def may_pad(self) -> bool:
         return False
 
+    @property
+    def is_borrowed(self) -> bool:
+        """By this thread, so that no other can have it."""
+        return False
+
     def borrowed(self) -> AbstractContextManager[None]:
         return nullcontext()
 

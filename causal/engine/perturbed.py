@@ -112,4 +112,5 @@ class PerturbedRuns:
         if len(ids) != tokens.prompt:
             segments = encoder.segments(ids) if tokens.segments else ()
             tokens = StackInput(ids, len(ids), encoder.readout(ids, read=True), segments=segments)
-        return replace(seq, inputs=(blanked(tokens, hidden, encoder.blank), *seq.inputs[1:]))
+        inputs = (blanked(tokens, hidden, encoder.blank), *seq.inputs[1:])
+        return replace(seq, inputs=inputs, unperturbed=seq.inputs[0].ids)

@@ -58,7 +58,7 @@ class Removal:
         placed = any(s.position is not None or s.key is not None for e in edits for s in e.sites)
         if self.way == "delete" and placed:
             raise CausalError(
-                "Deleting tokens would move those that an edit names. Use removal='token'."
+                "Deleting tokens would move those that an edit names. Remove by 'token' or 'mask'."
             )
         if self.way == "background":
             if self.over is None:

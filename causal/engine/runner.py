@@ -38,8 +38,9 @@ def run_jobs(
         return new
 
     done = sum(map(accept, checkpoint.records())) if checkpoint else 0
-    total, here = sum(tally.done.size for tally in tallies), options.executor is None
-    # The executor's workers may be threads, which need the model themselves.
+    total = sum(tally.done.size for tally in tallies)
+    # The executor's workers may be threads, which need to borrow the model themselves.
+    here = options.executor is None or options.is_borrowed
     with options.borrowed() if here else nullcontext():
         if here:
             records = run_here(tallies, options.may_pad, checkpoint)

@@ -86,7 +86,11 @@ def audit(
         check_choice("test", test, TESTS)
     call = Call(model, progress, memory, checkpoint, executor).under(edits := as_edits(edits))
     require_distribution(call.encoder, "audit")
-    audited, ways = audited_methods(call, methods, prompts), _removals(call, removals, seed)
+    removes = not set(tests) <= {"randomization", "shortcuts"}
+    audited, ways = (
+        audited_methods(call, methods, prompts),
+        _removals(call, removals if removes else ["mask"], seed),
+    )
     explained = ExplainedPrompts(call, _as_predicted(call, as_prompts(prompts)), metric)
     if (n := len(explained.prompts)) < FEWEST:
         warn(f"{n} examples are too few for a verdict. Use at least {FEWEST}, and better 100.")

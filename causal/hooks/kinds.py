@@ -24,7 +24,7 @@ class Kind:
     cross: bool = False
 
 
-# In the order in which a block computes them.
+# `model.describe()` lists them in this order.
 KINDS = {
     "embed": Kind(layers=False, stream=True, writes=True),
     "resid_pre": Kind(stream=True, writes=True),

@@ -64,8 +64,8 @@ class Site:
     union, and serves wherever a site does; so do a kind alone and a TransformerLens hook name.
 
     Args:
-        kind: `embed`, `resid_pre`, `resid_mid`, `resid_post`, `attn_out`, `mlp_out`, `head`,
-            `q`, `k`, `v`, `pattern`, `neuron`, or `module` together with `path`.
+        kind: One that `model.describe()` lists, such as `resid_pre`, `head`, `pattern`, `mlp_out`
+            or `neuron`; or `module` together with `path`.
         layer: Blocks, counted from 0.
         head: Attention heads. `k` and `v` count key/value heads.
         unit: Coordinates of the last axis: neurons, stream dimensions or features.

@@ -14,11 +14,11 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from causal.data.prompts import Pairs, require_pairs
-from causal.data.sequences import TokenSequence
+from causal.data.sequences import Array, TokenSequence
 from causal.data.splits import hold_out
 from causal.engine.batch import Batch, to_numpy
 from causal.engine.call import Call
-from causal.engine.checkpoints.folder import Identity
+from causal.engine.checkpoints.folder import Identity, Record
 from causal.engine.hard_concrete import BudgetedGates
 from causal.engine.options import Folder, Memory
 from causal.engine.passes import Passes
@@ -30,7 +30,7 @@ from causal.hooks.gradients.gates import gated
 from causal.hooks.interventions.grid import Axes, Grid
 from causal.hooks.sites import SiteLike
 from causal.masking.learned import LearnedMask, replacement
-from causal.metrics import MetricLike, Scorer, divergence, require_distribution
+from causal.metrics import MetricLike, Scorer, choose_metric, divergence, require_distribution
 from causal.model import Model
 from causal.results.effects import grid_to_json
 from causal.sweeps import Layout
@@ -104,6 +104,7 @@ def learn_mask(
         if budget is not None:
             size = fewest(lambda n: trainer.divergence(order[:n]) <= budget, len(order), 1)
         reached = trainer.divergence(order[:size])
+    trainer.batches.clear()
     title = f"Learned mask over {layout.name} that {goal}s the behaviour"
     info = passes.info(title=title, method="learn_mask", goal=goal, to=to, seed=seed, budget=budget)
     info |= {"divergence": reached, "grid": grid_to_json(grid), "history": history.to_dict("list")}
@@ -118,13 +119,7 @@ def learn_mask(
     arrays |= {} if trainer.shifts is None else {"values": to_numpy(trainer.values())}
 
     mask = LearnedMask(arrays, info, grid)
-    runs = {"baseline": (unseen.clean, held), "source": (unseen.corrupt, ())}
-    for name, (prompts, on) in (
-        runs | {"edited": (unseen.clean, (*held, *mask.edits(unseen)))}
-    ).items():
-        arrays[name] = baseline_of(call.locally(), prompts, metric, on, advise=False).baseline
-    if passes.metric.needs_reference:
-        arrays["source"] = np.full(len(unseen), np.nan)
+    arrays |= _held_out(call.locally(), unseen, metric, held, mask.edits(unseen))
     if budget is not None and reached > budget:
         warn(
             f"Even all cells leave a divergence of {reached:.3g}, past {budget:.3g}. Mask a wider "
@@ -136,6 +131,23 @@ def learn_mask(
             "more steps."
         )
     return mask
+
+
+def _held_out(
+    call: Call, pairs: Pairs, metric: MetricLike, held: tuple[Edit, ...], mask: list[Edit]
+) -> dict[str, Array]:
+    if choose_metric(metric, pairs.clean, call.encoder).needs_reference:
+        # As in training, KL is from the run under the held edits.
+        def kl(batch: Batch) -> Record:
+            batch.scorer.reference = batch.logits()
+            return {"edited": to_numpy(batch.values(batch.logits(batch.run.compile(mask)))[0])}
+
+        (passes := Passes(call, pairs.clean, metric, held)).check(mask)
+        zeros = np.zeros(len(pairs))
+        return {"baseline": zeros, "source": zeros + np.nan} | passes.map(kl, None)
+    runs = {"baseline": (pairs.clean, held), "source": (pairs.corrupt, ())}
+    runs["edited"] = (pairs.clean, (*held, *mask))
+    return {k: baseline_of(call, p, metric, e, advise=False).baseline for k, (p, e) in runs.items()}
 
 
 def _require_right_angles(layout: Layout) -> None:

@@ -65,7 +65,10 @@ def _fit(
     def masked(keep: Tensor, state: Tensor) -> Tensor:
         return torch.lerp(baseline.to(state), state, keep)
 
-    clean, baseline = output(embedded := Capture(point)), explained.call.embed([token])
+    clean, baseline = (
+        output(embedded := Capture(point, is_input=True)),
+        explained.call.embed([token]),
+    )
     logits = [torch.full((explained.lengths[e],), 4.0, requires_grad=True) for e in batch.examples]
     free = [torch.from_numpy(~explained.special[example]) for example in batch.examples]
     generators = [torch.Generator().manual_seed(seed) for _ in logits]
@@ -76,7 +79,9 @@ def _fit(
         drawn = [sample.where(f, 1) for sample, f in zip(samples, free, strict=True)]
         keep = pad_sequence([torch.ones(embedded.value.shape[1]), *drawn], True, 1)
         keep = keep[1 + batch.example].to(embedded.value)[..., None, None]
-        gaps = divergence(clean, output(Transform(point, partial(masked, keep)))).cpu()
+        gaps = divergence(
+            clean, output(Transform(point, partial(masked, keep), is_input=True))
+        ).cpu()
         sizes = torch.stack([GATES.log_open(row).exp().mean() for row in logits])
         optimiser.zero_grad()
         (sizes + torch.tensor([m.value for m in multipliers]) * gaps).sum().backward()

@@ -116,7 +116,8 @@ class ModelTarget:
 
         @torch.no_grad()
         def clean(seqs: Sequence[TokenSequence]) -> CleanRun:
-            batch, captures = passes.batch(seqs), [Capture(point) for point in self.points]
+            batch = passes.batch(seqs)
+            captures = [Capture(point, is_input=point.kind == "embed") for point in self.points]
             logits, real = batch.logits(captures), batch.real()
             free, states = real.clone(), [capture.value[:, :, 0] for capture in captures]
             for row, seq in zip(free, seqs, strict=True):

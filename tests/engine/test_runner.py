@@ -1,8 +1,10 @@
 """Every verb goes through the one runner, with its budget, retry, checkpoints and executor."""
 
 import functools
+import gc
 import inspect
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,6 +14,8 @@ import torch
 
 import causal
 from causal import CausalError, Site, Zero, concepts
+from causal.engine.batch import Batch
+from causal.engine.call import Call
 from causal.engine.jobs import Tally
 from causal.hooks.runtime.forward import ForwardRunner
 from tests.conftest import close, numbers
@@ -220,3 +224,80 @@ def test_methods_neither_cut_batches_nor_touch_the_hooked_model():
                 r"hooked|in_batches|register_\w*hook|is_out_of_memory", path.read_text()
             )
             assert found is None, path
+
+
+@pytest.mark.parametrize(
+    "name", ["erasure", "faithfulness", "screen", "learn_mask", "find_circuit"]
+)
+def test_no_batch_outlasts_its_call(name):
+    """Without the garbage collector, which may not run before memory does run out."""
+    usual(name)
+    gc.collect()
+    gc.disable()
+    try:
+        (TRAINED.get(name) or VERBS[name][0])(tiny("llama"))
+        assert not [kept for kept in gc.get_objects() if issubclass(type(kept), Batch)]
+    finally:
+        gc.enable()
+
+
+def test_a_later_stage_knows_what_an_earlier_one_was_fitted_on(tmp_path):
+    held = VERBS["amnesic"][0](tiny("llama"), checkpoint=tmp_path).dataset["example"].values
+    other = np.where(np.isin(np.arange(len(IDS)), held)[:, None], IDS, IDS + 1)
+    shutil.rmtree(tmp_path / "vectors")
+    with pytest.raises(CausalError, match="made with another"):
+        concepts.amnesic(tiny("llama"), other, NARROW, LABELS, checkpoint=tmp_path)
+
+
+def test_backward_hooks_and_autocast_are_part_of_a_call(tmp_path):
+    model = causal.load(build("llama"))
+    lrp = functools.partial(causal.attribute, model, PAIRS, "gradient_x_input")
+    lrp(checkpoint=tmp_path)
+    with model.hf.model.layers[1].mlp.register_full_backward_hook(
+        lambda m, slopes, _: (0 * slopes[0],)
+    ):
+        with pytest.raises(CausalError, match="another set of hooks"):
+            lrp(checkpoint=tmp_path)
+        call = Call(model)
+    # As on a worker, whose copy of the model has none.
+    with pytest.raises(CausalError, match="backward hooks"), call.differentiating():
+        pass
+    with torch.autocast("cpu"), ThreadPoolExecutor(1) as pool:
+        with pytest.raises(CausalError, match="another set of hooks"):
+            lrp(checkpoint=tmp_path)
+        here, there = (causal.score(model, PAIRS[0], executor=e) for e in (None, pool))
+    assert here == there != causal.score(model, PAIRS[0])
+
+
+def test_a_users_function_may_use_threads_while_the_audit_holds_the_model():
+    with ThreadPoolExecutor(1) as pool:
+        methods = {
+            "ours": "lrp",
+            "theirs": functools.partial(causal.attribute, method="lrp", executor=pool),
+        }
+        card = causal.audit(tiny("llama"), PAIRS, methods, tests=["polarity"])
+    assert card.agreement.loc["ours", "theirs"] == 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"method": name} for name in ("integrated_gradients", "gradient_norm", "deeplift", "lrp")]
+    + [{"method": name, "removal": "token"} for name in ("erasure", "shapley")],
+    ids=str,
+)
+def test_a_token_that_an_edit_overwrites_scores_nothing(options):
+    edits = [causal.Set(Site("embed", position=1), 0.1), causal.Noise(Site("mlp_out", 1), 1.0)]
+    (scores,) = causal.attribute(
+        tiny("llama"), PAIRS[0], edits=edits, metric="logit_diff", **options
+    ).scores
+    assert abs(scores[1]) < 1e-5 < 1e-2 < abs(scores).max()
+
+
+def test_a_masks_kl_is_from_the_run_under_the_edits():
+    options = {"metric": "kl", "edits": Zero(Site("mlp_out", 0)), "steps": 1}
+    close(
+        causal.learn_mask(tiny("llama"), PAIRS, Site("head", 2), size=4, **options)._arrays[
+            "edited"
+        ],
+        [0],
+    )

@@ -57,7 +57,7 @@ class Checkpoint:
         self._written = 0.0
         call = identity.call
         model = model_record(call.hooked)
-        digests = {"set of hooks or model.edit": hooks_digest(call.model.hf, call.edit_stack)}
+        digests = {"set of hooks or model.edit": hooks_digest(call)}
         digests |= {name: digest(value) for name, value in identity.aspects.items()}
         self.name = digest([digests, model["weights"], model["settings"]])[:16]
         stored, pieces = self._contents()

@@ -20,12 +20,12 @@ from torch import Tensor, nn
 
 from causal.data.prompts import Pairs, Prompts
 from causal.data.sequences import StackInput, TokenSequence
+from causal.engine.call import Call
 from causal.engine.checkpoints.digests import MODULE_STATE, Digester
 from causal.hooks.architecture.forward_trace import relative_error
 from causal.hooks.edits import STORED_NAMES
-from causal.hooks.lowlevel.changes import patched_forward, user_hooks
+from causal.hooks.lowlevel.changes import backward_hooks, patched_forward, user_hooks
 from causal.hooks.runtime.hooked_model import HookedModel
-from causal.hooks.runtime.lock import EditStack
 from causal.hooks.runtime.model_checks import Comparison
 from causal.hooks.sites import Cell, Site, SpanToken
 from causal.model import Model
@@ -112,8 +112,9 @@ def model_difference(one: Mapping[str, Any], other: Mapping[str, Any]) -> str | 
     )
 
 
-def hooks_digest(hf: nn.Module, edit_stack: EditStack) -> str:
-    """Of the user's own torch hooks, and the edits of `model.edit`."""
+def hooks_digest(call: Call) -> str:
+    """Of the user's torch hooks and autocast, and the edits of `model.edit`."""
+    hf = call.model.hf
     hooks = {
         path: [user_hooks(module), patched_forward(module)]
         for path, module in hf.named_modules()
@@ -123,7 +124,8 @@ def hooks_digest(hf: nn.Module, edit_stack: EditStack) -> str:
     everywhere = [
         [*t.values()] for t in (registry._global_forward_pre_hooks, registry._global_forward_hooks)
     ]
-    return digest([hooks, everywhere, edit_stack])
+    rare = [backward_hooks(hf), call.autocast and str(call.autocast)]
+    return digest([hooks, everywhere, call.edit_stack, *filter(None, rare)])
 
 
 def weights_of(hf: nn.Module) -> Iterator[tuple[str, Tensor]]:

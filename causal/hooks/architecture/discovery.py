@@ -155,11 +155,11 @@ class _StackReader:
     def modules(self, owner: ModuleCall) -> None:
         for call in self.trace.calls:
             shape: Any = () if call.output is None else call.output.shape
-            if call.only_call and call.inside(owner) and self._per_token(call.output):
+            if call.only_call and call.inside(owner) and self._row_per_token(call.output):
                 location = Location(call.module, "output", call.end, shape[-1])
                 self.arch.locations[HookPoint(self.name, "module", call.path)] = location
 
-    def _per_token(self, tensor: Tensor | None) -> bool:
+    def _row_per_token(self, tensor: Tensor | None) -> bool:
         if tensor is None or not tensor.is_floating_point():
             return False
         return tensor.shape[:-1] in (self.ids.shape, (self.ids.numel(),))
@@ -212,7 +212,9 @@ class _StackReader:
         follows = after and after.only_call and same(after.input, linear.output)
         bare = after and not list(after.module.parameters())
         activation = after.module if after and follows and bare else None
-        return Projection(linear.module, linear.end, not self._per_token(linear.input), activation)
+        return Projection(
+            linear.module, linear.end, not self._row_per_token(linear.input), activation
+        )
 
     def _attention(
         self, stack: str | None, use: AttentionUse, linears: list[ModuleCall]
@@ -246,7 +248,7 @@ class _StackReader:
 
     def _reads_heads(self, call: ModuleCall, use: AttentionUse) -> bool:
         silenced = self.silenced.get(call.module)
-        if not self._per_token(call.input) or call.input is None or silenced is None:
+        if not self._row_per_token(call.input) or call.input is None or silenced is None:
             return False
         if call.input.shape[-1] % use.heads or silenced.shape != call.input.shape:
             return False
@@ -269,7 +271,7 @@ class _StackReader:
         if len(inside) < 2 and not layer.parallel or not inside:
             return
         down = inside[-1]
-        if not self._wide(down.output) or not self._per_token(down.input) or down.input is None:
+        if not self._wide(down.output) or not self._row_per_token(down.input) or down.input is None:
             return
         if end is None:
             holders = [c for c in self.inner if down.inside(c) and not attention_out.inside(c)]
@@ -279,7 +281,7 @@ class _StackReader:
         self._found("neuron", Location(down.module, "input", down.start, down.input.shape[-1]))
 
     def _wide(self, tensor: Tensor | None) -> bool:
-        return tensor is not None and self._per_token(tensor) and tensor.shape[-1] == self.width
+        return tensor is not None and self._row_per_token(tensor) and tensor.shape[-1] == self.width
 
     def _outputs(self, since: int) -> list[ModuleCall]:
         """Candidates for a branch's end, latest first: the last one is what the block adds."""

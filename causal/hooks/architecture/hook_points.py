@@ -128,8 +128,8 @@ class Architecture:
         self.missing[point] = reason
 
     def why_missing(self, point: HookPoint) -> str:
-        part = "its blocks have" if point.stack is None else f"the {point.stack!r} stack has"
-        return self.missing.get(point, f"{part} no such part")
+        place = "its blocks" if point.stack is None else f"the {point.stack!r} stack"
+        return self.missing.get(point, f"no such part was found in {place}")
 
     def order(self, point: HookPoint) -> tuple[int, bool]:
         """Its place in a pass. A module's output comes before a named kind in the same place."""

@@ -46,10 +46,12 @@ def visible(scores: Tensor) -> Tensor:
 class Action:
     """Attributes:
     triggers: Whether it can make a run differ from the baseline on its own.
+    is_input: Whether it stands for the model's input, which edits then act on.
     """
 
     point: HookPoint
     triggers = True
+    is_input = False
 
     def apply(self, activation: Activation, mine: Ints) -> None:
         """Act on the rows `mine`."""

@@ -26,8 +26,10 @@ def _batched(activation: Activation) -> Tensor:
 class Transform(Action):
     """The tensor `[seq, position, head, unit]` becomes `function(tensor)`, unless `None`."""
 
-    def __init__(self, point: HookPoint, function: Callable[[Tensor], Tensor | None]) -> None:
-        self.point, self.function = point, function
+    def __init__(
+        self, point: HookPoint, function: Callable[[Tensor], Tensor | None], is_input: bool = False
+    ) -> None:
+        self.point, self.function, self.is_input = point, function, is_input
 
     def apply(self, activation: Activation, mine: Ints) -> None:
         new = self.function(_batched(activation))
@@ -43,8 +45,8 @@ class Capture(Action):
 
     value: Tensor
 
-    def __init__(self, point: HookPoint, watch: bool = False) -> None:
-        self.point, self.watch = point, watch
+    def __init__(self, point: HookPoint, watch: bool = False, is_input: bool = False) -> None:
+        self.point, self.watch, self.is_input = point, watch, is_input
 
     def apply(self, activation: Activation, mine: Ints) -> None:
         self.value = _batched(activation).clone()

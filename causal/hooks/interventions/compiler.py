@@ -145,7 +145,7 @@ class EditCompiler:
             width = len(seq.inputs[point.key_input_index].ids) if keys else region.n_units
             key = (edit.seed, point, seq_index, position, width)
             if key not in self._noise:
-                prompt = seq.inputs[0].ids[: seq.inputs[0].prompt]
+                prompt = seq.unperturbed or seq.inputs[0].ids[: seq.inputs[0].prompt]
                 entropy = [edit.seed, seq.repeat, position, *_seed_of(point), *prompt]
                 # Units first, so that a longer row of keys starts with the same numbers.
                 shape = (width, region.n_heads)

@@ -18,7 +18,7 @@ from causal.data.sequences import Array, Ints
 from causal.hooks.architecture.hook_points import HookPoint
 from causal.hooks.interventions.autoencoders import Autoencoder
 from causal.hooks.interventions.positions import Positions
-from causal.hooks.lowlevel.tensors import cast_like, to_device
+from causal.hooks.lowlevel.tensors import at_least_float32, cast_like, to_device
 from causal.hooks.sites import Site
 
 
@@ -63,11 +63,11 @@ class Subspace:
         return step if (self.rows @ step - 1).abs().max() < 1e-4 else None
 
     def project(self, vectors: Tensor) -> Tensor:
-        kind = (vectors.device, torch.promote_types(vectors.dtype, torch.float32))
-        if kind not in self._cast:
-            self._cast[kind] = (cast_like(self.inverse, vectors), cast_like(self.rows, vectors))
+        wide = at_least_float32(vectors)
+        if (kind := (wide.device, wide.dtype)) not in self._cast:
+            self._cast[kind] = (cast_like(self.inverse, wide), cast_like(self.rows, wide))
         inverse, rows = self._cast[kind]
-        return (vectors.to(kind[1]) @ inverse @ rows).to(vectors.dtype)
+        return (wide @ inverse @ rows).to(vectors.dtype)
 
 
 @dataclass

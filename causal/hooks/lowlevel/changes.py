@@ -207,3 +207,10 @@ def has_user_hooks(modules: list[nn.Module]) -> bool:
         or ((module._forward_hooks or module._forward_pre_hooks) and any(user_hooks(module)))
         for module in modules
     )
+
+
+def backward_hooks(model: nn.Module) -> dict[str, list[Any]]:
+    """By the path of each module that has any; under "*", those on every module."""
+    tables = {path: (m._backward_pre_hooks, m._backward_hooks) for path, m in model.named_modules()}
+    tables["*"] = (torch_module._global_backward_pre_hooks, torch_module._global_backward_hooks)
+    return {path: [[*t.values()] for t in pair] for path, pair in tables.items() if any(pair)}

@@ -270,3 +270,15 @@ def test_a_causal_classifier_is_read_before_its_trailing_pad_tokens():
     named, counted = (Zero(Site("resid_post", -1, position=p)) for p in ("readout", 2))
     close(causal.score(model, prompt, named), causal.score(model, prompt, counted))
     assert causal.score(model, prompt, named) != causal.score(model, prompt)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_directions_are_projected_out_in_half_precision(dtype):
+    model, whole = causal.load(build("llama").to(dtype)), Site("resid_pre", 1)
+    basis = torch.linalg.qr(torch.randn(WIDTH, 2, generator=torch.Generator().manual_seed(0))).Q
+    before, after = (
+        model.run([5, 6, 7], e, whole)[whole].float()
+        for e in ((), Zero(whole.replace(directions=basis.T)))
+    )
+    close(after, before - before @ basis @ basis.T, 0.05)
+    assert (before @ basis).abs().max() > 0.2
