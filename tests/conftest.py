@@ -99,3 +99,8 @@ def numbers(result):
     return np.ravel(result.detach().cpu() if isinstance(result, torch.Tensor) else result).astype(
         float
     )
+
+
+def pytest_collection_modifyitems(items):
+    """The notebooks take longest. Run last, they would leave the other worker idle."""
+    items.sort(key=lambda item: item.path.name != "test_manual.py")

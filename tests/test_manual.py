@@ -33,7 +33,7 @@ SMALLER = {
     "ioi(4": "ioi(2",
     "gender_bias(10)": "gender_bias(2)",
     "gender_bias(5)": "gender_bias(2)",
-    '"head", 8)': 'causal.Site("head", 5), 2)',
+    ', "head", 8)': ', causal.Site("head", 5), 2)',
     ', "head")': ', causal.Site("head", [9, 10]))',
     "range(5, 9)": "8",
     "faithfulness=0.8": "faithfulness=0.3",
