@@ -53,10 +53,8 @@ class Call(RunOptions):
         self.hooked.lock.warn_if_left_out()
         self.edit_stack, self._edits = self.hooked.lock.edit_stack, tuple[Edit, ...]()
         with self.borrowed():  # A model that has changed is examined again.
-            self.had_backward_hooks, device = (
-                bool(backward_hooks(model.hf)),
-                self.hooked.device.type,
-            )
+            self.had_backward_hooks = bool(backward_hooks(model.hf))
+            device = self.hooked.device.type
         self.autocast = (
             torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         )

@@ -66,7 +66,8 @@ class _Pickler(cloudpickle.Pickler):
     def persistent_id(self, value: object) -> int | None:
         if not isinstance(value, Model):
             return None
-        self.models += [value] * (value not in self.models)
+        if value not in self.models:
+            self.models.append(value)
         return self.models.index(value)
 
 
