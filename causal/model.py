@@ -102,7 +102,8 @@ class Model:
     def _size(self, kind: str, name: str) -> int | None:
         arch = self._hooked.arch
         wanted = (arch.stacks[-1].name, kind)
-        return next((getattr(t, name) for p, t in arch.locations.items() if p[:2] == wanted), None)
+        found = (at for point, at in arch.locations.items() if point[:2] == wanted and not at.routed)
+        return next((getattr(location, name) for location in found), None)
 
     def describe(self) -> pd.DataFrame:
         """One row per kind of site: the `layers` that have it, and the `reason` why others do not.

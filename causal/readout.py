@@ -17,7 +17,7 @@ from causal.engine.passes import Passes
 from causal.engine.variants import Measured
 from causal.errors import CausalError
 from causal.explained import probabilities
-from causal.hooks.architecture.hook_points import Architecture, HookPoint
+from causal.hooks.architecture.branch_starts import branch_starts
 from causal.hooks.edits import EditsLike, Zero
 from causal.hooks.gradients.backward_rules import Linearised
 from causal.hooks.gradients.gates import gated
@@ -31,6 +31,8 @@ from causal.results.readings import Contributions, Lens
 from causal.storage import objects
 from causal.sweeps import Layout
 from causal.verbs import verb
+
+_ENDS = ("attn_out", "mlp_out")
 
 
 @verb
@@ -137,7 +139,7 @@ def logit_attribution(
         by = ("layer",) if len(sites) == 1 else ("site", "layer")
     layout, arch = Layout(call, prompts, sites, by), call.arch
     passes = Passes(call, prompts, "logit_diff" if prompts.foil else "logit", edits)
-    grid = layout.grid
+    grid, sites = layout.grid, layout.sites
     if not all(layer.additive for layer in arch.stacks[-1].layers):
         raise CausalError(
             f"{arch.name} normalises its stream inside each block, so no part writes straight to "
@@ -152,7 +154,7 @@ def logit_attribution(
             f"Example {long[0].example}: the answer or foil has several tokens, so it has no one "
             "logit. Give the token that you mean."
         )
-    cuts = [Transform(point, Tensor.detach) for point in _branch_starts(arch)]
+    cuts = [Transform(point, Tensor.detach) for point in branch_starts(arch, _ENDS, sites, encoder=False)]
 
     def slopes(batch: Batch) -> Record:
         gates = closed_gates(batch, grid)
@@ -173,11 +175,3 @@ def logit_attribution(
     )
 
 
-def _branch_starts(arch: Architecture) -> list[HookPoint]:
-    """Where each branch stops being nonlinear; a mixture of experts only at its output."""
-    return [
-        point
-        for point in arch.locations
-        if point.kind in ("head", "neuron")
-        or (point.kind == "mlp_out" and point._replace(kind="neuron") not in arch.locations)
-    ]

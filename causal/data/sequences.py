@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
 Array = NDArray[Any]
+# Stands for the patches or frames that a tower reads, where an index of `inputs` is wanted.
+TOWER = 2
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,9 @@ class TokenSequence:
     @property
     def lengths(self) -> tuple[int, ...]:
         return tuple(len(stack_input.ids) for stack_input in self.inputs)
+
+    def input(self, index: int) -> StackInput:
+        return self.inputs[index]
 
     def continued(self, tokens: tuple[int, ...]) -> TokenSequence:
         return replace(self, inputs=(*self.inputs[:-1], self.inputs[-1].continued(tokens)))

@@ -96,9 +96,8 @@ class Sizes:
         )
 
     def _widest(self, kind: str) -> int:
-        return max(
-            (self.of(point) for point in self.arch.locations if point.kind == kind), default=0
-        )
+        dense = (p for p, at in self.arch.locations.items() if p.kind == kind and not at.routed)
+        return max(map(self.of, dense), default=0)
 
     @property
     def block(self) -> int:
@@ -118,7 +117,10 @@ def sweep_limits(
     cached = sizes.depth * (3 * sizes.stream + inside * (6 * sizes.stream + 2 * sizes.hidden))
     # A point is held for the source run, and perhaps frozen or relayed too.
     per_token = cached + 2 * sum(map(sizes.of, points)) + 3 * sizes.logits_per_token
-    per_row = sizes.block + 2 * sizes.logits_per_token
+    per_token += sum(len(layer.mixers) for layer in hooked.arch.layers) * 8 * sizes.stream
+    # An edit of experts works on copies of a tensor that has a place for each of them.
+    spread = max((sizes.of(p) for p in points if hooked.arch.locations[p].routed), default=0)
+    per_row = sizes.block + 4 * spread + 2 * sizes.logits_per_token
     most = _CPU_ROWS if hooked.device.type == "cpu" else _DEVICE_ROWS
     rows = int(min(most, max(1, room * 3 / 8 // per_row)))
     tokens = int(min(rows, max(1, room / 2 // per_token)))

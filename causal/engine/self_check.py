@@ -14,14 +14,13 @@ from causal.data.prompts import Prompts
 from causal.data.sequences import Array, TokenSequence
 from causal.engine.budget import Limits
 from causal.engine.call import Call
-from causal.engine.fast import cached_prefix, onednn
+from causal.engine.fast import cached_prefix, chunks, onednn
 from causal.engine.variant_batch import PLAIN, Strategy, VariantBatch
 from causal.engine.variants import Listed, Sweep, flattened
 from causal.errors import CausalError, attempt, warn
 from causal.hooks.architecture.hook_points import Architecture, HookPoint
 from causal.hooks.edits import Apply, Edit, Where
 from causal.hooks.interventions.positions import NEVER
-from causal.hooks.kinds import KINDS
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.float32 import in_float32
 from causal.hooks.runtime.hooked_model import HookedModel
@@ -75,10 +74,11 @@ def choose_strategy(
 
 def _candidates(hooked: HookedModel, points: set[HookPoint]) -> Iterator[Strategy]:
     packs = onednn.available(hooked) and not any(point.kind == "module" for point in points)
-    for packed in (True, False) if packs else (False,):
+    fits = bool(chunks.chunked_mixers(hooked)) and not hooked.user_hooks
+    for options in dict.fromkeys([(packs, fits), (False, False)]):
         if cached_prefix.supports(hooked, points):
-            yield Strategy("suffix", packed)
-        yield Strategy("replay", packed)
+            yield Strategy("suffix", *options)
+        yield Strategy("replay", *options)
 
 
 def _sample(seqs: Sequence[TokenSequence], may_pad: bool) -> list[TokenSequence]:
@@ -182,7 +182,7 @@ class _SelfCheck:
             # Rounded up a little, so that a slowly growing sweep is not checked each time.
             size = rows if tried == 0 else max(rows, min(tried * 3 // 2, failed - 1))
             copies = -(-size // sum(sum(seq.lengths) for seq in self.seqs))
-            points = (p for p in hooked.arch.locations if KINDS[p.kind].layers)
+            points = (p for p in hooked.arch.locations if p.kind != "module" and p.layer is not None)
             variant = [Apply(min(points, key=hooked.arch.order).site, _scramble)]
             fault = self._comparer([variant], _precisions(hooked)[-1])([variant] * copies, strategy)
             tried, failed = (tried, rows) if fault else (size, failed)

@@ -1,7 +1,7 @@
 """Runs a sweep's variants on one batch of examples, with the plain runner or a fast one."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,13 +13,13 @@ from causal.data.sequences import Array, TokenSequence
 from causal.engine.batch import Batch
 from causal.engine.budget import Limits
 from causal.engine.call import Call
-from causal.engine.fast import onednn
+from causal.engine.fast import chunks, onednn
 from causal.engine.fast.cached_layers import CachedLayersRunner
 from causal.engine.fast.cached_prefix import CachedPrefixRunner
 from causal.engine.plain import PlainRunner, Variant
 from causal.engine.variants import Sweep, flattened
 from causal.hooks.edits import Freeze, Relay
-from causal.hooks.interventions.actions import Action, Program, Recorder, Write
+from causal.hooks.interventions.actions import Action, Program, Recorder, Routes, Write
 from causal.hooks.interventions.compiler import RelayWrite
 from causal.hooks.lowlevel.tensors import to_device
 from causal.hooks.runtime.prepared_run import CallContext
@@ -32,18 +32,21 @@ _RUNNERS = {"plain": PlainRunner, "replay": CachedLayersRunner, "suffix": Cached
 class Strategy:
     runner: Literal["plain", "replay", "suffix"]
     packed: bool = False
+    fits_chunks: bool = False
 
     @property
     def engine(self) -> str:
         return "plain" if self.runner == "plain" else "fast"
 
-    def applied(self, call: Call, reorder: bool = False) -> AbstractContextManager[None]:
+    @contextmanager
+    def applied(self, call: Call, reorder: bool = False) -> Iterator[None]:
         """Run it inside this."""
-        return (
-            onednn.packed(call.hooked, call.packed_weights, reorder)
-            if self.packed
-            else nullcontext()
-        )
+        with ExitStack() as stack:
+            if self.packed:
+                stack.enter_context(onednn.packed(call.hooked, call.packed_weights, reorder))
+            if self.fits_chunks:
+                stack.enter_context(chunks.fitted(call.hooked))
+            yield
 
 
 PLAIN = Strategy("plain")
@@ -97,7 +100,10 @@ class VariantBatch(Batch):
         joins = {p for edit in cover if not isinstance(edit, Freeze) for p in points[edit]}
         run.baseline = {point: Recorder(run.resolver.region(point.site, point)) for point in frozen}
         self.runner = _RUNNERS[strategy.runner](self.hooked, seqs, scorer, joins)
-        logits = self.runner.baseline(Program([*self.held, *run.baseline.values()]))
+        routed = (p for p in joins if self.hooked.arch.locations[p].routed and strategy != PLAIN)
+        run.routes = {point: Routes(point, len(seqs)) for point in routed}
+        watching = [*run.baseline.values(), *run.routes.values()]
+        logits = self.runner.baseline(Program([*self.held, *watching]))
         if metric.needs_reference and scorer.reference is None:
             scorer.reference = logits
         self.terms = scorer.terms(logits)

@@ -13,6 +13,7 @@ class Kind:
     writes: Whether it reaches the stream through linear maps alone.
     per_token: Whether, within its block, a token's value affects only that token.
     cross: Whether cross-attention has one too.
+    experts: Whether `expert=` selects in it.
     """
 
     layers: bool = True
@@ -22,6 +23,7 @@ class Kind:
     writes: bool = False
     per_token: bool = False
     cross: bool = False
+    experts: bool = False
 
 
 # `model.describe()` lists them in this order.
@@ -35,7 +37,9 @@ KINDS = {
     "head": Kind(heads=True, sweep="head", writes=True, per_token=True, cross=True),
     "attn_out": Kind(stream=True, writes=True, per_token=True, cross=True),
     "resid_mid": Kind(stream=True, writes=True, per_token=True, cross=True),
-    "neuron": Kind(sweep="unit", writes=True, per_token=True),
+    "router": Kind(per_token=True, experts=True),
+    "neuron": Kind(sweep="unit", writes=True, per_token=True, experts=True),
+    "expert": Kind(sweep="expert", writes=True, per_token=True, experts=True),
     "mlp_out": Kind(stream=True, writes=True, per_token=True),
     "resid_post": Kind(stream=True, writes=True, per_token=True),
     "module": Kind(layers=False),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import Any, ClassVar, Protocol, SupportsIndex, TypeAlias
+from typing import Any, ClassVar, Literal, Protocol, SupportsIndex, TypeAlias
 
 import torch
 from numpy.typing import ArrayLike
@@ -15,7 +15,7 @@ from causal.errors import CausalError, check_choice, unknown
 from causal.hooks.kinds import KINDS
 from causal.hooks.transformerlens import parse_hook_name
 
-STACKS = ("encoder", "decoder", "cross")
+STACKS = ("encoder", "decoder", "cross", "vision", "audio")
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,8 @@ class Site:
             or `neuron`; or `module` together with `path`.
         layer: Blocks, counted from 0.
         head: Attention heads. `k` and `v` count key/value heads.
+        expert: For `router`, `expert` and `neuron`: routed experts, or `"shared"` for the one
+            that every token goes through. `None` is all the routed ones.
         unit: Coordinates of the last axis: neurons, stream dimensions or features.
         position: An index into the example's own tokens (negative from the end of its
             prompt), a span's name, `("subject", -1)`, `"readout"`, `"prompt"` or `"generated"`.
@@ -76,6 +78,7 @@ class Site:
         features: A sparse autoencoder with `encode` and `decode`. An edit acts on its
             features, and the reconstruction error is kept.
         stack: `"encoder"`, `"decoder"` or `"cross"`; required on an encoder-decoder.
+            `"vision"` or `"audio"` is the tower that feeds a language model.
         path: For `module`, the name of the submodule whose output is meant.
         without: Sites to leave out; see `complement`.
     """
@@ -84,6 +87,7 @@ class Site:
     layer: int | tuple[int, ...] | None = None
     _: KW_ONLY
     head: int | tuple[int, ...] | None = None
+    expert: int | tuple[int, ...] | Literal["shared"] | None = None
     unit: int | tuple[int, ...] | None = None
     position: Selector = None
     key: Selector = None
@@ -101,6 +105,7 @@ class Site:
         layer: IndexLike = None,
         *,
         head: IndexLike = None,
+        expert: IndexLike | Literal["shared"] = None,
         unit: IndexLike = None,
         position: PositionLike = None,
         key: PositionLike = None,
@@ -120,6 +125,8 @@ class Site:
         fill = vars(self).update
         fill(kind=kind, layer=_indices("layer", layer), stack=stack, path=path, features=features)
         fill(head=_indices("head", head), unit=_indices("unit", unit))
+        shared = isinstance(expert, str) and expert == "shared"
+        fill(expert=expert if shared else _indices("expert", expert))
         fill(position=_positions("position", position), key=_positions("key", key))
         fill(directions=_directions(directions), without=as_sites(without) if without else ())
         self._check()
@@ -130,6 +137,7 @@ class Site:
         allowed = {
             "layer": KINDS[kind].layers,
             "head": KINDS[kind].heads,
+            "expert": KINDS[kind].experts,
             "key": kind == "pattern",
             "path": kind == "module",
         } | dict.fromkeys(("unit", "directions", "features"), kind != "pattern")
@@ -137,6 +145,10 @@ class Site:
             if getattr(self, name) is not None and not fits:
                 hint = " Its last axis is selected with key=." if kind == "pattern" else ""
                 raise CausalError(f"A {kind!r} site has no {name}. Drop {name}=.{hint}")
+        if kind == "router" and (self.unit is not None or self.expert == "shared"):
+            raise CausalError("A router has one logit for each routed expert. Number it in expert=.")
+        if kind == "router" and self.expert is not None and self.directions is not None:
+            raise CausalError("directions= spans all of a router's logits. Drop expert=.")
         if kind == "module" and self.path is None:
             raise CausalError("A 'module' site needs path=, a name from named_modules().")
         if self.directions is not None and (self.unit is not None or self.features is not None):
@@ -162,7 +174,7 @@ class Site:
         return changed
 
     def _identity(self) -> tuple[object, ...]:
-        where = (self.kind, self.layer, self.head, self.unit, self.position, self.key)
+        where = (self.kind, self.layer, self.head, self.expert, self.unit, self.position, self.key)
         shape = None if self.directions is None else self.directions.shape
         return (*where, self.stack, self.path, self.without, id(self.features), shape)
 
@@ -224,9 +236,10 @@ def alias_of(site: Site) -> str | None:
 def require_one_vector(site: Site) -> Site:
     """For a site that is to get directions."""
     several_heads = KINDS[site.kind].heads and not isinstance(site.head, int)
+    several_heads |= site.kind == "expert" and not isinstance(site.expert, int | str)
     if site.unit is not None or site.features is not None or several_heads:
         raise CausalError(
-            f"Directions span one whole vector, unlike {site}. Give one head, and no units."
+            f"Directions span one whole vector, unlike {site}. Give one head or expert, and no units."
         )
     return site
 
@@ -290,7 +303,7 @@ def _is_int(value: object) -> bool:
     return isinstance(value, int) and not isinstance(value, bool)
 
 
-def _indices(axis: str, value: IndexLike) -> int | tuple[int, ...] | None:
+def _indices(axis: str, value: object) -> int | tuple[int, ...] | None:
     if (found := plain(value)) is None or _is_int(found):
         return found
     if isinstance(found, list | tuple) and found and all(_is_int(plain(item)) for item in found):

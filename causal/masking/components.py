@@ -158,7 +158,7 @@ def _require_right_angles(layout: Layout) -> None:
             rows = torch.nn.functional.normalize(torch.atleast_2d(site.directions).cpu().double())
             gates = rows.split(1) if "direction" in grid.by else [rows]
             for point in layout.resolver.arch.points(site):
-                places[point, site.position, site.head] += gates
+                places[point, site.position, site.head, site.expert] += gates
     for gates in places.values():
         if any((a @ b.T).abs().max() > 1e-4 for a, b in itertools.combinations(gates, 2)):
             raise CausalError(

@@ -12,7 +12,8 @@ from causal.engine.options import EngineName, Resources
 from causal.engine.sweep import measure
 from causal.engine.variants import Cells, Sweep
 from causal.errors import CausalError, check_choice, warn
-from causal.hooks.architecture.hook_points import Architecture
+from causal.hooks.architecture.branch_starts import branch_starts
+from causal.hooks.architecture.hook_points import Architecture, HookPoint
 from causal.hooks.edits import Edit, EditsLike, Freeze, Relay
 from causal.hooks.interventions.grid import Axes
 from causal.hooks.sites import Site, SiteLike, as_sites
@@ -106,7 +107,7 @@ def _path_sweep(layout: Layout, patches: Sweep, given: list[SiteLike], freeze: s
         raise CausalError(
             f"A {inner.pop()!r} sender would be frozen with its head. Send from 'head'."
         )
-    receivers = () if given == ["logits"] else tuple(_receivers(arch, given, "neuron" in kinds))
+    receivers = () if given == ["logits"] else tuple(_receivers(arch, given, layout.sites))
     locations = arch.locations
     sent, received = (
         [locations[p].time for s in sites for p in arch.points(s)]
@@ -114,25 +115,34 @@ def _path_sweep(layout: Layout, patches: Sweep, given: list[SiteLike], freeze: s
     )
     if below := bool(received) and max(received) < min(sent):
         warn("The senders can have no effect: every receiver comes before them. Swap the two.")
-    # A neuron must be frozen before it is patched, not after, at the MLP's output.
-    wanted = ("head", "neuron" if "neuron" in kinds else "mlp_out")[: 1 + (freeze == "all")]
-    stacks = dict.fromkeys(point.stack for point in arch.locations)
-    frozen = [Site(k, stack=s) for k in wanted for s in stacks if k == "head" or s != "cross"]
+    ends = ("attn_out", "mlp_out")[: 1 + (freeze == "all")]
+    frozen = _as_sites(arch, branch_starts(arch, ends, layout.sites))
     assert isinstance(patches.variants, Cells)
     return replace(
         patches, variants=_Paths(patches.variants, Freeze(frozen), receivers), advise=not below
     )
 
 
-def _receivers(arch: Architecture, given: list[SiteLike], from_neurons: bool) -> list[Site]:
+def _as_sites(arch: Architecture, points: list[HookPoint]) -> list[Site]:
+    """One site for a kind that is in every layer, heads first: checkpoints know them so."""
+    sites = []
+    for point in sorted(points, key=lambda point: point.kind != "head"):
+        whole = point.site._narrow(layer=None)
+        sites.append(whole if set(arch.candidates(whole)) <= set(points) else point.site)
+    return list(dict.fromkeys(sites))
+
+
+def _receivers(arch: Architecture, given: list[SiteLike], senders: Sequence[Site]) -> list[Site]:
     if "logits" in given:
         warn("'logits' takes the whole final stream, so the other receivers add nothing to it.")
         return [Site("resid_post", -1, stack=arch.stacks[-1].name)]
-    sites = []
+    sites, inner = [], {site.kind for site in senders} & {"neuron", "expert"}
     for site in as_sites(given):
         if site.kind in ("attn_out", "embed"):
             raise CausalError(f"No path can reach {site}. Receive at 'q', 'k', 'v' or 'head'.")
-        if site.kind == "mlp_out" and from_neurons:
+        if site.kind == "mlp_out" and inner:
+            if any(p._replace(kind="router") in arch.locations for p in arch.points(site)):
+                raise CausalError(f"From {inner.pop()}s, receive at 'expert' or 'router', not {site}.")
             if site.unit is not None or site.directions is not None or site.features is not None:
                 raise CausalError(f"From neurons, receive at whole MLPs or neurons, not {site}.")
             site = site._narrow(kind="neuron")

@@ -108,7 +108,7 @@ class CachedLayersRunner(PlainRunner):
         time = arch.locations[point].time
         encoded = len(arch.stacks) == 2 and point.stack != "encoder"
         modules: list[nn.Module] = []
-        for layer in arch.layers:
+        for layer in arch.all_layers:
             if layer.end <= time and not layer.fills_table:
                 modules.append(layer.module)
             else:

@@ -2,7 +2,8 @@
 
 The rows of many variants, of any lengths, lie end to end in one sequence. Everything in a block
 but attention treats rows apart, so the block's own code runs on that sequence as it is. In
-attention each variant's rows are cut out again and meet the baseline's keys and values.
+attention each variant's rows are cut out again and meet the baseline's keys and values; for other
+token mixers, see `cached_mixers`.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ from causal.engine.fast.cached_layers import (
     keep_outputs,
     reusable,
 )
+from causal.engine.fast.cached_mixers import CachedMixer
 from causal.engine.plain import PlainRunner, Variant
 from causal.hooks.architecture.hook_points import HookPoint, Layer
 from causal.hooks.interventions.actions import Program
@@ -77,11 +79,16 @@ def _segments(rows: Rows) -> list[_Segment]:
     ]
 
 
+def _can_be_cut(layer: Layer) -> bool:
+    """Whether it is known where its tokens meet. The self-check finds any other place."""
+    return layer.runs and not layer.shares_state and (layer.attention is not None or not layer.attends)
+
+
 def supports(hooked: HookedModel, points: set[HookPoint]) -> bool:
     arch = hooked.arch
     return (
         len(arch.stacks) == 1
-        and all(layer.attention is not None and not layer.shares_state for layer in arch.layers)
+        and all(map(_can_be_cut, arch.layers))
         and hooked.capabilities.reads
         and not hooked.user_hooks
         and not any(point.kind == "module" for point in points)
@@ -101,6 +108,7 @@ class CachedPrefixRunner(PlainRunner):
         self.attentions: dict[int, Attention] = {}
         self.mixed: dict[int, Tensor] = {}
         self.outputs: dict[nn.Module, Any] = {}
+        self.mixers: dict[nn.Module, CachedMixer] = {}
         mixed = {p.layer for p in self.joins if self._after_attention(p) and p.kind != "resid_post"}
         modules = {m for p in self.joins if p.kind != "resid_post" for m in self._reusable(p)}
 
@@ -129,9 +137,10 @@ class CachedPrefixRunner(PlainRunner):
         def keeping(hooks: ActivationHooks) -> Iterator[None]:
             with Changes() as changes:
                 for index, layer in enumerate(self.layers):
-                    assert layer.attention is not None
                     changes.before(layer.module, partial(keep_input, index), first=True)
-                    handle(changes, layer.attention, partial(keep_attention, index, hooks))
+                    self.mixers |= {m.module: CachedMixer(changes, m) for m in layer.mixers}
+                    if layer.attention is not None:
+                        handle(changes, layer.attention, partial(keep_attention, index, hooks))
                 changes.after(self.layers[-1].module, keep_output)
                 keep_outputs(changes, modules, self.outputs)
                 yield
@@ -139,9 +148,9 @@ class CachedPrefixRunner(PlainRunner):
         return self._whole_pass(program, around=keeping)
 
     def cost(self, variant: Variant) -> int:
-        """Cached keys take room too, but less."""
+        """Cached keys take room too, and so do the unchanged rows inside another mixer."""
         seqs, starts = changed_rows(self, variant)
-        return int((self.lengths[seqs] - starts * 0.9).sum())
+        return int((self.lengths[seqs] - starts * (0.7 if self.mixers else 0.9)).sum())
 
     def run(
         self, shared: Variant, variants: Sequence[Variant], logit_rows: int
@@ -174,9 +183,13 @@ class CachedPrefixRunner(PlainRunner):
                         )
                     elif point.kind != "resid_pre":
                         groups.append(self._block(index, layer, self._entering(index, part), point))
-        self.hooks.require_visits(point for point, _ in joining)
+        final = _joined(groups)
+        self.hooks.require_visits(point for point, part in joining if self._is_read(part))
         del self.hooks
-        return _joined(groups)
+        return final
+
+    def _is_read(self, items: VariantRows) -> bool:
+        return len(self._read_rows(self._rows(items)[0])) > 0
 
     def _rows(self, items: VariantRows) -> tuple[Rows, Ints]:
         """The items' rows, and the item of each."""
@@ -226,20 +239,30 @@ class CachedPrefixRunner(PlainRunner):
     def _reusable(self, point: HookPoint) -> list[nn.Module]:
         if not isinstance(point.layer, int):
             return []
-        return reusable(self.layers[point.layer], self.locations[point].time)
+        layer = self.layers[point.layer]
+        inside = [module for mixer in layer.mixers for module in mixer.projections]
+        return [m for m in reusable(layer, self.locations[point].time) if m not in inside]
 
     def _block(
         self, index: int, layer: Layer, group: _Group, join: HookPoint | None = None
     ) -> _Group:
         """One block. What comes before `join` in it is the baseline's."""
-        last = layer is self.layers[-1]
-        if join is not None and self._after_attention(join):
-            group = group[self._read_rows(group.rows)] if last else group
-            mixed = self._gather(self.mixed[index], group.rows)[None]
-            return self._call(index, group, join, lambda call: (mixed, None))
-        segments = _segments(group.rows)
-        if not last:
-            return self._call(index, group, join, partial(self._attend, index, segments))
+        last, time = layer is self.layers[-1], self.locations[join].time if join else layer.start
+        mixes = any(mixer.end > time for mixer in layer.mixers)
+        attends = layer.attention is not None and time <= layer.attention_time
+        if last and not (mixes or attends):
+            group = group[self._read_rows(group.rows)]
+        if not len(group.rows):
+            return group
+        segments = _segments(group.rows) if attends else []
+
+        def known(call: Attention) -> AttentionOutput:
+            return self._gather(self.mixed[index], group.rows)[None], None
+
+        if not last or mixes or not attends:
+            attend = partial(self._attend, index, segments) if attends else known
+            done = self._call(index, group, join, attend)
+            return done[self._read_rows(done.rows)] if last else done
 
         def keys_only(call: Attention) -> AttentionOutput:
             self._complete_keys(index, segments, call)
@@ -247,6 +270,8 @@ class CachedPrefixRunner(PlainRunner):
 
         # In the last block, rows that are not read matter only for their keys and values.
         read = self._read_rows(group.rows)
+        if not len(read):
+            return group[read]
         with suppress(StopForward):
             self._call(index, group, join, keys_only)
         return self._call(
@@ -274,9 +299,14 @@ class CachedPrefixRunner(PlainRunner):
             return self._gather(kept, rows).reshape(*tensor.shape[:-1], -1)
 
         args, kwargs = tree_map_only(Tensor, per_row, self.arguments[index])
-        assert layer.attention is not None
+        time = self.locations[join].time if join else layer.start
         with Changes() as changes:
-            handle(changes, layer.attention, attend)
+            if layer.attention is not None:
+                handle(changes, layer.attention, attend)
+            for mixer in layer.mixers:
+                cached, announce = self.mixers[mixer.module], partial(setattr, self, "rows")
+                run = partial(cached.run, rows, reusable(layer, time), announce, mixer.module.forward)
+                changes.override(mixer.module, run if mixer.end > time else partial(cached.replay, rows))
             for module in self._reusable(join) if join else ():
                 changes.override(module, partial(replayed, module))
             output = first_tensor(layer.module(*args, **kwargs))

@@ -26,7 +26,7 @@ def task_of(class_names: list[str], config: Any) -> Task | None:
         return "classifier"
     if "ForMaskedLM" in names:
         return "masked"
-    generative = ("ForCausalLM", "LMHead", "ForConditionalGeneration")
+    generative = ("ForCausalLM", "LMHead", "ForConditionalGeneration", "GenerationDecoder")
     return "decoder" if any(ending in names for ending in generative) else None
 
 

@@ -1,9 +1,11 @@
-"""Watches one short forward pass, to learn what calls what."""
+"""Watches one short forward pass, to learn what calls what, and with which tensors."""
 
 from __future__ import annotations
 
 import itertools
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,7 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
 
+from causal.hooks.architecture.dataflow import Node
 from causal.hooks.lowlevel.attention import (
     SOFTMAXES,
     Attention,
@@ -21,7 +25,16 @@ from causal.hooks.lowlevel.attention import (
     uses_interface,
 )
 from causal.hooks.lowlevel.changes import Changes
+from causal.hooks.lowlevel.operations import Operation, call_site, is_in_place, name_of
 from causal.hooks.lowlevel.tensors import first_tensor
+
+_PRODUCTS = frozenset(
+    "linear matmul __matmul__ mm bmm addmm baddbmm einsum conv1d conv2d _grouped_mm grouped_mm "
+    "scaled_dot_product_attention".split()
+)
+_SUMS = ("add", "add_", "__add__", "__iadd__", "__radd__")
+# Their other arguments only lend a shape, a dtype or a device.
+_CONVERSIONS = ("to", "type_as", "view_as", "expand_as", "reshape_as")
 
 
 @dataclass(eq=False)
@@ -30,6 +43,9 @@ class ModuleCall:
 
     Attributes:
         given, returned: Everything that went in and came out, for a member of a list of modules.
+        entering, leaving: The nodes of its input and output.
+        routed: Copies of its arguments and the second one's node, if they are rows, whole numbers
+            and as many weights, as a module of experts takes.
         attends: Whether it computes attention itself, in the open or not.
     """
 
@@ -44,6 +60,12 @@ class ModuleCall:
     given: list[Any] = field(default_factory=list)
     returned: list[Any] = field(default_factory=list)
     attends: bool = False
+    entering: Node | None = None
+    leaving: Node | None = None
+    routed: tuple[list[Tensor], Node] | None = None
+
+    def spans(self, time: int) -> bool:
+        return self.start < time < self.end
 
     def inside(self, other: ModuleCall) -> bool:
         return other.start < self.start and self.end < other.end
@@ -82,6 +104,16 @@ class Trace:
     attention_uses: list[AttentionUse] = field(default_factory=list)
     # Whether attention takes a top k of anything.
     selects: bool = False
+    nodes: list[Node] = field(default_factory=list)
+
+    def operation(self, node: Node, operand: int | None) -> tuple[nn.Module, Operation] | None:
+        """The module and operation at which a later pass can catch the node, or an operand."""
+        owner = next((call for call in self.calls if call.module is node.owner), None)
+        if owner is None or not owner.only_call or node.call_site is None:
+            return None
+        earlier = (n for n in self.nodes if owner.start < n.time < node.time)
+        repeat = sum((n.name, n.call_site) == (node.name, node.call_site) for n in earlier)
+        return owner.module, Operation(node.name, node.call_site, repeat, operand)
 
 
 def same(a: Tensor | None, b: Tensor | None) -> bool:
@@ -105,7 +137,10 @@ def unsilenced(queries: int, heads: int) -> Tensor:
 
 
 def trace_forward(model: nn.Module, inputs: dict[str, Any], silence: bool = False) -> Trace:
-    """With `silence`, heads give zero where they are not `speaking`."""
+    """With `silence`, heads give zero except where they are `unsilenced`.
+
+    Only the inputs of linear layers are kept then.
+    """
     tracer = _Tracer(silence)
     listed = {m for parent in model.modules() if isinstance(parent, nn.ModuleList) for m in parent}
     with Changes() as changes, torch.no_grad(), tracer:
@@ -121,9 +156,14 @@ def trace_forward(model: nn.Module, inputs: dict[str, Any], silence: bool = Fals
     return tracer.trace
 
 
-def _snapshot(value: object) -> Tensor | None:
-    tensor = first_tensor(value)
-    return None if tensor is None else tensor.detach().to("cpu", copy=True)
+def _tensors(values: Any) -> list[Tensor]:
+    """Also those in a list among the values, as `cat` takes them."""
+    nested = (value if isinstance(value, list | tuple) else (value,) for value in values)
+    return [item for items in nested for item in items if isinstance(item, Tensor)]
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True)
 
 
 class _Tracer(TorchFunctionMode):
@@ -131,18 +171,72 @@ class _Tracer(TorchFunctionMode):
         super().__init__()
         self.silence, self.trace, self.clock = silence, Trace(), itertools.count(step=10)
         self.running: list[ModuleCall] = []
+        self.nodes = WeakIdKeyDictionary()
+        self.follows = not silence
+
+    @contextmanager
+    def _unseen(self) -> Iterator[None]:
+        """Our own operations are no part of the model's."""
+        before, self.follows = self.follows, False
+        yield
+        self.follows = before
+
+    def _note(self, tensor: Tensor, **about: Any) -> Node:
+        node = self.nodes[tensor] = Node(next(self.clock), tuple(tensor.shape), **about)
+        self.trace.nodes.append(node)
+        return node
+
+    def _kept(self, tensor: Tensor, **if_new: Any) -> Node:
+        node: Node = self.nodes.get(tensor) or self._note(tensor, **if_new)
+        if node.snapshot is None:
+            node.snapshot = _copy(tensor)
+        return node
 
     def enter(self, path: str, listed: bool, module: nn.Module, args: Any, kwargs: Any) -> None:
-        call = ModuleCall(module, path, next(self.clock), _snapshot((args, kwargs)))
-        call.given = [*args, *kwargs.values()] if listed else []
+        call = ModuleCall(module, path, 0, None)
+        with self._unseen():
+            tensor, given = first_tensor((args, kwargs)), [*args, *kwargs.values()]
+            if tensor is not None and (call.linear or not self.silence):
+                call.entering = self._kept(tensor)
+                call.input = call.entering.snapshot
+            if _are_routed(given) and not self.silence:
+                call.routed = (list(map(_copy, given)), self._kept(given[1]))
+        call.start, call.given = next(self.clock), given if listed else []
         self.running.append(call)
         self.trace.calls.append(call)
 
     def leave(self, module: nn.Module, args: Any, output: Any) -> None:
         call = self.running.pop()
-        call.end, call.output = next(self.clock), _snapshot(output)
         call.tuple_length = len(output) if isinstance(output, tuple | list) else 0
+        if (tensor := first_tensor(output)) is not None and not self.silence:
+            # A kernel of its own, such as a quantised product, may have hidden the way through.
+            parents = tuple(filter(None, [call.entering, self.nodes.get(tensor)]))
+            with self._unseen():
+                if call.linear or call.routed:
+                    parents += (call.routed[1],) if call.routed else ()
+                    self._note(tensor, parents=parents, owner=module, product=True)
+                call.leaving = self._kept(tensor, parents=parents, product=True)
+            call.output = call.leaving.snapshot
+        call.end = next(self.clock)
         call.returned = tree_leaves(output) if call.given else []
+
+    def _follow(self, name: str, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        given = _tensors(args[:1] if name in _CONVERSIONS else [*args, *kwargs.values()])
+        fresh = name.endswith("_like") or name.startswith("new_")
+        parents = () if fresh else tuple(filter(None, map(self.nodes.get, given)))
+        adds = name in _SUMS and not kwargs and len(parents) == 2 and given[0].ndim < 4
+        adds = adds and given[0].numel() == given[1].numel()
+        summands = tuple(map(_copy, given)) if adds else ()
+        result = run()
+        written = name == "__setitem__" or is_in_place(name) or name.startswith("__i")
+        for tensor in _tensors(args[:1] if name == "__setitem__" else [result]):
+            if written or not any(tensor is other for other in given):
+                self._note(
+                    tensor, parents=parents, name=name, owner=self.running[-1].module,
+                    product=name in _PRODUCTS, summands=summands,
+                    operand_shape=tuple(given[0].shape) if given else (),
+                )  # fmt: skip
+        return result
 
     def attend(self, call: Attention) -> AttentionOutput:
         self.running[-1].attends = True
@@ -150,7 +244,8 @@ class _Tracer(TorchFunctionMode):
         if call.q.ndim != 4:
             return output, weights
         _, heads, queries, _ = call.q.shape
-        tensors = {kind: getattr(call, kind).detach().cpu() for kind in "qkv"}
+        with self._unseen():
+            tensors = {kind: getattr(call, kind).detach().cpu() for kind in "qkv"}
         use = AttentionUse(call.module, next(self.clock), heads, queries, tensors)
         self.trace.attention_uses.append(use)
         if self.silence and output.shape[1:3] == (queries, heads):
@@ -159,7 +254,13 @@ class _Tracer(TorchFunctionMode):
         return output, weights
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        kwargs, known = kwargs or {}, len(self.trace.nodes)
+        if self.follows and self.running:
+            result = self._follow(name_of(func), lambda: func(*args, **kwargs), args, kwargs)
+            for node in self.trace.nodes[known:]:
+                node.call_site = call_site()
+        else:
+            result = func(*args, **kwargs)
         if func is nn.functional.scaled_dot_product_attention:
             self.running[-1].attends = True
         if func in (torch.topk, Tensor.topk):
@@ -167,14 +268,24 @@ class _Tracer(TorchFunctionMode):
         if func not in SOFTMAXES or uses_interface((call := self.running[-1]).module):
             return result
         call.attends |= any(word in type(call.module).__name__ for word in ("Attention", "Attn"))
-        if result.ndim == 4 and result.shape[3] > 1:
-            _, heads, queries, _ = result.shape
+        # Older code folds the heads into the batch, which is one example here.
+        weights = result[None] if result.ndim == 3 and call.attends else result
+        if weights.ndim == 4 and weights.shape[3] > 1:
+            _, heads, queries, _ = weights.shape
             self.trace.attention_uses.append(
                 AttentionUse(call.module, next(self.clock), heads, queries)
             )
             if self.silence:
-                return _silenced(result)
+                return _silenced(weights).view_as(result)
         return result
+
+
+def _are_routed(given: list[Any]) -> bool:
+    if len(given) != 3 or not all(isinstance(t, Tensor) and t.ndim == 2 for t in given):
+        return False
+    rows, chosen, weights = given
+    floats = [tensor.is_floating_point() for tensor in given]
+    return floats == [True, False, True] and chosen.shape == weights.shape == (len(rows), *chosen.shape[1:])
 
 
 def _silenced(weights: Tensor) -> Tensor:

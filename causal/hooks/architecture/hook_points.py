@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from torch import nn
 
+from causal.data.sequences import TOWER
 from causal.errors import CausalError, unknown
 from causal.hooks.kinds import KINDS
+from causal.hooks.lowlevel.operations import Operation
 from causal.hooks.sites import Site, alias_of
+
+TOWERS = ("vision", "audio")
+# The shared expert's tensors are apart from the routed ones', so their points have other kinds.
+SHARED = "shared_"
+NO_EXPERTS = "this block has no mixture of experts"
 
 
 class HookPoint(NamedTuple):
@@ -21,20 +29,28 @@ class HookPoint(NamedTuple):
 
     @property
     def input_index(self) -> int:
-        """Which of a sequence's `inputs` its rows belong to."""
+        """Which `input` of a sequence its rows belong to."""
+        if self.stack in TOWERS:
+            return TOWER
         from_encoder = self.stack == "cross" and self.kind in ("k", "v")
         return 0 if self.stack == "encoder" or from_encoder else -1
 
     @property
     def key_input_index(self) -> int:
-        return 0 if self.stack in ("encoder", "cross") else -1
+        return 0 if self.stack == "cross" else self.input_index
 
     @property
     def site(self) -> Site:
         """The site that selects all of it."""
         if isinstance(self.layer, str):
             return Site(self.kind, path=self.layer, stack=self.stack)
+        if self.kind.startswith(SHARED):
+            return Site(self.site_kind, self.layer, expert="shared", stack=self.stack)
         return Site(self.kind, self.layer, stack=self.stack)
+
+    @property
+    def site_kind(self) -> str:
+        return self.kind.removeprefix(SHARED)
 
 
 @dataclass(frozen=True)
@@ -44,19 +60,25 @@ class Location:
     Attributes:
         side: `input` and `output` are a module's. `shared` is an input that a skip connection
             also holds, so it is changed in place. `attention` is inside the registered
-            attention function, and `softmax` inside a module that does not use one.
+            attention function, and `softmax` inside a module that does not use one. `operation`
+            is at that operation of the module's own code, and `experts` inside a module of experts.
         time: Its place in the order of execution.
         scale: A multiplier that the block applies after the module.
         within: Set where the module serves two stacks: the one that is meant.
+        routed: Whether its `heads` are experts.
+        heads_first: Whether the tensor is laid out head by head, and not token by token.
     """
 
     module: nn.Module
-    side: Literal["input", "output", "shared", "attention", "softmax"]
+    side: Literal["input", "output", "shared", "attention", "softmax", "operation", "experts"]
     time: int
     width: int
     heads: int = 1
     scale: float = 1.0
     within: nn.Module | None = None
+    operation: Operation | None = None
+    routed: bool = False
+    heads_first: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,6 +89,15 @@ class Projection:
     end: int
     reads_encoder: bool = False
     activation: nn.Module | None = None
+
+
+@dataclass(frozen=True)
+class Mixer:
+    """A module that mixes tokens without softmax attention, and the linear layers inside it."""
+
+    module: nn.Module
+    end: int
+    projections: tuple[nn.Module, ...]
 
 
 @dataclass
@@ -89,23 +120,31 @@ class Layer:
     fills_table: bool = False
     # Whether it computes attention, in the open or not.
     attends: bool = False
-    # Where `mlp_out` is not found, the output of the module that holds the neurons.
-    mlp: Location | None = None
+    mixers: list[Mixer] = field(default_factory=list)
+    # Whether its heads are all that `attn_out` depends on. A state-space layer may run beside them.
+    only_heads: bool = True
+    runs: bool = True
 
 
 @dataclass
 class Stack:
-    """`owner` is the module that takes token ids and runs these layers."""
+    """Attributes:
+    owner: The module that takes token ids and runs these layers.
+    tokens: The shape of its stream in the traced pass, less the last axis.
+    """
 
     name: str | None
     owner: nn.Module
     layers: list[Layer]
+    tokens: tuple[int, ...] = ()
 
 
 @dataclass
 class Architecture:
     """Attributes:
     missing: Why a point does not exist.
+    absent: Those of them whose part the block does not have at all. Others are unconfirmed.
+    tower: The stack that turns images or sound into tokens, once `find_tower` has looked.
     causal: Whether the model is one stack in which no token sees a later one.
     selects_keys: Whether attention is to a top k, whose ties padding would break another way.
     misnamed: For a point and one of its TransformerLens names, why that is another tensor.
@@ -115,6 +154,9 @@ class Architecture:
     stacks: list[Stack] = field(default_factory=list)
     locations: dict[HookPoint, Location] = field(default_factory=dict)
     missing: dict[HookPoint, str] = field(default_factory=dict)
+    absent: set[HookPoint] = field(default_factory=set)
+    tower: Stack | None = None
+    find_tower: Callable[[], None] = lambda: None
     causal: bool = False
     selects_keys: bool = False
     misnamed: dict[tuple[HookPoint, str], str] = field(default_factory=dict)
@@ -122,6 +164,15 @@ class Architecture:
     @property
     def layers(self) -> list[Layer]:
         return [layer for stack in self.stacks for layer in stack.layers]
+
+    @property
+    def all_layers(self) -> list[Layer]:
+        """The tower's too."""
+        return [*(self.tower.layers if self.tower else ()), *self.layers]
+
+    def layer_of(self, point: HookPoint) -> Layer:
+        assert isinstance(point.layer, int)
+        return self._stack(point.stack).layers[point.layer]
 
     def refuse(self, point: HookPoint, reason: str) -> None:
         self.locations.pop(point, None)
@@ -136,9 +187,20 @@ class Architecture:
         return self.locations[point].time, point.kind != "module"
 
     def depth(self, stack: str | None) -> int:
-        return len(self.stacks[0 if stack == "encoder" else -1].layers)
+        return len(self._stack(stack).layers)
+
+    def _stack(self, name: str | None) -> Stack:
+        if self.tower is not None and name in TOWERS:
+            return self.tower
+        return self.stacks[0 if name == "encoder" else -1]
 
     def stack_of(self, site: Site) -> str | None:
+        if site.stack in TOWERS:
+            self.find_tower()
+            if self.tower is None or self.tower.name != site.stack:
+                fix = "Use stack='encoder' in" if len(self.stacks) == 2 else "Drop stack= from"
+                raise CausalError(f"{self.name} has no {site.stack} tower. {fix} {site}.")
+            return site.stack
         if len(self.stacks) == 2:
             if site.stack is None:
                 raise CausalError(
@@ -155,23 +217,33 @@ class Architecture:
         """Of the prompt's tokens."""
         return self.points(Site("embed", stack=self.stacks[0].name))[0]
 
+    def candidates(self, site: Site) -> list[HookPoint]:
+        """The points that a site names, layer by layer, whether they exist or not."""
+        stack, kind = self.stack_of(site), SHARED * (site.expert == "shared") + site.kind
+        if not KINDS[site.kind].layers:
+            return [HookPoint(stack, kind, site.path)]
+        depth = self.depth(stack)
+        layers = indices(site, "layer", depth) or range(depth)
+        return [HookPoint(stack, kind, layer) for layer in layers]
+
+    def has(self, point: HookPoint, routed: bool = False) -> bool:
+        """With `routed`, the neurons of an ordinary MLP do not count."""
+        found = self.locations.get(point)
+        return found is not None and (found.routed or not routed or point.kind != "neuron")
+
     def points(self, site: Site) -> list[HookPoint]:
         """The tensors that a site selects, layer by layer."""
-        stack = self.stack_of(site)
-        if not KINDS[site.kind].layers:
-            wanted = [HookPoint(stack, site.kind, site.path)]
-        else:
-            depth = self.depth(stack)
-            layers = indices(site, "layer", depth)
-            wanted = [HookPoint(stack, site.kind, layer) for layer in layers or range(depth)]
-        absent = [point for point in wanted if point not in self.locations]
-        if absent and site.kind == "module":
-            paths = [p.layer for p in self.locations if p.kind == "module" and p.stack == stack]
+        wanted, routed = self.candidates(site), site.expert is not None
+        lacking = [point for point in wanted if not self.has(point, routed)]
+        alike = (p for p in self.locations if p[:2] == wanted[0][:2] and self.has(p, routed))
+        if lacking and site.kind == "module":
+            paths = [point.layer for point in alike]
             raise unknown("path (of a module with one output vector per token)", site.path, paths)
-        if absent:
-            have = [p.layer for p in self.locations if p[:2] == (stack, site.kind)]
+        if lacking:
+            first, have = lacking[0], [point.layer for point in alike]
+            why = NO_EXPERTS if first in self.locations else self.why_missing(first)
             fix = f"Use layer={have}." if have else "Use another kind of site."
-            raise CausalError(f"{self.name} has no {site}: {self.why_missing(absent[0])}. {fix}")
+            raise CausalError(f"{self.name} has no {site}: {why}. {fix}")
         if (alias := alias_of(site)) and (why := self.misnamed.get((wanted[0], alias))):
             raise CausalError(
                 f"On {self.name}, TransformerLens's {alias} is not the site {site.kind!r}: "
@@ -183,7 +255,7 @@ class Architecture:
 def indices(site: Site, axis: str, size: int) -> list[int] | None:
     """A selector's indices, counted from 0; `None` for all."""
     selector = getattr(site, axis)
-    if selector is None:
+    if selector is None or selector == "shared":
         return None
     chosen = selector if isinstance(selector, tuple) else (selector,)
     for index in chosen:

@@ -24,7 +24,11 @@ _ORDER = ("site", "direction", "layer", "position", "head", "unit")
 
 def gated(run: PreparedRun, grid: Grid, edit: Edit, gates: Tensor) -> list[Write]:
     """Each cell moves `gates[seq, *cell]` of the way from its value to the edit's."""
-    by = ["position" if axis == "span" else axis for axis in grid.by]
+    routers = {site.kind == "router" for site in grid.sites}
+    if "expert" in grid.by and len(routers) > 1:
+        raise CausalError("A router's logits and its experts cannot share gates. Take one at a time.")
+    stands_for = {"span": "position", "expert": "unit" if True in routers else "head"}
+    by = [stands_for.get(axis, axis) for axis in grid.by]
     present = [by.index(axis) + 1 for axis in _ORDER if axis in by]
     sizes = [grid.shape[by.index(axis)] if axis in by else 1 for axis in _ORDER]
     gates = gates.permute(0, *present).reshape(len(gates), *sizes)
@@ -59,8 +63,8 @@ def _sites(grid: Grid) -> Iterator[tuple[int, int, Site]]:
 def _per_token(run: PreparedRun, grid: Grid, number: int, region: Region, gates: Tensor) -> Tensor:
     """`[seq, part, head, unit]` to `[seq, position, head, unit]`, as the region selects."""
     for dim, axis, chosen, size in (
-        (2, "head", region.heads, region.n_heads),
-        (3, "unit", region.units, region.n_units),
+        (2, region.axis_names[0], region.heads, region.n_heads),
+        (3, region.axis_names[1], region.units, region.n_units),
     ):
         if axis in grid.by:
             places = {part: place for place, part in enumerate(grid.parts[axis])}

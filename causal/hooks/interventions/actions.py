@@ -200,6 +200,22 @@ class Recorder(Action):
         self.filled[rows.seq, slots] = True
 
 
+class Routes(Action):
+    """Notes `reached[seq, position, expert]`: where an expert's tensor is not all zero."""
+
+    triggers = False
+
+    def __init__(self, point: HookPoint, n_seqs: int) -> None:
+        self.point, self.n_seqs = point, n_seqs
+
+    def apply(self, activation: Activation, mine: Ints) -> None:
+        self._reached = activation.values.any(-1).unflatten(0, (self.n_seqs, -1))
+
+    @cached_property
+    def reached(self) -> Array:
+        return self._reached.cpu().numpy()
+
+
 class Program:
     """The actions of one forward pass.
 
@@ -225,6 +241,12 @@ class Program:
                 self.by_owner[action.point].append((owner, action))
         self.points = {*self.shared, *self.by_owner}
         self.visited: set[HookPoint] = set()
+
+    def concerns(self, point: HookPoint, rows: Rows) -> bool:
+        """Whether `visit` could do anything."""
+        owners = [owner for owner, _ in self.by_owner.get(point, ())]
+        theirs = rows.owner is not None and np.isin(owners, rows.owner).any()
+        return bool(theirs or self.shared.get(point) or point == self.stop)
 
     def visit(self, point: HookPoint, values: Tensor, rows: Rows, shared: bool = True) -> Tensor:
         activation = Activation(values, rows)

@@ -23,9 +23,10 @@ from causal.hooks.edits import (
     Relay,
     Set,
     Where,
+    Zero,
 )
-from causal.hooks.interventions.actions import Action, Mask, Part, Recorder, Rule, Write
-from causal.hooks.interventions.positions import NEVER
+from causal.hooks.interventions.actions import Action, Mask, Part, Recorder, Routes, Rule, Write
+from causal.hooks.interventions.positions import NEVER, first_where
 from causal.hooks.interventions.regions import Region, Rows, Subspace
 from causal.hooks.interventions.resolver import SiteResolver, axes
 from causal.hooks.lowlevel.tensors import at, cast_like, to_device
@@ -39,6 +40,7 @@ class EditCompiler:
         disturbed: For each sequence, where the baseline first departs from a source run of the
             same tokens.
         baseline: The baseline run's tensors, for `Freeze`.
+        routes: Which tokens reached which experts in the baseline run.
     """
 
     def __init__(self, resolver: SiteResolver, n_examples: int) -> None:
@@ -47,6 +49,7 @@ class EditCompiler:
         self.numbers = np.array(numbers)
         self.disturbed = np.full(len(resolver.seqs), NEVER)
         self.baseline: dict[HookPoint, Recorder] = {}
+        self.routes: dict[HookPoint, Routes] = {}
         self._noise: dict[Hashable, Array] = {}
 
     def compile(self, edits: Iterable[Edit]) -> list[Write]:
@@ -79,6 +82,16 @@ class EditCompiler:
 
     def _by_value(self, edit: Edit, region: Region) -> Part:
         return Part(region, lambda old, rows, slots: edit._edited(old))
+
+    def _zero(self, edit: Edit, region: Region) -> Part:
+        part = self._by_value(edit, region)
+        if region.point in self.routes:
+            part.first = lambda: first_where(region.positions.table, self.reaches_experts(region))
+        return part
+
+    def reaches_experts(self, region: Region) -> Array:
+        """`[seq, slot]`: whether that token was sent to any of the region's experts."""
+        return region.among_experts(self.routes[region.point].reached, region.positions.table)
 
     def _block(self, edit: Edit, region: Region) -> Part:
         part, keys = self._by_value(edit, region), region.keys
@@ -201,7 +214,7 @@ class EditCompiler:
 
     rules: ClassVar[dict[type[Edit], Callable[..., Part]]] = {
         Edit: _by_value, Block: _block, Set: _set, Add: _add, Noise: _noisy, Apply: _apply,
-        Freeze: _freeze,
+        Freeze: _freeze, Zero: _zero,
     }  # fmt: skip
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -11,19 +12,27 @@ import torch
 
 from causal.data.fields import made_distinct
 from causal.errors import CausalError, check_choice
-from causal.hooks.architecture.hook_points import indices
+from causal.hooks.architecture.hook_points import Architecture, indices
 from causal.hooks.interventions.autoencoders import joins_heads
+from causal.hooks.interventions.regions import Region
 from causal.hooks.interventions.resolver import SiteResolver
 from causal.hooks.kinds import KINDS
 from causal.hooks.sites import Cell, Selector, Site, SpanToken
 
-AXES = ("layer", "head", "unit", "position", "span", "direction", "site")
+AXES = ("layer", "head", "expert", "unit", "position", "span", "direction", "site")
 Axes: TypeAlias = str | Iterable[str] | None
 
 
-def default_axes(sites: Sequence[Site]) -> tuple[str, ...]:
+_COUNTED = ("head", "expert", "unit")
+
+
+def default_axes(arch: Architecture, sites: Sequence[Site]) -> tuple[str, ...]:
     def of(site: Site) -> tuple[str, ...]:
         kind = KINDS["neuron" if joins_heads(site) else site.kind]
+        if site.expert == "shared":
+            return ("layer", "unit") if site.kind == "neuron" else ("layer", "position")
+        if site.kind == "neuron" and any(arch.has(p, routed=True) for p in arch.candidates(site)):
+            return ("layer", "expert", "unit")
         return ("layer", kind.sweep) if kind.layers else (kind.sweep,)
 
     defaults = {of(site) for site in sites}
@@ -50,12 +59,16 @@ class Grid:
 
     @classmethod
     def of(cls, resolver: SiteResolver, sites: Sequence[Site], by: Axes) -> Grid:
-        by = default_axes(sites) if by is None else by
+        by = default_axes(resolver.arch, sites) if by is None else by
         by = tuple(by) if np.iterable(by) and not isinstance(by, str) else (by,)
         for axis in by:
             check_choice("axis in by=", axis, AXES)
         if len(set(by)) < len(by) or {"span", "position"} <= set(by):
             raise CausalError(f"by={by} sweeps the same axis twice. Drop one.")
+        arch, given = resolver.arch, sites
+        sites = [_where_present(arch, site, by) for site in given]
+        if "layer" in by and "site" not in by:
+            sites = [part for site in sites for part in _by_size(resolver, site, by)]
         has = [
             {axis: _parts(resolver, site, axis, i) for axis in by} for i, site in enumerate(sites)
         ]
@@ -65,6 +78,8 @@ class Grid:
         for axis, values in parts.items():
             if len(sites) > 1 and all(isinstance(part, int) for part in values):
                 parts[axis] = sorted(values)
+        if "layer" in by and tuple(sites) != tuple(given):
+            parts["layer"] = sorted({int(p.layer or 0) for s in given for p in arch.candidates(s)})
         return cls(sites, parts, has)
 
     def __len__(self) -> int:
@@ -101,7 +116,7 @@ class Grid:
             if not all(part in self.has[number][axis] for axis, part in at.items()):
                 continue
             selectors: dict[str, Any] = {
-                axis: at[axis] for axis in ("layer", "head", "unit") if axis in at
+                axis: at[axis] for axis in ("layer", *_COUNTED) if axis in at
             }
             if "position" in at:
                 part = at["position"]
@@ -119,12 +134,42 @@ def _whole(site: Site) -> Selector:
     return "prompt" if site.position is None else site.position
 
 
+def _where_present(arch: Architecture, site: Site, by: Sequence[str]) -> Site:
+    """A site that names no layer, in those that have it.
+
+    Without an axis of layers no NaN would show a gap, so only a part that is not there may be one.
+    """
+    if site.layer is not None or not KINDS[site.kind].layers:
+        return site
+    points, routed = arch.candidates(site), "expert" in by or site.expert is not None
+    gaps = [point for point in points if not arch.has(point, routed)]
+    known = all(point in arch.absent or point in arch.locations for point in gaps)
+    if 0 < len(gaps) < len(points) and (known or "layer" in by):
+        return site._narrow(layer=tuple(point.layer for point in points if point not in gaps))
+    return site
+
+
+def _by_size(resolver: SiteResolver, site: Site, by: Sequence[str]) -> list[Site]:
+    """Layers may differ in their numbers of heads or units. Those that agree make one site."""
+    layers = defaultdict(list)
+    for point in resolver.arch.points(site) if set(by) & set(_COUNTED) else ():
+        sizes = _sizes(resolver.region(site, point))
+        layers[tuple(sizes.get(axis) for axis in by)].append(point.layer)
+    return [site._narrow(layer=tuple(own)) for own in layers.values()] if len(layers) > 1 else [site]
+
+
+def _sizes(region: Region) -> dict[str, int]:
+    return dict(zip(region.axis_names, (region.n_heads, region.n_units), strict=True))
+
+
 def _parts(resolver: SiteResolver, site: Site, axis: str, number: int) -> list[Any]:
     points = resolver.arch.points(site)
     lacks = {
         "layer": not KINDS[site.kind].layers,
         "head": not KINDS[site.kind].heads or joins_heads(site),
-        "unit": site.kind == "pattern" or site.directions is not None,
+        "expert": site.expert == "shared"
+        or not (KINDS[site.kind].experts and all(resolver.arch.has(p, True) for p in points)),
+        "unit": site.kind in ("pattern", "router") or site.directions is not None,
         "direction": site.directions is None,
     }
     if lacks.get(axis):
@@ -136,10 +181,10 @@ def _parts(resolver: SiteResolver, site: Site, axis: str, number: int) -> list[A
     if axis == "direction":
         return list(range(len(torch.atleast_2d(site.directions))))
     regions = [resolver.region(site, point) for point in points]
-    if axis in ("head", "unit"):
-        sizes = {region.n_heads if axis == "head" else region.n_units for region in regions}
+    if axis in _COUNTED:
+        sizes = {_sizes(region)[axis] for region in regions}
         if len(sizes) > 1:
-            raise CausalError(f"{site}: its layers differ in their {axis}s. List a site for each.")
+            raise CausalError(f"{site}: its layers differ in their {axis}s. Sweep by 'layer' too, or list a site for each.")
         return indices(site, axis, max(sizes)) or list(range(max(sizes)))
     selector, input_index = _whole(site), points[0].input_index
     items = selector if isinstance(selector, tuple) else (selector,)

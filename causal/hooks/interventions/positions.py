@@ -7,11 +7,16 @@ from functools import cached_property
 
 import numpy as np
 
-from causal.data.sequences import Ints, StackInput, TokenSequence
+from causal.data.sequences import Array, Ints, StackInput, TokenSequence
 from causal.errors import CausalError, unknown
 from causal.hooks.sites import Cell, Selector, SpanToken
 
 NEVER = 1 << 40
+
+
+def first_where(table: Ints, live: Array) -> Ints:
+    """Each sequence's first position among those of `table` that are `live`."""
+    return np.where(live & (table >= 0), table, NEVER).min(axis=1)
 
 
 class Positions:

@@ -72,7 +72,10 @@ class Subspace:
 
 @dataclass
 class Region:
-    """`n_heads` and `n_units` count the whole tensor; with features, `n_units` counts those."""
+    """`n_heads` and `n_units` count the whole tensor; with features, `n_units` counts those.
+
+    If it is `routed`, its heads are experts. So are a router's units.
+    """
 
     site: Site
     point: HookPoint
@@ -85,10 +88,16 @@ class Region:
     subspace: Subspace | None = None
     kept: tuple[Region, ...] = ()
     autoencoder: Autoencoder | None = None
+    routed: bool = False
 
     def encode(self, rows: Tensor) -> Tensor:
         """Rows as the autoencoder's features; as they are if there is none."""
         return rows if self.autoencoder is None else self.autoencoder.encode(rows)
+
+    @property
+    def axis_names(self) -> tuple[str, str]:
+        """What `by=` calls its heads and its units."""
+        return "expert" if self.routed else "head", "expert" if self.site.kind == "router" else "unit"
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -125,6 +134,11 @@ class Region:
             columns = replace(self, keys=self.keys.distinct)._columns(part, rows)
             new = padded.scatter(2, columns, new)[..., :-1]
         return new if heads is None else values.index_copy(1, heads, new)
+
+    def among_experts(self, reached: Array, positions: Ints) -> Array:
+        """Whether `reached[seq, position, expert]` holds at `positions` for a selected expert."""
+        chosen = (reached if self.heads is None else reached[..., self.heads]).any(-1)
+        return np.take_along_axis(chosen, positions.clip(0), 1)
 
     def marks(self, rows: Rows, shape: tuple[int, ...]) -> Array:
         """In a pattern of this shape, which weights are selected."""

@@ -62,7 +62,8 @@ class SiteResolver:
             keys = self.positions(site.key, point.key_input_index, lenient) if pattern else None
         except CausalError as error:
             raise CausalError(f"{site}: {error}") from None
-        heads, units = indices(site, "head", location.heads), indices(site, "unit", width)
+        heads = indices(site, "expert" if location.routed else "head", location.heads)
+        units = indices(site, "expert" if site.kind == "router" else "unit", width)
         kept = [part for part in site.without if point in self.arch.points(part)]
         if any(part.features is not site.features for part in kept):
             raise CausalError(
@@ -80,6 +81,7 @@ class SiteResolver:
             self._subspace(site, width),
             tuple(self.disjoint(kept, point, merge_units=True)) if kept else (),
             coder,
+            location.routed,
         )
 
     def by_point(self, sites: Iterable[Site]) -> dict[HookPoint, list[Site]]:
@@ -99,7 +101,7 @@ class SiteResolver:
         groups: dict[Hashable, list[Site]] = defaultdict(list)
         for site in dict.fromkeys(sites):
             spans = site.directions is not None
-            place = (site.position, site.key, site.head, site.without, id(site.features), spans)
+            place = (site.position, site.key, site.head, site.expert, site.without, id(site.features), spans)
             merges = spans or (merge_units and site.unit is not None)
             groups[place if merges else site].append(site)
         regions = [self.region(_merged(group), point) for group in groups.values()]
@@ -143,12 +145,15 @@ def named_positions(site: Site, point: HookPoint) -> Iterator[tuple[Selector, in
 def axes(region: Region) -> dict[str, bool]:
     """The five axes that values are held in, and whether `run[site]` shows each."""
     site = region.site
-    last = region.keys.single if region.keys is not None else isinstance(site.unit, int)
+    unit = site.expert if site.kind == "router" else site.unit
+    last = region.keys.single if region.keys is not None else isinstance(unit, int)
+    heads = KINDS[site.kind].heads and not isinstance(site.head, int) and not joins_heads(site)
+    several = not isinstance(site.expert, int) if region.routed else heads
     return {
         "example": True,
         "layer": KINDS[site.kind].layers and not isinstance(site.layer, int),
         "position": not region.positions.single,
-        "head": KINDS[site.kind].heads and not isinstance(site.head, int) and not joins_heads(site),
+        "expert" if region.routed else "head": several,
         "key" if region.keys is not None else "unit": not last,
     }
 

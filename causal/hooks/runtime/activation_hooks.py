@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from einops import rearrange
 from torch import Tensor, nn
 
@@ -14,8 +15,10 @@ from causal.errors import CausalError
 from causal.hooks.architecture.hook_points import Architecture, HookPoint, Location
 from causal.hooks.interventions.actions import Program
 from causal.hooks.interventions.regions import Rows
+from causal.hooks.lowlevel import experts
 from causal.hooks.lowlevel.attention import Attention, AttentionOutput, CatchSoftmax, handle
 from causal.hooks.lowlevel.changes import Changes
+from causal.hooks.lowlevel.operations import intercept
 from causal.hooks.lowlevel.tensors import first_tensor, swap_first
 
 # The rows now passing a point, given their count (for keys, the count per sequence matters).
@@ -35,15 +38,20 @@ class ActivationHooks:
     def attach(self, changes: Changes, attention: bool = True) -> None:
         """`attention=False` leaves the attention function to the caller."""
         inner: dict[nn.Module, HookPoint] = {}
+        mixtures: dict[nn.Module, HookPoint] = {}
         # Where two points share a hook's place, the earlier must be registered first.
         for point in sorted(self.program.points, key=self.arch.order):
             location = self.arch.locations[point]
             if location.side == "attention":
                 inner[location.module] = point
+            elif location.side == "experts":
+                mixtures[location.module] = point
             else:
                 self._attach(changes, point, location)
         for module, point in inner.items() if attention else ():
             handle(changes, module, partial(self.attend, point))
+        for module, point in mixtures.items():
+            experts.replace_experts(changes, module, partial(self._on_experts, point, module))
 
     def require_visits(self, points: Iterable[HookPoint]) -> None:
         """A hook that never fires would pass for an edit without effect."""
@@ -65,6 +73,8 @@ class ActivationHooks:
             changes.after(module, partial(self._on_output, point, location))
         elif location.side == "softmax":
             changes.override(module, partial(self._on_forward, point, module.forward))
+        elif location.operation is not None:
+            intercept(changes, module, location.operation, partial(self._visit, point, location))
         else:
             changes.before(module, partial(self._on_input, point, location))
 
@@ -74,14 +84,46 @@ class ActivationHooks:
             return None
         if location.within is not None and location.within not in self._entered:
             return None
-        values = tensor.reshape(-1, location.heads, location.width)
+        if location.heads_first:
+            values = tensor.reshape(location.heads, -1, location.width).transpose(0, 1)
+        else:
+            values = tensor.reshape(-1, location.heads, location.width)
         values = values if location.scale == 1 else values * location.scale
         edited = self.program.visit(point, values, self.layout(point, len(values)))
         if edited is values:
             return None
         if location.scale != 1:
             edited = edited / location.scale
-        return edited.reshape(tensor.shape)
+        if location.heads_first and point.kind == "neuron":
+            # These experts run on every token, and only zeros keep the unchosen ones out.
+            edited = torch.where(values.any(-1, keepdim=True), edited, values)
+        return (edited.transpose(0, 1) if location.heads_first else edited).reshape(tensor.shape)
+
+    def _on_experts(
+        self, point: HookPoint, module: nn.Module, own: experts.Experts, *routed: Tensor
+    ) -> Tensor:
+        """The module runs as it is unless an action concerns these very rows."""
+        neuron, expert = (point._replace(kind=kind) for kind in ("neuron", "expert"))
+        chosen, rows = routed[1], self.layout(point, len(routed[0]))
+
+        def edited(point: HookPoint, values: Tensor) -> Tensor | None:
+            location = self.arch.locations[point]
+            return self._visit(point, location, experts.by_expert(values, chosen, location.heads))
+
+        def through(neurons: Tensor) -> Tensor:
+            new = edited(neuron, neurons)
+            return neurons if new is None else experts.by_choice(new, chosen)
+
+        at_neurons, at_shares = (self.program.concerns(p, rows) for p in (neuron, expert))
+        self.program.visited |= {neuron, expert}
+        if at_neurons:
+            shares = experts.shares_through_neurons(module, through, *routed)
+        elif at_shares:
+            shares = experts.shares(own, *routed)
+        else:
+            return own(*routed)
+        new = edited(expert, shares) if at_shares else None
+        return (shares if new is None else new).sum(1)
 
     def _on_output(
         self, point: HookPoint, location: Location, module: Any, args: Any, output: Any
@@ -132,6 +174,9 @@ class ActivationHooks:
     ) -> Tensor:
         if point not in self.program.points:
             return weights
+        if weights.ndim == 3:  # The heads are folded into the batch.
+            pair = (t.unflatten(0, (-1, self.arch.locations[point].heads)) for t in (weights, scores))
+            return self._on_weights(point, rows, n_keys, *pair).flatten(0, 1)
         batch = len(weights)
         values = rearrange(weights, "b h q k -> (b q) h k")
         if rows is None:

@@ -98,7 +98,7 @@ class HookedModel(ForwardRunner):
         with Changes() as changes:
             if self.capabilities.routes:
                 route(changes, list(hf.modules()))
-            self.arch = discover(hf, self.probe_inputs())
+            self.arch = discover(hf, self.probe_inputs(), 1 + (self.encoder.task == "seq2seq"))
             confirm_sites(self, self.probe_sequence(PROBE_LENGTH))
             compare_shortcuts(comparison)
         self.encoder.causal = self.arch.causal

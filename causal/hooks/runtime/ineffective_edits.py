@@ -92,4 +92,4 @@ def _ends_the_model(run: PreparedRun, point: HookPoint) -> bool:
         return False
     # A block that is not just attention and an MLP may still mix tokens.
     plain = HookPoint(stack.name, "mlp_out", point.layer) in hooked.arch.locations
-    return point.kind == "resid_post" or (plain and KINDS[point.kind].per_token)
+    return point.kind == "resid_post" or (plain and KINDS[point.site_kind].per_token)

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from causal.data.alignment import align, first_difference
 from causal.data.prompts import PromptsLike, as_prompts
-from causal.data.sequences import Ints, Reads, TokenSequence, numbering, teacher_forced
+from causal.data.sequences import Array, Ints, Reads, TokenSequence, numbering, teacher_forced
 from causal.errors import CausalError, warn
 from causal.hooks.architecture.hook_points import HookPoint
 from causal.hooks.edits import Edit, Mean, Patch
 from causal.hooks.interventions.actions import Action, Part, Recorder, Write
 from causal.hooks.interventions.compiler import EditCompiler
-from causal.hooks.interventions.positions import NEVER
+from causal.hooks.interventions.positions import first_where
 from causal.hooks.interventions.regions import Region, Rows
 from causal.hooks.interventions.resolver import SiteResolver, named_positions
 from causal.hooks.lowlevel.tensors import at, at_least_float32, to_device
@@ -144,8 +144,12 @@ class PreparedRun(EditCompiler):
 
         def first() -> Ints:
             table = region.positions.table
-            since = np.minimum(source_run.divergence, self.disturbed)[:, None]
-            return np.where(table >= since, table, NEVER).min(axis=1)
+            live = table >= np.minimum(source_run.divergence, self.disturbed)[:, None]
+            if point in self.routes:
+                partner = source_run.partner(point.input_index, np.arange(len(table)), table)
+                theirs = region.among_experts(source_run.reached(point), partner)
+                live &= self.reaches_experts(region) | (theirs & (point.kind == "expert"))
+            return first_where(table, live)
 
         def rule(old: Tensor, rows: Rows, slots: Ints) -> Tensor:
             partner = source_run.partner(point.input_index, rows.seq, rows.position[:, None])
@@ -205,6 +209,13 @@ class SourceRun:
         # `[seq, position, head, unit]`, at the source's positions.
         self.values: dict[HookPoint, Tensor] = {}
         self._partners: dict[int, Ints] = {}
+        self._reached: dict[HookPoint, Array] = {}
+
+    def reached(self, point: HookPoint) -> Array:
+        """`[seq, position, expert]`: which tokens were sent to which experts."""
+        if point not in self._reached:
+            self._reached[point] = self.values[point].any(-1).cpu().numpy()
+        return self._reached[point]
 
     def partner(self, input_index: int, seq: Ints, positions: Ints) -> Ints:
         """The source's position for each of `positions[row]`, or -1."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,55 +10,81 @@ import torch
 from torch import Tensor
 
 from causal.data.sequences import TokenSequence
-from causal.hooks.architecture.forward_trace import relative_error, trace_forward
-from causal.hooks.architecture.hook_points import HookPoint
+from causal.hooks.architecture.config import call_model
+from causal.hooks.architecture.forward_trace import relative_error
+from causal.hooks.architecture.hook_points import TOWERS, Architecture, HookPoint, Location
 from causal.hooks.interventions.actions import Action, Program
 from causal.hooks.interventions.batch_actions import Capture, Transform
+from causal.hooks.interventions.regions import Rows
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.tensors import first_tensor, swap_first
+from causal.hooks.runtime.activation_hooks import ActivationHooks
 from causal.hooks.runtime.forward import ForwardRunner
 from causal.hooks.runtime.model_checks import Comparison
 
 
-def confirm_sites(hooked: ForwardRunner, seq: TokenSequence) -> None:
-    _confirm_rows(hooked, seq)
-    _confirm_branch_inputs(hooked, seq)
-    _confirm_middles(hooked, seq)
+_ENDS = {"head": "attn_out", "neuron": "mlp_out", "shared_neuron": "shared_expert"}
 
 
-def _confirm_rows(hooked: ForwardRunner, seq: TokenSequence) -> None:
+def confirm_sites(hooked: ForwardRunner, seq: TokenSequence, tower: bool = False) -> None:
+    """Those of the language model, or of its `tower`."""
+    for confirm in (_confirm_rows, _confirm_branch_inputs, _confirm_middles):
+        confirm(hooked, seq, [p for p in hooked.arch.locations if (p.stack in TOWERS) == tower])
+
+
+class _RowCheck(ActivationHooks):
+    """Sees each tensor as the model has it, in a batch whose first two examples are the same."""
+
+    def __init__(self, arch: Architecture, points: list[HookPoint], seq: TokenSequence) -> None:
+        super().__init__(arch, Program(Capture(point) for point in points), _no_layout)
+        self.seq, self.fitting, self.streams = seq, set[HookPoint](), dict[str | None, Tensor]()
+
+    def _visit(self, point: HookPoint, location: Location, tensor: Tensor | None) -> None:
+        if tensor is None:
+            return
+        if point.kind == "resid_pre":
+            self.streams.setdefault(point.stack, tensor.clone())
+        size = 3 * len(self.seq.input(point.input_index).ids) * location.heads * location.width
+        if tensor.numel() == size or point.kind in ("resid_pre", "resid_post"):
+            examples = tensor.reshape(location.heads if location.heads_first else 1, 3, -1)
+            if not relative_error(examples[:, 0], examples[:, 1]) > 0.3:
+                self.fitting.add(point)
+
+
+def _no_layout(point: HookPoint, count: int) -> Rows:
+    raise NotImplementedError
+
+
+def _confirm_rows(hooked: ForwardRunner, seq: TokenSequence, points: list[HookPoint]) -> None:
     """A tensor must hold one example's tokens in order, then the next one's."""
-    inputs = hooked.probe_inputs(copies=3)
+    arch, (inputs, _) = hooked.arch, hooked.inputs([seq], np.zeros(3, np.int64))
     for name in inputs.keys() & {"input_ids", "decoder_input_ids"}:
-        inputs[name][2, -1] = inputs[name][2, 0]
-    arch, calls = hooked.arch, {c.module: c for c in trace_forward(hooked.hf, inputs).calls}
-    streams = [
-        _holds_the_tokens(hooked, seq, input_index, calls[stack.layers[0].module].input)
-        for input_index, stack in enumerate(arch.stacks)
-    ]
-    for point, location in list(arch.locations.items()):
-        if location.side in ("attention", "softmax") or location.within is not None:
-            continue
-        call, length = calls.get(location.module), seq.lengths[point.input_index]
-        tensor = None if call is None else call.output if location.side == "output" else call.input
-        if point.kind in ("resid_pre", "resid_post"):
-            fits = streams[point.input_index]
-        else:
-            fits = (
-                tensor is not None
-                and tensor.numel() == 3 * length * location.heads * location.width
-            )
-        if tensor is None or not fits or relative_error(*tensor.reshape(3, -1)[:2]) > 0.3:
+        inputs[name][2, -1] = inputs[name][2, -2]
+    inside = ("attention", "softmax", "experts")
+    points = [p for p in points if (at := arch.locations[p]).side not in inside and not at.within]
+    check = _RowCheck(arch, points, seq)
+    with Changes() as changes:
+        check.attach(changes)
+        call_model(hooked.hf, inputs)
+    streams = {
+        stack: _holds_the_tokens(hooked, seq, HookPoint(stack, "resid_pre", 0), stream)
+        for stack, stream in check.streams.items()
+    }
+    for point in points:
+        padded = point.kind in ("resid_pre", "resid_post") and not streams.get(point.stack)
+        if padded or point not in check.fitting:
             arch.refuse(point, "its rows are not the tokens of a batch, in order")
 
 
 def _holds_the_tokens(
-    hooked: ForwardRunner, seq: TokenSequence, input_index: int, stream: Tensor | None
+    hooked: ForwardRunner, seq: TokenSequence, first: HookPoint, stream: Tensor
 ) -> bool:
     """Some models pad their stream further, and then nothing may hang on the further rows."""
-    length = seq.lengths[input_index]
-    if stream is None or len(stream) != 3 or stream.shape[1] <= length:
-        return stream is not None and stream.shape[:2] == (3, length)
+    length = len(seq.input(first.input_index).ids)
+    if first.stack in TOWERS:  # It may lay its images' patches end to end.
+        return stream.shape[:-1].numel() == 3 * length
+    if len(stream) != 3 or stream.shape[1] <= length:
+        return stream.shape[:2] == (3, length)
     # The third example differs from the others in its last token.
     if (stream[2] != stream[0]).any(-1).nonzero().flatten().tolist() != [length - 1]:
         return False
@@ -71,7 +96,7 @@ def _holds_the_tokens(
 
     comparison = Comparison(hooked, seq)
     with Changes() as changes:
-        changes.after(hooked.arch.stacks[input_index].layers[0].module, scramble)
+        changes.after(hooked.arch.layer_of(first).module, scramble)
         return comparison.agrees(comparison.untouched)
 
 
@@ -80,34 +105,30 @@ def _run(hooked: ForwardRunner, seq: TokenSequence, actions: list[Action]) -> No
     hooked.forward([seq], rows, Program(actions), (rows, rows))
 
 
-def _confirm_branch_inputs(hooked: ForwardRunner, seq: TokenSequence) -> None:
+def _confirm_branch_inputs(
+    hooked: ForwardRunner, seq: TokenSequence, points: list[HookPoint]
+) -> None:
     """With all its heads or neurons at zero, a branch gives its bias alone, at every token."""
-    arch, ends = hooked.arch, dict[HookPoint, HookPoint]()
-    locations = dict(arch.locations)
-    for point in arch.locations:
-        if point.kind in ("head", "neuron"):
-            end = point._replace(kind="attn_out" if point.kind == "head" else "mlp_out")
-            assert isinstance(point.layer, int)
-            mlp = arch.stacks[point.input_index].layers[point.layer].mlp
-            if end.kind == "mlp_out" and mlp is not None:
-                locations[end] = mlp
-            if end in locations:
-                ends[point] = end
-    kept = {point: Capture(end) for point, end in ends.items()}
-    with Changes() as changes:
-        changes.set(hooked, "arch", replace(arch, locations=locations))
-        _run(hooked, seq, [*(Transform(point, torch.zeros_like) for point in ends), *kept.values()])
+    arch = hooked.arch
+    inputs = (p for p in points if p.kind in _ENDS and not arch.locations[p].routed)
+    ends = {point: point._replace(kind=_ENDS[point.kind]) for point in inputs}
+    kept = {point: Capture(end) for point, end in ends.items() if end in arch.locations}
+    _run(hooked, seq, [*(Transform(point, torch.zeros_like) for point in kept), *kept.values()])
     for point, keep in kept.items():
         value = keep.value[0].float()
         rounding = 8 * max(torch.finfo(keep.value.dtype).eps, 1e-7) * value.abs().max()
-        if not (value - value[0]).abs().max() <= rounding:
+        if (value - value[0]).abs().max() <= rounding:
+            continue
+        if point.kind == "head":  # Silencing them has shown that they are heads.
+            arch.layer_of(point).only_heads = False
+        else:
             arch.refuse(point, f"with the likeliest tensor at zero, {keep.point.kind} still varies")
 
 
-def _confirm_middles(hooked: ForwardRunner, seq: TokenSequence) -> None:
+def _confirm_middles(hooked: ForwardRunner, seq: TokenSequence, points: list[HookPoint]) -> None:
     """`resid_mid` is changed in place, which must reach the skip connection as `attn_out` does."""
     arch = hooked.arch
-    points = [p for p, location in arch.locations.items() if location.side == "shared"]
+    points = [point for point in points if arch.locations[point].side == "shared"]
     points = [p for p in points if p._replace(kind="attn_out") in arch.locations]
     if not points:
         return

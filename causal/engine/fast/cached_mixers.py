@@ -1,0 +1,90 @@
+"""Runs a recurrent or convolving token mixer on only the rows that variants change.
+
+Its own code gets whole sequences, so its state is rebuilt exactly, whatever form that has. But its
+linear layers, where nearly all its arithmetic is, take the unchanged rows from the baseline run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from causal.engine.fast.cached_layers import keep_outputs
+from causal.hooks.architecture.hook_points import Mixer
+from causal.hooks.interventions.regions import Rows
+from causal.hooks.lowlevel.changes import Changes
+from causal.hooks.lowlevel.tensors import at, first_tensor, swap_first, to_device
+
+
+class CachedMixer:
+    """Make it before the baseline run, which must happen within `changes`."""
+
+    def __init__(self, changes: Changes, mixer: Mixer) -> None:
+        self.mixer, self.outputs = mixer, dict[nn.Module, Any]()
+        changes.before(mixer.module, self._keep_arguments)
+        keep_outputs(changes, [mixer.module, *mixer.projections], self.outputs)
+
+    def _keep_arguments(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self.arguments = (args, kwargs)
+
+    def replay(self, rows: Rows, *args: Any, **kwargs: Any) -> Any:
+        """The baseline's output for these rows."""
+        kept = self.outputs[self.mixer.module]
+        return swap_first(kept, at(_leading(kept), rows.seq, rows.position)[None])
+
+    def run(
+        self,
+        rows: Rows,
+        unchanged: Collection[nn.Module],
+        announce: Callable[[Rows], None],
+        forward: Callable[..., Any],
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """`rows` lie end to end in the arguments. `announce` is told whose rows hooks will see."""
+        assert rows.owner is not None
+        before, changed = _leading(self.arguments), _leading((args, kwargs))
+        n_seqs, width = before.shape[:2]
+        begins = (np.diff(rows.seq, prepend=-1) | np.diff(rows.owner, prepend=-1)) != 0
+        seqs, places = rows.seq[begins], (begins.cumsum() - 1) * width + rows.position
+        positions = np.full(len(seqs) * width, -1)
+        positions[places] = rows.position
+
+        def picked(whole: Tensor) -> Tensor:
+            return at(whole.reshape(-1, whole.shape[-1]), places)
+
+        def filled(kept: Tensor, new: Tensor | None) -> Tensor:
+            whole = at(kept.reshape(n_seqs, width, -1), seqs)
+            if new is not None:
+                index = to_device(places, whole.device)
+                whole.view(len(positions), -1).index_copy_(0, index, new.reshape(len(places), -1))
+            return whole
+
+        def project(module: nn.Module, own: Callable[[Tensor], Tensor], given: Tensor) -> Tensor:
+            new = None if module in unchanged else own(picked(given))
+            return filled(self.outputs[module], new).view(*given.shape[:-1], -1)
+
+        def per_seq(tensor: Tensor) -> Tensor:
+            if tensor is before:
+                return filled(tensor, changed)
+            return at(tensor, seqs) if tensor.ndim > 1 and len(tensor) == n_seqs else tensor
+
+        args, kwargs = tree_map_only(Tensor, per_seq, self.arguments)
+        announce(Rows(seqs.repeat(width), positions, rows.owner[begins].repeat(width)))
+        with Changes() as changes:
+            for module in self.mixer.projections:
+                changes.override(module, partial(project, module, module.forward))
+            output = forward(*args, **kwargs)
+        announce(rows)
+        return swap_first(output, picked(_leading(output))[None])
+
+
+def _leading(value: object) -> Tensor:
+    tensor = first_tensor(value)
+    assert tensor is not None
+    return tensor

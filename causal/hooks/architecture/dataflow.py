@@ -1,0 +1,104 @@
+"""Which tensor of a traced pass was computed from which, and what a block adds to its stream."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+
+from causal.hooks.lowlevel.operations import CallSite
+
+
+@dataclass(eq=False)
+class Node:
+    """A tensor, and the torch operation that made it.
+
+    Attributes:
+        owner: The innermost module that was running.
+        product: Whether it is a matrix product, or the output of a layer of weights.
+        operand_shape: That of the operation's first argument.
+        summands: If it is a sum of two tensors: copies of them. They are its `parents`.
+        snapshot: A copy of it, if a module took or returned it.
+    """
+
+    time: int
+    shape: tuple[int, ...]
+    parents: tuple[Node, ...] = ()
+    name: str = ""
+    call_site: CallSite | None = None
+    owner: nn.Module | None = None
+    product: bool = False
+    operand_shape: tuple[int, ...] = ()
+    summands: tuple[Tensor, ...] = field(default=(), repr=False)
+    snapshot: Tensor | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Summand:
+    """One side of a sum."""
+
+    total: Node
+    index: int
+
+    @property
+    def node(self) -> Node:
+        return self.total.parents[self.index]
+
+    @property
+    def value(self) -> Tensor:
+        return self.total.summands[self.index]
+
+    @property
+    def other(self) -> Summand:
+        return Summand(self.total, 1 - self.index)
+
+
+class BlockFlow:
+    """Follows a block's input through its operations.
+
+    The skip path is all that the input reaches without a matrix product. A branch is what is
+    added to the skip path after one.
+
+    Attributes:
+        branches: Those on the way from the block's input to its output, in order.
+    """
+
+    def __init__(self, nodes: Iterable[Node], entering: Node, leaving: Node) -> None:
+        self._skips: dict[Node, tuple[Summand, ...]] = {entering: ()}
+        self._computed: set[Node] = set()
+        for node in nodes:
+            skips = [parent for parent in node.parents if parent in self._skips]
+            computed = any(parent in self._computed for parent in node.parents)
+            if skips and not computed and not node.product:
+                self._skips[node] = max((self._skips[parent] for parent in skips), key=len)
+            elif skips and node.summands:
+                branch = Summand(node, 1 - node.parents.index(skips[0]))
+                self._skips[node] = (*self._skips[skips[0]], branch)
+            elif skips or computed:
+                self._computed.add(node)
+        self.branches = self._skips.get(leaving, ())
+
+    def upstream(self, node: Node) -> set[Node]:
+        """The node and all that it was computed from, back to the skip path."""
+        return {found for found in self._walk(node) if found in self._computed}
+
+    def reads(self, node: Node, branch: Summand) -> bool:
+        """Whether it was computed from the stream after that branch was added."""
+        return any(branch in self._skips.get(found, ()) for found in self._walk(node))
+
+    def terms(self, branch: Summand) -> Sequence[Summand]:
+        """The branch, or its two halves if it is a sum of two that share no product."""
+        if not branch.node.summands:
+            return [branch]
+        halves = [Summand(branch.node, index) for index in (0, 1)]
+        one, other = ({n for n in self.upstream(half.node) if n.product} for half in halves)
+        return halves if one and other and one.isdisjoint(other) else [branch]
+
+    def _walk(self, start: Node) -> Iterator[Node]:
+        seen, waiting = {start}, [start]
+        while waiting:
+            yield (node := waiting.pop())
+            fresh = set(node.parents) - seen if node in self._computed else set()
+            seen |= fresh
+            waiting += fresh

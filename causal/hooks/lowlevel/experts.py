@@ -1,0 +1,79 @@
+"""Takes apart a module of experts that is called with rows, their chosen experts, and weights.
+
+Shapes are `[row, unit]` for rows, and `[row, choice]` for what a router gives.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from causal.hooks.lowlevel.changes import Changes
+
+Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def replace_experts(changes: Changes, module: nn.Module, function: Callable[..., Tensor]) -> None:
+    """The module runs `function(its own forward, rows, chosen, weights)`."""
+    # accelerate brings offloaded weights in around this inner method.
+    name = "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+    forward = getattr(module, name)
+
+    def replaced(*args: Tensor, **kwargs: Tensor) -> Tensor:
+        def own(*given: Tensor) -> Any:
+            named = zip(kwargs, given[len(args) :], strict=True)
+            return forward(*given[: len(args)], **dict(named))
+
+        return function(own, *args, *kwargs.values())
+
+    changes.override(module, replaced, name)
+
+
+def shares(experts: Experts, rows: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    """`[row, choice, unit]` by the model's own code, which gets each choice as a row of its own."""
+    repeated = rows.repeat_interleave(chosen.shape[1], 0)
+    return experts(repeated, chosen.reshape(-1, 1), weights.reshape(-1, 1)).view(*chosen.shape, -1)
+
+
+def shares_through_neurons(
+    module: Any, edit: Callable[[Tensor], Tensor], rows: Tensor, chosen: Tensor, weights: Tensor
+) -> Tensor:
+    """`shares` from the fused weights of transformers' `ExpertsInterface`.
+
+    The neurons `[row, choice, unit]` pass through `edit`. Discovery confirms this on each module.
+    """
+    experts, order = chosen.flatten().sort(stable=True)
+    used, counts = (part.tolist() for part in experts.unique_consecutive(return_counts=True))
+
+    def project(name: str, inputs: Tensor) -> Tensor:
+        weight, parts = getattr(module, name), []
+        for expert, part in zip(used, inputs[order].to(weight.dtype).split(counts), strict=True):
+            part = part @ (weight[expert] if module.is_transposed else weight[expert].T)
+            parts.append(part + getattr(module, f"{name}_bias")[expert] if module.has_bias else part)
+        return torch.cat(parts)[order.argsort()]
+
+    repeated = rows.repeat_interleave(chosen.shape[1], 0)
+    if module.has_gate:
+        neurons = module._apply_gate(project("gate_up_proj", repeated))
+    else:
+        neurons = module.act_fn(project("up_proj", repeated))
+    outputs = project("down_proj", edit(neurons.view(*chosen.shape, -1)).flatten(0, 1))
+    outputs = module.post_expert_norm(outputs) if module.has_post_expert_norm else outputs
+    return (outputs.view(*chosen.shape, -1) * weights[..., None]).to(rows.dtype)
+
+
+def by_expert(values: Tensor, chosen: Tensor, n_experts: int) -> Tensor:
+    """`[row, choice, unit]` to `[row, expert, unit]`, with zero for an expert not chosen."""
+    spread = values.new_zeros(len(values), n_experts, values.shape[-1])
+    return spread.index_put_((_row_numbers(chosen), chosen), values)
+
+
+def by_choice(values: Tensor, chosen: Tensor) -> Tensor:
+    return values[_row_numbers(chosen), chosen]
+
+
+def _row_numbers(chosen: Tensor) -> Tensor:
+    return torch.arange(len(chosen), device=chosen.device)[:, None]
