@@ -36,7 +36,9 @@ def passes(model, pairs):
 
     def run(side, hook):
         with hook:
-            return float(metric(model.hf(ids[side], use_cache=False, logits_to_keep=1).logits[:, 0]))
+            return float(
+                metric(model.hf(ids[side], use_cache=False, logits_to_keep=1).logits[:, 0])
+            )
 
     return run
 
@@ -103,7 +105,9 @@ def _mixer_sweeps(name, model, pairs, run, out, seen, repeats):
         return lambda: run("corrupt", register(hook))
 
     after, before = out.register_forward_hook, out.register_forward_pre_hook
-    yield row(f"{name}, layer", sweep("attn_out", "layer"), cell(after, lambda *_: seen[1]), 6, repeats)
+    yield row(
+        f"{name}, layer", sweep("attn_out", "layer"), cell(after, lambda *_: seen[1]), 6, repeats
+    )
     yield row(f"{name}, layer x position", sweep("attn_out"), cell(after, token), (6, -1), repeats)
     if 6 in model.describe().loc["head", "layers"]:
         site = causal.Site("head", 6, head=0)

@@ -16,6 +16,7 @@ from causal.attribution import (
     smallest_set,
 )
 from causal.circuits import Circuit, find_circuit, score_edges
+from causal.data.fields import AnyOf
 from causal.data.prompts import Pairs, Prompts
 from causal.errors import CausalError, CausalWarning
 from causal.faithfulness import audit
@@ -29,13 +30,14 @@ from causal.readout import logit_attribution, logit_lens
 from causal.results.attribution import Attribution, compare
 from causal.results.base import load_result
 from causal.results.effects import Effects
+from causal.routes import routing
 
 __all__ = [
-    "Add", "Apply", "Attribution", "Block", "CausalError", "CausalWarning", "Circuit", "DiffMask",
+    "Add", "AnyOf", "Apply", "Attribution", "Block", "CausalError", "CausalWarning", "Circuit", "DiffMask",
     "Effects", "LearnedMask", "Mean", "Model", "Noise", "Pairs", "Patch", "Prompts", "Set", "Site",
     "Zero", "ablate", "attention_graph", "attribute", "audit", "compare", "complement", "concepts",
     "contrastive_projection", "find_circuit", "hooks", "interactions", "learn_mask",
     "likely_foils", "load", "load_result", "logit_attribution", "logit_lens", "mediate", "metrics",
-    "patch", "path_patch", "score", "score_edges", "screen", "select_mediators", "self_repair",
+    "patch", "path_patch", "routing", "score", "score_edges", "screen", "select_mediators", "self_repair",
     "smallest_set", "sweep", "tasks", "trace",
 ]  # fmt: skip

@@ -45,8 +45,16 @@ def _sites(model: Model) -> Iterator[Site]:
 def _prompts(model: Model) -> Prompts:
     """Two lengths, so that one is padded."""
     encoder = model.encoder
+    answer: Any = (
+        [(0, 1)] * 2 if encoder.task == "extractor" else 0 if encoder.labels else encoder.blank
+    )
+    if encoder.medium is not None:
+        media = [encoder.processing.probe(encoder.medium, seed) for seed in (0, 1)]
+        name = "images" if encoder.medium == "image" else "audio"
+        return Prompts(answer=answer, **dict[str, Any]({name: media}))
     texts = [list(probe_tokens(encoder, min(n, encoder.context or n), n)) for n in (12, 7)]
     if encoder.task == "masked" and model.tokenizer is not None:
         texts = [[*ids[:-2], model.tokenizer.mask_token_id, ids[-1]] for ids in texts]
     prefix = texts[1][:2] if encoder.task == "seq2seq" else None
-    return Prompts(texts, 0 if encoder.task == "classifier" else encoder.blank, prefix=prefix)
+    readout = -2 if encoder.task == "tagger" else None
+    return Prompts(texts, answer, prefix=prefix, readout=readout)

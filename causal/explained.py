@@ -14,8 +14,8 @@ from torch import Tensor
 
 from causal.data.encoding import Encoder
 from causal.data.pieces import pieces
-from causal.data.prompts import Prompts, PromptsLike, as_prompts
-from causal.data.sequences import Array
+from causal.data.prompts import Prompts, PromptsLike, as_prompts, require_text
+from causal.data.sequences import Array, TokenSequence
 from causal.engine.batch import Batch, to_numpy
 from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Record
@@ -44,6 +44,8 @@ def likeliest(call: Call, prompts: Prompts, k: int) -> tuple[Array, Array]:
 
 def with_answers(call: Call, prompts: Prompts) -> Prompts:
     """Without answers, the model's own predictions."""
+    if not prompts.answer and call.encoder.task == "extractor":
+        raise CausalError("Say which part of the prompt is to be explained. Pass answer=.")
     return (
         prompts if prompts.answer else prompts.replace(answer=likeliest(call, prompts, 1)[1][:, 0])
     )
@@ -55,7 +57,9 @@ def probabilities(encoder: Encoder, logits: Tensor) -> Tensor:
 
 
 def target_names(encoder: Encoder, ids: Sequence[int]) -> str:
-    if encoder.task == "classifier":
+    if encoder.task == "extractor":
+        return "tokens " + " to ".join(map(str, ids))
+    if encoder.labels:
         return "".join(encoder.labels.get(label, str(label)) for label in ids)
     return ("" if encoder.tokenizer is not None else " ").join(encoder.show(ids, target=True))
 
@@ -65,6 +69,7 @@ class TokenLabels(Portable):
 
     def __init__(self, call: Call, prompts: Prompts) -> None:
         self.call, self.prompts = call, prompts
+        require_text(prompts, "Attribution")
         self.examples = call.encoder.examples(
             prompts, read=prompts.answer is not None, advise=False
         )
@@ -84,12 +89,16 @@ class TokenLabels(Portable):
         typed = [pieces(encoder, self.prompts, index) for index in range(len(self.prompts))]
         if encoder.tokenizer is None:
             typed = [[" " + piece for piece in row] for row in typed]
-        named = ((repr(target_names(encoder, t)) for t in (s.answer, s.foil) if t) for s in seqs)
+        named = (filter(None, (self._target(seq, side) for side in (0, 1))) for seq in seqs)
         tokens = self.padded((encoder.show(seq.inputs[0].ids) for seq in seqs), "")
         text, special = self.padded(typed, ""), self.padded(self.special, False)
         return token_dataset(
             tokens, text, special, self.lengths, list(map(" rather than ".join, named))
         )
+
+    def _target(self, seq: TokenSequence, side: int) -> str:
+        members = (ids for column, ids in seq.scored.items() if ids and column % 2 == side)
+        return " or ".join(repr(target_names(self.call.encoder, ids)) for ids in members)
 
     def attribution(self, rows: Iterable[Array], method: str, **info: object) -> Attribution:
         dataset = self.dataset().assign(scores=(("example", "position"), self.padded(rows)))

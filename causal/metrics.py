@@ -9,6 +9,9 @@
 | `prob`, `prob_diff` | p(answer), and p(answer) - p(foil) |
 | `prob_share` | p(answer) / (p(answer) + p(foil)) |
 | `foil_odds` | p(foil) / p(answer), each a geometric mean over its tokens |
+| `activation(site)` | a site's mean, or its projection on a direction |
+
+Where the answer or the foil is `AnyOf` several, p is the sum of their probabilities.
 """
 
 from __future__ import annotations
@@ -24,14 +27,18 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from causal.data.encoding import Encoder
-from causal.data.prompts import Prompts
+from causal.data.prompts import Prompts, require_one_answer
 from causal.data.sequences import Ints, Reads, TokenSequence
 from causal.errors import CausalError, unknown
+from causal.hooks.edits import Edit, Zero
+from causal.hooks.interventions.site_readout import Outputs, SiteReadout
 from causal.hooks.lowlevel.tensors import at, at_least_float32, to_device, widest_float
+from causal.hooks.sites import Site, as_sites
+from causal.verbs import documented
 
 # From logits `[n, vocab]` and the examples' columns of `data` to `[n]`.
 MetricFunction: TypeAlias = Callable[[Tensor, Mapping[str, Any]], Tensor | ArrayLike]
-MetricLike: TypeAlias = str | MetricFunction | None
+MetricLike: TypeAlias = str | MetricFunction | SiteReadout | None
 # From the summed log-probabilities of answer and foil, and their numbers of tokens.
 FORMULAS: dict[str, Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]] = {
     "logit_diff": lambda answer, foil, n, m: answer - foil,
@@ -53,6 +60,17 @@ class Metric:
     name: str
     function: MetricFunction | None = None
     data: Mapping[str, Sequence[object]] = field(default_factory=dict)
+    readout: SiteReadout | None = None
+
+    @property
+    def key(self) -> object:
+        """What a checkpoint knows it by."""
+        return self.readout or self.function or self.name
+
+    @property
+    def checks(self) -> list[Edit]:
+        """Edits that compile only if its site, if any, is there in every example."""
+        return [] if self.readout is None else [Zero(self.readout.site)]
 
     @property
     def scores_tokens(self) -> bool:
@@ -61,6 +79,34 @@ class Metric:
     @property
     def needs_reference(self) -> bool:
         return self.function is None and self.name == "kl"
+
+
+@documented
+def activation(site: Site | str, direction: Tensor | ArrayLike | None = None) -> SiteReadout:
+    """A metric that reads inside the model, so that a probe or a feature can be the outcome.
+
+    Args:
+        site: In one layer. The metric is the mean of all that it selects, for each example.
+        direction: Take each vector's projection on this one's unit vector first. A site that has
+            one direction of its own needs none.
+
+    Returns:
+        What `metric=` takes.
+
+    Examples:
+        >>> neuron = causal.metrics.activation(Site("neuron", 10, unit=5, position=-1))
+        >>> causal.patch(model, pair, Site("head", 9), metric=neuron).effect.shape
+        (1, 12, 1)
+    """
+    site, *others = as_sites(site)
+    if others or site.without:
+        raise CausalError("activation reads one whole site. Give one, with no holes.")
+    if direction is not None and site.directions is not None:
+        raise CausalError(f"{site} has a direction already. Drop direction=.")
+    site = site if direction is None else site.replace(directions=direction)
+    if site.directions is not None and len(torch.atleast_2d(site.directions)) > 1:
+        raise CausalError(f"{site} has several directions, and a metric is one number. Give one.")
+    return SiteReadout(site)
 
 
 def divergence(reference: Tensor, logits: Tensor) -> Tensor:
@@ -83,9 +129,12 @@ def _only_output(logits: Tensor, data: Mapping[str, Any]) -> Tensor:
 
 
 def choose_metric(metric: MetricLike, prompts: Prompts, encoder: Encoder) -> Metric:
+    if isinstance(metric, SiteReadout):
+        return Metric("activation", _only_output, {}, metric)
     if callable(metric):
         return Metric(getattr(metric, "__name__", type(metric).__name__), metric, prompts.data)
     if encoder.independent:
+        require_one_answer(prompts, "A model whose outputs stand alone")
         if metric in (None, "logit") and prompts.answer is None and len(encoder.labels) == 1:
             return Metric("logit", _only_output, {})
         metric = metric or ("logit_diff" if prompts.foil else "logit")
@@ -109,10 +158,10 @@ def choose_metric(metric: MetricLike, prompts: Prompts, encoder: Encoder) -> Met
 class Scorer:
     """Computes a metric on some sequences in two steps, so that reads can come from different runs.
 
-    `terms` reduces each read's logits to two numbers; `combine` makes examples' values of them.
+    `terms` reduces each read's logits to a number for each answer and foil; `combine` makes examples' values of them.
 
     Attributes:
-        vocabulary: The only tokens whose logits are needed, if so few will do.
+        outputs: The only tokens whose logits are needed, if so few will do; or a site to read.
         reference: For KL, the clean run's logits at each read.
     """
 
@@ -120,15 +169,22 @@ class Scorer:
         self.metric = metric
         self.reads = reads = Reads(seqs, only_first=not metric.scores_tokens)
         self.examples = np.array([seq.example for seq in seqs])[reads.seq]
-        self.tokens = np.stack([reads.answer, reads.foil], axis=1)
-        self.vocabulary: Ints | None = None
+        self.tokens = reads.tokens
+        self.outputs: Outputs = metric.readout
         self.reference: Tensor | None = None
         # Where answer and foil are read from the same logits, their normaliser cancels.
-        cancels = metric.name in ("logit_diff", "foil_odds") and self.tokens.min() >= 0
+        several, once = self.tokens.shape[1] > 2, len(reads) == reads.n_examples
+        cancels = metric.name in ("logit_diff", "foil_odds") and self.tokens[:, :2].min() >= 0
+        cancels &= once or not several
+        if several and not once and metric.name in ("logit", "foil_odds"):
+            raise CausalError(
+                f"{metric.name} has no meaning for AnyOf answers of several tokens. Use 'logprob' "
+                "or 'logit_diff'."
+            )
         self.raw = metric.scores_tokens and (cancels or metric.name == "logit")
         if narrow and self.raw:
-            self.vocabulary, columns = np.unique(self.tokens.clip(0), return_inverse=True)
-            self.tokens = np.where(self.tokens >= 0, columns.reshape(-1, 2), -1)
+            self.outputs, columns = np.unique(self.tokens.clip(0), return_inverse=True)
+            self.tokens = np.where(self.tokens >= 0, columns.reshape(self.tokens.shape), -1)
 
     def terms(self, logits: Tensor, reads: Ints | None = None) -> Tensor:
         reads = np.arange(len(self.reads)) if reads is None else reads
@@ -147,16 +203,19 @@ class Scorer:
         return torch.stack([values, torch.zeros_like(values)], dim=1)
 
     def combine(self, terms: Tensor) -> Tensor:
-        """`[..., read, 2]` to `[..., example]`."""
+        """`[..., read, column]` to `[..., example]`."""
         terms = terms.to(widest_float(terms.device))
         index, n = to_device(self.reads.example, terms.device), self.reads.n_examples
-        sums = terms.new_zeros(*terms.shape[:-2], n, 2).index_add(-2, index, terms)
+        sums = terms.new_zeros(*terms.shape[:-2], n, terms.shape[-1]).index_add(-2, index, terms)
         if not self.metric.scores_tokens:
             return sums[..., 0]
-        counts = terms.new_zeros(n, 2).index_add(
+        counts = terms.new_zeros(n, terms.shape[-1]).index_add(
             0, index, to_device(self.tokens >= 0, terms.device).to(terms)
         )
-        return FORMULAS[self.metric.name](*sums.unbind(-1), *counts.unbind(-1))
+        if sums.shape[-1] > 2:
+            lacking = (counts == 0) & (torch.arange(sums.shape[-1], device=sums.device) > 1)
+            sums = sums.masked_fill(lacking, -torch.inf).unflatten(-1, (-1, 2)).logsumexp(-2)
+        return FORMULAS[self.metric.name](*sums.unbind(-1), *counts[:, :2].unbind(-1))
 
     def __call__(self, logits: Tensor) -> Tensor:
         return self.combine(self.terms(logits))

@@ -15,8 +15,9 @@ from causal.data.prompts import PromptsLike, as_prompts
 from causal.data.sequences import Reads
 from causal.errors import CausalError
 from causal.hooks import transformerlens
+from causal.hooks.architecture import adapters
 from causal.hooks.architecture.description import describe
-from causal.hooks.architecture.loading import load_by_name
+from causal.hooks.architecture.loading import load_by_name, processor_of
 from causal.hooks.edits import EditsLike, as_edits
 from causal.hooks.interventions.recording import Recording, recorders_for, stacked
 from causal.hooks.runtime.edit_context import editing
@@ -30,7 +31,12 @@ from causal.storage import PathLike
 from causal.verbs import documented
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+    from transformers import (
+        BaseImageProcessor,
+        PreTrainedModel,
+        PreTrainedTokenizerBase,
+        ProcessorMixin,
+    )
 
 
 class Run(Recording):
@@ -75,6 +81,11 @@ class Model:
         return self._hooked.encoder.tokenizer
 
     @property
+    def processor(self) -> ProcessorMixin | BaseImageProcessor:
+        """What images and sound go through."""
+        return self._hooked.encoder.processing.processor
+
+    @property
     def encoder(self) -> Encoder:
         return self._hooked.current_encoder()
 
@@ -102,16 +113,24 @@ class Model:
     def _size(self, kind: str, name: str) -> int | None:
         arch = self._hooked.arch
         wanted = (arch.stacks[-1].name, kind)
-        found = (at for point, at in arch.locations.items() if point[:2] == wanted and not at.routed)
+        found = (
+            at for point, at in arch.locations.items() if point[:2] == wanted and not at.routed
+        )
         return next((getattr(location, name) for location in found), None)
 
-    def describe(self) -> pd.DataFrame:
+    def describe(self, stack: str | None = None) -> pd.DataFrame:
         """One row per kind of site: the `layers` that have it, and the `reason` why others do not.
 
-        On an encoder-decoder the rows are by stack and kind.
+        On an encoder-decoder the rows are by stack and kind. A tower's are given only if `stack`
+        names it.
         """
         with self._hooked.borrowed():
-            return describe(self._hooked.arch)
+            return describe(self._hooked.arch, stack)
+
+    def without_adapter(self) -> Model:
+        """The base model under a PEFT adapter. It shares this one's weights, so it costs none."""
+        twin = adapters.without_adapter(self.hf)
+        return Model(HookedModel(twin, self.tokenizer, self._hooked.encoder.processing.load))
 
     def tokens(
         self, text: PromptsLike, *, bos: bool | None = None, chat: bool = False
@@ -207,7 +226,8 @@ class Model:
 
     @property
     def _name(self) -> str:
-        return str(self.hf.config.name_or_path or type(self.hf).__name__)
+        name = str(self.hf.config.name_or_path or type(self.hf).__name__)
+        return name + " with an adapter" * hasattr(self.hf, "peft_config")
 
     def __repr__(self) -> str:
         sizes = f"{self.n_layers} layers, {self.n_heads} heads, d_model {self.d_model}"
@@ -219,15 +239,17 @@ def load(
     source: PathLike | nn.Module | Model,
     *,
     tokenizer: PreTrainedTokenizerBase | PathLike | None = None,
+    processor: ProcessorMixin | BaseImageProcessor | PathLike | None = None,
     device: torch.device | str | int | None = None,
     dtype: torch.dtype | str | None = None,
     **from_pretrained_options: Any,
 ) -> Model:
-    """Wrap a model: a hub name, a folder, a live Hugging Face model or a `TransformerBridge`.
+    """Wrap a model: a hub name, a folder, a live Hugging Face or PEFT model, or a `TransformerBridge`.
 
     Args:
-        source: One of those. A live model stays where and as it is.
+        source: One of those. A live model stays where and as it is, and an adapter unmerged.
         tokenizer: A tokenizer or its name. A live model needs one unless its prompts are token ids.
+        processor: For images or sound: a processor or its name. By default the checkpoint's.
         device: For a model that is loaded by name; by default the best one present.
         dtype: Likewise; by default float32 on a CPU, and else the saved one.
         **from_pretrained_options: Go to transformers.
@@ -245,8 +267,9 @@ def load(
         tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)
     if isinstance(source, str | os.PathLike):
         name, options = os.fspath(source), from_pretrained_options
-        origin = (name, options | {"device": device, "dtype": dtype})
-        return Model(HookedModel(*load_by_name(name, tokenizer, device, dtype, options)), origin)
+        origin = (name, options | {"device": device, "dtype": dtype, "processor": processor})
+        loaded = load_by_name(name, tokenizer, processor, device, dtype, options)
+        return Model(HookedModel(*loaded), origin)
     if device is not None or dtype is not None or from_pretrained_options:
         raise CausalError(
             "A live model is borrowed, not moved or converted. Call its .to(...) first, and "
@@ -254,17 +277,22 @@ def load(
         )
     # What `torch.compile(model)` returns wraps the model.
     hf: Any = getattr(source, "_orig_mod", source)
+    processing = processor_of(processor)
     if isinstance(hf, Model):
+        processing = hf.encoder.processing.load if processor is None else processing
         hf, tokenizer = hf.hf, tokenizer or hf.tokenizer
+    if adapters.is_peft_model(hf):
+        hf = adapters.unwrap(hf)
     if transformerlens.is_bridge(hf):
         twin, theirs, guard = transformerlens.unwrap(hf)
-        return Model(HookedModel(twin, tokenizer or theirs, guard))
+        return Model(HookedModel(twin, tokenizer or theirs, guard=guard))
     if not isinstance(hf, transformers.PreTrainedModel):
         raise CausalError(
-            f"Cannot load a {type(hf).__name__}. Give a name, a folder or a Hugging Face model "
-            "(of a PEFT model, its get_base_model()); causal.hooks.HookManager edits any module."
+            f"Cannot load a {type(hf).__name__}. Give a name, a folder or a Hugging Face model; "
+            "causal.hooks.HookManager edits any module."
         )
-    return Model(HookedModel(hf, tokenizer))
+    tokenizer = tokenizer or getattr(processing(), "tokenizer", None)
+    return Model(HookedModel(hf, tokenizer, processing))
 
 
 def require_model(model: object) -> Model:

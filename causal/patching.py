@@ -102,11 +102,12 @@ def sweep(
 @verb
 def patch(
     model: Model,
-    pairs: Pairs,
+    pairs: Pairs | PromptsLike,
     site: SiteLike,
     *,
     by: Axes = None,
     mode: Mode = "denoise",
+    source_model: Model | None = None,
     metric: MetricLike = None,
     edits: EditsLike = (),
     engine: EngineName = "auto",
@@ -114,6 +115,11 @@ def patch(
     **resources: Unpack[Resources],
 ) -> Effects:
     """Activation patching: copy each cell of a site from one prompt's run into its twin's.
+
+    Args:
+        pairs: Clean prompts, each with a corrupt twin. With `source_model`, any prompts will do.
+        source_model: Copy from this model's run instead, such as a fine-tune's into its base's.
+            `recovery` is then the share of the gap between the two.
 
     Returns:
         Effects over the axes `by`, and `example`.
@@ -123,11 +129,23 @@ def patch(
         [Site('head', 8, head=10)]
     """
     call = Call(model, progress, engine=engine, **resources)
-    layout, patches = patching_sweep(
-        call, require_pairs(pairs, "patch"), site, by, mode, metric, edits
-    )
+    info: dict[str, object] = {"method": "patch", "mode": mode}
+    alone = source_model is not None and not isinstance(pairs, Pairs)
+    if alone and mode == "noise":
+        raise CausalError("mode= chooses between twins. To patch the other way, swap the models.")
+    twins = _with_itself(as_prompts(pairs)) if alone else require_pairs(pairs, "patch")
+    layout, patches = patching_sweep(call, twins, site, by, mode, metric, edits, source_model)
     title = "Activation patching: " + DIRECTIONS[mode].format(layout.name)
-    return layout.result(Effects, *measure(call, patches), title=title, method="patch", mode=mode)
+    if source_model is not None:
+        info["source_model"] = name = source_model._name
+        title = f"{layout.name} patched in from {name}" if alone else f"{title}\nfrom {name}"
+    return layout.result(Effects, measure(call, patches)[0], title=title, **info)
+
+
+def _with_itself(prompts: Prompts) -> Pairs:
+    pairs = object.__new__(Pairs)
+    pairs.clean = pairs.corrupt = prompts
+    return pairs
 
 
 def patching_sweep(
@@ -138,12 +156,25 @@ def patching_sweep(
     mode: Mode,
     metric: MetricLike,
     edits: EditsLike,
+    source_model: Model | None = None,
 ) -> tuple[Layout, Sweep]:
     check_choice("mode", mode, DIRECTIONS)
     source, run = (pairs.clean, pairs.corrupt)[:: 1 if mode == "denoise" else -1]
     layout, clean = Layout(call, run, site, by), source if mode == "denoise" else None
-    cells, held = Cells(layout.grid, Patch(layout.sites, source)), as_edits(edits)
-    return layout, Sweep(run, cells, metric, held, source, clean, prompt_only=layout.prompt_only)
+    cells, held = (
+        Cells(layout.grid, Patch(layout.sites, source, model=source_model)),
+        as_edits(edits),
+    )
+    return layout, Sweep(
+        run,
+        cells,
+        metric,
+        held,
+        source,
+        clean,
+        prompt_only=layout.prompt_only,
+        source_model=source_model,
+    )
 
 
 @verb
@@ -207,10 +238,10 @@ def _draw(model: Model, prompts: Prompts, pool: Prompts, seed: int) -> Prompts:
     mine, theirs = (model.encoder.examples(given, read=False) for given in (prompts, pool))
     chosen = []
     for seq in mine:
-        others = [other for other in theirs if other.inputs[0].ids != seq.inputs[0].ids]
+        others = [other for other in theirs if other.inputs[0].key != seq.inputs[0].key]
         if not others:
             raise CausalError(f"over= has only example {seq.example}'s own prompt. Add others.")
         others = [other for other in others if other.lengths == seq.lengths] or others
-        generator = np.random.default_rng([seed, seq.repeat, *seq.inputs[0].ids])
+        generator = np.random.default_rng([seed, seq.repeat, *seq.inputs[0].key])
         chosen.append(others[generator.integers(len(others))].example)
     return pool[chosen]

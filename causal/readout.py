@@ -7,7 +7,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from causal.data.prompts import PromptsLike, as_prompts
+from causal.data.prompts import PromptsLike, as_prompts, require_one_answer
 from causal.engine.attribution_patching import closed_gates, existing
 from causal.engine.batch import Batch, to_numpy
 from causal.engine.call import Call
@@ -75,7 +75,7 @@ def logit_lens(
         shape = (len(batch.examples), len(points), max(seq.inputs[-1].prompt for seq in batch.seqs))
         scores, best, chance = np.zeros(shape[:2]), np.zeros(shape, int), np.full(shape, np.nan)
         for layer, stream in enumerate(capture.value[:, :, 0] for capture in captures):
-            logits = call.unembed(stream[reads.seq, reads.position], batch.scorer.vocabulary)
+            logits = call.unembed(stream[reads.seq, reads.position], batch.scorer.outputs)
             scores[:, layer] = to_numpy(batch.values(logits)[0])
             for example, seq, rows in zip(batch.example, batch.seqs, stream, strict=True):
                 logits = call.unembed(rows[: seq.inputs[-1].prompt])
@@ -132,6 +132,7 @@ def logit_attribution(
     call = Call(model, progress, memory, checkpoint, executor)
     prompts = as_prompts(prompts)
     sites = as_sites(site)
+    require_one_answer(prompts, "logit_attribution")
     if strangers := [one for one in sites if not KINDS[one.kind].writes]:
         writers = [name for name, kind in KINDS.items() if kind.writes]
         raise CausalError(f"{strangers[0]} does not write to the stream. Use one of {writers}.")
@@ -154,7 +155,10 @@ def logit_attribution(
             f"Example {long[0].example}: the answer or foil has several tokens, so it has no one "
             "logit. Give the token that you mean."
         )
-    cuts = [Transform(point, Tensor.detach) for point in branch_starts(arch, _ENDS, sites, encoder=False)]
+    cuts = [
+        Transform(point, Tensor.detach)
+        for point in branch_starts(arch, _ENDS, sites, encoder=False)
+    ]
 
     def slopes(batch: Batch) -> Record:
         gates = closed_gates(batch, grid)
@@ -173,5 +177,3 @@ def logit_attribution(
     return layout.result(
         Contributions, measured, title=f"Direct logit attribution of {layout.name}"
     )
-
-

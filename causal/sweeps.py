@@ -17,6 +17,7 @@ from causal.hooks.interventions.resolver import SiteResolver
 from causal.hooks.sites import SiteLike, as_sites
 from causal.results.base import Result
 from causal.results.effects import grid_to_json
+from causal.results.images import PICTURED, stored
 from causal.storage import objects
 
 R = TypeVar("R", bound=Result)
@@ -29,7 +30,7 @@ class Layout:
     def __init__(self, call: Call, prompts: Prompts, site: SiteLike, by: Axes) -> None:
         self.resolver = SiteResolver(call.arch, call.encoder.sequences(prompts, advise=False))
         self.encoder, self.grid = call.encoder, Grid.of(self.resolver, as_sites(site), by)
-        self.sites = self.grid.sites
+        self.sites, self._call = self.grid.sites, call
 
     @property
     def name(self) -> str:
@@ -49,9 +50,21 @@ class Layout:
         dataset = to_dataset(measured, self.grid.by, dict(self.grid.coords))
         if "position" in self.grid.by:
             dataset = self._with_tokens(dataset, aligns=info.get("method") != "trace")
+            info |= self._images()
         result = cls(dataset, measured.info | info)
         result._grid = self.grid
         return result
+
+    def _images(self) -> dict[str, object]:
+        """The first examples' pictures, if the positions include an image's."""
+        input_index = self.resolver.arch.points(self.sites[0])[0].input_index
+        seqs = [seq for seq in self.resolver.seqs if not seq.foil_only][:PICTURED]
+        parts = self.grid.parts["position"]
+        span = range(*seqs[0].input(input_index).spans.get("image", (0, 0)))
+        if not all(isinstance(part, int) for part in parts) or sum(p in span for p in parts) < 2:
+            return {}
+        grids = (self._call.patch_grid(seq, input_index) for seq in seqs)
+        return {"images": [grid and stored(**vars(grid)) for grid in grids]}
 
     def _with_tokens(self, dataset: xr.Dataset, aligns: bool) -> xr.Dataset:
         """Each example's own `tokens`, and as the coordinate `token` what they all share."""
@@ -63,12 +76,12 @@ class Layout:
         seqs = [(row, seq) for row, seq in enumerate(self.resolver.seqs) if not seq.foil_only]
         tokens = np.full((len(parts), len(seqs)), "", object)
         for row, seq in seqs:
-            shown = [*encoder.show(seq.inputs[input_index].ids, target=input_index == -1), ""]
+            shown = [*encoder.show(seq.input(input_index).ids, target=input_index == -1), ""]
             tokens[:, seq.example] = objects([shown[place] for place in places[:, row]])
         present = places[:, [row for row, _ in seqs]] >= 0
         distinct = [list(dict.fromkeys(row[has])) for row, has in zip(tokens, present, strict=True)]
         labels = objects([_VARIES if len(seen) > 1 else "".join(seen) for seen in distinct])
-        stack_inputs = [seq.inputs[input_index] for _, seq in seqs]
+        stack_inputs = [seq.input(input_index) for _, seq in seqs]
         shifted = len({(t.prompt, *t.spans.values()) for t in stack_inputs}) > 1
         counted = [isinstance(part, int) and part >= 0 for part in parts]
         if aligns and shifted and (mixed := np.flatnonzero((labels == _VARIES) & counted)).size:

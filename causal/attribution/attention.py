@@ -28,7 +28,7 @@ Mixing = Callable[[ExplainedPrompts, Batch, Sequence[int], Sink], None]
 
 def alone(explained: ExplainedPrompts, seq: TokenSequence) -> Batch:
     explained.cost += 1
-    return explained.passes.batch([replace(seq, answer=seq.answer[:1], foil=())])
+    return explained.passes.batch([replace(seq, answer=seq.answer[:1], foil=(), members=())])
 
 
 def points(
@@ -152,6 +152,8 @@ def _each_example(explained: ExplainedPrompts, score: Callable[[Batch, int], Arr
         seq = explained.examples[example]
         return {"scores": score(alone(explained, seq), seq.inputs[-1].readout[0])}
 
+    if not explained.examples[0].inputs[-1].readout:
+        raise CausalError("This model is read at every token. Use a gradient or removal method.")
     explained.notes["untargeted"] = True
     return explained.each(row)["scores"]
 

@@ -5,7 +5,7 @@ import pandas as pd
 import xarray as xr
 from torch import Tensor
 
-from causal.data.prompts import Prompts, PromptsLike, as_prompts
+from causal.data.prompts import Prompts, PromptsLike, as_prompts, require_one_answer
 from causal.engine.batch import Batch, to_numpy
 from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Record
@@ -52,8 +52,12 @@ def likely_foils(
 
 def _foils(call: Call, prompts: Prompts, k: int) -> pd.DataFrame:
     rows, examples = [], call.encoder.examples(prompts)
-    for seq, chances, ids in zip(examples, *likeliest(call, prompts, k + 1), strict=True):
-        for i in np.flatnonzero(ids != (seq.answer or ids)[0])[:k]:
+    if call.encoder.task == "extractor":
+        raise CausalError("A foil is a part of the prompt here. Name one with foil=.")
+    taken = 1 + max(len(seq.members) for seq in examples)
+    for seq, chances, ids in zip(examples, *likeliest(call, prompts, k + taken), strict=True):
+        answers = [own[0] for column, own in seq.scored.items() if own and column % 2 == 0]
+        for i in np.flatnonzero(~np.isin(ids, answers or ids[:1]))[:k]:
             rows.append(
                 (seq.example, target_names(call.encoder, [int(ids[i])]), ids[i], chances[i])
             )
@@ -94,7 +98,8 @@ def contrastive_projection(
     """
     call = Call(model, progress, memory, checkpoint, executor).under(edits)
     prompts = as_prompts(prompts)
-    if call.encoder.task != "classifier":
+    require_one_answer(prompts, "The projection")
+    if call.encoder.task not in ("classifier", "tagger"):
         raise CausalError(
             "The projection needs a classifier's last layer. For a language model, use attribute."
         )

@@ -82,7 +82,8 @@ def erasure(explained: ExplainedPrompts, removal: Removal) -> Array:
     def erased(batch: Batch) -> Record:
         games = [Game(explained, removal, example, metric) for example in batch.examples]
         long = [game for game in games if game.n >= _LONG and removal.way == "mask"]
-        long = long if long and explained.perturbed.can_block(longest) else []
+        at_the_end = explained.prompts.readout is None and metric.readout is None
+        long = long if long and at_the_end and explained.perturbed.can_block(longest) else []
         short = [game for game in games if game not in long]
         rows = dict(
             zip(short, drops(short, [~np.eye(g.n, dtype=bool) for g in short]), strict=True)

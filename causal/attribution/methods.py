@@ -10,7 +10,14 @@ import numpy as np
 
 from causal.attribution import attention, gradients, interventions
 from causal.attribution.contrast import runners_up
-from causal.data.prompts import Prompts, PromptsLike, as_prompts, part_of
+from causal.data.prompts import (
+    Prompts,
+    PromptsLike,
+    as_prompts,
+    part_of,
+    require_one_answer,
+    require_text,
+)
 from causal.data.sequences import Array
 from causal.engine.call import Call
 from causal.engine.options import EngineName, ExecutorLike, Folder, Memory
@@ -131,6 +138,10 @@ def _each_token(call: Call, prompts: Prompts) -> tuple[Prompts, Array]:
             "per_token=True needs a generating model, and answers without foils. For a foil at "
             "each token, pass contrast=True."
         )
+    require_one_answer(prompts, "per_token=True")
+    require_text(prompts, "Attribution")
+    if prompts.readout is not None:
+        raise CausalError("per_token=True reads each token of the answer in turn. Drop readout=.")
     for edit in call.active_edits:
         placed = any(site.position is not None or site.key is not None for site in edit.sites)
         if placed or isinstance(edit, Patch | Mean | Noise):

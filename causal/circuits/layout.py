@@ -56,7 +56,9 @@ class EdgeLayout:
 def edge_graph(arch: Architecture) -> EdgeGraph:
     if len(arch.stacks) == 2:
         raise _refusal(arch, "it has two streams, the encoder's and the decoder's")
-    if lacking := [p for p in arch.missing if p.kind == "mlp_out" and p not in arch.locations]:
+    if lacking := [
+        p for p in arch.missing if p[:2] == (None, "mlp_out") and p not in arch.locations
+    ]:
         raise _refusal(arch, f"in layer {lacking[0].layer}, {arch.missing[lacking[0]]}")
     if any(layer.shares_state for layer in arch.layers):
         raise _refusal(arch, "its blocks hand each other more than the stream")

@@ -15,7 +15,7 @@ from torch import Tensor
 from causal.circuits.layout import edge_layout
 from causal.circuits.rerouting import Rerouting, Weights, numbered
 from causal.data.batches import BatchSize
-from causal.data.prompts import Pairs, PromptsLike, as_prompts, require_pairs
+from causal.data.prompts import Pairs, PromptsLike, as_prompts, require_pairs, require_text
 from causal.data.sequences import Array, Ints, TokenSequence, examples_of
 from causal.engine.batch import to_numpy
 from causal.engine.budget import Limits, Sizes, gradient_tokens
@@ -30,6 +30,7 @@ from causal.errors import CausalError, check_choice
 from causal.hooks.edits import Edit, Freeze, Mean, Patch
 from causal.hooks.interventions.actions import Action, Program
 from causal.hooks.interventions.regions import Rows
+from causal.hooks.interventions.site_readout import SiteReadout
 from causal.hooks.lowlevel.tensors import at
 from causal.hooks.runtime.prepared_run import CallContext
 from causal.hooks.sites import Site
@@ -60,6 +61,9 @@ class CircuitRunner:
             raise CausalError("over= gives the prompts of a mean. Pass to='mean', or drop it.")
         self._arguments = (call, require_pairs(pairs, "A circuit"), metric, to, over, variants)
         self.call, self.pairs, hooked = call, pairs, call.hooked
+        require_text(pairs.clean, "A circuit")
+        if isinstance(metric, SiteReadout):
+            raise CausalError("A circuit ends at the logits. Use another metric, or path_patch.")
         with call.borrowed():
             layout = edge_layout(hooked)
             self.graph, self.context = layout.graph, CallContext(layout.hooked, call.edit_stack)
@@ -132,7 +136,7 @@ class CircuitRunner:
     def identity(self, key: list[object]) -> Identity:
         aspects: dict[str, object] = {
             "data set": [self.seqs, self.pairs, self.metric.data],
-            "metric": self.metric.function or self.metric.name,
+            "metric": self.metric.key,
             "site or edit": [*key, self.ablation],
         }
         return Identity(self.call, aspects)

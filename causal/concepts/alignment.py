@@ -9,7 +9,7 @@ import xarray as xr
 from torch import Tensor
 
 from causal.concepts.samples import plain_site
-from causal.data.prompts import Pairs, require_pairs
+from causal.data.prompts import Pairs, require_one_answer, require_pairs
 from causal.data.splits import hold_out
 from causal.engine.batch import Batch
 from causal.engine.call import Call
@@ -64,6 +64,7 @@ def align(
     site = require_one_vector(plain_site(site))
     if require_pairs(pairs, "align").foil is None:
         raise CausalError("align needs each pair's counterfactual label. Give it as foil=.")
+    require_one_answer(pairs.clean, "align")
     width, held = call.arch.locations[call.arch.points(site)[0]].width, as_edits(edits)
     for name, count in (("rank", rank), ("steps", steps), ("batch_size", batch_size)):
         check_count(name, count)
@@ -126,7 +127,7 @@ def align(
 def _arbitrary(model: Model, pairs: Pairs, seed: int) -> Pairs:
     """Each token stands for an unrelated one; a classifier's two labels are swapped at random."""
     seqs = model.encoder.examples(pairs.clean, advise=False)
-    if model.encoder.task == "classifier":
+    if model.encoder.labels:
         generator = np.random.default_rng([seed, len(pairs)])
         targets = [generator.permutation([seq.answer[0], seq.foil[0]]).tolist() for seq in seqs]
     else:

@@ -138,7 +138,7 @@ class Samples:
         return given
 
     def _classes(self, seq: TokenSequence, labels: Any, numbers: dict[Hashable, int]) -> Ints:
-        stack_input, text = seq.inputs[self.input_index], self.prompts._typed(seq.example)
+        stack_input, text = seq.input(self.input_index), self.prompts._typed(seq.example)
         if not self.by_word:
             return np.full(stack_input.prompt, numbers[labels], np.int32)
         if stack_input is not seq.inputs[0]:
@@ -187,7 +187,7 @@ class Samples:
         def label(record: Record) -> None:
             places = record["places"].tolist()
             rows = [
-                (e, p, self.seqs[e].inputs[self.input_index].ids[p], self.table[e][p])
+                (e, p, self.seqs[e].input(self.input_index).ids[p], self.table[e][p])
                 for e, p in places
             ]
             columns = np.array(rows, np.int64).reshape(-1, 4).T

@@ -51,13 +51,18 @@ def joined(groups: Sequence[Group], batch: Iterable[int]) -> list[TokenSequence]
 
 
 def cut(groups: Sequence[Group], tokens: int, pad: bool) -> list[list[int]]:
-    """The groups' indices in batches of similar length; without `pad`, of equal length."""
+    """The groups' indices in batches of similar length; without `pad`, of equal length.
+
+    Images and sound are never padded, so those of a batch have one shape.
+    """
     sizes = [max(seq.lengths for seq in group) for group in groups]
+    shapes = [repr(group[0].media and group[0].media.shape) for group in groups]
     batches: list[list[int]] = []
     count = 0
-    for index in sorted(range(len(sizes)), key=lambda i: (sum(sizes[i]), sizes[i])):
+    for index in sorted(range(len(sizes)), key=lambda i: (shapes[i], sum(sizes[i]), sizes[i])):
         count += len(groups[index])
         fits = batches and count * sum(sizes[index]) <= tokens
+        fits = fits and shapes[batches[-1][0]] == shapes[index]
         if fits and (pad or sizes[batches[-1][0]] == sizes[index]):
             batches[-1].append(index)
         else:

@@ -5,29 +5,23 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 
 from causal.data import display
-from causal.data.fields import SEGMENTS, Answer, Span, Text
+from causal.data.answers import Answers
+from causal.data.fields import SEGMENTS, Position, Span, Text
+from causal.data.media import Medium
+from causal.data.processing import Processing
 from causal.data.prompts import Prompts
 from causal.data.segments import PairLayout
-from causal.data.sequences import Array, StackInput, TokenSequence, teacher_forced
+from causal.data.sequences import PATCH, Array, StackInput, TokenSequence, teacher_forced
+from causal.data.tokenised import Tokenised
 from causal.errors import CausalError, unknown, warn
 
-Task = Literal["decoder", "masked", "classifier", "seq2seq"]
-
-
-@dataclass
-class Tokenised:
-    """A prompt's tokens, and the characters of the user's text that each covers."""
-
-    ids: list[int]
-    offsets: list[Span] | None
-    text: str | None = None
-    segments: list[int] | None = None
+Task = Literal["decoder", "masked", "classifier", "seq2seq", "tagger", "extractor"]
 
 
 @dataclass
@@ -48,12 +42,19 @@ class Encoder:
     independent: bool = False
     target_vocabulary: int | None = None
     takes_segments: bool = False
+    # Set where the first stack reads patches or frames in place of tokens.
+    medium: Medium | None = None
+    processing: Processing = field(default_factory=lambda: Processing(type(None)), compare=False)
 
     @property
     def blank(self) -> int:
         """A fixed token for places whose token must not matter. Padding would move positions."""
         token = min(self.vocabulary, self.target_vocabulary or self.vocabulary) // 3
         return token + (token == self.pad_id)
+
+    @property
+    def predicts_tokens(self) -> bool:
+        return self.generates or self.task == "masked"
 
     @property
     def generates(self) -> bool:
@@ -79,7 +80,7 @@ class Encoder:
                 raise CausalError(
                     f"Example {index} ({prompts.text[index]!r:.70}): {error}"
                 ) from None
-            ids, origin = seq.inputs[0].ids, prompts._origin and prompts._origin[index]
+            ids, origin = seq.inputs[0].key, prompts._origin and prompts._origin[index]
             seqs.append(replace(seq, repeat=seen[ids], origin=origin or None))
             seen[ids] += 1
         if notes and advise:
@@ -88,6 +89,9 @@ class Encoder:
 
     def show(self, ids: Sequence[int], target: bool = False, alone: bool = False) -> list[str]:
         """Tokens as text: of an encoder-decoder's `target`, and each `alone` or as a sequence."""
+        if PATCH in ids:
+            sound = self.medium == "audio" or set(self.processing.token_ids) == {"audio"}
+            return ["frame" if sound else "patch"] * len(ids)
         if self.tokenizer is None:
             return [str(token) for token in ids]
         return (display.each_alone if alone else display.in_sequence)(self.tokenizer, ids, target)
@@ -114,6 +118,8 @@ class Encoder:
 
     def tokenise(self, prompts: Prompts, index: int) -> Tokenised:
         text = prompts.text[index]
+        if prompts._media is not None:
+            return self._with_media(prompts, index)
         if isinstance(text, str) and prompts.text_pair is not None:
             tokens = self._pair(text, prompts.text_pair[index])
         elif isinstance(text, str):
@@ -135,46 +141,86 @@ class Encoder:
         return PairLayout.of(self.tokenizer) if self.takes_segments else None
 
     def _example(self, prompts: Prompts, index: int, read: bool, notes: list[str]) -> TokenSequence:
-        text, tokens = prompts._typed(index), self.tokenise(prompts, index)
-        ids = tuple(tokens.ids)
-        if not ids:
-            raise CausalError("it has no tokens. Give it text, or remove it.")
-        spans = {
-            name: _token_range(name, span, text, tokens)
-            for name, column in prompts.spans.items()
-            if (span := column[index]) is not None
-            and (tokens.offsets is not None or prompts.text_pair is None or name not in SEGMENTS)
-        }
-        segments = self.segments(ids) if tokens.segments is None else tuple(tokens.segments)
-        stack_inputs = [
-            StackInput(ids, len(ids), self.readout(ids, read), spans, segments * any(segments))
-        ]
-        before = tokens.text
+        first, before = self._first_input(prompts, index, read)
+        stack_inputs = [first]
         if self.task == "seq2seq":
             prefix = prompts.prefix[index] if prompts.prefix else ""
             start = self.decoder_start + (self.piece(prefix, target=True) if prefix else ())
             stack_inputs.append(StackInput(start, len(start), (len(start) - 1,)))
             before = prefix if isinstance(prefix, str) else None
         found: list[str] = []
-        answer, foil = (
-            self._target(column[index], before, stack_inputs[-1], found) if column and read else ()
-            for column in (prompts.answer, prompts.foil)
+        answers = Answers(
+            self,
+            before,
+            stack_inputs[-1],
+            lambda: self.tokenise(prompts._clean_twin(index), 0),
+            found,
         )
+        sides = [
+            answers.members(column[index]) if column and read else [()]
+            for column in (prompts.answer, prompts.foil)
+        ]
         notes += [f"Example {index}: {note}" for note in found[:1]]
-        forced = max(len(answer), len(foil), 1) - 1 if self.generates else 0
-        if forced and self.task == "decoder" and not self.causal:
-            raise CausalError(
-                "this model's tokens see later ones, so an answer of several tokens would give "
-                "itself away. Score one token, or set is_decoder=True in its config."
-            )
-        longest = max(len(ids), len(stack_inputs[-1].ids) + forced)
+        forced = max(1, *(len(ids) for side in sides for ids in side)) - 1 if self.generates else 0
+        if forced and self.task == "decoder":
+            self._check_forcing(first)
+        longest = max(0 if self.medium else first.prompt, len(stack_inputs[-1].ids) + forced)
         if self.context is not None and longest > self.context:
             raise CausalError(
                 f"it needs {longest} tokens, past the model's context length of {self.context}. "
                 "Shorten it."
             )
         template = prompts.template[index] if prompts.template else None
-        return TokenSequence(index, tuple(stack_inputs), answer, foil, template)
+        members = tuple(
+            (2 * number + side, ids)
+            for side, own in enumerate(sides)
+            for number, ids in enumerate(own[1:], 1)
+        )
+        return TokenSequence(
+            index, tuple(stack_inputs), sides[0][0], sides[1][0], template, members=members
+        )
+
+    def _first_input(
+        self, prompts: Prompts, index: int, read: bool
+    ) -> tuple[StackInput, str | None]:
+        """And the text that an answer would continue."""
+        if prompts.readout is not None and self.task not in ("decoder", "masked", "tagger"):
+            raise CausalError("this model is not read at one of its tokens. Drop readout=.")
+        if self.medium is not None:
+            if prompts._media is None or prompts._medium != self.medium or prompts.text[index]:
+                name = "images" if self.medium == "image" else "audio"
+                hint = ", and any text as prefix=" * (self.task == "seq2seq")
+                raise CausalError(f"this model reads {name} alone. Give Prompts({name}=...){hint}.")
+            patches = self.processing.alone(prompts._media[index])
+            return replace(patches, readout=(0,) * (self.task == "classifier")), None
+        text, tokens = prompts._typed(index), self.tokenise(prompts, index)
+        ids, before = tuple(tokens.ids), tokens.text
+        if not ids:
+            raise CausalError("it has no tokens. Give it text, or remove it.")
+        spans = tokens.spans | {
+            name: tokens.token_range(name, span, text)
+            for name, column in prompts.spans.items()
+            if (span := column[index]) is not None
+            and (tokens.offsets is not None or prompts.text_pair is None or name not in SEGMENTS)
+        }
+        segments = self.segments(ids) if tokens.segments is None else tuple(tokens.segments)
+        if prompts.readout is None:
+            readout = self.readout(ids, read)
+        else:
+            readout = (_position(prompts.readout[index], len(ids), spans),)
+            before = before if self.task == "decoder" and readout == (len(ids) - 1,) else None
+        segments *= any(segments) and tokens.media is None
+        return StackInput(ids, len(ids), readout, spans, segments, tokens.media), before
+
+    def _check_forcing(self, prompt: StackInput) -> None:
+        """An answer of several tokens is run after the prompt."""
+        if prompt.readout != (prompt.prompt - 1,):
+            raise CausalError("at readout= only the next token can be scored. Give one token.")
+        if not self.causal or (prompt.media is not None and not self.processing.continues):
+            raise CausalError(
+                "this model's tokens see later ones, so an answer of several tokens would give "
+                "itself away. Score one token, or set is_decoder=True in its config."
+            )
 
     def _encoded(self, *texts: str, **options: Any) -> Any:
         if self.tokenizer is None:
@@ -192,6 +238,7 @@ class Encoder:
         """Offsets count on from the first text, as in `Prompts._typed`."""
         found = self._encoded(text, second)
         tokens = Tokenised(self._checked(found["input_ids"]), None, f"{text} {second}")
+        tokens.second = len(text) + 1
         if "offset_mapping" in found:
             shifts = ((segment == 1) * (len(text) + 1) for segment in found.sequence_ids())
             pairs = zip(found["offset_mapping"], shifts, strict=True)
@@ -218,14 +265,30 @@ class Encoder:
                 )
         return list(ids)
 
-    def _chat(self, text: str) -> Tokenised:
-        if getattr(self.tokenizer, "chat_template", None) is None:
+    def _with_media(self, prompts: Prompts, index: int) -> Tokenised:
+        assert prompts._media is not None
+        text, medium = prompts.text[index], prompts._medium
+        if not isinstance(text, str) or prompts.text_pair is not None or prompts.bos is not None:
+            raise CausalError("its processor makes the tokens. Give one text, and no bos=.")
+        marked, moved = self.processing.with_marker(text, medium)
+        self.tokenizer = self.tokenizer or self.processing.processor.tokenizer
+        tokens = (
+            self._chat(text, medium) if prompts.chat else self._call(marked, True).shifted(moved)
+        )
+        assert tokens.text is not None
+        source, special = prompts._media[index], not prompts.chat
+        return tokens.expanded(self.processing.with_text(tokens.text, source, special))
+
+    def _chat(self, text: str, medium: Medium | None = None) -> Tokenised:
+        templates = self.tokenizer if medium is None else self.processing.processor
+        if getattr(templates, "chat_template", None) is None:
             raise CausalError("the tokenizer has no chat template. Drop chat=True.")
 
         def render(content: str) -> str:
-            turn = [{"role": "user", "content": content}]
+            parts = [{"type": medium}, {"type": "text", "text": content}]
+            turn = [{"role": "user", "content": content if medium is None else parts}]
             return str(
-                self.tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
+                templates.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
             )
 
         rendered = render(text)
@@ -233,11 +296,7 @@ class Encoder:
         # Templates may trim the turn, and their own words may repeat it.
         start = rendered.find(text.strip(), render("\ue000").find("\ue000"))
         shift = start - (len(text) - len(text.lstrip()))
-        if tokens.offsets is None or start < 0:
-            tokens.offsets = None
-        else:
-            tokens.offsets = [(a - shift, b - shift) for a, b in tokens.offsets]
-        return tokens
+        return tokens.shifted(shift) if start >= 0 else replace(tokens, offsets=None)
 
     def _settle_bos(self, tokens: Tokenised, bos: bool | None) -> None:
         if self.bos_id is None:
@@ -266,7 +325,9 @@ class Encoder:
             if read and not masks:
                 raise CausalError(f"it has nothing to predict. Put {self.tokenizer.mask_token} in.")
             return masks
-        if self.task == "seq2seq":
+        if self.task == "tagger" and read:
+            raise CausalError("every token gets a label. Say which one is meant with readout=.")
+        if self.task in ("seq2seq", "tagger", "extractor"):
             return ()
         if self.task == "decoder":
             return (len(ids) - 1,)
@@ -274,83 +335,16 @@ class Encoder:
         real = (at for at, token in enumerate(ids) if token != self.pad_id)
         return (max(real, default=0) if self.causal else 0,)
 
-    def _target(
-        self, value: Answer, before: str | None, stack_input: StackInput, notes: list[str]
-    ) -> tuple[int, ...]:
-        if self.task == "classifier":
-            return (self._label(value),)
-        if isinstance(value, str):
-            ids = self._continuation(value, before, notes)
-            unknown_id = self.tokenizer.unk_token_id
-            if not ids or (unknown_id in ids and self.tokenizer.unk_token not in value):
-                raise CausalError(
-                    f"{value!r} is unknown to the tokenizer ({self.show(ids, True)}). "
-                    "Use another word."
-                )
-        else:
-            ids = self.piece((value,) if isinstance(value, int) else value, target=True)
-        if self.task == "masked" and len(ids) > len(stack_input.readout):
-            raise CausalError(
-                f"{value!r} has {len(ids)} tokens, {self.show(ids)}, but the prompt has "
-                f"{len(stack_input.readout)} mask(s). Add masks, or use another word."
-            )
-        return ids
 
-    def _continuation(self, value: str, before: str | None, notes: list[str]) -> tuple[int, ...]:
-        piece, show = partial(self.piece, target=True), partial(self.show, target=True)
-        ids: tuple[int, ...] = piece(value)
-        if not before:
-            return ids
-        merged = False
-        if self.task == "masked":
-            before = before.partition(self.tokenizer.mask_token)[0]
-            glued = before.endswith(" ") and value[0].isalnum()
-        else:
-            head, joined = piece(before), piece(before + value)
-            merged = joined[: len(head)] != head
-            new_word = value[0].isalpha() or (value[0].isdigit() and before[-1].isalpha())
-            # Scripts from U+0E00 on (Thai, CJK) put no spaces between words.
-            glued = new_word and value[0] < "\u0e00"
-            glued = glued and (before[-1].isalnum() or before[-1] in ",.:;?!")
-            ids = ids if merged else joined[len(head) :]
-            if before.endswith(" ") and head != piece(before.rstrip(" ")):
-                notes.append(
-                    f"the prompt ends in a space, so the model sees {show(head[-3:])} and is "
-                    f"scored on {show(ids)}. Drop the space and use {' ' + value.lstrip()!r}."
-                )
-        if glued and ids != piece(" " + value):
-            notes.append(
-                f"{value!r} has no leading space, so it is scored as {show(ids)}, glued to "
-                f"the word before it. You probably mean {' ' + value!r}."
-            )
-        elif merged:
-            notes.append(
-                f"{value!r} would merge with the prompt's last token, so it is tokenised alone, "
-                f"as {show(ids)}. End the prompt on a token boundary."
-            )
-        return ids
-
-    def _label(self, value: Answer) -> int:
-        by_name = {name.lower(): index for index, name in self.labels.items()}
-        by_name |= {name: index for index, name in self.labels.items()}
-        by_name = {str(index): index for index in self.labels} | by_name
-        if isinstance(value, int) and value in self.labels:
-            return value
-        if isinstance(value, str):
-            for name in (value, value.strip().lower()):
-                if name in by_name:
-                    return by_name[name]
-        raise unknown("label", value, self.labels.values())
-
-
-def _token_range(name: str, span: Span, text: Text, tokens: Tokenised) -> Span:
-    if tokens.offsets is None:
-        raise CausalError("spans need character offsets, which only a fast tokenizer gives.")
-    start, stop = span
-    if isinstance(text, str) and (piece := text[start:stop]).strip():
-        # A space at the edge belongs to the neighbouring token.
-        start, stop = stop - len(piece.lstrip()), start + len(piece.rstrip())
-    inside = [i for i, (a, b) in enumerate(tokens.offsets) if a < stop and b > start]
-    if not inside:
-        raise CausalError(f"span {name!r} covers no token. Widen it.")
-    return inside[0], inside[-1] + 1
+def _position(readout: Position, length: int, spans: Mapping[str, Span]) -> int:
+    name, index = readout if isinstance(readout, tuple) else (readout, 0)
+    if isinstance(name, str) and name not in spans:
+        raise unknown("span in readout=", name, spans)
+    places, index = (range(*spans[name]), index) if isinstance(name, str) else (range(length), name)
+    if isinstance(readout, str) and len(places) > 1:
+        raise CausalError(
+            f"the span {name!r} has {len(places)} tokens. Read one: readout={(name, 0)} is the first."
+        )
+    if not -len(places) <= index < len(places):
+        raise CausalError(f"readout={readout!r} is outside its {len(places)} tokens. Correct it.")
+    return places[index]

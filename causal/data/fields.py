@@ -1,14 +1,16 @@
 """Checks the fields of `Prompts` and brings each to one value per example."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from numbers import Integral
 from string import Formatter
-from typing import Any
+from typing import Any, cast
 
 from causal.errors import CausalError
 
 Text = str | tuple[int, ...]
-Answer = str | int | tuple[int, ...]
+# An index, a span's name, or one token of a span.
+Position = int | str | tuple[str, int]
 Span = tuple[int, int]
 
 RESERVED_POSITIONS = ("readout", "prompt", "generated")
@@ -26,6 +28,31 @@ def plain(value: Any) -> Any:
     if isinstance(value, Iterable) and not isinstance(value, str | bytes | tuple | Mapping):
         return [item.tolist() if hasattr(item, "tolist") else item for item in value]
     return value
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class AnyOf:
+    """An answer or a foil that any of its members gives: their probabilities add up.
+
+        Prompts("Is snow white?", AnyOf([" Yes", " yes"]), AnyOf([" No", " no"]))
+
+    Args:
+        members: Continuations of any length, token ids or labels. None may start another.
+    """
+
+    members: tuple[str | int | tuple[int, ...], ...]
+
+    def __init__(self, members: Iterable[str | int | Iterable[int]]) -> None:
+        given = plain(members)
+        if not isinstance(given, list | tuple) or not given or AnyOf in map(type, given):
+            raise CausalError(f"AnyOf takes a list of answers, not {members!r:.80}.")
+        vars(self).update(members=tuple(answers("member of AnyOf", list(given)) or ()))
+
+    def __repr__(self) -> str:
+        return f"AnyOf({list(self.members)})"
+
+
+Answer = str | int | tuple[int, ...] | AnyOf
 
 
 def _is_ids(value: Any) -> bool:
@@ -61,7 +88,9 @@ def answers(name: str, column: list[Any] | None) -> list[Answer] | None:
         return None
     checked: list[Answer] = []
     for index, value in enumerate(column):
-        if isinstance(value, Integral) and not isinstance(value, bool):
+        if isinstance(value, AnyOf):
+            checked.append(value)
+        elif isinstance(value, Integral) and not isinstance(value, bool):
             checked.append(int(value))
         elif (isinstance(value, str) or _is_ids(value)) and len(value):
             checked.append(value if isinstance(value, str) else tuple(map(int, value)))
@@ -70,6 +99,21 @@ def answers(name: str, column: list[Any] | None) -> list[Answer] | None:
                 f"Example {index}: the {name} is {value!r}. Give text, a token id or a label."
             )
     return checked
+
+
+def readouts(value: Any) -> list[Position] | One | None:
+    def checked(item: Any) -> Position:
+        if isinstance(item, tuple) and [type(plain(part)) for part in item] == [str, int]:
+            return item[0], int(item[1])
+        if type(plain(item)) not in (int, str):
+            raise CausalError(
+                f"readout= takes an index, a span's name or (name, index), not {item!r:.60}."
+            )
+        return cast("Position", plain(item))
+
+    if (value := plain(value)) is None:
+        return None
+    return list(map(checked, value)) if isinstance(value, list) else One(checked(value))
 
 
 def broadcast(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,28 +4,32 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
+from PIL import Image
 from torch import Tensor
 
-from causal.data import fields, files
+from causal.data import fields, files, media
 from causal.data.alignment import alignment_frame
-from causal.data.fields import Answer, Span, Text
+from causal.data.fields import Answer, AnyOf, Position, Span, Text
+from causal.data.media import AudioLike, ImagesLike, Medium, Sound
 from causal.errors import CausalError, check_choice
 
 # One value for all examples, or one for each: in a list, an array or a pandas column.
 Column: TypeAlias = Sequence[object] | np.ndarray | Tensor | pd.Series
 Texts: TypeAlias = str | Column
-Answers: TypeAlias = int | str | Column | None
+Answers: TypeAlias = int | str | AnyOf | Column | None
+Readouts: TypeAlias = Position | Column | None
 Spans: TypeAlias = Mapping[str, str | Column] | None
 Data: TypeAlias = Mapping[str, object] | pd.DataFrame | None
 # A file, or a table such as a DataFrame or a Hugging Face dataset.
 TableLike: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Iterable[Mapping[str, object]]
 # What selects examples, as it would the rows of an array.
 Indexer: TypeAlias = int | slice | Sequence[int] | np.ndarray
+_COLUMNS = ("text", "answer", "foil", "prefix", "text_pair", "readout", "images", "audio")
 
 
 class HasEncoder(Protocol):
@@ -43,8 +47,9 @@ class Prompts:
     Each field takes one value, or a list with one per example.
 
     Args:
-        text: A string or a list of token ids.
-        answer: A continuation, a token id, or a classifier's label (name or index).
+        text: A string or a list of token ids. A model that reads images or sound alone takes none.
+        answer: A continuation, a token id, a classifier's label (name or index), the part of the
+            prompt that a question-answering model should pick out, or `AnyOf` several.
         foil: The answer's rival.
         spans: Names for parts of the prompt: a substring that occurs once, or a
             `(start, stop)` range of characters (of tokens, if the prompt is token ids).
@@ -54,14 +59,20 @@ class Prompts:
         prefix: The text that an encoder-decoder's output starts with.
         text_pair: A second segment, joined to the text as the tokenizer joins a pair. The two
             are the spans `"first"` and `"second"`.
+        readout: The token that is read: an index, a span of one token, or `("span", index)`.
+        images: A PIL image, a path, or a uint8 array. Its positions are the span `"image"`.
+        audio: A path, `(samples, rate)`, or samples at the processor's rate. Its positions are
+            the span `"audio"`.
     """
 
     # In a part of the user's examples: each one's number among them, and how many they are.
     _origin: list[tuple[int, int]] | None = None
+    # In the corrupt half of `Pairs`: each clean text and second segment.
+    _twins: list[tuple[Text, str | None]] | None = None
 
     def __init__(
         self,
-        text: Texts,
+        text: Texts | None = None,
         answer: Answers = None,
         foil: Answers = None,
         *,
@@ -71,11 +82,26 @@ class Prompts:
         chat: bool = False,
         prefix: Texts | None = None,
         text_pair: Texts | None = None,
+        readout: Readouts = None,
+        images: ImagesLike = None,
+        audio: AudioLike = None,
     ) -> None:
+        if images is not None and audio is not None:
+            raise CausalError("A prompt takes one image or one sound. Drop images= or audio=.")
+        if (perceived := images is not None or audio is not None) and {"image", "audio"} & {
+            *(spans or ())
+        }:
+            raise CausalError("The spans 'image' and 'audio' are the media's own. Rename yours.")
         if foil is not None and answer is None:
             raise CausalError("A foil needs an answer to be compared with. Pass answer= too.")
         check_choice("bos=", bos, (None, True, False))
-        given: dict[str, Any] = {"text": fields.texts(text), "answer": answer, "foil": foil}
+        given: dict[str, Any] = {
+            "answer": answer,
+            "foil": foil,
+            "readout": fields.readouts(readout),
+        }
+        given = {"text": fields.texts("" if text is None else text, perceived)} | given
+        given |= {"images": media.images(images), "audio": media.sounds(audio)}
         given["prefix"] = None if prefix is None else fields.texts(prefix, may_be_empty=True)
         given["text_pair"] = None if text_pair is None else fields.texts(text_pair)
         spans, data = dict(spans or {}), dict({} if data is None else data)
@@ -87,6 +113,9 @@ class Prompts:
         self.foil: list[Answer] | None = fields.answers("foil", full["foil"])
         self.prefix: list[Text] | None = full["prefix"]
         self.text_pair: list[str] | None = full["text_pair"]
+        self.readout: list[Position] | None = full["readout"]
+        self.images: list[Image.Image] | None = full["images"]
+        self.audio: list[Sound] | None = full["audio"]
         segments = {} if self.text_pair is None else self._segments(spans, chat)
         typed = [self._typed(index) for index in range(len(self))]
         self.spans: dict[str, list[Span | None]] = {
@@ -116,7 +145,23 @@ class Prompts:
     @property
     def _keys(self) -> list[Text]:
         """Equal for copies of a prompt."""
-        return [self._typed(index) for index in range(len(self))]
+        typed = [self._typed(index) for index in range(len(self))]
+        marks = map(media.checksum, self._media or ())
+        return [f"{text} {mark}" for text, mark in zip(typed, marks, strict=False)] or typed
+
+    @property
+    def _media(self) -> Sequence[Image.Image | Sound] | None:
+        return self.images or self.audio
+
+    @property
+    def _medium(self) -> Medium:
+        return "audio" if self.audio else "image"
+
+    def _clean_twin(self, index: int) -> Prompts:
+        """That example alone, or its clean twin if it is the corrupt one of a pair."""
+        own = (self.text[index], self.text_pair[index] if self.text_pair else None)
+        text, second = self._twins[index] if self._twins else own
+        return Prompts([text], bos=self.bos, chat=self.chat, text_pair=second)
 
     @property
     def _named_spans(self) -> dict[str, list[Span | None]]:
@@ -156,13 +201,14 @@ class Prompts:
 
     def replace(self, **changes: Any) -> Prompts:
         """A copy with other `answer`, `foil`, `data` or further constructor arguments."""
-        names = ("text", "answer", "foil", "data", "bos", "chat", "prefix", "text_pair")
+        names = (*_COLUMNS, "data", "bos", "chat")
         given: dict[str, Any] = {name: getattr(self, name) for name in names} | {
             "spans": self._named_spans
         }
         prompts = Prompts(**given | changes)
         prompts._origin = self._origin if len(prompts) == len(self) else None
         prompts.template = None if "text" in changes else self.template
+        prompts._twins = None if {"text", "text_pair"} & changes.keys() else self._twins
         return prompts
 
     def __len__(self) -> int:
@@ -176,7 +222,7 @@ class Prompts:
         if not chosen:
             raise CausalError(f"[{selection!r}] selects none of the {len(self)} examples.")
         subset = copy.copy(self)
-        for name in ("text", "answer", "foil", "prefix", "text_pair", "template", "_origin"):
+        for name in (*_COLUMNS, "template", "_origin", "_twins"):
             if (column := getattr(self, name)) is not None:
                 setattr(subset, name, [column[i] for i in chosen])
         for name in ("spans", "data"):
@@ -186,13 +232,14 @@ class Prompts:
 
     def to_frame(self) -> pd.DataFrame:
         """One row per example."""
-        names = ("text", "text_pair", "answer", "foil", "prefix")
+        names = ("text", "text_pair", "answer", "foil", "prefix", "readout")
         columns = {name: getattr(self, name) for name in names}
         present = {name: column for name, column in columns.items() if column is not None}
         return pd.DataFrame(present | {k: v for k, v in self.data.items() if k not in present})
 
     def __repr__(self) -> str:
-        return f"Prompts({len(self)} examples, first {self.text[0]!r}, spans {list(self.spans)})"
+        spans = [*[self._medium] * bool(self._media), *self.spans]
+        return f"Prompts({len(self)} examples, first {self.text[0]!r}, spans {spans})"
 
 
 class Pairs:
@@ -203,13 +250,14 @@ class Pairs:
     `answer` is what the clean prompt should give. The options are those of `Prompts`. A span
     that differs between the twins is a tuple: `spans={"country": ("France", "Peru")}`.
     `clean` and `corrupt` may also be `Prompts`, which keep their own spans. `corrupt_pair` is the
-    corrupt twin's second segment, if that is not `text_pair`.
+    corrupt twin's second segment, if that is not `text_pair`; likewise `corrupt_images` and
+    `corrupt_audio`, with which the corrupt text may be left out.
     """
 
     def __init__(
         self,
-        clean: Prompts | Texts,
-        corrupt: Prompts | Texts,
+        clean: Prompts | Texts | None = None,
+        corrupt: Prompts | Texts | None = None,
         answer: Answers = None,
         foil: Answers = None,
         *,
@@ -220,39 +268,50 @@ class Pairs:
         prefix: Texts | None = None,
         text_pair: Texts | None = None,
         corrupt_pair: Texts | None = None,
+        readout: Readouts = None,
+        images: ImagesLike = None,
+        corrupt_images: ImagesLike = None,
+        audio: AudioLike = None,
+        corrupt_audio: AudioLike = None,
     ) -> None:
-        if corrupt_pair is not None and text_pair is None and not isinstance(clean, Prompts):
-            raise CausalError("corrupt_pair= needs the clean second segment too. Pass text_pair=.")
-        seconds = {
-            "clean": text_pair,
-            "corrupt": text_pair if corrupt_pair is None else corrupt_pair,
+        twins: dict[str, tuple[Any, Any, Callable[[Any], Any]]] = {
+            "text_pair": (text_pair, corrupt_pair, fields.texts),
+            "images": (images, corrupt_images, media.images),
+            "audio": (audio, corrupt_audio, media.sounds),
         }
-        seconds = {
-            name: fields.texts(texts) for name, texts in seconds.items() if texts is not None
+        if corrupt is None and corrupt_images is None and corrupt_audio is None:
+            raise CausalError("A pair needs its corrupt text, corrupt_images= or corrupt_audio=.")
+        sides = {"clean": clean, "corrupt": clean if corrupt is None else corrupt}
+        columns: dict[str, Any] = {
+            name: side.text
+            if isinstance(side, Prompts)
+            else fields.texts("" if side is None else side, True)
+            for name, side in sides.items()
         }
+        for field, (mine, theirs, checked) in twins.items():
+            if theirs is not None and mine is None and not isinstance(clean, Prompts):
+                raise CausalError(f"The corrupt twin has {field}, so the clean needs {field}= too.")
+            both = zip(sides, (mine, mine if theirs is None else theirs), strict=True)
+            columns |= {f"{name} {field}": checked(own) for name, own in both if own is not None}
         given = {"answer": answer, "foil": foil, "data": data, "bos": bos, "prefix": prefix}
+        given |= {"readout": readout, "chat": chat or None}
         shared: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-        if chat:
-            shared["chat"] = chat
-        texts = fields.broadcast(
-            {
-                name: side.text if isinstance(side, Prompts) else fields.texts(side)
-                for name, side in (("clean", clean), ("corrupt", corrupt))
-            }
-            | {"answer": answer, "foil": foil}
-            | {f"the {name} second segment": second for name, second in seconds.items()}
-        )
+        columns = fields.broadcast(columns | {"answer": answer, "foil": foil})
 
-        def build(side: Prompts | Texts, name: str) -> Prompts:
+        def build(name: str) -> Prompts:
             side_spans = {key: fields.side_of(span, name) for key, span in (spans or {}).items()}
-            second = {"text_pair": texts[f"the {name} second segment"]} if name in seconds else {}
-            if isinstance(side, Prompts):
-                return side.replace(spans=side._named_spans | side_spans, **shared, **second)
-            return Prompts(texts[name], spans=side_spans, **shared, **second)
+            own = {field: columns[key] for field in twins if (key := f"{name} {field}") in columns}
+            if isinstance(side := sides[name], Prompts):
+                return side.replace(spans=side._named_spans | side_spans, **shared, **own)
+            return Prompts(columns[name], spans=side_spans, **shared, **own)
 
-        self.clean = build(clean, "clean")
+        self.clean = build("clean")
         shared |= {name: getattr(self.clean, name) for name in ("answer", "foil", "data")}
-        self.corrupt = build(corrupt, "corrupt")
+        self.corrupt = build("corrupt")
+        if self.corrupt.readout is None and self.clean.readout is not None:
+            self.corrupt.readout = self.clean.readout
+        seconds: Sequence[str | None] = self.clean.text_pair or [None for _ in self.clean.text]
+        self.corrupt._twins = list(zip(self.clean.text, seconds, strict=True))
 
     @classmethod
     def from_template(
@@ -320,7 +379,8 @@ class Pairs:
 
     def __repr__(self) -> str:
         first = f"{self.clean.text[0]!r} / {self.corrupt.text[0]!r}"
-        return f"Pairs({len(self)} examples, first {first}, spans {list(self.clean.spans)})"
+        spans = [*[self.clean._medium] * bool(self.clean._media), *self.clean.spans]
+        return f"Pairs({len(self)} examples, first {first}, spans {spans})"
 
 
 PromptsLike: TypeAlias = Prompts | Pairs | Texts
@@ -342,6 +402,19 @@ def part_of(examples: Examples, chosen: Indexer) -> Examples:
     else:
         whole._origin = whole._origin or [(number, len(whole)) for number in range(len(whole))]
     return whole[chosen]
+
+
+def require_text(prompts: Prompts, what: str) -> None:
+    if prompts._media is not None:
+        raise CausalError(
+            f"{what} works on tokens of text, and these prompts have images or sound. Ablate or "
+            "patch Site('resid_pre', 0) by position instead."
+        )
+
+
+def require_one_answer(prompts: Prompts, what: str) -> None:
+    if any(isinstance(value, AnyOf) for value in (*(prompts.answer or ()), *(prompts.foil or ()))):
+        raise CausalError(f"{what} needs one answer and one foil, not AnyOf. Give one member.")
 
 
 def require_pairs(value: object, verb: str) -> Pairs:

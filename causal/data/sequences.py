@@ -4,15 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from causal.data.media import Media, checksum
+from causal.errors import CausalError
+
 Ints = NDArray[np.int64]
 Array = NDArray[Any]
 # Stands for the patches or frames that a tower reads, where an index of `inputs` is wanted.
 TOWER = 2
+# The id of each patch or frame, where a stack reads those in place of tokens.
+PATCH = -1
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,24 @@ class StackInput:
     readout: tuple[int, ...] = ()
     spans: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     segments: tuple[int, ...] = ()
+    media: Media | None = None
+
+    @cached_property
+    def key(self) -> tuple[int, ...]:
+        """Equal for copies of a prompt. It seeds what is drawn for it."""
+        tokens = tuple(token for token in self.ids[: self.prompt] if token != PATCH)
+        return tokens if self.media is None else (checksum(self.media.source), *tokens)
+
+    @cached_property
+    def tower(self) -> StackInput:
+        if self.media is None:
+            raise CausalError(
+                "a tower's sites need prompts with images= or audio=, given to one of our calls."
+            )
+        rows = self.media.tower_rows
+        return StackInput(
+            (PATCH,) * rows, rows, spans={self.media.medium: (self.media.tower_lead, rows)}
+        )
 
     def continued(self, tokens: tuple[int, ...]) -> StackInput:
         return replace(self, ids=self.ids[: self.prompt] + tokens)
@@ -57,13 +81,24 @@ class TokenSequence:
     origin: tuple[int, int] | None = None
     # If tokens were removed from the prompt: as it was, which still seeds its noise.
     unperturbed: tuple[int, ...] = ()
+    # The later members of an `AnyOf` that it scores: their column of `Reads.tokens`, and tokens.
+    members: tuple[tuple[int, tuple[int, ...]], ...] = ()
+
+    @property
+    def media(self) -> Media | None:
+        return self.inputs[0].media
+
+    @property
+    def scored(self) -> dict[int, tuple[int, ...]]:
+        """By column: even ones are the answer's, and odd ones the foil's."""
+        return {0: self.answer, 1: self.foil, **dict(self.members)}
 
     @property
     def lengths(self) -> tuple[int, ...]:
         return tuple(len(stack_input.ids) for stack_input in self.inputs)
 
     def input(self, index: int) -> StackInput:
-        return self.inputs[index]
+        return self.inputs[0].tower if index == TOWER else self.inputs[index]
 
     def continued(self, tokens: tuple[int, ...]) -> TokenSequence:
         return replace(self, inputs=(*self.inputs[:-1], self.inputs[-1].continued(tokens)))
@@ -75,6 +110,7 @@ class TokenSequence:
             example=self.example,
             answer=self.answer,
             foil=self.foil,
+            members=self.members,
             foil_only=self.foil_only,
             origin=self.origin,
         )
@@ -91,43 +127,52 @@ def teacher_forced(examples: Sequence[TokenSequence], generates: bool) -> list[T
     """The sequences that score every answer and foil: one each, unless their tokens part ways."""
     if not generates:
         return list(examples)
-    seqs = []
-    for example in examples:
-        answer, foil = example.answer[:-1], example.foil[:-1]
-        if answer[: len(foil)] == foil:
-            seqs.append(example.continued(answer) if answer else example)
-        else:
-            seqs.append(replace(example, foil=()).continued(answer))
-            seqs.append(replace(example, answer=(), foil_only=True).continued(foil))
-    return seqs
+    return [seq for example in examples for seq in _forced(example)]
+
+
+def _forced(example: TokenSequence) -> list[TokenSequence]:
+    groups: dict[tuple[int, ...], dict[int, tuple[int, ...]]] = {}
+    for column, tokens in example.scored.items():
+        needed = tokens[:-1]
+        known = next((run for run in groups if run[: len(needed)] == needed), needed)
+        groups.setdefault(known, {})[column] = tokens
+    if list(groups) == [()]:
+        return [example]
+    return [
+        replace(
+            example.continued(run), answer=own.pop(0, ()), foil=own.pop(1, ()),
+            members=tuple(own.items()), foil_only=number > 0,
+        )
+        for number, (run, own) in enumerate(groups.items())
+    ]  # fmt: skip
 
 
 class Reads:
     """Every place where a list of sequences is read, as parallel arrays.
 
     Attributes:
-        sequence, position: Where the logits are taken.
+        seq, position: Where the logits are taken. An extractor has no readout: its position 0
+            stands for the logits of an answer's start, and 1 for those of its end.
         example: Counted from 0 within these sequences.
-        answer, foil: The token scored there, or -1.
+        tokens: `[read, column]`: the token scored there for each of `scored`, or -1.
+        answer, foil: Its first two columns.
         first: Whether this is the example's readout proper.
     """
 
     def __init__(self, seqs: Sequence[TokenSequence], only_first: bool = False) -> None:
-        rows, example = [], -1
+        rows, tokens, example = [], [], -1
+        width = (max(max(seq.scored) for seq in seqs) | 1) + 1
         for index, seq in enumerate(seqs):
             example += not seq.foil_only
-            readout = seq.inputs[-1].readout
-            count = 1 if only_first else max(1, len(seq.answer), len(seq.foil))
-            for step in range(count):
+            readout = seq.inputs[-1].readout or (0,)
+            scored = [seq.scored.get(column, ()) for column in range(width)]
+            for step in range(1 if only_first else max(1, *map(len, scored))):
                 position = readout[step] if step < len(readout) else readout[0] + step
-                answer = seq.answer[step] if step < len(seq.answer) else -1
-                foil = seq.foil[step] if step < len(seq.foil) else -1
-                rows.append(
-                    (index, position, example, answer, foil, step == 0 and not seq.foil_only)
-                )
-        columns = np.array(rows, dtype=np.int64).T.copy()
-        self.seq, self.position, self.example, self.answer, self.foil = columns[:5]
-        self.first = columns[5].astype(bool)
+                rows.append((index, position, example, step == 0 and not seq.foil_only))
+                tokens.append([ids[step] if step < len(ids) else -1 for ids in scored])
+        self.seq, self.position, self.example, first = np.array(rows, dtype=np.int64).T.copy()
+        self.tokens, self.first = np.array(tokens, dtype=np.int64), first.astype(bool)
+        self.answer, self.foil = self.tokens.T[:2].copy()
         self.n_examples = int(self.example.max()) + 1
 
     def __len__(self) -> int:

@@ -19,6 +19,8 @@ def warn_if_partly_read(
 ) -> None:
     """`prompt_only` is for a sweep by position that was not told which positions to cover."""
     longest = max(seqs, key=lambda seq: len(seq.answer))
+    if metric.readout is not None:
+        return
     if not metric.scores_tokens and len(longest.answer) > 1:
         warn(
             f"Example {longest.example}'s answer has {len(longest.answer)} tokens, but "
@@ -35,6 +37,8 @@ def warn_if_partly_read(
 
 def warn_of_ineffective_edits(run: PreparedRun, sweep: Sweep, metric: Metric) -> bool:
     """Whether it did. Some cells of a sweep are always out of reach, so only all of them count."""
+    if metric.readout is not None:
+        return False
     reads = Reads(run.resolver.seqs, only_first=not metric.scores_tokens)
     held = run.compile(sweep.held)
     if warn_if_ineffective(run, [held], reads):

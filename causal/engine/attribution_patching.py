@@ -79,7 +79,7 @@ def estimate(batch: Batch, grid: Grid, edit: Edit) -> tuple[Tensor, Tensor]:
         values.register_hook(lambda gradient: gradient * (cut[0] != layer))
         return values
 
-    branches = [point for point in arch.locations if point.kind in ("attn_out", "mlp_out")]
+    branches = [point for point in arch.main_points if point.kind in ("attn_out", "mlp_out")]
     layer_of = {point: (point.input_index, point.layer) for point in branches}
     actions += [*kept.values(), *(Transform(p, partial(cuttable, layer_of[p])) for p in branches)]
     calls: dict[HookPoint, Attention] = {}

@@ -70,7 +70,7 @@ class Batch:
         where = (rows, np.tile(reads.position, copies))
         return self.hooked.forward(
             self.seqs, np.tile(np.arange(count), copies), program, where,
-            vocabulary=self.scorer.vocabulary, around=lambda _: within or nullcontext(),
+            outputs=self.scorer.outputs, around=lambda _: within or nullcontext(),
             since=since,
         )  # fmt: skip
 

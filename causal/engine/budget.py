@@ -12,7 +12,7 @@ from causal.data.batches import BatchSize
 from causal.data.sequences import TokenSequence
 from causal.engine.memory import free_memory
 from causal.errors import CausalError
-from causal.hooks.architecture.hook_points import HookPoint
+from causal.hooks.architecture.hook_points import TOWERS, HookPoint
 from causal.hooks.runtime.hooked_model import HookedModel
 
 # Matrix products gain nothing from more rows than these, and a CPU's caches lose.
@@ -80,10 +80,14 @@ class Sizes:
         self.arch, self.item = hooked.arch, hooked.hf.dtype.itemsize
         self.lengths = [sum(seq.lengths) for seq in seqs]
         self.depth, self.longest = len(self.arch.layers), max(self.lengths)
+        self.logits = 4 * hooked.encoder.vocabulary
+        # The rows of a tower for each token of the prompt.
+        self.patches = max(
+            seq.media.tower_rows / sum(seq.lengths) if seq.media else 0 for seq in seqs
+        )
         self.stream = self._widest("resid_pre")
         self.hidden = self._widest("neuron") or 4 * self.stream
         self.pattern = self._widest("pattern")
-        self.logits = 4 * hooked.encoder.vocabulary
         reads = sum(max(1, len(seq.answer), len(seq.foil)) for seq in seqs)
         self.logits_per_token = self.logits * reads / sum(self.lengths)
 
@@ -91,6 +95,7 @@ class Sizes:
         location = self.arch.locations[point]
         return int(
             self.item
+            * (self.patches if point.stack in TOWERS else 1)
             * location.heads
             * (self.longest if point.kind == "pattern" else location.width)
         )

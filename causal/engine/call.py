@@ -14,15 +14,17 @@ from torch import Tensor, nn
 
 from causal.data.encoding import Encoder
 from causal.data.prompts import Prompts
-from causal.data.sequences import Ints, TokenSequence
+from causal.data.sequences import TokenSequence
 from causal.engine.budget import budget_of
 from causal.engine.fast.onednn import PackedLinear
 from causal.engine.options import EngineName, ExecutorLike, Folder, Memory, Resources, RunOptions
 from causal.errors import CausalError, check_choice
 from causal.hooks.architecture.hook_points import Architecture
 from causal.hooks.edits import Edit, EditsLike, as_edits
+from causal.hooks.interventions.site_readout import Outputs, SiteReadout
 from causal.hooks.lowlevel.changes import backward_hooks
 from causal.hooks.runtime.hooked_model import HookedModel
+from causal.hooks.runtime.patch_grid import PatchGrid, patch_grid
 from causal.hooks.runtime.prepared_run import CallContext
 from causal.interrupts import guarded
 from causal.model import Model, require_model
@@ -92,14 +94,20 @@ class Call(RunOptions):
         """Whether the logits follow from one row of the last block's output."""
         return self.hooked.capabilities.reads
 
-    def unembed(self, stream: Tensor, vocabulary: Ints | None = None) -> Tensor:
-        return self.hooked.read(stream, vocabulary)
+    def unembed(self, stream: Tensor, outputs: Outputs = None) -> Tensor:
+        if isinstance(outputs, SiteReadout):
+            raise CausalError("This method reads logits, not activations. Use another metric.")
+        return self.hooked.read(stream, outputs)
 
     @torch.no_grad()
     def embed(self, ids: Sequence[int]) -> Tensor:
         with self.borrowed():
             table = self.model.hf.get_input_embeddings()
             return cast("Tensor", table(torch.tensor(ids, device=self.hooked.device)))
+
+    def patch_grid(self, seq: TokenSequence, input_index: int) -> PatchGrid | None:
+        with self.borrowed():
+            return patch_grid(self.hooked, seq, input_index)
 
     @property
     def is_borrowed(self) -> bool:
@@ -139,7 +147,10 @@ class Call(RunOptions):
         """What a result records about how it was made."""
         hf, tokenizer = self.model.hf, self.encoder.tokenizer
         special = set(() if tokenizer is None else tokenizer.all_special_ids)
-        first = [token for token in seqs[0].inputs[0].ids if token in special]
+        first = [
+            token for token in seqs[0].inputs[-bool(self.encoder.medium)].ids if token in special
+        ]
+        first = list(dict.fromkeys(first)) if seqs[0].media else first
         edits = list(map(repr, self.active_edits))
         outer = len(edits) - len(self._edits)
         return {

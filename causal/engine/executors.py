@@ -127,6 +127,8 @@ def _saved(model: Model) -> Iterator[str]:
         config.save_pretrained(folder)
         if (generation := getattr(model.hf, "generation_config", None)) is not None:
             generation.to_json_file(Path(folder, "generation_config.json"))
+        if (processor := model.encoder.processing.load()) is not None:
+            processor.save_pretrained(folder)
         save_model(model.hf, str(Path(folder, "model.safetensors")), {"format": "pt"})
         yield folder
 

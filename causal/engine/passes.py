@@ -51,7 +51,7 @@ class Passes(Portable):
         self.seqs = call.encoder.sequences(prompts) if seqs is None else seqs
         self._extra, self._records = extra, records
         warn_if_partly_read(self.metric, self.seqs)
-        self.check(self.held)
+        self.check([*self.held, *self.metric.checks])
 
     @cached_property
     def size(self) -> BatchSize:
@@ -72,7 +72,7 @@ class Passes(Portable):
         """`key` is all else that decides the numbers: the method's name, and its options."""
         aspects: dict[str, object] = {
             "data set": [self.seqs, self.metric.data],
-            "metric": self.metric.function or self.metric.name,
+            "metric": self.metric.key,
             "site or edit": self.held,
             "method or option": key,
         }

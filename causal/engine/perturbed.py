@@ -6,7 +6,6 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from causal.data.batches import BatchSize, in_batches
 from causal.data.sequences import Array, StackInput, TokenSequence, teacher_forced
@@ -17,7 +16,9 @@ from causal.engine.removal import Input, Removal
 from causal.engine.self_check import choose_strategy
 from causal.engine.variant_batch import Strategy
 from causal.engine.variants import Listed, Sweep
+from causal.errors import CausalError
 from causal.hooks.edits import Zero
+from causal.hooks.interventions.actions import Action
 from causal.hooks.runtime.token_masking import (
     blanked,
     hiding,
@@ -43,6 +44,8 @@ class PerturbedRuns:
     def __init__(self, passes: Passes, examples: Sequence[TokenSequence]) -> None:
         self.passes, self.call, self.examples = passes, passes.call, examples
         self.limits = sweep_limits(self.call.hooked, passes.seqs, (), self.call.budget)
+        if any(len(ids) > 1 for seq in examples if seq.members for ids in seq.scored.values()):
+            raise CausalError("Removing tokens takes AnyOf answers of one token each. Give those.")
         self.known: dict[Input, dict[str, float]] = {}
         self.asked: set[Input] = set()
         self._tokens = 0
@@ -82,7 +85,7 @@ class PerturbedRuns:
             for marks, index in zip(hidden, chosen, strict=True):
                 marks[list(inputs[index][2])] = True
             masks = hiding(call.hooked, hidden[batch.example], batch.scorer.reads)
-            found = self._metrics(batch, batch.logits(masks))
+            found = self._metrics(batch, masks)
             for row, index in enumerate(chosen):
                 yield inputs[index], {name: column[row] for name, column in found.items()}
 
@@ -91,15 +94,21 @@ class PerturbedRuns:
         with self._strategy.applied(call, reorder):
             self.known.update(in_batches(groups, BatchSize(self.limits.rows), call.may_pad, run))
 
-    def _metrics(self, batch: Batch, logits: Tensor) -> dict[str, Array]:
+    def _metrics(self, batch: Batch, masks: list[Action]) -> dict[str, Array]:
+        logits = batch.logits(masks)
         reads, contrasts = batch.scorer.reads, self.passes.prompts.foil is not None
         names = [name for name in FORMULAS if contrasts or name not in NEED_FOIL]
         found = {name: to_numpy(Scorer(Metric(name), batch.seqs)(logits)) for name in names}
-        missed = (to_numpy(logits.argmax(-1)) != reads.answer) & (reads.answer >= 0)
+        missed = (to_numpy(logits.argmax(-1))[:, None] != reads.tokens[:, ::2]).all(1) & (
+            reads.answer >= 0
+        )
         found["wins"] = (
             found["logit_diff"] > 0 if contrasts else np.bincount(reads.example, missed) == 0
         )
-        if self.passes.metric.function is not None:
+        if self.passes.metric.readout is not None:
+            inside = self.passes.batch(batch.seqs)
+            found["custom"] = to_numpy(inside.values(inside.logits(masks))[0])
+        elif self.passes.metric.function is not None:
             firsts = torch.from_numpy(np.unique(reads.seq, return_index=True)[1])
             found["custom"] = to_numpy(Scorer(self.passes.metric, batch.seqs)(logits[firsts]))
         return found
@@ -110,6 +119,14 @@ class PerturbedRuns:
         seq, encoder = self.examples[example], self.call.encoder
         tokens = replace(seq.inputs[0], ids=ids)
         if len(ids) != tokens.prompt:
+            if (
+                self.passes.prompts.readout
+                or self.passes.metric.readout
+                or not seq.inputs[-1].readout
+            ):
+                raise CausalError(
+                    "Deleting tokens would move those that are read. Remove by 'token' or 'mask'."
+                )
             segments = encoder.segments(ids) if tokens.segments else ()
             tokens = StackInput(ids, len(ids), encoder.readout(ids, read=True), segments=segments)
         inputs = (blanked(tokens, hidden, encoder.blank), *seq.inputs[1:])

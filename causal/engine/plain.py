@@ -27,7 +27,7 @@ class PlainRunner:
         joins: set[HookPoint],
     ) -> None:
         self.hooked, self.seqs, self.joins = hooked, seqs, joins
-        self.reads, self.vocabulary = scorer.reads, scorer.vocabulary
+        self.reads, self.outputs = scorer.reads, scorer.outputs
 
     def baseline(self, program: Program) -> Tensor:
         """The logits at the reads. A fast runner keeps what it needs of this pass."""
@@ -56,5 +56,5 @@ class PlainRunner:
     def _whole_pass(self, program: Program, **options: Any) -> Tensor:
         where, everyone = (self.reads.seq, self.reads.position), np.arange(len(self.seqs))
         return self.hooked.forward(
-            self.seqs, everyone, program, where, vocabulary=self.vocabulary, **options
+            self.seqs, everyone, program, where, outputs=self.outputs, **options
         )

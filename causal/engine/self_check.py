@@ -43,7 +43,11 @@ def choose_strategy(
         return PLAIN
     hooked, swept = call.hooked, points_of(call.arch, sweep.variants.cover)
     held = points_of(call.arch, [*sweep.held, *call.active_edits])
-    candidates = tuple(_candidates(hooked, swept | held))
+    # A site's mean needs all its rows, and an image's tokens may see later ones.
+    whole = metric.readout is not None or (seqs[0].media and not hooked.encoder.medium)
+    candidates = tuple(
+        c for c in _candidates(hooked, swept | held) if not whole or c.runner != "suffix"
+    )
     if not metric.scores_tokens:
         metric = Metric("summary", _summary, {})
     elif metric.name == "foil_odds":
@@ -54,7 +58,16 @@ def choose_strategy(
     # Position-dependent code can hide in short prompts, so longer ones are checked anew.
     size = max(6, int(np.log2(max(sum(seq.lengths) for seq in check.seqs))))
     kinds = frozenset(point if point.kind == "module" else point[:2] for point in swept)
-    key = (candidates, kinds, metric.name, size, hooked.hf.dtype, hooked.device)
+    key = (
+        candidates,
+        kinds,
+        metric.name,
+        size,
+        hooked.hf.dtype,
+        hooked.device,
+        bool(whole),
+        bool(seqs[0].media),
+    )
     if key not in hooked.verified or hooked.user_hooks:
         hooked.verified[key] = check.first_to_agree(swept, candidates)
     strategy, reason = hooked.verified[key]
@@ -85,6 +98,8 @@ def _sample(seqs: Sequence[TokenSequence], may_pad: bool) -> list[TokenSequence]
     """The longest example, and the shortest other one that may share its batch."""
     ordered = sorted(seqs, key=lambda seq: sum(seq.lengths))
     longest = ordered[-1]
+    if (media := longest.media) is not None:
+        ordered = [seq for seq in ordered if seq.media and seq.media.shape == media.shape]
     if not may_pad:
         others = [seq for seq in ordered[:-1] if seq.lengths == longest.lengths]
         return [replace(seq, foil_only=False) for seq in (*others[:1], longest)]
@@ -182,7 +197,9 @@ class _SelfCheck:
             # Rounded up a little, so that a slowly growing sweep is not checked each time.
             size = rows if tried == 0 else max(rows, min(tried * 3 // 2, failed - 1))
             copies = -(-size // sum(sum(seq.lengths) for seq in self.seqs))
-            points = (p for p in hooked.arch.locations if p.kind != "module" and p.layer is not None)
+            points = (
+                p for p in hooked.arch.main_points if p.kind != "module" and p.layer is not None
+            )
             variant = [Apply(min(points, key=hooked.arch.order).site, _scramble)]
             fault = self._comparer([variant], _precisions(hooked)[-1])([variant] * copies, strategy)
             tried, failed = (tried, rows) if fault else (size, failed)

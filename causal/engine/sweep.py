@@ -75,7 +75,7 @@ class SweepJob(Job):
         self.tokens = sum(sum(seq.lengths) for seq in self.seqs)
         # Bad sites and spans are refused now, whichever batch they are in.
         edits = [*sweep.held, *flattened(sweep.variants.cover)]
-        call.context.prepare(self.seqs, len(sweep.prompts)).compile(edits)
+        call.context.prepare(self.seqs, len(sweep.prompts)).compile([*edits, *self.metric.checks])
 
     @cached_property
     def size(self) -> Limits:
@@ -173,7 +173,7 @@ def identity_of(jobs: Sequence[SweepJob]) -> Identity:
     def aspects(held: Sequence[object]) -> dict[str, object]:
         return {
             "data set": [(j.seqs, j.sweep.source, j.sweep.clean, j.metric.data) for j in jobs],
-            "metric": [job.metric.function or job.metric.name for job in jobs],
+            "metric": [job.metric.key for job in jobs],
             "site or edit": [
                 (h, j.sweep.variants.identity) for h, j in zip(held, jobs, strict=True)
             ],

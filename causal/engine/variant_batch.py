@@ -88,7 +88,9 @@ class VariantBatch(Batch):
         run.expect(cover)
         source = None
         if sweep.source is not None:
-            source = run.source_run(sweep.source).run(not metric.scores_tokens, scorer.vocabulary)
+            source = run.source_run(sweep.source, sweep.source_model).run(
+                not metric.scores_tokens, scorer.outputs
+            )
         if sweep.clean is not None and sweep.clean is sweep.source:
             scorer.reference = source
         elif sweep.clean is not None or sweep.held:

@@ -11,6 +11,7 @@ from causal.data.sequences import Array
 from causal.hooks.edits import Edit, Relay
 from causal.hooks.interventions.grid import Grid
 from causal.metrics import MetricLike
+from causal.model import Model
 
 
 class Variants(Protocol):
@@ -84,6 +85,7 @@ class Sweep:
     source: Prompts whose unedited metric is wanted too.
     clean: The prompts whose unedited run KL compares with, if not `prompts`.
     advise: Whether the edits are the user's, so that warnings about them are of use.
+    source_model: The model that `source` and `clean` are run on, if another.
     prompt_only: Whether it sweeps the prompt's positions for want of being told which.
     """
 
@@ -95,6 +97,7 @@ class Sweep:
     clean: Prompts | None = None
     advise: bool = True
     prompt_only: bool = False
+    source_model: Model | None = None
 
 
 @dataclass

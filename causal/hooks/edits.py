@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import NamedTuple, Self, TypeAlias, cast
 
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from causal.data.prompts import PromptsLike
+from causal.data.prompts import HasEncoder, PromptsLike
 from causal.errors import CausalError, check_choice, check_count
 from causal.hooks.sites import Site, SiteLike, as_sites
 
@@ -71,7 +71,8 @@ class Edit:
     def __repr__(self) -> str:
         shown = [repr(self.sites[0] if len(self.sites) == 1 else list(self.sites))]
         for field in fields(self)[1:]:
-            value = getattr(self, field.name)
+            if (value := getattr(self, field.name)) is None:
+                continue
             if isinstance(value, Tensor) and value.ndim:
                 text = f"<{' x '.join(map(str, value.shape))}>"
             elif callable(value):
@@ -112,9 +113,21 @@ class Mean(Edit, stored_as="mean"):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Patch(Edit, stored_as="patch"):
-    """The site takes its value on the `source` prompts: one prompt, or one per example."""
+    """The site takes its value on the `source` prompts: one prompt, or one per example.
+
+    With `model`, the source is run on that model, which must have the same shape and tokens.
+    """
 
     source: PromptsLike
+    _: KW_ONLY
+    model: HasEncoder | None = None
+
+    def _check(self) -> None:
+        if self.model is not None and not hasattr(self.model, "_hooked"):
+            raise CausalError(
+                f"A source model must be a causal Model, not {type(self.model).__name__}. Wrap "
+                "it: causal.load(model)."
+            )
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -146,7 +146,9 @@ class Site:
                 hint = " Its last axis is selected with key=." if kind == "pattern" else ""
                 raise CausalError(f"A {kind!r} site has no {name}. Drop {name}=.{hint}")
         if kind == "router" and (self.unit is not None or self.expert == "shared"):
-            raise CausalError("A router has one logit for each routed expert. Number it in expert=.")
+            raise CausalError(
+                "A router has one logit for each routed expert. Number it in expert=."
+            )
         if kind == "router" and self.expert is not None and self.directions is not None:
             raise CausalError("directions= spans all of a router's logits. Drop expert=.")
         if kind == "module" and self.path is None:

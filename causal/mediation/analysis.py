@@ -103,7 +103,7 @@ def _matching_positions(layout: Layout, twin: Layout) -> Array | None:
             for side, parts in zip((layout, twin), selectors, strict=True)
         )
         for row, (a, b) in enumerate(zip(layout.resolver.seqs, twin.resolver.seqs, strict=True)):
-            partner = np.append(align(a.inputs[input_index], b.inputs[input_index]), -1)
+            partner = np.append(align(a.input(input_index), b.input(input_index)), -1)
             paired = set(partner.tolist()) - {-1}
             options = [set(table[row].tolist()) & paired for table in theirs]
             for index, table in enumerate(mine):

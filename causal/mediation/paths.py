@@ -142,7 +142,9 @@ def _receivers(arch: Architecture, given: list[SiteLike], senders: Sequence[Site
             raise CausalError(f"No path can reach {site}. Receive at 'q', 'k', 'v' or 'head'.")
         if site.kind == "mlp_out" and inner:
             if any(p._replace(kind="router") in arch.locations for p in arch.points(site)):
-                raise CausalError(f"From {inner.pop()}s, receive at 'expert' or 'router', not {site}.")
+                raise CausalError(
+                    f"From {inner.pop()}s, receive at 'expert' or 'router', not {site}."
+                )
             if site.unit is not None or site.directions is not None or site.features is not None:
                 raise CausalError(f"From neurons, receive at whole MLPs or neurons, not {site}.")
             site = site._narrow(kind="neuron")

@@ -138,9 +138,9 @@ def trace(
 
 def _spread(call: Call, prompts: Prompts, span: str) -> float:
     ids: list[int] = []
-    for text, where in zip(prompts._keys, prompts.spans[span], strict=True):
+    for index, where in enumerate(prompts.spans[span]):
         assert where is not None
-        ids += call.encoder.piece(text[slice(*where)])
+        ids += call.encoder.piece(prompts._typed(index)[slice(*where)])
     spread = float(call.embed(ids).float().std())
     if not spread > 0:
         raise CausalError(f"The embeddings of {span!r} do not vary, so give the scale as std=.")

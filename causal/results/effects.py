@@ -15,7 +15,9 @@ from causal.data.sequences import Array, Ints
 from causal.errors import CausalError, check_count, warn
 from causal.hooks.interventions.grid import Grid
 from causal.hooks.sites import Site, SpanToken, SparseAutoencoder, site_from_json, site_to_json
-from causal.results.base import Result
+from causal.results.base import Result, written
+from causal.results.images import PICTURED, on_image
+from causal.storage import PathLike
 
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
@@ -148,9 +150,23 @@ class Effects(Result, kind="effects"):
     def _quantity(self) -> str:
         return str(self.info.get("quantity") or f"mean change in {self.info['metric']}")
 
+    def on_image(self, example: int = 0, path: PathLike | None = None) -> Picture:
+        """One example's effects over its image, also written to `path` if one is given."""
+        images = self.info.get("images", [])
+        if example not in range(len(images)) or images[example] is None:
+            raise CausalError(
+                f"Example {example} has no picture. The first {PICTURED} of a sweep by position "
+                "have one, if the image's patches form one grid: turn off the processor's tiling."
+            )
+        title = f"{self.info['title']}\n{self.info['model']}, example {example}"
+        effect, quantity = self.effect.isel(example=example), self._quantity().removeprefix("mean ")
+        return written(on_image(effect, images[example], title, quantity), path)
+
     def _draw(self) -> Picture:
         from causal.plots.effects import draw_effects
 
+        if self.info.get("images", [None])[0] is not None:
+            return self.on_image()
         return draw_effects(self.effect, self._title(), self._quantity())
 
 

@@ -1,5 +1,6 @@
 """What the census asks of one model. Each cell is right, or refused with a reason."""
 
+import contextlib
 import functools
 import traceback
 import warnings
@@ -11,13 +12,15 @@ from tokenizers import Tokenizer, models
 
 import causal
 from causal import Add, CausalError, Site
-from tests.census.hooks import Plain, after, before
+from tests.census.experts import Mixture
+from tests.census.hooks import NotFound, Plain, after, before
 from tests.census.models import VOCAB, build
 
 _MASK, _READ = 3, 5
 # Of different lengths, so that they are padded, and longer than any window.
 _CLEAN = [[17, 40, 23, 61, 35, 52, 19, 77, 28, 44, 90, 13], [55, 21, 83, 30, 66, 47, 15]]
 _CHANGED = {1: 70, 3: 9}
+_NO_SUCH_PART = -1
 
 
 class Wrong(Exception):
@@ -62,31 +65,80 @@ class Family:
     def logits(self):
         same(self.model.run(self.pairs).logits, self.untouched)
 
-    def _each_layer(self, kind, check):
+    def _each_layer(self, kind, check, has=lambda block: True):
         done, total, refusal = 0, 0, None
         for stack in self.stacks:
             for layer, block in enumerate(self.plain.blocks(stack)):
-                total += 1
                 try:
                     self.model.run(self.pairs, record=Site(kind, layer, stack=stack))
                 except CausalError as error:
+                    total += self._runs(block) and has(block)
                     refusal = refusal or error
                     continue
+                if not has(block):
+                    raise Wrong(f"layer {layer} has no {kind}")
+                total += 1
                 check(Site(kind, layer, stack=stack), block)
                 done += 1
-        if not done:
+        if total and not done:
             raise refusal
-        return done / total
+        return done / total if total else _NO_SUCH_PART
+
+    def _runs(self, block):
+        seen = []
+        with block.register_forward_pre_hook(lambda *_: seen.append(None)):
+            self.plain.forward(self.clean[0])
+        return bool(seen)
 
     def _recorded(self, kind):
         def check(site, block):
             got = self.model.run(self.pairs, record=site)[site]
+            if got.ndim == 4 and kind == "neuron":
+                self._in_experts(site, block, got)
+                return
             for own, ids in zip(got, self.clean, strict=True):
-                expected = self.plain.value(ids, before, self.plain.part(block, kind))
+                expected = self.plain.value(ids, before, self._projection(block, kind))
                 n = len(self.plain.start if site.stack == "decoder" else ids)
                 same(own[:n].flatten(1), expected.reshape(n, -1), site)
 
-        return self._each_layer(kind, check)
+        return self._each_layer(kind, check, self._has("mixer" if kind == "head" else "mlp"))
+
+    def _has(self, name):
+        def has(block):
+            with contextlib.suppress(NotFound):
+                return bool(self.plain.branch(block, name))
+            return True
+
+        return has
+
+    def _projection(self, block, kind):
+        """Beside a state-space layer, the heads are attention's."""
+        attention = getattr(getattr(block, "self_attn", None), "o_proj", None)
+        return attention if kind == "head" and attention else self.plain.part(block, kind)
+
+    def _in_experts(self, site, block, got):
+        mixture, ids = Mixture(self.plain, block), self.clean[0]
+        for expert in range(got.shape[2]):
+            share = mixture.share_from(ids, expert, got[0, :, expert])
+            same(share, mixture.share(ids, expert), site)
+
+    def experts(self):
+        def check(site, block):
+            mixture, twins = (
+                Mixture(self.plain, block),
+                list(zip(self.corrupt, self.clean, strict=True)),
+            )
+            for expert, got in enumerate(self._swept(site, "expert")):
+                expected = [
+                    mixture.with_share(i, expert, mixture.share(s, expert)) for i, s in twins
+                ]
+                same(got, expected, site)
+            router = Site("router", site.layer, stack=site.stack)
+            same(self._swept(router, ()), [mixture.routed_like(*twin) for twin in twins], router)
+
+        return self._each_layer(
+            "expert", check, lambda block: Mixture(self.plain, block).experts is not None
+        )
 
     def head(self):
         return self._recorded("head")
@@ -105,21 +157,31 @@ class Family:
 
     def head_sweep(self):
         def check(site, block):
-            got, out = self._swept(site, "head"), self.plain.part(block, "head")
+            got, out = self._swept(site, "head"), self._projection(block, "head")
             width = self.plain.value(self.clean[0], before, out).shape[-1] // len(got)
-            assert len(got) == 4, f"{len(got)} heads"
+            assert len(got) == (2 if "xLSTM" in type(block).__name__ else 4), f"{len(got)} heads"
             for head in (0, len(got) - 1):
                 columns = (..., slice(head * width, (head + 1) * width))
                 same(got[head], self._patched(before, out, columns), site)
 
-        return self._each_layer("head", check)
+        return self._each_layer("head", check, self._has("mixer"))
+
+    def _branch_sweep(self, kind, name):
+        def check(site, block):
+            twins, parts = (
+                zip(self.corrupt, self.clean, strict=True),
+                self.plain.branch(block, name),
+            )
+            expected = [self.plain.patched_together(ids, source, parts) for ids, source in twins]
+            same(self._swept(site, ()), expected, site)
+
+        return self._each_layer(kind, check, self._has(name))
+
+    def mixer_sweep(self):
+        return self._branch_sweep("attn_out", "mixer")
 
     def mlp_sweep(self):
-        def check(site, block):
-            parts = [self.plain.part(block, "mlp")]
-            same(self._swept(site, ()), self._patched(after, *parts), site)
-
-        return self._each_layer("mlp_out", check)
+        return self._branch_sweep("mlp_out", "mlp")
 
     def stream_sweep(self):
         def check(site, block):
@@ -150,12 +212,15 @@ class Family:
         mine, theirs = (plain.value(ids, before, blocks[0]) for ids in (clean, corrupt))
         moved = (after, blocks[-1], lambda stream: stream + theirs - mine)
         same(scores["embed", "logits"], plain.metric(clean, moved) - base, "embed -> logits")
-        last = plain.patched(clean, corrupt, after, plain.part(blocks[-1], "mlp"))
+        last = plain.patched_together(clean, corrupt, plain.branch(blocks[-1], "mlp"))
         same(scores[f"m{len(blocks) - 1}", "logits"], last - base, "the last MLP -> logits")
-        out, mlp = (plain.part(blocks[0], name) for name in ("head", "mlp"))
+        out, mlps = plain.part(blocks[0], "head"), plain.branch(blocks[0], "mlp")
         mixed = plain.value(clean, before, out)
-        fed = plain.value(corrupt, after, mlp, (before, out, lambda _: mixed))
-        same(scores["embed", "m0"], plain.metric(clean, (after, mlp, lambda _: fed)) - base, "m0")
+        fed = {
+            mlp: plain.value(corrupt, after, mlp, (before, out, lambda _: mixed)) for mlp in mlps
+        }
+        hooks = ((after, mlp, lambda _, own=own: own) for mlp, own in fed.items())
+        same(scores["embed", "m0"], plain.metric(clean, *hooks) - base, "m0")
         kept = [edge for edge in scores.index if not edge[1].startswith("a0.")]
         share = causal.Circuit.from_edges(self.model, kept).faithfulness(self.model, pair)
         nothing = plain.metric(corrupt)
@@ -201,15 +266,15 @@ class Family:
 
 
 CELLS = (
-    "logits", "head", "neuron", "head_sweep", "mlp_sweep", "stream_sweep", "erasure", "edges",
-    "logit_lens", "gradient", "generation",
+    "logits", "head", "neuron", "head_sweep", "mixer_sweep", "mlp_sweep", "stream_sweep",
+    "experts", "erasure", "edges", "logit_lens", "gradient", "generation",
 )  # fmt: skip
 FAULTS = ("wrong", "crash")
 
 
 def _outcome(call):
     try:
-        return "right" if call() in (None, 1) else "some layers", ""
+        return {None: "right", 1: "right", _NO_SUCH_PART: "none"}.get(call(), "some layers"), ""
     except CausalError as error:
         return "refused", str(error)
     except Wrong as error:

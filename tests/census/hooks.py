@@ -13,7 +13,7 @@ from torch import nn
 _BLOCKS = r"(^|\.)(layers?|h|blocks?)$"
 _ATTENTION = (
     r"(self_attn|self_attention|attn|attention|SelfAttention|mixer|temporal_block"
-    r"|LocalSelfAttention|multi_head_attention)"
+    r"|LocalSelfAttention|multi_head_attention|linear_attn|mamba|conv|mlstm_layer)"
 )
 _NAMES = {
     "attention": rf"^(\w+\.)*?{_ATTENTION}$",
@@ -23,6 +23,11 @@ _NAMES = {
     r"|output_linear|ffn_output|linear_fc2|ffn\.2|feed_forward\.output)$"
     r"|^(feed_forward\.)?output\.dense$",
     "mlp": r"(^|\.)(mlp|feed_forward|block_sparse_moe|ffn|mlp_block|DenseReluDense|moe)$",
+}
+# What some families add to a branch, or scale it by.
+_FURTHER = {
+    "mixer": ("self_attn.o_proj", "attn_hyper_connection.block_inject_weight"),
+    "mlp": ("shared_mlp", "mlp_hyper_connection.block_inject_weight"),
 }
 
 
@@ -117,6 +122,27 @@ class Plain:
         if name == "mlp":
             return self.part(block, "neuron")
         raise NotFound(f"{name} in {[path for path, _ in block.named_modules()]}")
+
+    def branch(self, block, name):
+        """The modules whose outputs between them fix what the `"mixer"` or the `"mlp"` adds."""
+        modules, family = dict(block.named_modules()), self.hf.config.get_text_config().model_type
+        if family == "nemotron_h":
+            mixes = block.block_type in ("linear_attention", "full_attention")
+            return [block.mixer] * (mixes == (name == "mixer"))
+        if family in ("zamba", "zamba2"):  # Their shared block only feeds the Mamba layer.
+            return [m for path, m in modules.items() if path.endswith("mamba") and name == "mixer"]
+        if "Mamba" in type(block).__name__:
+            return [block.mixer] * (name == "mixer")
+        further = [m for path, m in modules.items() if path in _FURTHER[name]]
+        try:
+            return [self.part(block, "head" if name == "mixer" else "mlp"), *further]
+        except NotFound:
+            return further if name == "mlp" and further else [self.part(block, "attention")]
+
+    def patched_together(self, ids, source, modules):
+        values = [self.value(source, after, module) for module in modules]
+        pairs = zip(modules, values, strict=True)
+        return self.metric(ids, *((after, m, lambda _, v=v: v.clone()) for m, v in pairs))
 
     def without(self, ids, position, blank):
         """The metric with a token's embedding at zero, and its key hidden from every query."""

@@ -1,10 +1,13 @@
 """A tiny random model of every family in the installed transformers."""
 
 import dataclasses
+import functools
 
 import torch
 import transformers as tf
 from transformers.models.auto import modeling_auto
+
+import causal
 
 VOCAB = 96
 _MAPPINGS = {
@@ -118,6 +121,7 @@ _CHANGES = {
     "nemo_speechlm": {"word_timestamp_config": None},
     "nemotron": {"num_key_value_heads": 2},
     "neomme": {"head_dim": 16},
+    "qwen2_5_vl_text": {"rope_parameters": _ROPE | {"mrope_section": [1, 1, 2]}},
     "qwen4_exp_text": {
         "indexer_n_heads": 2,
         "indexer_kv_heads": 1,
@@ -167,8 +171,18 @@ def _default_part(config_class, name):
 
 def build(family, **changes):
     """Gains and biases are random too, and weights large enough for every part to matter."""
-    cls = getattr(tf, FAMILIES[family])
-    settings = _settings(cls.config_class, family.startswith("causal"))
+    return _built(getattr(tf, FAMILIES[family]), family.startswith("causal"), changes)
+
+
+def build_whole(family):
+    """A vision-language model, tower and all."""
+    return _built(
+        getattr(tf, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[family]), True, {}
+    )
+
+
+def _built(cls, decoder, changes):
+    settings = _settings(cls.config_class, decoder)
     torch.manual_seed(0)
     hf = cls(cls.config_class(**settings | changes)).eval()
     with torch.no_grad():
@@ -178,3 +192,9 @@ def build(family, **changes):
             elif parameter.is_floating_point():
                 parameter.add_(0.2 * torch.randn_like(parameter))
     return hf
+
+
+@functools.cache
+def loaded(family):
+    """A decoder that is shared between tests, so never change it."""
+    return causal.load(build(f"causal/{family}"))

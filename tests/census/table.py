@@ -7,7 +7,8 @@ import transformers as tf
 from tests.census.cells import CELLS
 
 _TASKS = {"causal": "Decoders", "masked": "Masked language models", "seq2seq": "Encoder-decoders"}
-_MARKS = {"right": "✓", "some layers": "◐", "refused": "–"}
+_MARKS = {"right": "✓", "some layers": "◐", "refused": "–", "none": "·"}
+_SWEEPS = ("stream_sweep", "mixer_sweep", "mlp_sweep")
 _TITLES = [cell.replace("_", " ").replace("mlp", "MLP") for cell in CELLS]
 _INTRODUCTION = """# Model families
 
@@ -17,7 +18,7 @@ plain torch hooks, in float32 on a CPU. Gains and biases are random, two prompts
 lengths share a batch, and windows are shorter than the prompts. A value is right within 0.0002 \
 of the largest one, or of 1. Each family runs in its own process, with 4 GiB and four minutes.
 
-✓ is right, ◐ is right in some layers and refused in the others, and – is refused with a reason. \
+✓ is right, ◐ is right in some layers and refused in the others, – is refused with a reason, and · means that the model has no such part. \
 No cell is wrong, and none crashes. A real checkpoint may be configured otherwise: \
 [`causal check`](models.md#what-a-model-has) tests yours, and gives the reasons.
 
@@ -25,7 +26,8 @@ No cell is wrong, and none crashes. A real checkpoint may be configured otherwis
 |---|---|
 | logits | With the untouched model's |
 | head, neuron | The recorded tensors, in every layer |
-| head, MLP and stream sweep | Patched logit differences, in every layer |
+| head, mixer, MLP and stream sweep | Patched logit differences, in every layer that has the part |
+| experts | Each expert's share patched, and the router's logits |
 | erasure | `attribute`'s default; swapping the removed token must also change nothing |
 | edges | Exact edge scores, and a circuit's faithfulness |
 | logit lens | The last layer's reading, with the logits |
@@ -58,10 +60,21 @@ def _section(title, families):
         groups[marks(cells)].append(name)
     ordered = sorted(groups, key=lambda own: (-own.count("✓"), -len(groups[own]), own))
     counts = Counter(
-        cell for own in families.values() for cell in CELLS if own[cell][0] != "refused"
+        cell
+        for own in families.values()
+        for cell in CELLS
+        if own[cell][0] not in ("refused", "none")
     )
+    swept = [
+        own for own in families.values() if all(own[c][0] in ("right", "none") for c in _SWEEPS)
+    ]
+    runners = [own["runner"][0] for own in swept]
+    fast, suffix = sum("plain" not in runner for runner in runners), runners.count("suffix")
     return [
         f"## {title}\n",
+        f"In {len(swept)} of {len(families)} ({len(swept) / len(families):.0%}), the stream, mixer "
+        f"and MLP sweeps are all right. The fast engine runs {fast} of those, and {suffix} always "
+        "with the runner `suffix`.\n",
         _row(["Families", *_TITLES, "runner"]),
         "|---" * (len(CELLS) + 2) + "|",
         _row([f"**Not refused, of {len(families)}**", *(str(counts[cell]) for cell in CELLS), ""]),

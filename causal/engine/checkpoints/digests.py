@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 _LIBRARIES = ("torch", "numpy", "scipy", "pandas", "transformers", "causal")
@@ -50,6 +51,8 @@ class Digester:
             dense = dense if dense.stride() == (1,) else torch.cat([dense, dense[:0]])
             raw = dense.view(torch.uint8).numpy()
             return f"{value.dtype}{value.shape}".encode() + raw.tobytes()
+        if isinstance(value, Image.Image):
+            return [np.asarray(value)]
         if isinstance(value, np.ndarray):
             return [value.shape, value.tolist() if value.dtype.hasobject else value.tobytes()]
         if isinstance(value, Mapping):

@@ -18,12 +18,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from causal.data.fields import AnyOf
+from causal.data.media import Media, Sound
 from causal.data.prompts import Pairs, Prompts
 from causal.data.sequences import StackInput, TokenSequence
 from causal.engine.call import Call
 from causal.engine.checkpoints.digests import MODULE_STATE, Digester
 from causal.hooks.architecture.forward_trace import relative_error
 from causal.hooks.edits import STORED_NAMES
+from causal.hooks.interventions.site_readout import SiteReadout
 from causal.hooks.lowlevel.changes import backward_hooks, patched_forward, user_hooks
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.model_checks import Comparison
@@ -31,13 +34,23 @@ from causal.hooks.sites import Cell, Site, SpanToken
 from causal.model import Model
 
 _SCHEMA: dict[type, tuple[str, str]] = {
-    StackInput: ("tokens", "ids prompt readout spans segments"),
-    TokenSequence: ("sequence", "example tracks answer foil template repeat spare origin"),
-    Prompts: ("prompts", "text text_pair answer foil prefix spans template bos chat"),
+    StackInput: ("tokens", "ids prompt readout spans segments media"),
+    TokenSequence: ("sequence", "example tracks answer foil template repeat spare origin members"),
+    Prompts: (
+        "prompts",
+        "text text_pair answer foil prefix spans template bos chat readout images audio",
+    ),
+    AnyOf: ("any of", "members"),
+    Media: ("media", "tensors per_token"),
+    Sound: ("sound", "samples rate"),
+    SiteReadout: ("activation", "site"),
     Pairs: ("pairs", "clean corrupt"),
     SpanToken: ("span token", "span index"),
     Cell: ("cell", "whole part"),
-    Site: ("site", "kind layer head unit position key directions features stack path without"),
+    Site: (
+        "site",
+        "kind layer head unit position key directions features stack path without expert",
+    ),
 }
 # The attribute that holds a stored field, where their names differ.
 ATTRIBUTES = {"tracks": "inputs", "spare": "foil_only"}
@@ -158,6 +171,8 @@ def _settings(hf: Any) -> dict[str, list[Any]]:
 def _is_plain(value: object) -> bool:
     if isinstance(value, list | tuple):
         return all(map(_is_plain, value))
+    if isinstance(value, dict):  # Such as an adapter's scaling.
+        return bool(value) and all(type(item) is float for item in value.values())
     if isinstance(value, Tensor):
         return not value.is_meta
     return value is None or isinstance(value, str | int | float | np.generic)

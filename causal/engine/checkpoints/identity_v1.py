@@ -24,6 +24,8 @@ from causal.hooks.sites import Cell, Site, SpanToken
 from causal.model import Model
 
 _INCIDENTAL = ("transformers_version", "architectures", "dtype", "use_cache")
+# Fields that version 1 lacked. Its work must not pass for a call that uses them.
+_ADDED = ("segments", "media", "members", "expert")
 # Each class's name at the time, and its fields in the order of the time.
 _CLASSES: dict[type, tuple[str, str]] = {
     StackInput: ("Track", "ids prompt readout spans"),
@@ -65,20 +67,23 @@ class _Version1(Digester):
     def state(self, value: Any) -> list[Any]:
         if type(value) in _CLASSES:
             name, known = _CLASSES[type(value)]
-            # Version 1 had no segments, so it must not pass for a sequence that has them.
-            added = [value.segments] if getattr(value, "segments", ()) else []
+            added = [v for key in _ADDED if (v := getattr(value, key, None)) not in (None, ())]
             return [
                 name,
                 *(getattr(value, ATTRIBUTES.get(key, key)) for key in known.split()),
                 *added,
             ]
         if is_dataclass(value):  # The user's, or an edit, whose names are public.
-            return [type(value).__name__, *(getattr(value, field.name) for field in fields(value))]
+            found = {field.name: getattr(value, field.name) for field in fields(value)}
+            if isinstance(value, Patch) and value.model is None:
+                del found["model"]
+            return [type(value).__name__, *found.values()]
         if hasattr(value, "to_numpy"):
             return [value.to_numpy()]
         name, state = attributes_of(value)
-        if isinstance(value, Prompts) and value.text_pair is None:
-            del state["text_pair"]
+        if isinstance(value, Prompts):
+            later = ("text_pair", "readout", "images", "audio")
+            state = {key: v for key, v in state.items() if key not in later or v is not None}
         return [name, state]
 
 

@@ -22,6 +22,7 @@ from causal.engine.plain import PlainRunner, Variant
 from causal.hooks.architecture.hook_points import HookPoint, Layer
 from causal.hooks.interventions.actions import Program
 from causal.hooks.interventions.positions import NEVER
+from causal.hooks.interventions.site_readout import SiteReadout
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.tensors import to_device
 
@@ -80,9 +81,9 @@ class CachedLayersRunner(PlainRunner):
 
     def baseline(self, program: Program) -> Tensor:
         self.widths = np.max([seq.lengths for seq in self.seqs], axis=0).tolist()
-        self.outputs: dict[nn.Module, Any] = {}
+        self.kept: dict[nn.Module, Any] = {}
         with Changes() as changes:
-            keep_outputs(changes, {m for p in self.joins for m in self._skipped(p)}, self.outputs)
+            keep_outputs(changes, {m for p in self.joins for m in self._skipped(p)}, self.kept)
             return self._whole_pass(program)
 
     def cost(self, variant: Variant) -> int:
@@ -91,17 +92,27 @@ class CachedLayersRunner(PlainRunner):
     def run(
         self, shared: Variant, variants: Sequence[Variant], logit_rows: int
     ) -> Iterator[tuple[Ints, Ints, Tensor]]:
+        if isinstance(self.outputs, SiteReadout) and logit_rows:
+            variants = [
+                actions if self._in_time(actions, self.outputs) else () for actions in variants
+            ]
         program = Program(shared, variants)
         for point, part in by_first_edit(self, variants).items():
             row, read = np.nonzero(part.seq[:, None] == self.reads.seq)
             with Changes() as changes:
-                for module in self.outputs.keys() & set(self._skipped(point)):
+                for module in self.kept.keys() & set(self._skipped(point)):
                     changes.override(module, partial(self._replay, module, part.seq))
                 logits = self.hooked.forward(
                     self.seqs, part.seq, program, (row, self.reads.position[read]),
-                    owners=part.owner, vocabulary=self.vocabulary, widths=self.widths, since=point,
+                    owners=part.owner, outputs=self.outputs if logit_rows else None, widths=self.widths, since=point,
                 )  # fmt: skip
             yield part.owner[row], read, logits
+
+    def _in_time(self, variant: Variant, readout: SiteReadout) -> bool:
+        """Whether it changes anything before the site is read."""
+        arch = self.hooked.arch
+        read = arch.locations[readout.point(arch)].time
+        return any(a.triggers and arch.locations[a.point].time <= read for a in variant)
 
     def _skipped(self, point: HookPoint) -> list[nn.Module]:
         arch = self.hooked.arch
@@ -124,4 +135,4 @@ class CachedLayersRunner(PlainRunner):
             grouped = tensor.unflatten(0, (len(self.seqs), -1))
             return torch.flatten(grouped[to_device(seq, tensor.device)], 0, 1)
 
-        return tree_map_only(Tensor, gather, self.outputs[module])
+        return tree_map_only(Tensor, gather, self.kept[module])

@@ -32,6 +32,7 @@ from causal.engine.plain import PlainRunner, Variant
 from causal.hooks.architecture.hook_points import HookPoint, Layer
 from causal.hooks.interventions.actions import Program
 from causal.hooks.interventions.regions import Rows
+from causal.hooks.interventions.site_readout import SiteReadout
 from causal.hooks.lowlevel.attention import Attention, AttentionOutput, Handler, handle
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.tensors import StopForward, at, first_tensor, to_device
@@ -81,7 +82,9 @@ def _segments(rows: Rows) -> list[_Segment]:
 
 def _can_be_cut(layer: Layer) -> bool:
     """Whether it is known where its tokens meet. The self-check finds any other place."""
-    return layer.runs and not layer.shares_state and (layer.attention is not None or not layer.attends)
+    return (
+        layer.runs and not layer.shares_state and (layer.attention is not None or not layer.attends)
+    )
 
 
 def supports(hooked: HookedModel, points: set[HookPoint]) -> bool:
@@ -107,7 +110,7 @@ class CachedPrefixRunner(PlainRunner):
         self.streams: dict[int, Tensor] = {}
         self.attentions: dict[int, Attention] = {}
         self.mixed: dict[int, Tensor] = {}
-        self.outputs: dict[nn.Module, Any] = {}
+        self.kept: dict[nn.Module, Any] = {}
         self.mixers: dict[nn.Module, CachedMixer] = {}
         mixed = {p.layer for p in self.joins if self._after_attention(p) and p.kind != "resid_post"}
         modules = {m for p in self.joins if p.kind != "resid_post" for m in self._reusable(p)}
@@ -142,7 +145,7 @@ class CachedPrefixRunner(PlainRunner):
                     if layer.attention is not None:
                         handle(changes, layer.attention, partial(keep_attention, index, hooks))
                 changes.after(self.layers[-1].module, keep_output)
-                keep_outputs(changes, modules, self.outputs)
+                keep_outputs(changes, modules, self.kept)
                 yield
 
         return self._whole_pass(program, around=keeping)
@@ -160,10 +163,11 @@ class CachedPrefixRunner(PlainRunner):
         final = self._blocks(Program(shared, variants), joining)
         owners, reads = final.rows.owner, self.read_at[final.rows.seq, final.rows.position]
         assert owners is not None
-        step = max(1, logit_rows if self.vocabulary is None else len(reads))
+        assert not isinstance(self.outputs, SiteReadout)
+        step = max(1, logit_rows if self.outputs is None else len(reads))
         for start in range(0, len(reads) if logit_rows else 0, step):
             part = slice(start, start + step)
-            yield owners[part], reads[part], self.hooked.read(final.stream[part], self.vocabulary)
+            yield owners[part], reads[part], self.hooked.read(final.stream[part], self.outputs)
 
     def _blocks(self, program: Program, joining: list[tuple[HookPoint, VariantRows]]) -> _Group:
         """The final stream of each read that the variants change."""
@@ -295,7 +299,7 @@ class CachedPrefixRunner(PlainRunner):
             return tensor
 
         def replayed(module: nn.Module, tensor: Tensor) -> Tensor:
-            kept = self.outputs[module].reshape(*shape, -1)
+            kept = self.kept[module].reshape(*shape, -1)
             return self._gather(kept, rows).reshape(*tensor.shape[:-1], -1)
 
         args, kwargs = tree_map_only(Tensor, per_row, self.arguments[index])
@@ -305,8 +309,12 @@ class CachedPrefixRunner(PlainRunner):
                 handle(changes, layer.attention, attend)
             for mixer in layer.mixers:
                 cached, announce = self.mixers[mixer.module], partial(setattr, self, "rows")
-                run = partial(cached.run, rows, reusable(layer, time), announce, mixer.module.forward)
-                changes.override(mixer.module, run if mixer.end > time else partial(cached.replay, rows))
+                run = partial(
+                    cached.run, rows, reusable(layer, time), announce, mixer.module.forward
+                )
+                changes.override(
+                    mixer.module, run if mixer.end > time else partial(cached.replay, rows)
+                )
             for module in self._reusable(join) if join else ():
                 changes.override(module, partial(replayed, module))
             output = first_tensor(layer.module(*args, **kwargs))

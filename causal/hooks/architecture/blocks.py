@@ -74,7 +74,9 @@ def _inside_attention(
 ) -> None:
     heard = {call.module: call.input for call in silenced.calls}
     later = (c for c in block.linears if c.start > use.time and block.row_per_token(c.input))
-    readers = (c for c in later if falls_silent(c.input, heard.get(c.module), use.queries, use.heads))
+    readers = (
+        c for c in later if falls_silent(c.input, heard.get(c.module), use.queries, use.heads)
+    )
     block.missing("head", "no linear layer reads the heads' outputs side by side", stack)
     if (out := next(readers, None)) is not None and out.input is not None:
         width = out.input.shape[-1] // use.heads
@@ -89,7 +91,9 @@ def _inside_attention(
             block.found(kind, Location(use.module, "attention", time, width, heads), stack)
         else:
             block.missing(kind, "its keys are not one for each token", stack)
-    weighted = any(other.weighted for other in silenced.attention_uses if other.module is use.module)
+    weighted = any(
+        other.weighted for other in silenced.attention_uses if other.module is use.module
+    )
     block.missing("pattern", "no softmax could be confirmed as the weights on tokens", stack)
     if only_tokens and (weighted if use.tensors else out is not None):
         side: Any = "attention" if use.tensors else "softmax"
@@ -149,7 +153,7 @@ def _middle(block: TracedBlock, branch: Summand, following: Summand) -> Location
     reader = next((c for c in readers if block.wide(c.input) and same(c.input, total)), None)
     if reader is not None and same(following.other.value, reader.output):
         return Location(reader.module, "output", reader.end, block.width)
-    return reader and Location(reader.module, "shared", reader.start, block.width)
+    return None if reader is None else Location(reader.module, "shared", reader.start, block.width)
 
 
 def _adds_up(block: TracedBlock, named: int) -> bool:
@@ -161,5 +165,3 @@ def _adds_up(block: TracedBlock, named: int) -> bool:
         stream = branch.value.flatten() + branch.other.value.flatten()
     assert block.call.output is not None
     return len(block.flow.branches) <= named and same(block.call.output, stream)
-
-

@@ -10,46 +10,68 @@ import torch
 from torch import nn
 
 from causal.data.encoding import Encoder, Task
-from causal.errors import CausalError
+from causal.data.media import Medium
+from causal.data.processing import Processing
+from causal.errors import CausalError, attempt
 from causal.hooks.lowlevel.attention import configs_of, users_backend
 from causal.hooks.lowlevel.changes import Changes, patched_forward
 
 # Enough positions to give each of 127 heads its own pattern of silence, in a decoder too.
 PROBE_LENGTH = 9
+_HEADS: dict[str, Task] = {
+    "ForSequenceClassification": "classifier",
+    "ForImageClassification": "classifier",
+    "ForTokenClassification": "tagger",
+    "ForQuestionAnswering": "extractor",
+    "ForMaskedLM": "masked",
+}
+_MEDIA: dict[str, Medium] = {"pixel_values": "image", "input_features": "audio"}
 
 
 def task_of(class_names: list[str], config: Any) -> Task | None:
     names = " ".join(class_names)
+    task = next((task for ending, task in _HEADS.items() if ending in names), None)
     if getattr(config, "is_encoder_decoder", False):
-        return None if "ForSequenceClassification" in names else "seq2seq"
-    if "ForSequenceClassification" in names:
-        return "classifier"
-    if "ForMaskedLM" in names:
-        return "masked"
+        return "seq2seq" if task in (None, "masked") else None
+    if task is not None:
+        return task
     generative = ("ForCausalLM", "LMHead", "ForConditionalGeneration", "GenerationDecoder")
     return "decoder" if any(ending in names for ending in generative) else None
 
 
 def no_readout(what: str) -> CausalError:
     return CausalError(
-        f"{what} is not a decoder, masked language model, encoder-only or decoder-only sequence "
-        "classifier, or generating encoder-decoder, so it has no readout. Load it with such a "
+        f"{what} is not a decoder, masked language model, generating encoder-decoder, or one "
+        "stack that classifies or extracts answers, so it has no readout. Load it with such a "
         "head, or use causal.hooks.HookManager, which edits any module."
     )
 
 
-def make_encoder(hf: Any, tokenizer: Any) -> Encoder:
+def medium_of(model: Any) -> Medium | None:
+    """What the first stack of a model, or of its class, reads if not tokens."""
+    speaks = "ForCausalLM" in getattr(model, "__name__", type(model).__name__)
+    return None if speaks else _MEDIA.get(str(getattr(model, "main_input_name", "")))
+
+
+def media_tokens(config: Any) -> dict[Medium, int]:
+    """The token that stands for each medium that a language model takes."""
+    found = {medium: getattr(config, f"{medium}_token_id", None) for medium in _MEDIA.values()}
+    return {medium: token for medium, token in found.items() if isinstance(token, int)}
+
+
+def make_encoder(hf: Any, tokenizer: Any, processing: Processing) -> Encoder:
     task = task_of([cls.__name__ for cls in type(hf).__mro__], getattr(hf, "config", None))
     if task is None:
         raise no_readout(type(hf).__name__)
-    table = hf.get_input_embeddings()
-    if not isinstance(getattr(table, "weight", None), torch.Tensor):
+    table, medium = token_table(hf), medium_of(hf)
+    if table is None and (medium is None or task != "classifier"):
         raise CausalError(
             f"{type(hf).__name__} does not embed its input with one table of tokens. "
             "causal.hooks.HookManager edits any module."
         )
     config = hf.config.get_text_config() if task != "seq2seq" else hf.config
     context = getattr(config, "max_position_embeddings", None)
+    context = getattr(config, "max_target_positions", context) if medium else context
     for module in hf.modules():
         # RoBERTa counts positions from after its padding index.
         if isinstance(module, nn.Embedding) and module.num_embeddings == context:
@@ -64,14 +86,15 @@ def make_encoder(hf: Any, tokenizer: Any) -> Encoder:
             raise CausalError("The model has no decoder_start_token_id. Set it in its config.")
         forced = hf.generation_config.forced_bos_token_id
         start = (first,) if forced is None else (first, forced)
+        start = _transcript_start(hf, tokenizer) or start
     bos = getattr(config if tokenizer is None else tokenizer, "bos_token_id", None)
-    labels = dict(config.id2label) if task == "classifier" else {}
+    labels = dict(config.id2label) if task in ("classifier", "tagger") else {}
     independent = ("regression", "multi_label_classification")
     head = hf.get_output_embeddings() if task == "seq2seq" else None
     return Encoder(
         tokenizer,
         task,
-        table.weight.shape[0],
+        1 if table is None else table.weight.shape[0],
         context,
         labels,
         start,
@@ -81,7 +104,29 @@ def make_encoder(hf: Any, tokenizer: Any) -> Encoder:
         and (len(labels) < 2 or config.problem_type in independent),
         target_vocabulary=getattr(head, "out_features", None),
         takes_segments=_takes_segments(hf.__class__) and getattr(config, "type_vocab_size", 2) > 1,
+        medium=medium,
+        processing=processing,
     )
+
+
+def token_table(hf: Any) -> Any:
+    """`None` if no one table embeds the model's tokens."""
+    decodes = medium_of(hf) and getattr(hf.config, "is_encoder_decoder", False)
+    table = attempt((hf.get_decoder() if decodes else hf).get_input_embeddings)
+    weight = getattr(table, "weight", None)
+    return table if isinstance(weight, torch.Tensor) and weight.ndim == 2 else None
+
+
+def _transcript_start(hf: Any, tokenizer: Any) -> tuple[int, ...]:
+    """A speech model's tokenizer names the language and task. By default, English is written down."""
+    start = list(getattr(tokenizer, "prefix_tokens", ())) if medium_of(hf) == "audio" else []
+    settings = hf.generation_config
+    if start and getattr(settings, "is_multilingual", False):
+        if not set(start) & set(settings.lang_to_id.values()):
+            start.insert(1, settings.lang_to_id["<|en|>"])
+        if not set(start) & set(settings.task_to_id.values()):
+            start.insert(2, settings.task_to_id["transcribe"])
+    return tuple(start)
 
 
 @functools.cache

@@ -8,10 +8,13 @@ import pandas as pd
 
 from causal.hooks.architecture.hook_points import Architecture, HookPoint
 from causal.hooks.kinds import KINDS
+from causal.hooks.sites import Site
 
 
-def describe(arch: Architecture) -> pd.DataFrame:
+def describe(arch: Architecture, only: str | None = None) -> pd.DataFrame:
     stacks = [stack.name for stack in arch.stacks]
+    if only is not None:
+        stacks = [arch.stack_of(Site("resid_pre", stack=only))]
     rows = {}
     for stack in [*stacks, *["cross"] * (len(stacks) == 2)]:
         for kind, about in KINDS.items():
@@ -28,7 +31,7 @@ def describe(arch: Architecture) -> pd.DataFrame:
             # The embedding is there for every layer or for none.
             have = [point.layer for point in points if point in arch.locations]
             have = list(range(arch.depth(stack))) if have == [None] else have
-            rows[kind if stack is None else (stack, kind)] = (have, "; ".join(reasons))
+            rows[kind if len(stacks) == 1 else (stack, kind)] = (have, "; ".join(reasons))
     frame = pd.DataFrame(list(rows.values()), columns=["layers", "reason"])
     if len(stacks) == 2:
         return frame.set_axis(pd.MultiIndex.from_tuples(list(rows), names=["stack", "kind"]))

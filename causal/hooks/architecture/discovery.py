@@ -57,6 +57,9 @@ def discover_tower(arch: Architecture, model: nn.Module, inputs: dict[str, Any],
     for layer in stack.layers:
         layer.start, layer.end = layer.start - shift, layer.end - shift
         layer.projections = [replace(p, end=p.end - shift) for p in layer.projections]
+    for point, place in list(tower.locations.items()):
+        if place.side in ("attention", "softmax") and stack.tokens[:-1] != (1,):
+            tower.refuse(point, "its attention takes an image in tiles, or several end to end")
     arch.locations |= {p: replace(at, time=at.time - shift) for p, at in tower.locations.items()}
     arch.missing |= tower.missing
     arch.absent |= tower.absent

@@ -110,7 +110,9 @@ def _all_at_once(block: TracedBlock, experts: ModuleCall, whole: Location) -> No
     down = max(products, key=lambda node: node.time)
     if down.operand_shape[:-1] == (whole.heads, math.prod(block.tokens)):
         place = block.at_operation(down, 0, down.operand_shape[-1])
-        block.found("neuron", place and replace(place, heads=whole.heads, routed=True, heads_first=True))
+        block.found(
+            "neuron", place and replace(place, heads=whole.heads, routed=True, heads_first=True)
+        )
 
 
 def _beside(block: TracedBlock, experts: ModuleCall, upstream: set[Node]) -> Summand | None:

@@ -285,7 +285,10 @@ def _are_routed(given: list[Any]) -> bool:
         return False
     rows, chosen, weights = given
     floats = [tensor.is_floating_point() for tensor in given]
-    return floats == [True, False, True] and chosen.shape == weights.shape == (len(rows), *chosen.shape[1:])
+    return floats == [True, False, True] and chosen.shape == weights.shape == (
+        len(rows),
+        *chosen.shape[1:],
+    )
 
 
 def _silenced(weights: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from torch import nn
 
+from causal.data.media import Medium
 from causal.data.sequences import TOWER
 from causal.errors import CausalError, unknown
 from causal.hooks.kinds import KINDS
@@ -156,7 +157,7 @@ class Architecture:
     missing: dict[HookPoint, str] = field(default_factory=dict)
     absent: set[HookPoint] = field(default_factory=set)
     tower: Stack | None = None
-    find_tower: Callable[[], None] = lambda: None
+    find_tower: Callable[[Medium], None] = lambda medium: None
     causal: bool = False
     selects_keys: bool = False
     misnamed: dict[tuple[HookPoint, str], str] = field(default_factory=dict)
@@ -169,6 +170,11 @@ class Architecture:
     def all_layers(self) -> list[Layer]:
         """The tower's too."""
         return [*(self.tower.layers if self.tower else ()), *self.layers]
+
+    @property
+    def main_points(self) -> list[HookPoint]:
+        """All but the tower's, which only a pass with media goes through."""
+        return [point for point in self.locations if point.stack not in TOWERS]
 
     def layer_of(self, point: HookPoint) -> Layer:
         assert isinstance(point.layer, int)
@@ -196,7 +202,7 @@ class Architecture:
 
     def stack_of(self, site: Site) -> str | None:
         if site.stack in TOWERS:
-            self.find_tower()
+            self.find_tower("image" if site.stack == "vision" else "audio")
             if self.tower is None or self.tower.name != site.stack:
                 fix = "Use stack='encoder' in" if len(self.stacks) == 2 else "Drop stack= from"
                 raise CausalError(f"{self.name} has no {site.stack} tower. {fix} {site}.")
@@ -241,9 +247,9 @@ class Architecture:
             raise unknown("path (of a module with one output vector per token)", site.path, paths)
         if lacking:
             first, have = lacking[0], [point.layer for point in alike]
-            why = NO_EXPERTS if first in self.locations else self.why_missing(first)
+            reason = NO_EXPERTS if first in self.locations else self.why_missing(first)
             fix = f"Use layer={have}." if have else "Use another kind of site."
-            raise CausalError(f"{self.name} has no {site}: {why}. {fix}")
+            raise CausalError(f"{self.name} has no {site}: {reason}. {fix}")
         if (alias := alias_of(site)) and (why := self.misnamed.get((wanted[0], alias))):
             raise CausalError(
                 f"On {self.name}, TransformerLens's {alias} is not the site {site.kind!r}: "

@@ -76,10 +76,17 @@ def mixers_in(block: TracedBlock, branch: Summand) -> list[Mixer]:
 
 def falls_silent(clean: Tensor | None, silenced: Tensor | None, queries: int, heads: int) -> bool:
     """Whether a layer's input is the heads side by side, given it with heads `unsilenced`."""
-    if clean is None or silenced is None or clean.shape[-1] % heads or silenced.shape != clean.shape:
+    if (
+        clean is None
+        or silenced is None
+        or clean.shape[-1] % heads
+        or silenced.shape != clean.shape
+    ):
         return False
     width = clean.shape[-1] // heads
-    live, heard = (t.cpu().reshape(-1, queries, heads, width).any(-1).any(0) for t in (clean, silenced))
+    live, heard = (
+        t.cpu().reshape(-1, queries, heads, width).any(-1).any(0) for t in (clean, silenced)
+    )
     # A head that has been pruned to zero is silent either way.
     expected = unsilenced(queries, heads) & live.any(0)
     return not (heard & ~expected).any() and bool((heard.any(0) == expected.any(0)).all())
@@ -129,6 +136,8 @@ def _silence(tensor: Any) -> Tensor | None:
 
 
 def _confirm(block: TracedBlock, out: ModuleCall, heads: int, _: Any, *given: Any) -> None:
-    if out.input is not None and falls_silent(out.input, first_tensor(given), block.tokens[-1], heads):
+    if out.input is not None and falls_silent(
+        out.input, first_tensor(given), block.tokens[-1], heads
+    ):
         width = out.input.shape[-1] // heads
         block.found("head", Location(out.module, "input", out.start, width, heads))

@@ -26,7 +26,9 @@ def gated(run: PreparedRun, grid: Grid, edit: Edit, gates: Tensor) -> list[Write
     """Each cell moves `gates[seq, *cell]` of the way from its value to the edit's."""
     routers = {site.kind == "router" for site in grid.sites}
     if "expert" in grid.by and len(routers) > 1:
-        raise CausalError("A router's logits and its experts cannot share gates. Take one at a time.")
+        raise CausalError(
+            "A router's logits and its experts cannot share gates. Take one at a time."
+        )
     stands_for = {"span": "position", "expert": "unit" if True in routers else "head"}
     by = [stands_for.get(axis, axis) for axis in grid.by]
     present = [by.index(axis) + 1 for axis in _ORDER if axis in by]
@@ -74,7 +76,7 @@ def _per_token(run: PreparedRun, grid: Grid, number: int, region: Region, gates:
     if along is None:
         return gates
     input_index, seqs = region.point.input_index, run.resolver.seqs
-    everywhere = np.arange(max(seq.lengths[input_index] for seq in seqs))
+    everywhere = np.arange(max(len(seq.input(input_index).ids) for seq in seqs))
     member = np.zeros((len(seqs), len(everywhere), gates.shape[1]), dtype=np.float32)
     for place, part in enumerate(grid.parts[along]):
         if part in grid.has[number][along]:

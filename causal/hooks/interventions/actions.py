@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -234,6 +235,7 @@ class Program:
         self.shared: dict[HookPoint, list[Action]] = defaultdict(list)
         self.by_owner: dict[HookPoint, list[tuple[int, Action]]] = defaultdict(list)
         self.stop = stop
+        self.last: Action | None = None
         for action in shared:
             self.shared[action.point].append(action)
         for owner, actions in enumerate(variants):
@@ -242,11 +244,20 @@ class Program:
         self.points = {*self.shared, *self.by_owner}
         self.visited: set[HookPoint] = set()
 
+    def followed_by(self, last: Action, stop: HookPoint | None) -> Program:
+        """A copy with an action on every row that comes after all others at its point."""
+        longer = copy.copy(self)
+        longer.last, longer.stop = last, self.stop or stop
+        longer.points = self.points | {last.point}
+        return longer
+
     def concerns(self, point: HookPoint, rows: Rows) -> bool:
         """Whether `visit` could do anything."""
         owners = [owner for owner, _ in self.by_owner.get(point, ())]
         theirs = rows.owner is not None and np.isin(owners, rows.owner).any()
-        return bool(theirs or self.shared.get(point) or point == self.stop)
+        return bool(
+            theirs or self.shared.get(point) or point in (self.stop, self.last and self.last.point)
+        )
 
     def visit(self, point: HookPoint, values: Tensor, rows: Rows, shared: bool = True) -> Tensor:
         activation = Activation(values, rows)
@@ -257,6 +268,8 @@ class Program:
         for owner, action in self.by_owner.get(point, ()):
             if owner in present:
                 action.apply(activation, np.flatnonzero(rows.owner == owner))
+        if self.last is not None and self.last.point == point:
+            self.last.apply(activation, np.arange(len(rows)))
         if point == self.stop:
             raise StopForward(activation.values)
         return activation.values

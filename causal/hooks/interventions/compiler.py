@@ -115,8 +115,7 @@ class EditCompiler:
             return False
         rows = zip(self.resolver.seqs, region.positions.table, strict=True)
         return any(
-            x.foil_only and row.max() >= x.inputs[region.point.input_index].prompt
-            for x, row in rows
+            x.foil_only and row.max() >= x.input(region.point.input_index).prompt for x, row in rows
         )
 
     def _add(self, edit: Add, region: Region) -> Part:
@@ -155,10 +154,10 @@ class EditCompiler:
 
         def draw(seq_index: int, position: int) -> np.ndarray:
             seq = self.resolver.seqs[seq_index]
-            width = len(seq.inputs[point.key_input_index].ids) if keys else region.n_units
+            width = len(seq.input(point.key_input_index).ids) if keys else region.n_units
             key = (edit.seed, point, seq_index, position, width)
             if key not in self._noise:
-                prompt = seq.unperturbed or seq.inputs[0].ids[: seq.inputs[0].prompt]
+                prompt = seq.unperturbed or seq.inputs[0].key
                 entropy = [edit.seed, seq.repeat, position, *_seed_of(point), *prompt]
                 # Units first, so that a longer row of keys starts with the same numbers.
                 shape = (width, region.n_heads)

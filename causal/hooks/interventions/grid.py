@@ -155,7 +155,9 @@ def _by_size(resolver: SiteResolver, site: Site, by: Sequence[str]) -> list[Site
     for point in resolver.arch.points(site) if set(by) & set(_COUNTED) else ():
         sizes = _sizes(resolver.region(site, point))
         layers[tuple(sizes.get(axis) for axis in by)].append(point.layer)
-    return [site._narrow(layer=tuple(own)) for own in layers.values()] if len(layers) > 1 else [site]
+    return (
+        [site._narrow(layer=tuple(own)) for own in layers.values()] if len(layers) > 1 else [site]
+    )
 
 
 def _sizes(region: Region) -> dict[str, int]:
@@ -184,12 +186,14 @@ def _parts(resolver: SiteResolver, site: Site, axis: str, number: int) -> list[A
     if axis in _COUNTED:
         sizes = {_sizes(region)[axis] for region in regions}
         if len(sizes) > 1:
-            raise CausalError(f"{site}: its layers differ in their {axis}s. Sweep by 'layer' too, or list a site for each.")
+            raise CausalError(
+                f"{site}: its layers differ in their {axis}s. Sweep by 'layer' too, or list a site for each."
+            )
         return indices(site, axis, max(sizes)) or list(range(max(sizes)))
     selector, input_index = _whole(site), points[0].input_index
     items = selector if isinstance(selector, tuple) else (selector,)
     if axis == "span":
-        spans = [seq.inputs[input_index].spans for seq in resolver.seqs]
+        spans = [seq.input(input_index).spans for seq in resolver.seqs]
         shared = [name for name in spans[0] if all(name in named for named in spans)]
         names = shared if site.position is None else list(items)
         if not names or not all(isinstance(name, str) for name in names):

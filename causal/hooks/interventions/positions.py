@@ -58,7 +58,7 @@ def resolve(
     items = selector if isinstance(selector, tuple) else (selector,)
     picked: list[list[int]] = []
     for seq in seqs:
-        tokens = seq.inputs[input_index]
+        tokens = seq.input(input_index)
         try:
             picked.append([p for item in items for p in _pick(item, tokens, lenient)])
         except CausalError as error:
@@ -68,7 +68,7 @@ def resolve(
     table = np.full((len(seqs), max(1, *map(len, picked))), -1, dtype=np.int64)
     for row, positions, seq in zip(table, picked, seqs, strict=True):
         row[: len(positions)] = positions
-        row[row >= len(seq.inputs[input_index].ids)] = -1
+        row[row >= len(seq.input(input_index).ids)] = -1
     one_readout = selector == "readout" and table.shape[1] == 1
     return Positions(table, isinstance(selector, int | SpanToken) or one_readout)
 
@@ -112,12 +112,12 @@ def _check_reach(items: Sequence[object], seqs: Sequence[TokenSequence], input_i
     """An example needs a position on one of its sequences, not on all."""
     longest: dict[int, int] = {}
     for seq in seqs:
-        longest[seq.example] = max(longest.get(seq.example, 0), len(seq.inputs[input_index].ids))
+        longest[seq.example] = max(longest.get(seq.example, 0), len(seq.input(input_index).ids))
     furthest = max((item for item in items if isinstance(item, int)), default=0)
     for example, length in longest.items():
         if furthest >= length:
             raise CausalError(f"Example {example}: {_too_short(furthest, length)}")
-    if "generated" in items and not any(seq.inputs[input_index].continuation for seq in seqs):
+    if "generated" in items and not any(seq.input(input_index).continuation for seq in seqs):
         raise CausalError(
             "No token is run after the prompt, so position='generated' selects nothing. Use it "
             "with model.generate or an answer of several tokens; the last prompt token is -1."

@@ -97,7 +97,10 @@ class Region:
     @property
     def axis_names(self) -> tuple[str, str]:
         """What `by=` calls its heads and its units."""
-        return "expert" if self.routed else "head", "expert" if self.site.kind == "router" else "unit"
+        return (
+            "expert" if self.routed else "head",
+            "expert" if self.site.kind == "router" else "unit",
+        )
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -62,6 +62,8 @@ class SiteResolver:
             keys = self.positions(site.key, point.key_input_index, lenient) if pattern else None
         except CausalError as error:
             raise CausalError(f"{site}: {error}") from None
+        if point.kind == "embed" and point.stack != "decoder" and not self.lenient:
+            self._require_text_at(site, positions)
         heads = indices(site, "expert" if location.routed else "head", location.heads)
         units = indices(site, "expert" if site.kind == "router" else "unit", width)
         kept = [part for part in site.without if point in self.arch.points(part)]
@@ -84,6 +86,14 @@ class SiteResolver:
             location.routed,
         )
 
+    def _require_text_at(self, site: Site, positions: Positions) -> None:
+        media = self.seqs[0].media
+        if media and self.positions(media.medium, 0, lenient=True).within(positions).present.any():
+            raise CausalError(
+                f"{site} includes the {media.medium}, whose vectors replace the embedding's. Use "
+                "Site('resid_pre', 0), or select the text with position=."
+            )
+
     def by_point(self, sites: Iterable[Site]) -> dict[HookPoint, list[Site]]:
         grouped = defaultdict(list)
         for site in sites:
@@ -101,7 +111,15 @@ class SiteResolver:
         groups: dict[Hashable, list[Site]] = defaultdict(list)
         for site in dict.fromkeys(sites):
             spans = site.directions is not None
-            place = (site.position, site.key, site.head, site.expert, site.without, id(site.features), spans)
+            place = (
+                site.position,
+                site.key,
+                site.head,
+                site.expert,
+                site.without,
+                id(site.features),
+                spans,
+            )
             merges = spans or (merge_units and site.unit is not None)
             groups[place if merges else site].append(site)
         regions = [self.region(_merged(group), point) for group in groups.values()]

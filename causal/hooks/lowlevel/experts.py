@@ -52,7 +52,9 @@ def shares_through_neurons(
         weight, parts = getattr(module, name), []
         for expert, part in zip(used, inputs[order].to(weight.dtype).split(counts), strict=True):
             part = part @ (weight[expert] if module.is_transposed else weight[expert].T)
-            parts.append(part + getattr(module, f"{name}_bias")[expert] if module.has_bias else part)
+            parts.append(
+                part + getattr(module, f"{name}_bias")[expert] if module.has_bias else part
+            )
         return torch.cat(parts)[order.argsort()]
 
     repeated = rows.repeat_interleave(chosen.shape[1], 0)

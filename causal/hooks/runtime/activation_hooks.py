@@ -175,7 +175,9 @@ class ActivationHooks:
         if point not in self.program.points:
             return weights
         if weights.ndim == 3:  # The heads are folded into the batch.
-            pair = (t.unflatten(0, (-1, self.arch.locations[point].heads)) for t in (weights, scores))
+            pair = (
+                t.unflatten(0, (-1, self.arch.locations[point].heads)) for t in (weights, scores)
+            )
             return self._on_weights(point, rows, n_keys, *pair).flatten(0, 1)
         batch = len(weights)
         values = rearrange(weights, "b h q k -> (b q) h k")

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from causal.data.sequences import Ints, StackInput, TokenSequence
+from causal.data.sequences import PATCH, TOWER, Ints, StackInput, TokenSequence
 from causal.errors import CausalError, warn
-from causal.hooks.architecture.hook_points import HookPoint
+from causal.hooks.architecture.hook_points import TOWERS, HookPoint
 from causal.hooks.edits import Edit, Patch
-from causal.hooks.interventions.actions import Program
+from causal.hooks.interventions.actions import Program, Write
 from causal.hooks.interventions.regions import Rows
 from causal.hooks.interventions.resolver import SiteResolver, named_positions
 from causal.hooks.lowlevel import deferred
@@ -29,6 +29,7 @@ from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.tensors import first_tensor
 from causal.hooks.runtime.activation_hooks import ActivationHooks
 from causal.hooks.runtime.hooked_model import HookedModel
+from causal.hooks.runtime.inputs import check_tower_rows, rows_of
 from causal.hooks.runtime.lock import EditBlock, EditStack, ModelLock, uncompiled
 from causal.hooks.runtime.prepared_run import CallContext, PreparedRun
 from causal.interrupts import guarded
@@ -102,7 +103,7 @@ class ForwardEditor:
         self._caches = WeakIdKeyDictionary()
         self._columns: dict[int, tuple[int, int, int]] = {}
         self._hooks = Changes()
-        self._continuing = False
+        self._continuing, self._actions = False, list[Write]()
 
     def detach(self) -> None:
         self._hooks.close()
@@ -121,19 +122,21 @@ class ForwardEditor:
             changes.before(stack.owner, self._elsewhere, others=True)
             changes.after(stack.owner, partial(self._after, input_index))
         if hasattr(hf, "generate"):
-            changes.override(hf, partial(self._generate, hf.generate), "generate")
+            changes.override(hf, partial(self.generate, hf.generate), "generate")
 
     def _elsewhere(self, *_: Any) -> None:
         if self.hooked.lock.outside_library_calls():
             self.hooked.lock.warn_if_left_out()
 
-    def _generate(self, generate: Any, *args: Any, **kwargs: Any) -> Any:
-        ids = args[0] if args else kwargs.get("inputs", kwargs.get("input_ids"))
+    def generate(self, generate: Any, *args: Any, **kwargs: Any) -> Any:
+        ids = args[0] if args else kwargs.get("inputs", kwargs.get(self.hooked.hf.main_input_name))
         if not isinstance(ids, Tensor):
             raise CausalError(
                 "Inside model.edit, generate needs input_ids to count positions from."
             )
         mask = kwargs.get("attention_mask")
+        if self.hooked.encoder.medium is not None:
+            ids, mask = self._patches(ids), None
         pad = kwargs.get("pad_token_id", self.hooked.hf.generation_config.pad_token_id)
         if mask is None and pad is not None and len(ids) > 1 and bool((ids == pad).any()):
             raise CausalError("The batch may be padded. Pass attention_mask= to generate.")
@@ -148,6 +151,8 @@ class ForwardEditor:
             stack_inputs.append(self._stack_inputs(start, kwargs.get("decoder_attention_mask")))
         prompts = self._begin(stack_inputs, generating=True)
         try:
+            if any(point.stack in TOWERS for point in self.points):
+                self._compile(0, ids.shape[1])  # The tower may run before the first step.
             output = generate(*args, **kwargs)
         finally:
             self.prompts = None
@@ -159,6 +164,11 @@ class ForwardEditor:
                 if id(edit) not in edited:
                     warn(f"{edit} changed nothing: generation ended before its position was run.")
         return output
+
+    def _patches(self, media: Tensor) -> Tensor:
+        """Token ids for a stack that reads patches or frames."""
+        known = self.known[0].lengths[0] if self.known else self.hooked.arch.stacks[0].tokens[-1]
+        return torch.full((len(media), known), PATCH)
 
     def _stack_inputs(self, ids: Tensor, mask: Tensor | None) -> tuple[list[StackInput], Ints]:
         """`ids` may be embeddings, whose tokens are then unknown."""
@@ -182,11 +192,14 @@ class ForwardEditor:
         for example, inputs in enumerate(zip(*(found for found, _ in stack_inputs), strict=True)):
             seqs.append(TokenSequence(example, inputs, repeat=seen[inputs[0].ids]))
             seen[inputs[0].ids] += 1
+        self._actions = []
         self.prompts = _Prompts(list(self.known or seqs), [p for _, p in stack_inputs], generating)
         return self.prompts
 
     def _before(self, input_index: int, owner: Any, args: Any, kwargs: Any) -> None:
         given = inspect.signature(owner.forward).bind_partial(*args, **kwargs).arguments
+        if input_index == 0 and self.hooked.encoder.medium is not None:
+            given = {"input_ids": self._patches(next(iter(given.values())))}
         ids = given["input_ids"] if given.get("input_ids") is not None else given["inputs_embeds"]
         if given.get("input_ids") is None and any(point.kind == "embed" for point in self.points):
             raise CausalError("inputs_embeds skips the embedding, so its edit would do nothing.")
@@ -249,7 +262,7 @@ class ForwardEditor:
     def _after(self, input_index: int, owner: Any, args: Any, output: Any) -> None:
         assert self.prompts is not None
         encodes = input_index < len(self.hooked.arch.stacks) - 1
-        points = self.hooks.program.points
+        points = (point for point in self.hooks.program.points if point.stack not in TOWERS)
         self.hooks.require_visits(p for p in points if (p.stack == "encoder") == encodes)
         if (stream := first_tensor(output)) is not None:
             self.hooked.watch_for_nan(stream)
@@ -276,6 +289,9 @@ class ForwardEditor:
             ]
         run = PreparedRun(prompts.first.context, SiteResolver(arch, seqs, True), n, prompts.first)
         self._lengths = [np.array([seq.lengths[t] for seq in seqs]) for t in (0, -1)]
+        prompts.fired |= {
+            i for i, action in enumerate(self._actions) if action.fired and prompts.generating
+        }
         self._actions = run.model_edits
         self.hooks.program = Program(run.model_edits)
 
@@ -290,7 +306,7 @@ class ForwardEditor:
                 for item, index in named_positions(site, point):
                     open_ended = index == -1 and (prompts.generating or not last)
                     ahead = isinstance(item, int) and item >= 0 and open_ended
-                    if not ahead and (last or index == 0):
+                    if not ahead and (last or index != -1):
                         resolver.positions(item, index)
 
     def _prepare(self, run: PreparedRun) -> None:
@@ -301,12 +317,19 @@ class ForwardEditor:
 
     def _layout(self, point: HookPoint, count: int) -> Rows:
         assert self.prompts is not None
+        if point.input_index == TOWER:
+            towers = [seq.input(TOWER) for seq in self.prompts.seqs]
+            rows = rows_of(towers, len(towers[0].ids), np.arange(len(towers)), None)
+            check_tower_rows(self.hooked.arch, point, count, len(rows), len(towers))
+            return rows
         input_index = point.input_index % len(self.prompts.pads)
         # Beams and samples repeat each prompt; cross-attention has the decoder's batch.
         active = input_index if point.stack != "cross" else len(self.prompts.pads) - 1
         batch, past, width = self._columns[active]
         seq = np.arange(batch) // (batch // len(self.prompts.seqs))
         steps, first = count // batch, past
+        if self.hooked.encoder.medium and input_index == 0 and steps != self._lengths[0][0]:
+            raise CausalError("This input has another size than the processor's. Use model.run.")
         if point.kind in ("k", "v"):
             # A sliding cache holds the latest keys; a static one has room to spare.
             first = 0 if point.stack == "cross" else max(past + width - steps, 0)

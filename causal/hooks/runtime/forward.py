@@ -4,14 +4,16 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from causal.data.batches import BatchSize, in_batches
-from causal.data.sequences import Ints, Reads, StackInput, TokenSequence
+from causal.data.processing import Processing
+from causal.data.sequences import TOWER, Ints, Reads, StackInput, TokenSequence
+from causal.errors import CausalError
 from causal.hooks.architecture.config import (
     PROBE_LENGTH,
     call_model,
@@ -19,14 +21,18 @@ from causal.hooks.architecture.config import (
     make_encoder,
     probe_tokens,
     refuse_nan_weights,
+    token_table,
 )
 from causal.hooks.architecture.hook_points import Architecture, HookPoint, Layer
 from causal.hooks.interventions.actions import Action, Program
 from causal.hooks.interventions.regions import Rows
+from causal.hooks.interventions.resolver import SiteResolver
+from causal.hooks.interventions.site_readout import Outputs, SiteReader, SiteReadout
 from causal.hooks.lowlevel import deferred
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.tensors import StopForward, at, first_tensor, to_device
 from causal.hooks.runtime.activation_hooks import ActivationHooks
+from causal.hooks.runtime.inputs import arguments, layout, rows_of
 
 T = TypeVar("T")
 
@@ -71,8 +77,8 @@ class ForwardRunner:
     padding: The token under the mask, if not the model's padding token.
     """
 
-    def __init__(self, hf: Any, tokenizer: Any) -> None:
-        self.hf, self.encoder = hf, make_encoder(hf, tokenizer)
+    def __init__(self, hf: Any, tokenizer: Any, processing: Processing) -> None:
+        self.hf, self.encoder = hf, make_encoder(hf, tokenizer, processing)
         self.arch, self.capabilities = Architecture(type(hf).__name__), Capabilities()
         self.user_hooks = self._weights_scanned = False
         self.batch_tokens = 2048
@@ -90,7 +96,8 @@ class ForwardRunner:
     @property
     def device(self) -> torch.device:
         """Where inputs go. An offloaded model moves them itself."""
-        device: torch.device = self.hf.get_input_embeddings().weight.device
+        table = None if self.encoder.medium else token_table(self.hf)
+        device: torch.device = next((self.hf if table is None else table).parameters()).device
         return torch.device("cpu") if device.type == "meta" else device
 
     @contextmanager
@@ -110,7 +117,10 @@ class ForwardRunner:
             probe_tokens(encoder, n, shift + 3 * input_index)
             for input_index, n in enumerate(lengths)
         )
-        return TokenSequence(0, tuple(StackInput(row, len(row)) for row in ids))
+        inputs = [StackInput(row, len(row)) for row in ids]
+        if encoder.medium is not None:
+            inputs[0] = encoder.processing.alone(encoder.processing.probe(encoder.medium, shift))
+        return TokenSequence(0, tuple(inputs))
 
     def probe_inputs(self, copies: int = 1) -> dict[str, Any]:
         """The arguments of a short forward pass, for tracing."""
@@ -143,7 +153,7 @@ class ForwardRunner:
         seqs: Sequence[TokenSequence],
         actions: Sequence[Action],
         reads: Reads | None = None,
-        vocabulary: Ints | None = None,
+        outputs: Outputs = None,
     ) -> Tensor:
         """The logits at the reads. Without `reads` there are none: it stops after the actions."""
         stop = None
@@ -159,7 +169,7 @@ class ForwardRunner:
                 return []
             wanted = np.flatnonzero(np.isin(reads.seq, chosen))
             where = (np.searchsorted(chosen, reads.seq[wanted]), reads.position[wanted])
-            return [(wanted, self.forward(seqs, chosen, program, where, vocabulary=vocabulary))]
+            return [(wanted, self.forward(seqs, chosen, program, where, outputs=outputs))]
 
         found = list(self.in_batches(seqs, logits))
         if len(found) <= 1:
@@ -175,7 +185,7 @@ class ForwardRunner:
         where: tuple[Ints, Ints],
         *,
         owners: Ints | None = None,
-        vocabulary: Ints | None = None,
+        outputs: Outputs = None,
         widths: Sequence[int] | None = None,
         around: Callable[[ActivationHooks], AbstractContextManager[object]] = nullcontext,
         since: HookPoint | None = None,
@@ -184,17 +194,27 @@ class ForwardRunner:
 
         The caller may have stubbed out what comes before the point `since`.
         """
+        if isinstance(outputs, SiteReadout):
+            reader = SiteReader(outputs, SiteResolver(self.arch, seqs, lenient=True), len(chosen))
+            last = max({*program.points, reader.point}, key=self.arch.order)
+            whole = program.followed_by(reader, None if self.user_hooks else last)
+            options: dict[str, Any] = {"owners": owners, "widths": widths, "around": around}
+            with suppress(*[StopForward] * (program.stop is None)):
+                self.forward(seqs, chosen, whole, where, since=since, **options)
+            if reader.values is None:
+                raise CausalError(f"{outputs.site} comes before all that this method changes.")
+            return at(reader.values, where[0])[:, None]
         inputs, rows = self.inputs(seqs, chosen, owners, widths)
-        hooks = ActivationHooks(self.arch, program, partial(_layout, rows, len(chosen)))
+        hooks = ActivationHooks(self.arch, program, partial(layout, self.arch, rows, len(chosen)))
         locations = self.arch.locations
         program.visited.clear()
-        first = 0 if since is None else locations[since].time
+        first = -np.inf if since is None else locations[since].time
         due = [point for point in program.points if locations[point].time >= first]
         with Changes() as changes:
             hooks.attach(changes)
             try:
                 with around(hooks):
-                    logits = self._logits(inputs, where, vocabulary)
+                    logits = self._logits(inputs, where, outputs)
             except StopForward as stop:
                 if stop.args and program.stop is not None:
                     self.watch_for_nan(stop.args[0])
@@ -211,39 +231,36 @@ class ForwardRunner:
         chosen: Ints,
         owners: Ints | None = None,
         widths: Sequence[int] | None = None,
-    ) -> tuple[dict[str, Any], list[Rows]]:
-        """The model's arguments for `seqs[chosen]`, and whose each row of each input is."""
+    ) -> tuple[dict[str, Any], dict[int, Rows]]:
+        """The model's arguments for `seqs[chosen]`, and by `input` whose each row is."""
         inputs: dict[str, Any] = {}
-        rows, pad = [], self._pad_id
+        rows, batch = {}, [seqs[index] for index in chosen.tolist()]
         for number, prefix in enumerate(("", "decoder_")[: len(seqs[0].inputs)]):
-            stack_inputs = [seqs[index].inputs[number] for index in chosen.tolist()]
-            lengths = np.array([len(stack_input.ids) for stack_input in stack_inputs])
-            width = int(lengths.max()) if widths is None else widths[number]
-            real = np.arange(width) < lengths[:, None]
-            columns = {
-                f"{prefix}input_ids": [t.ids + (pad,) * (width - len(t.ids)) for t in stack_inputs],
-                f"{prefix}attention_mask": real,
-            }
-            if any(stack_input.segments for stack_input in stack_inputs):
-                columns["token_type_ids"] = [
-                    (t.segments + (0,) * width)[:width] for t in stack_inputs
-                ]
-            for name, column in columns.items():
-                inputs[name] = to_device(np.array(column, np.int64), self.device)
-            positions = np.where(real, np.arange(width), -1).ravel()
-            rows.append(Rows(chosen.repeat(width), positions, _repeated(owners, width)))
+            stack_inputs = [seq.inputs[number] for seq in batch]
+            width = max(len(own.ids) for own in stack_inputs) if widths is None else widths[number]
+            inputs |= arguments(stack_inputs, prefix, width, self._pad_id, self.hf, self.device)
+            rows[number] = rows[-1] = rows_of(stack_inputs, width, chosen, owners)
+        if (media := batch[0].media) is not None and media.tower_rows:
+            towers = [seq.input(TOWER) for seq in batch]
+            rows[TOWER] = rows_of(towers, media.tower_rows, chosen, owners)
         return inputs, rows
 
-    def read(self, stream: Tensor, vocabulary: Ints | None = None) -> Tensor:
+    def read(self, stream: Tensor, outputs: Ints | None = None) -> Tensor:
         """The logits for rows of the final stream, by the model's own norm, head and cap."""
         ids = torch.full((len(stream), 1), self.encoder.blank, device=self.device)
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        if self.encoder.medium is not None:
+            # One image or sound serves any number of rows, as no block looks at it.
+            if "blank media" not in self.verified:
+                first = TokenSequence(0, self.probe_sequence(1).inputs[:1])
+                self.verified["blank media"] = self.inputs([first], np.zeros(1, np.int64))[0]
+            inputs = dict(self.verified["blank media"])
         if self.encoder.task == "seq2seq":
             inputs["decoder_input_ids"] = ids
 
         with self.skipping(len(self.arch.layers), stream[:, None]):
             rows = np.arange(len(stream))
-            return self._logits(inputs, (rows, np.zeros_like(rows)), vocabulary)
+            return self._logits(inputs, (rows, np.zeros_like(rows)), outputs)
 
     @contextmanager
     def skipping(self, count: int, stream: Tensor | None = None) -> Iterator[None]:
@@ -251,15 +268,8 @@ class ForwardRunner:
         layers = self.arch.layers[: max(0, count)]
         if stream is None and any(layer.shares_state for layer in layers):
             layers = []
-
-        def skip(layer: Layer, *args: Any, **kwargs: Any) -> Any:
-            given = stream is not None and layer is layers[-1]
-            output = stream if given else first_tensor((args, kwargs))
-            return (output, *[None] * (layer.returns_tuple - 1)) if layer.returns_tuple else output
-
         with Changes() as changes:
-            for layer in layers:
-                changes.override(layer.module, partial(skip, layer))
+            pass_through(changes, layers, stream)
             yield
 
     @property
@@ -267,10 +277,24 @@ class ForwardRunner:
         pad = self.encoder.pad_id if self.padding is None else self.padding
         return pad if isinstance(pad, int) and 0 <= pad < self.encoder.vocabulary else 0
 
+    def all_logits(self, inputs: dict[str, Any]) -> Tensor:
+        """`[seq, position, output]`. A classifier has one position, and an extractor two."""
+        output = call_model(self.hf, inputs)
+        if self.encoder.task != "extractor":
+            return cast(
+                "Tensor",
+                output.logits[:, None] if self.encoder.task == "classifier" else output.logits,
+            )
+        # Its outputs are positions, which padding must not add to, in a batch of any width.
+        logits = torch.stack([output.start_logits, output.end_logits], 1)
+        logits = logits.masked_fill(inputs["attention_mask"][:, None] == 0, -torch.inf)
+        room = max(self.encoder.context or 4096, logits.shape[2]) - logits.shape[2]
+        return nn.functional.pad(logits, (0, room), value=-torch.inf)
+
     def _logits(
-        self, inputs: dict[str, Any], where: tuple[Ints, Ints], vocabulary: Ints | None
+        self, inputs: dict[str, Any], where: tuple[Ints, Ints], outputs: Ints | None
     ) -> Tensor:
-        head = None if self.encoder.task == "classifier" else self.hf.get_output_embeddings()
+        head = self.hf.get_output_embeddings() if self.encoder.predicts_tokens else None
         trims = self.capabilities.trims and not self.user_hooks
 
         with Changes() as changes:
@@ -278,30 +302,27 @@ class ForwardRunner:
                 changes.before(
                     head, lambda _, args, kwargs: ((at(args[0], *where)[:, None],), kwargs)
                 )
-            if head is not None and vocabulary is not None:
-                tokens = to_device(vocabulary, head.weight.device)
+            if head is not None and outputs is not None:
+                tokens = to_device(outputs, head.weight.device)
                 bias = None if head.bias is None else head.bias[tokens]
                 narrow = partial(nn.functional.linear, weight=head.weight[tokens], bias=bias)
                 changes.override(head, narrow)
-            logits: Tensor = call_model(self.hf, inputs).logits
+            logits = self.all_logits(inputs)
         if self.encoder.task == "classifier":
-            logits = at(logits, where[0])
+            logits = at(logits[:, 0], where[0])
         else:
             logits = logits.squeeze(1) if trims else at(logits, *where)
         self.watch_for_nan(logits)
         return logits
 
 
-def _layout(rows: list[Rows], batch: int, point: HookPoint, count: int) -> Rows:
-    """A model may pad its stream further, to a multiple of its window."""
-    given = rows[point.input_index]
-    if count <= len(given):
-        return given
-    width, steps = len(given) // batch, np.arange(count // batch)
-    wider = given[(np.arange(batch)[:, None] * width + steps.clip(max=width - 1)).ravel()]
-    wider.position = np.where(np.tile(steps, batch) < width, wider.position, -1)
-    return wider
+def pass_through(changes: Changes, layers: Sequence[Layer], stream: Tensor | None = None) -> None:
+    """These blocks hand their input on. The last of them gives `stream` instead, if any."""
 
+    def skip(layer: Layer, *args: Any, **kwargs: Any) -> Any:
+        given = stream is not None and layer is layers[-1]
+        output = stream if given else first_tensor((args, kwargs))
+        return (output, *[None] * (layer.returns_tuple - 1)) if layer.returns_tuple else output
 
-def _repeated(owners: Ints | None, width: int) -> Ints | None:
-    return None if owners is None else owners.repeat(width)
+    for layer in layers:
+        changes.override(layer.module, partial(skip, layer))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from causal.hooks.architecture.forward_trace import relative_error
 from causal.hooks.edits import Edit
 from causal.hooks.runtime.edit_context import editing
 from causal.hooks.runtime.hooked_model import HookedModel
+from causal.hooks.runtime.inputs import media_arguments
 
 # Any other option may read the padding, the row's number or the batch's length.
 _SAFE_IN_BATCHES = {
@@ -35,6 +37,8 @@ def generate(
     options: dict[str, Any],
 ) -> list[list[tuple[int, ...]]]:
     """For each prompt, the new tokens of each returned sequence, without the end token."""
+    from transformers import GenerationMixin
+
     hf, encoder = hooked.hf, hooked.current_encoder()
     if not encoder.generates or not hasattr(hf, "generate"):
         raise CausalError(f"{hooked.arch.name} does not generate text. Use model.run.")
@@ -67,21 +71,30 @@ def generate(
     tokens = hooked.batch_tokens if settings.keys() <= safe else 1
     with hooked.borrowed():
         pads = hooked.may_pad and "max_new_tokens" in options
-        pads = pads and len({seq.lengths[1:] for seq in seqs}) == 1
+        pads = pads and seqs[0].media is None and len({seq.lengths[1:] for seq in seqs}) == 1
         if pads and not seq2seq and tokens > 1 and len({seq.lengths for seq in seqs}) > 1:
             pads = _pads_on_the_left(hooked, pad)
 
     def continuations(batch: list[int]) -> list[tuple[int, list[int]]]:
         editor.known = [seqs[index] for index in batch]
         inputs = _padded([seq.inputs[0].ids for seq in editor.known], pad, left=not seq2seq)
+        media = [seq.media for seq in editor.known if seq.media is not None]
+        inputs = {} if encoder.medium else inputs
+        inputs |= media_arguments(media, editor.known[0].lengths[0], hf.dtype, hooked.device)
         if seq2seq:
             inputs["decoder_input_ids"] = torch.tensor([x.inputs[1].ids for x in editor.known])
-        output = hf.generate(**{k: v.to(hooked.device) for k, v in inputs.items()}, **options)
+        output = run(**{k: v.to(hooked.device) for k, v in inputs.items()}, **options)
         rows = output[:, inputs["decoder_input_ids" if seq2seq else "input_ids"].shape[1] :]
         return [(batch[i * len(batch) // len(rows)], new) for i, new in enumerate(rows.tolist())]
 
     found: list[list[tuple[int, ...]]] = [[] for _ in seqs]
     with hooked.lock.held(list(hf.modules())), editing(hooked, edits) as editor:
+        # A speech model's own `generate` cuts the sound up, and hides its first tokens.
+        run = (
+            partial(editor.generate, partial(GenerationMixin.generate, hf))
+            if encoder.medium
+            else hf.generate
+        )
         editor.n_examples, groups = len(seqs), [[seq] for seq in seqs]
         for index, new in in_batches(groups, BatchSize(tokens), pads, continuations):
             found[index].append(tuple(itertools.takewhile(lambda token: token not in ends, new)))

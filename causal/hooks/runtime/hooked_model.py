@@ -8,8 +8,11 @@ from typing import Any
 from torch import nn
 
 from causal.data.encoding import Encoder
+from causal.data.fields import Span
+from causal.data.media import Media, Medium
+from causal.data.processing import Processing
 from causal.errors import CausalError, attempt
-from causal.hooks.architecture.config import PROBE_LENGTH, make_encoder, structure
+from causal.hooks.architecture.config import PROBE_LENGTH, make_encoder, media_tokens, structure
 from causal.hooks.architecture.discovery import discover
 from causal.hooks.architecture.hook_points import Architecture
 from causal.hooks.lowlevel import deferred
@@ -17,7 +20,13 @@ from causal.hooks.lowlevel.attention import route
 from causal.hooks.lowlevel.changes import Changes, has_user_hooks
 from causal.hooks.runtime.forward import Capabilities, ForwardRunner
 from causal.hooks.runtime.lock import lock_of
-from causal.hooks.runtime.model_checks import compare_at, compare_backends, compare_shortcuts
+from causal.hooks.runtime.media_checks import examine_tower, media_rows
+from causal.hooks.runtime.model_checks import (
+    Comparison,
+    compare_at,
+    compare_backends,
+    compare_shortcuts,
+)
 from causal.hooks.runtime.site_checks import confirm_sites
 from causal.interrupts import guarded
 
@@ -25,8 +34,16 @@ from causal.interrupts import guarded
 class HookedModel(ForwardRunner):
     """A Hugging Face model whose hook points are found and confirmed, and again if it changes."""
 
-    def __init__(self, hf: Any, tokenizer: Any, guard: Callable[[], None] | None = None) -> None:
-        super().__init__(hf, tokenizer)
+    def __init__(
+        self,
+        hf: Any,
+        tokenizer: Any,
+        load_processor: Callable[[], Any] = lambda: None,
+        guard: Callable[[], None] | None = None,
+    ) -> None:
+        processing = Processing(load_processor, media_tokens(hf.config), self._media_rows)
+        super().__init__(hf, tokenizer, processing)
+        self._examined: set[Medium] = set()
         self.guard, self.lock = guard, lock_of(hf)
         self._structure: list[object] = []
         self._writes, self._in_use = 0, False
@@ -36,7 +53,7 @@ class HookedModel(ForwardRunner):
     def current_encoder(self) -> Encoder:
         """The vocabulary, labels and start tokens may have changed since the last call."""
         if not self._in_use:
-            encoder = make_encoder(self.hf, self.encoder.tokenizer)
+            encoder = make_encoder(self.hf, self.encoder.tokenizer, self.encoder.processing)
             encoder.causal = self.arch.causal
             self.encoder = self.encoder if encoder == self.encoder else encoder
         return self.encoder
@@ -81,6 +98,7 @@ class HookedModel(ForwardRunner):
     def _examine(self) -> None:
         name = type(self.hf).__name__
         self.arch, self.capabilities, self.verified = Architecture(name), Capabilities(), {}
+        self._examined = set()
         if isinstance(error := attempt(self._probe), CausalError):
             raise error
         if error is not None:
@@ -99,9 +117,29 @@ class HookedModel(ForwardRunner):
             if self.capabilities.routes:
                 route(changes, list(hf.modules()))
             self.arch = discover(hf, self.probe_inputs(), 1 + (self.encoder.task == "seq2seq"))
+            self.arch.find_tower = self.examine_media
             confirm_sites(self, self.probe_sequence(PROBE_LENGTH))
+            if self.encoder.medium is not None:  # Its patches could not be counted before.
+                comparison = Comparison(self, self.probe_sequence(self.capabilities.length))
             compare_shortcuts(comparison)
         self.encoder.causal = self.arch.causal
+
+    def examine_media(self, medium: Medium) -> None:
+        """A language model's tower is large, so it is left alone until a call needs it."""
+        if medium in self._examined or medium not in self.encoder.processing.token_ids:
+            return
+        with self.borrowed(), self.unhooked(), Changes() as changes:
+            known = self._structure
+            # If it fails, the next call starts afresh.
+            self._structure, self._examined = [], self._examined | {medium}
+            changes.on_close(lambda: None if self._structure else self._examined.discard(medium))
+            examine_tower(self, medium)
+            self._structure = known
+
+    def _media_rows(self, media: Media, ids: list[int]) -> Span:
+        with self.borrowed():
+            self.examine_media(media.medium)
+            return media_rows(self, media, ids)
 
     def confirm_length(self, length: int) -> None:
         if not self.capabilities.covers(length):

@@ -56,7 +56,9 @@ def _of_part(run: PreparedRun, part: Part, reads: Reads, patches: bool) -> str |
     live: Array = table >= 0
     if not live.any():
         return "it selects no token. Choose other positions."
-    if point.input_index == -1 and (arch.causal or len(arch.stacks) == 2):
+    # An image's tokens, or a whole prompt that has one, may see each other.
+    causal = arch.causal and run.resolver.seqs[0].media is None
+    if point.input_index == -1 and (causal or len(arch.stacks) == 2):
         last = np.zeros(len(table), np.int64)
         np.maximum.at(last, reads.seq, reads.position)
         if not (live := live & (table <= last[:, None])).any():

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from causal.data.sequences import Ints, StackInput, TokenSequence
 from causal.errors import CausalError, attempt
-from causal.hooks.architecture.config import call_model, stretches_positions
+from causal.hooks.architecture.config import stretches_positions
 from causal.hooks.architecture.forward_trace import relative_error
 from causal.hooks.architecture.hook_points import HookPoint
 from causal.hooks.interventions.actions import Program
@@ -38,6 +38,7 @@ class Comparison:
         self.hooked, self.seq = hooked, seq
         self.positions = np.arange(seq.lengths[-1])[-_READS:]
         self.positions = self.positions[-1:] if self.classifies else self.positions
+        self.positions = np.arange(2) if hooked.encoder.task == "extractor" else self.positions
         self.expected = self.untouched()
 
     @property
@@ -52,14 +53,15 @@ class Comparison:
             if hooked.capabilities.trims:
                 return self.ours()
             inputs = hooked.inputs([self.seq], np.zeros(1, np.int64))[0]
-            logits: Tensor = call_model(hooked.hf, inputs).logits
+            logits = hooked.all_logits(inputs)
         hooked.watch_for_nan(logits)
-        if not self.classifies and logits.shape[:-1] != (1, self.seq.lengths[-1]):
+        by_token = hooked.encoder.task not in ("classifier", "extractor")
+        if by_token and logits.shape[:-1] != (1, self.seq.lengths[-1]):
             raise CausalError(
                 f"{type(hooked.hf).__name__} does not give one row of logits for each token, so "
                 "it has no readout. causal.hooks.HookManager edits any module."
             )
-        return logits if self.classifies else logits[0, -len(self.positions) :]
+        return logits[0, -len(self.positions) :]
 
     def ours(self, others: Sequence[TokenSequence] = (), **options: Any) -> Tensor:
         seqs, program = [*others, self.seq], options.pop("program", None) or Program()
@@ -100,8 +102,9 @@ def compare_backends(hooked: ForwardRunner) -> Comparison:
     capabilities = hooked.capabilities
     capabilities.windows = tuple(sorted(set(_windows(hooked.hf.config.to_dict()))))
     small = [2 * w + 4 for w in capabilities.windows if 2 * w + 4 <= _LONGEST_AT_LOAD]
-    seq = hooked.probe_sequence(max([_SHORTEST, *small]))
-    comparison, capabilities.length = Comparison(hooked, seq), seq.lengths[0]
+    seq = hooked.probe_sequence(length := max([_SHORTEST, *small]))
+    comparison = Comparison(hooked, seq)
+    capabilities.length = length if hooked.encoder.medium else seq.lengths[0]
     if not comparison.expected.nan_to_num(nan=torch.inf, neginf=0).abs().lt(1e38).all():
         return comparison
     if (
@@ -138,18 +141,19 @@ def rounding_in_float32(hooked: ForwardRunner) -> float | None:
 def compare_shortcuts(comparison: Comparison) -> None:
     hooked, capabilities = comparison.hooked, comparison.hooked.capabilities
     hf, seq = hooked.hf, comparison.seq
-    head = None if comparison.classifies else hf.get_output_embeddings()
+    head = hf.get_output_embeddings() if hooked.encoder.predicts_tokens else None
     capabilities.trims = head is not None
     capabilities.trims = capabilities.trims and comparison.agrees(comparison.ours)
     if capabilities.trims and type(head) is torch.nn.Linear and not hasattr(head, "_hf_hook"):
         tokens = np.linspace(0, comparison.expected.shape[1] - 1, 16).astype(np.int64)
-        capabilities.narrows = comparison.agrees(
-            lambda: comparison.ours(vocabulary=tokens), tokens, 3
-        )
-    hooked.arch.causal = hooked.encoder.task != "seq2seq" and _looks_left(comparison)
-    capabilities.reads = comparison.agrees(lambda: _from_the_last_block(comparison))
+        capabilities.narrows = comparison.agrees(lambda: comparison.ours(outputs=tokens), tokens, 3)
+    # An extractor's softmax is over all its tokens.
+    apart = hooked.encoder.task != "extractor"
+    one_text = hooked.encoder.task != "seq2seq" and hooked.encoder.medium is None
+    hooked.arch.causal = apart and one_text and _looks_left(comparison)
+    capabilities.reads = apart and comparison.agrees(lambda: _from_the_last_block(comparison))
     if not comparison.agrees(
-        lambda: comparison.ours([hooked.probe_sequence(seq.lengths[0], 5)]), times=20
+        lambda: comparison.ours([hooked.probe_sequence(capabilities.length, 5)]), times=20
     ):
         raise CausalError(
             f"{hooked.arch.name}'s logits for one prompt depend on the others in its batch, so "
@@ -185,7 +189,10 @@ def _windows(settings: dict[str, Any]) -> Iterator[int]:
 def _pads(hooked: ForwardRunner, seq: TokenSequence) -> bool:
     """Whether a sequence beside a longer one gives the logits that it gives alone."""
     lengths = [max(1, n - 5) for n in seq.lengths]
-    stack_inputs = (StackInput(t.ids[-n:], n) for t, n in zip(seq.inputs, lengths, strict=True))
+    stack_inputs = (
+        t if t.media else StackInput(t.ids[-n:], n)
+        for t, n in zip(seq.inputs, lengths, strict=True)
+    )
     short = Comparison(hooked, replace(seq, inputs=tuple(stack_inputs)))
     padded = cache(lambda: short.ours([seq]))
     if not short.agrees(padded):
@@ -195,7 +202,7 @@ def _pads(hooked: ForwardRunner, seq: TokenSequence) -> bool:
     if short.classifies and hooked.arch.causal:
         return True  # It finds its last token by the padding's id.
     with Changes() as changes:
-        changes.set(hooked, "padding", seq.inputs[0].ids[0])
+        changes.set(hooked, "padding", seq.inputs[-bool(seq.media)].ids[0])
         return relative_error(short.ours([seq]), padded()) <= min(hooked.capabilities.slack, 2e-3)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -22,9 +22,11 @@ from causal.hooks.interventions.compiler import EditCompiler
 from causal.hooks.interventions.positions import first_where
 from causal.hooks.interventions.regions import Region, Rows
 from causal.hooks.interventions.resolver import SiteResolver, named_positions
+from causal.hooks.interventions.site_readout import Outputs
 from causal.hooks.lowlevel.tensors import at, at_least_float32, to_device
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.lock import EditStack
+from causal.hooks.runtime.source_models import require_same_shape
 from causal.hooks.sites import Cell, Site
 
 
@@ -68,6 +70,8 @@ class CallContext:
     def prepare(
         self, seqs: Sequence[TokenSequence], n_examples: int, lenient: bool = False
     ) -> PreparedRun:
+        if (media := seqs[0].media) is not None:
+            self.hooked.examine_media(media.medium)
         self.hooked.confirm_length(max(max(seq.lengths) for seq in seqs))
         return PreparedRun(self, SiteResolver(self.hooked.arch, seqs, lenient), n_examples)
 
@@ -100,16 +104,19 @@ class PreparedRun(EditCompiler):
             # Source runs share these edits, but may resolve their positions differently.
             self.disturbed = np.zeros(len(resolver.seqs), dtype=np.int64)
 
-    def source_run(self, source: PromptsLike) -> SourceRun:
-        if _key(source) not in self._sources:
-            self._sources[_key(source)] = SourceRun(self.context, source, self._into, self._n)
-        return self._sources[_key(source)]
+    def source_run(self, source: PromptsLike, model: Any = None) -> SourceRun:
+        """On this model, or on another `Model`."""
+        other = self.hooked if model is None else model._hooked
+        if (key := (_key(source), other)) not in self._sources:
+            self._sources[key] = SourceRun(self.context, source, self._into, self._n, other)
+        return self._sources[key]
 
     def expect(self, edits: Iterable[Edit]) -> None:
         """Say what will be compiled later, so that one run of each source records all of it."""
         for edit in edits:
             if isinstance(edit, Patch):
-                self.source_run(edit.source).points.update(self.resolver.by_point(edit.sites))
+                points = self.resolver.by_point(edit.sites)
+                self.source_run(edit.source, edit.model).points.update(points)
 
     def require_spans(self) -> None:
         """A source run under `model.edit` must have the spans that those edits name."""
@@ -129,15 +136,15 @@ class PreparedRun(EditCompiler):
             means.compute()
 
     def execute(
-        self, actions: Iterable[Action], reads: Reads | None = None, vocabulary: Ints | None = None
+        self, actions: Iterable[Action], reads: Reads | None = None, outputs: Outputs = None
     ) -> Tensor:
         """As `ForwardRunner.run`, under the enclosing `model.edit` blocks."""
         if self.outer is not None:
             self.outer.prefetch()
-        return self.hooked.run(self.resolver.seqs, [*self.model_edits, *actions], reads, vocabulary)
+        return self.hooked.run(self.resolver.seqs, [*self.model_edits, *actions], reads, outputs)
 
     def _patch(self, edit: Patch, region: Region) -> Part:
-        source_run, point = self.source_run(edit.source), region.point
+        source_run, point = self.source_run(edit.source, edit.model), region.point
         source_run.points.add(point)
         if not self.resolver.lenient:
             source_run.check(edit, region)
@@ -186,10 +193,15 @@ class PreparedRun(EditCompiler):
 
 
 class SourceRun:
-    """One source's run, with a sequence for each of those that it is patched into."""
+    """One source's run on `hooked`, with a sequence for each of those that it is patched into."""
 
     def __init__(
-        self, context: CallContext, source: PromptsLike, into: Sequence[TokenSequence], n: int
+        self,
+        context: CallContext,
+        source: PromptsLike,
+        into: Sequence[TokenSequence],
+        n: int,
+        hooked: HookedModel,
     ) -> None:
         examples = context.examples(source)
         # The user's source follows the user's examples, of which these may be a part.
@@ -205,7 +217,7 @@ class SourceRun:
             seq.with_prompt_of(examples[number % len(examples)])
             for seq, number in zip(into, numbers, strict=True)
         ]
-        self.points: set[HookPoint] = set()
+        self.hooked, self.points = hooked, set[HookPoint]()
         # `[seq, position, head, unit]`, at the source's positions.
         self.values: dict[HookPoint, Tensor] = {}
         self._partners: dict[int, Ints] = {}
@@ -222,8 +234,7 @@ class SourceRun:
         if input_index not in self._partners:
             pairs = zip(self.into, self.seqs, strict=True)
             partners = [
-                align(mine.inputs[input_index], theirs.inputs[input_index])
-                for mine, theirs in pairs
+                align(mine.input(input_index), theirs.input(input_index)) for mine, theirs in pairs
             ]
             table = np.full((len(partners), max(map(len, partners)) + 1), -1)
             for row, partner in zip(table, partners, strict=True):
@@ -236,6 +247,9 @@ class SourceRun:
     def divergence(self) -> Ints:
         """Before this position a causal model computes the same on both prompts."""
         hooked, found = self.context.hooked, np.zeros(len(self.seqs), dtype=np.int64)
+        # With an image, a token may see later ones.
+        if self.hooked is not hooked or self.seqs[0].media or self.into[0].media:
+            return found
         for index, (mine, theirs) in enumerate(zip(self.into, self.seqs, strict=True)):
             if hooked.arch.causal and (hooked.may_pad or mine.lengths == theirs.lengths):
                 partner = self.partner(-1, np.array([index]), np.arange(mine.lengths[0])[None])[0]
@@ -244,6 +258,8 @@ class SourceRun:
 
     def check(self, edit: Patch, region: Region) -> None:
         """Warn, once, if selected tokens have no partner."""
+        if self.hooked is not self.context.hooked:
+            require_same_shape(self.context.hooked, self.hooked, region.point, self.seqs)
         if self.key in self.context.warned:
             return
         point, everyone = region.point, np.arange(len(self.seqs))
@@ -264,16 +280,34 @@ class SourceRun:
                 "of the prompt that is run. pairs.alignment(model) shows the pairing."
             )
 
-    def run(self, only_first: bool | None = None, vocabulary: Ints | None = None) -> Tensor:
+    def run(self, only_first: bool | None = None, outputs: Outputs = None) -> Tensor:
         """Record the expected points. With `only_first` set, also give the logits at the reads."""
         points = self.points - self.values.keys()
         if not points and only_first is None:
             return torch.empty(0)
-        run = self.context.prepare(self.seqs, self.n_examples, lenient=True)
+        if self.hooked is self.context.hooked:
+            return self._run(self.context, points, only_first, outputs)
+        mine, tokens = self.context.hooked, outputs if isinstance(outputs, np.ndarray) else None
+        with self.hooked.borrowed():
+            for point in points:
+                require_same_shape(mine, self.hooked, point, self.seqs)
+            context = CallContext(self.hooked, self.hooked.lock.edit_stack)
+            logits = self._run(context, points, only_first, None if tokens is not None else outputs)
+        self.values = {point: values.to(mine.device) for point, values in self.values.items()}
+        return (logits if tokens is None else logits[:, tokens]).to(mine.device)
+
+    def _run(
+        self,
+        context: CallContext,
+        points: set[HookPoint],
+        only_first: bool | None,
+        outputs: Outputs,
+    ) -> Tensor:
+        run = context.prepare(self.seqs, self.n_examples, lenient=True)
         run.require_spans()
         recorders = [Recorder(run.resolver.region(point.site, point)) for point in points]
         reads = None if only_first is None else Reads(self.seqs, only_first)
-        logits = run.execute(recorders, reads, vocabulary)
+        logits = run.execute(recorders, reads, outputs)
         self.values |= {recorder.point: recorder.values for recorder in recorders}
         return logits
 
@@ -297,7 +331,7 @@ class MeanActivations:
         resolver = SiteResolver(context.hooked.arch, self.seqs, lenient=named)
         table = resolver.region(site, point).positions.table
         # A foil's sequence repeats its example's prompt, which must count once.
-        prompts = np.array([[seq.inputs[point.input_index].prompt] for seq in self.seqs])
+        prompts = np.array([[seq.input(point.input_index).prompt] for seq in self.seqs])
         once = table >= prompts * [[seq.foil_only] for seq in self.seqs]
         members = np.zeros((len(self.templates) + 1, len(self.seqs), 1), bool)
         members[-1] = True

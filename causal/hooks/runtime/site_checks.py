@@ -22,7 +22,6 @@ from causal.hooks.runtime.activation_hooks import ActivationHooks
 from causal.hooks.runtime.forward import ForwardRunner
 from causal.hooks.runtime.model_checks import Comparison
 
-
 _ENDS = {"head": "attn_out", "neuron": "mlp_out", "shared_neuron": "shared_expert"}
 
 

@@ -70,13 +70,13 @@ def hiding(hooked: HookedModel, hidden: Array, reads: Reads) -> list[Action]:
     if not hidden.any():
         return []
     arch, gone = hooked.arch, hidden.copy()
-    if len(arch.stacks) == 1:
+    if len(arch.stacks) == 1 and hooked.encoder.task != "extractor":
         gone[reads.seq, reads.position] = False
 
     def zeroed(values: Tensor) -> Tensor:
         return values.masked_fill(to_device(gone, values.device)[..., None, None], 0)
 
-    patterns = (p for p in arch.locations if p.kind == "pattern" and p.stack != "decoder")
+    patterns = (p for p in arch.main_points if p.kind == "pattern" and p.stack != "decoder")
     return [
         Transform(arch.embedding, zeroed),
         *(Hide(p, torch.from_numpy(hidden)) for p in patterns),

@@ -1,0 +1,161 @@
+"""Images and sound as the user gives them, and as a model's processor hands them on."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import pandas as pd
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from causal.data.fields import One
+from causal.errors import CausalError
+
+Medium: TypeAlias = Literal["image", "audio"]
+_Image: TypeAlias = Image.Image | str | os.PathLike[str] | np.ndarray | Tensor
+_Audio: TypeAlias = (
+    str | os.PathLike[str] | np.ndarray | Tensor | tuple[object, int] | Mapping[str, object]
+)
+ImagesLike: TypeAlias = _Image | Sequence[_Image] | pd.Series | None
+AudioLike: TypeAlias = _Audio | Sequence[_Audio] | pd.Series | None
+
+
+@dataclass(frozen=True, eq=False)
+class Sound:
+    """Mono samples. Without a `rate`, they are at the processor's."""
+
+    samples: np.ndarray
+    rate: int | None = None
+
+    def __repr__(self) -> str:
+        return f"Sound({len(self.samples)} samples" + f" at {self.rate} Hz" * bool(self.rate) + ")"
+
+
+@dataclass(frozen=True, eq=False)
+class Media:
+    """What the processor made of one example's image or sound.
+
+    Attributes:
+        tensors: Arguments of the model. Those of a batch are joined along their first axis.
+        per_token: Further ones, `[token, ...]`, which are padded as the token ids are.
+        tower_rows: How many patches or frames a tower reads, if the model has one.
+        tower_lead: How many of those only lead the rest, as a class token does.
+    """
+
+    source: Image.Image | Sound
+    tensors: Mapping[str, Tensor] = field(repr=False)
+    per_token: Mapping[str, Tensor] = field(default_factory=dict, repr=False)
+    tower_rows: int = 0
+    tower_lead: int = 0
+
+    @property
+    def medium(self) -> Medium:
+        return "audio" if isinstance(self.source, Sound) else "image"
+
+    @property
+    def shape(self) -> tuple[object, ...]:
+        """Equal for those that may share a batch. Small tensors of sizes count by their values."""
+        return tuple(
+            (name, *t.shape, *(t.flatten().tolist() if t.numel() <= 8 else ()))
+            for name, t in self.tensors.items()
+        )
+
+
+def checksum(source: Image.Image | Sound) -> int:
+    values = source.samples if isinstance(source, Sound) else np.asarray(source)
+    about = repr((values.shape, getattr(source, "rate", None))).encode()
+    return int.from_bytes(hashlib.sha256(about + values.tobytes()).digest()[:8])
+
+
+def images(value: Any) -> list[Image.Image] | One | None:
+    several = isinstance(value, list | tuple | pd.Series) or getattr(value, "ndim", 0) == 4
+    return _each(value, several or _is_column(value), _image)
+
+
+def sounds(value: Any) -> list[Sound] | One | None:
+    if isinstance(value, np.ndarray | Tensor) and value.ndim > 1:
+        raise CausalError(
+            f"audio= has the shape {list(value.shape)}, which may be channels or examples. Give "
+            "one row of samples, or a list of such rows."
+        )
+    several = isinstance(value, list | tuple | pd.Series) and not _has_rate(value)
+    return _each(value, several or _is_column(value), _sound)
+
+
+def _is_column(value: object) -> bool:
+    """Such as one of a Hugging Face dataset."""
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | tuple)
+
+
+def _has_rate(value: object) -> bool:
+    return isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], Integral)
+
+
+def _each(value: Any, several: bool, convert: Callable[[Any], Any]) -> Any:
+    if value is None or isinstance(value, One):
+        return value
+    found = []
+    for index, item in enumerate(value if several else [value]):
+        try:
+            found.append(convert(item))
+        except (OSError, CausalError, Image.DecompressionBombError) as error:
+            raise CausalError(f"Example {index}: {error}") from None
+    return found if several else One(found[0])
+
+
+def _image(value: Any) -> Image.Image:
+    if isinstance(value, str | os.PathLike):
+        with Image.open(value) as opened:
+            return _image(opened)
+    if isinstance(value, np.ndarray | Tensor):
+        array = np.asarray(value.cpu() if isinstance(value, Tensor) else value)
+        if array.dtype != np.uint8 or array.shape[2:] not in ((), (3,), (4,)) or array.ndim < 2:
+            raise CausalError(
+                f"an array of {array.dtype} {list(array.shape)} may be normalised already. Give "
+                "uint8 [height, width, 3], a PIL image or a path."
+            )
+        value = Image.fromarray(array)
+    if not isinstance(value, Image.Image):
+        raise CausalError(f"{value!r:.60} is no image. Give one PIL image, array or path for each.")
+    if value.mode[0] in "IF":
+        raise CausalError(f"an image of mode {value.mode} would be clipped. Scale it to 8 bits.")
+    upright = ImageOps.exif_transpose(value).convert("RGBA")
+    # What lies under a transparent pixel is arbitrary, and nobody sees it.
+    return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
+
+
+def _sound(value: Any) -> Sound:
+    rate = None
+    if isinstance(value, Sound):
+        return value
+    if isinstance(value, str | os.PathLike):
+        value, rate = _read_sound(value)
+    elif _has_rate(value):
+        value, rate = value
+    elif isinstance(value, Mapping) or hasattr(value, "get_all_samples"):  # As datasets has it.
+        value, rate = value["array"], value["sampling_rate"]
+    samples = np.asarray(value.cpu() if isinstance(value, Tensor) else value)
+    if samples.dtype.kind != "f" or samples.ndim != 1 or not np.isfinite(samples).all():
+        raise CausalError(
+            "sound is one row of finite floats from -1 to 1, alone or as (samples, rate), or a path."
+        )
+    if not len(samples) or (rate is not None and rate <= 0):
+        raise CausalError("the sound is empty, or its rate is not positive. Correct or remove it.")
+    return Sound(samples.astype(np.float32), None if rate is None else int(rate))
+
+
+def _read_sound(path: str | os.PathLike[str]) -> tuple[np.ndarray, int]:
+    import soundfile
+
+    with open(path, "rb") as file:
+        try:
+            samples, rate = soundfile.read(file, dtype="float32", always_2d=True)
+        except soundfile.LibsndfileError as error:
+            raise CausalError(f"{path}: {error.error_string} Give WAV, FLAC, Ogg or MP3.") from None
+    return samples.mean(1), rate

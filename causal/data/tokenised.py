@@ -1,0 +1,63 @@
+"""One prompt's tokens, and the way from its characters to them."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+
+from causal.data.fields import Span, Text
+from causal.data.media import Media
+from causal.data.processing import Processed
+from causal.errors import CausalError
+
+
+@dataclass
+class Tokenised:
+    """Attributes:
+    offsets: The characters of the user's text that each token covers.
+    second: The character at which a second segment starts, or else 0.
+    spans: Those that its media give it, in tokens.
+    """
+
+    ids: list[int]
+    offsets: list[Span] | None
+    text: str | None = None
+    segments: list[int] | None = None
+    second: int = 0
+    media: Media | None = None
+    spans: dict[str, Span] = field(default_factory=dict)
+
+    def token_range(self, name: str, span: Span, text: Text) -> Span:
+        if self.offsets is None:
+            raise CausalError("spans need character offsets, which only a fast tokenizer gives.")
+        start, stop = span
+        if isinstance(text, str) and (piece := text[start:stop]).strip():
+            # A space at the edge belongs to the neighbouring token.
+            start, stop = stop - len(piece.lstrip()), start + len(piece.rstrip())
+        inside = [i for i, (a, b) in enumerate(self.offsets) if a < stop and b > start]
+        if not inside:
+            raise CausalError(f"span {name!r} covers no token. Widen it.")
+        return inside[0], inside[-1] + 1
+
+    def shifted(self, by: int) -> Tokenised:
+        """With offsets into a text that starts `by` characters later."""
+        self.offsets = self.offsets and [(a - by, b - by) for a, b in self.offsets]
+        return self
+
+    def expanded(self, processed: Processed) -> Tokenised:
+        """The processor's tokens, with the offsets of those before and after its additions."""
+        ids, offsets = processed.ids, None
+        if self.offsets is not None:
+            head = min(_shared(self.ids, ids), processed.span[0])
+            # A processor may also add a last token, such as a line break.
+            end = max((0, 1, 2), key=lambda n: _shared(self.ids[::-1], ids[::-1][n:]))
+            tail = _shared(self.ids[head:][::-1], ids[processed.span[1] :][::-1][end:])
+            between = [(0, 0)] * (len(ids) - head - tail - end)
+            after = self.offsets[len(self.ids) - tail :]
+            offsets = [*self.offsets[:head], *between, *after, *[(0, 0)] * end]
+        spans: dict[str, Span] = {processed.media.medium: processed.span}
+        return Tokenised(ids, offsets, self.text, media=processed.media, spans=spans)
+
+
+def _shared(one: list[int], other: list[int]) -> int:
+    return len(os.path.commonprefix([one, other]))

@@ -1,0 +1,113 @@
+"""Everything that knows PEFT: its models, its folders, and the base model under an adapter."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from causal.errors import CausalError
+
+# Ways to start a LoRA that take a part out of the base weights.
+_ALTERING = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_HEADS = {
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+}
+
+
+def is_peft_model(source: object) -> bool:
+    return any(cls.__name__ == "PeftModel" for cls in type(source).__mro__)
+
+
+def unwrap(model: Any) -> Any:
+    """The Hugging Face model inside, whose layers hold the adapters."""
+    for config in model.peft_config.values():
+        outside = config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None)
+        if outside or config.peft_type in ("XLORA", "POLY"):
+            raise CausalError(
+                f"This {config.peft_type.value} adapter acts in PEFT's own forward pass, on tokens "
+                "or inputs that it adds, and would be bypassed. Use causal.hooks.HookManager."
+            )
+    return model.get_base_model()
+
+
+def load_adapter(name: str, load_base: Callable[[str], Any], where: dict[str, Any]) -> Any:
+    """The model of an adapter's folder or hub name, with the adapter unmerged."""
+    try:
+        import peft
+    except ImportError:
+        raise CausalError(f"{name!r} is a PEFT adapter. Run: pip install peft") from None
+    from transformers.utils import has_file
+
+    where = {key: value for key, value in where.items() if key != "trust_remote_code"}
+    weights = "/".join(filter(None, [where.get("subfolder"), "adapter_model.safetensors"]))
+    if not has_file(name, weights, **{k: v for k, v in where.items() if k != "subfolder"}):
+        raise CausalError(f"{name!r} has no {weights}, and pickles are not read. Save it again.")
+    config = peft.PeftConfig.from_pretrained(name, **where)
+    if not config.base_model_name_or_path:
+        raise CausalError(f"{name!r} names no base model. Load it with peft, and pass the model.")
+    base = load_base(config.base_model_name_or_path)
+    if _HEADS.get(config.task_type or "", "") not in type(base).__name__:
+        raise CausalError(
+            f"{name!r} was trained with a {config.task_type} head, which its base model lacks. "
+            "Load it with peft, and pass the model."
+        )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*missing adapter keys")
+        try:
+            return unwrap(peft.PeftModel.from_pretrained(base, name, config=config, **where))
+        except (UserWarning, RuntimeError, ValueError) as error:
+            raise CausalError(
+                f"{name!r} does not fit {config.base_model_name_or_path!r}. Correct "
+                f"base_model_name_or_path in its adapter_config.json. ({error!s:.300})"
+            ) from error
+
+
+def without_adapter(hf: Any) -> Any:
+    """A twin of the model that shares all its tensors, with each adapted layer's own in place."""
+    if not (configs := list(getattr(hf, "peft_config", {}).values())):
+        raise CausalError(f"{type(hf).__name__} has no adapter. Load its base model by name.")
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils.other import AuxiliaryTrainingWrapper
+
+    altered = any(isinstance(m, BaseTunerLayer) and m.merged for m in hf.modules()) or any(
+        str(getattr(config, "init_lora_weights", "")).lower().startswith(_ALTERING)
+        or getattr(config, "bias", "none") != "none"
+        or getattr(config, "layer_replication", None)
+        for config in configs
+    )
+    if altered:
+        raise CausalError(
+            "This adapter is merged into the base model, or has changed its weights or layers. "
+            "Unmerge it, or load the base model by name."
+        )
+    twin = copy.deepcopy(hf, {id(shared): shared for shared in _storage(hf)})
+    del twin.peft_config
+
+    def strip(parent: nn.Module) -> None:
+        for name, child in list(parent._modules.items()):
+            while isinstance(child, BaseTunerLayer | AuxiliaryTrainingWrapper):
+                tuned = isinstance(child, BaseTunerLayer)
+                child = parent._modules[name] = child.base_layer if tuned else child.original_module
+            if child is not None:
+                strip(child)
+
+    strip(twin)
+    return twin
+
+
+def _storage(hf: nn.Module) -> list[object]:
+    """Its tensors, those of quantisation too, and accelerate's hooks, which hold offloaded ones."""
+    found: list[object] = [*hf.parameters(), *hf.buffers()]
+    for module in hf.modules():
+        states = (getattr(module, name, None) for name in ("state", "quant_state"))
+        held = itertools.chain(*(getattr(s, "__dict__", {}).values() for s in (module, *states)))
+        found += [value for value in held if isinstance(value, Tensor)]
+        found += [module._hf_hook] if hasattr(module, "_hf_hook") else []
+    return found

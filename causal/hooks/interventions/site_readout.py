@@ -1,0 +1,64 @@
+"""Reads a site in place of the logits, for `metrics.activation`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from torch import Tensor
+
+from causal.data.sequences import Ints
+from causal.errors import CausalError
+from causal.hooks.architecture.hook_points import Architecture, HookPoint
+from causal.hooks.interventions.actions import Action, Activation
+from causal.hooks.interventions.resolver import SiteResolver
+from causal.hooks.lowlevel.tensors import at, at_least_float32, cast_like, to_device
+from causal.hooks.sites import Site
+
+
+@dataclass(frozen=True)
+class SiteReadout:
+    """The mean of a site's values, or of their projections on its one direction."""
+
+    site: Site
+
+    def point(self, arch: Architecture) -> HookPoint:
+        point, *others = arch.points(self.site)
+        if others:
+            raise CausalError(f"The metric reads {self.site} in several layers. Name one.")
+        return point
+
+
+# What a pass gives for each read: all logits, those of some tokens, or one number from a site.
+Outputs: TypeAlias = Ints | SiteReadout | None
+
+
+class SiteReader(Action):
+    """In a whole pass over `n` sequences, makes `values[n]`. Gradients pass through it."""
+
+    triggers = False
+    values: Tensor | None = None
+
+    def __init__(self, readout: SiteReadout, resolver: SiteResolver, n: int) -> None:
+        self.point, self.n = readout.point(resolver.arch), n
+        self.region = resolver.region(readout.site, self.point)
+
+    def apply(self, activation: Activation, mine: Ints) -> None:
+        region, rows = self.region, activation.rows
+        hits, _ = region.positions.distinct.locate(rows.seq, rows.position)
+        values = at_least_float32(
+            region.take(region.encode(at(activation.values, hits)), rows[hits])
+        )
+        if region.subspace is not None:
+            values = values @ cast_like(region.subspace.rows.T, values)
+        sizes = np.full(len(hits), values.shape[2])
+        if region.keys is not None:
+            sizes = (region.keys.table[rows.seq[hits]] >= 0).sum(1)
+        owners = hits // (len(rows) // self.n)
+        counts = np.bincount(owners, sizes * values.shape[1], self.n)
+        totals = values.new_zeros(self.n).index_add(
+            0, to_device(owners, values.device), values.sum((1, 2))
+        )
+        # A foil's sequence may lack the positions, and is never read.
+        self.values = totals / cast_like(counts.clip(1), totals)
