@@ -11,6 +11,9 @@ nav:
       - Sites and edits: sites.md
       - Models: models.md
       - Model families: families.md
+      - Hybrids and experts: experts.md
+      - Fine-tunes and quantised models: finetunes.md
+      - Images and sound: media.md
       - Coming from TransformerLens or nnsight: migrating.md
   - Methods:
       - Patching: patching.md

@@ -17,15 +17,17 @@ ARGUMENTS = {
     "prompts": "`Prompts`, `Pairs` for their clean prompts, or just texts or lists of token ids.",
     "pairs": "Clean prompts, each with a corrupt twin.",
     "site": "Where to act: a `Site`, the name of a kind, or a list of them.",
-    "by": "The axes that cut the site into cells, from `layer`, `head`, `unit`, `position`, "
-    "`span`, `direction` and `site`. The rest of the site is edited jointly, so `by=()` is one "
-    "cell. By default `layer` with `head` for heads, `unit` for neurons, and else `position`.",
+    "by": "The axes that cut the site into cells, from `layer`, `head`, `expert`, `unit`, "
+    "`position`, `span`, `direction` and `site`. The rest of the site is edited jointly, so "
+    "`by=()` is one cell. By default `layer` with `head` for heads, `expert` for experts, `unit` "
+    "for neurons, and else `position`. A layer that lacks the site is NaN.",
     "mode": '`"denoise"` runs the corrupt prompt with clean activations written in, which asks '
     'what suffices. `"noise"` is the reverse, and asks what is needed.',
     "labels": "One per example, or a list per example with one for each word of `text.split()`, "
     "or the name of such a column of the prompts' `data`.",
-    "metric": "A name from `causal.metrics`, or a function `(logits, data) -> [n]`. By default "
-    '`"logit_diff"` with a foil, `"logprob"` with an answer alone, and else `"kl"`.',
+    "metric": "A name from `causal.metrics`, its `activation(site)`, or a function "
+    '`(logits, data) -> [n]`. By default `"logit_diff"` with a foil, `"logprob"` with an answer '
+    'alone, and else `"kl"`.',
     "edits": "Held in every run that is measured, but not in those that a patch takes values from.",
     "steps": "Of training.",
     "batch_size": "The examples in a step of training, as far as `memory` allows.",

@@ -15,7 +15,7 @@ def test_the_command_line_checks_a_model(tmp_path, capsys, monkeypatch):
     build("mixtral").save_pretrained(tmp_path)
     assert cli.main(["check", str(tmp_path)]) == 0
     printed = capsys.readouterr().out
-    assert all(words in printed for words in ("mixture of experts", "suffix", "engines agree"))
+    assert all(words in printed for words in ("router", "suffix", "engines agree"))
 
     def drifting(*args, engine, **options):
         result = causal.ablate(*args, engine=engine, **options)

@@ -35,6 +35,7 @@ SMALLER = {
     "gender_bias(5)": "gender_bias(2)",
     ', "head", 8)': ', causal.Site("head", 5), 2)',
     ', "head")': ', causal.Site("head", [9, 10]))',
+    '11, position="image"': "11, position=[90, 91]",
     "range(5, 9)": "8",
     "faithfulness=0.8": "faithfulness=0.3",
     "[:5]": "[:2]",
@@ -52,6 +53,10 @@ SMALLER = {
 
 def smaller(code):
     return re.sub("|".join(map(re.escape, SMALLER)), lambda found: SMALLER[found[0]], code)
+
+
+def shared(source, **options):
+    return causal.model.load(source, **options) if options else real(source)
 
 
 def pictures(cells):
@@ -86,7 +91,7 @@ def test_the_manuals_examples_run(page, size, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     if size == "smaller":
-        monkeypatch.setattr(causal, "load", real)
+        monkeypatch.setattr(causal, "load", shared)
         warnings.simplefilter("ignore", causal.CausalWarning)  # Of too few examples or steps.
     exec(smaller(code) if size == "smaller" else code, names := {})
     assert "causal" in names

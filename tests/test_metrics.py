@@ -226,13 +226,13 @@ def test_a_bad_activation(call, match):
 @pytest.mark.slow
 def test_a_real_tagger():
     model = real("dslim/bert-base-NER")
-    texts = ["She flew to Jordan today", "She spoke to Jordan today"]
-    pairs = Pairs(*texts, "B-LOC", "B-PER", spans={"name": "Jordan"}, readout="name")
+    texts = ["She flew to Jordan today", "She met Michael Jordan today"]
+    pairs = Pairs(*texts, "B-LOC", "I-PER", spans={"name": "Jordan"}, readout="name")
     result = causal.patch(model, pairs, Site("head", 9))
     clean, corrupt = (model.tokenizer(text, return_tensors="pt") for text in texts)
     out, ids = model.hf.bert.encoder.layer[9].attention.output.dense, model.hf.config.label2id
     logits = patched_head(model.hf, corrupt, clean, out, slice(128, 192)).logits[0, 4]
-    close(result.edited[0, 2, 0], logits[ids["B-LOC"]] - logits[ids["B-PER"]])
+    close(result.edited[0, 2, 0], logits[ids["B-LOC"]] - logits[ids["I-PER"]])
     assert result.dataset["source"] > 0 > result.baseline
 
 

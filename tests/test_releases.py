@@ -54,6 +54,7 @@ def surface():
     ]
     things |= {cls.__name__: cls for cls in returned}
     found = {f"resource {name}": [] for name in Resources.__annotations__}
+    found["causal.metrics.activation"] = _parameters(causal.metrics.activation)
     found |= {f"metric {name}": [] for name in causal.metrics.NAMES}
     found |= {
         f"method {name}": _parameters(f)[1:] for name, f in causal.attribution.METHODS.items()
@@ -78,7 +79,7 @@ def surface():
 
 CONSTRUCTED = [
     getattr(causal, name)
-    for name in "Add Apply Block DiffMask Mean Noise Pairs Patch Prompts Set Site Zero".split()
+    for name in "Add AnyOf Apply Block DiffMask Mean Noise Pairs Patch Prompts Set Site Zero".split()
 ] + [causal.hooks.HookManager]
 
 
@@ -86,10 +87,10 @@ def test_every_released_signature_still_works():
     now, released = surface(), json.loads(SNAPSHOT.read_text())
     for name, parameters in released.items():
         assert name in now, f"{name} is gone"
+        # An argument that was required may gain a default.
+        offered = [own if own in parameters else own.partition("=")[0] for own in now[name]]
         positional = [own for own in parameters if own.startswith("positional")]
-        assert now[name][: len(positional)] == positional and set(parameters) <= set(now[name]), (
-            name
-        )
+        assert offered[: len(positional)] == positional and set(parameters) <= set(offered), name
         assert all(
             "=" in own or own.startswith("var") for own in set(now[name]) - set(parameters)
         ), name

@@ -66,6 +66,8 @@ def edge_graph(arch: Architecture) -> EdgeGraph:
         raise _refusal(
             arch, "its blocks normalise or scale the stream itself, so it is not a sum of parts"
         )
+    if not all(layer.only_heads for layer in arch.layers):
+        raise _refusal(arch, "more than its heads mix its tokens")
     shapes = set()
     for index, layer in enumerate(arch.layers):
         for point in (

@@ -16,7 +16,7 @@ from causal.data.encoding import Encoder
 from causal.data.prompts import Prompts
 from causal.data.sequences import TokenSequence
 from causal.engine.budget import budget_of
-from causal.engine.fast.onednn import PackedLinear
+from causal.engine.fast.onednn import PackedExperts, PackedLinear
 from causal.engine.options import EngineName, ExecutorLike, Folder, Memory, Resources, RunOptions
 from causal.errors import CausalError, check_choice
 from causal.hooks.architecture.hook_points import Architecture
@@ -185,7 +185,7 @@ class Call(RunOptions):
         return CallContext(self.hooked, self.edit_stack)
 
     @cached_property
-    def packed_weights(self) -> dict[nn.Module, PackedLinear]:
+    def packed_weights(self) -> dict[nn.Module, PackedLinear | PackedExperts]:
         """They last for one call, so that it always sees the current weights."""
         return {}
 

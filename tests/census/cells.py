@@ -113,8 +113,8 @@ class Family:
 
     def _projection(self, block, kind):
         """Beside a state-space layer, the heads are attention's."""
-        attention = getattr(getattr(block, "self_attn", None), "o_proj", None)
-        return attention if kind == "head" and attention else self.plain.part(block, kind)
+        found = (m for path, m in block.named_modules() if path.endswith("self_attn.o_proj"))
+        return (kind == "head" and next(found, None)) or self.plain.part(block, kind)
 
     def _in_experts(self, site, block, got):
         mixture, ids = Mixture(self.plain, block), self.clean[0]
@@ -159,7 +159,9 @@ class Family:
         def check(site, block):
             got, out = self._swept(site, "head"), self._projection(block, "head")
             width = self.plain.value(self.clean[0], before, out).shape[-1] // len(got)
-            assert len(got) == (2 if "xLSTM" in type(block).__name__ else 4), f"{len(got)} heads"
+            owner = next(module for module in block.modules() if out in module.children())
+            heads = 2 if "xLSTM" in type(block).__name__ else getattr(owner, "num_heads", 4)
+            assert len(got) == heads, f"{len(got)} heads"
             for head in (0, len(got) - 1):
                 columns = (..., slice(head * width, (head + 1) * width))
                 same(got[head], self._patched(before, out, columns), site)

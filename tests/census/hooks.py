@@ -13,14 +13,14 @@ from torch import nn
 _BLOCKS = r"(^|\.)(layers?|h|blocks?)$"
 _ATTENTION = (
     r"(self_attn|self_attention|attn|attention|SelfAttention|mixer|temporal_block"
-    r"|LocalSelfAttention|multi_head_attention|linear_attn|mamba|conv|mlstm_layer)"
+    r"|LocalSelfAttention|multi_head_attention|linear_attn|mamba|conv|mlstm_layer|fourier.self)"
 )
 _NAMES = {
     "attention": rf"^(\w+\.)*?{_ATTENTION}$",
     "head": rf"^(\w+\.)*?{_ATTENTION}\.(attn\.|output\.|self_attention\.)?"
     r"(o_proj|out_proj|c_proj|dense|o|Wo|out_lin|attention_out|output|proj|linear_proj|output_projection.o_proj)$",
     "neuron": r"(^|\.)(down_proj|mlp\.c_proj|fc2|dense_4h_to_h|fc_out|w2|wo|mlp\.Wo|lin2|w_out"
-    r"|output_linear|ffn_output|linear_fc2|ffn\.2|feed_forward\.output)$"
+    r"|output_linear|ffn_output|linear_fc2|ffn\.2|feed_forward\.(output|value)|proj_down)$"
     r"|^(feed_forward\.)?output\.dense$",
     "mlp": r"(^|\.)(mlp|feed_forward|block_sparse_moe|ffn|mlp_block|DenseReluDense|moe)$",
 }
@@ -131,11 +131,13 @@ class Plain:
             return [block.mixer] * (mixes == (name == "mixer"))
         if family in ("zamba", "zamba2"):  # Their shared block only feeds the Mamba layer.
             return [m for path, m in modules.items() if path.endswith("mamba") and name == "mixer"]
-        if "Mamba" in type(block).__name__:
+        if type(block).__name__.endswith(("MambaBlock", "Mamba2Block")):
             return [block.mixer] * (name == "mixer")
         further = [m for path, m in modules.items() if path in _FURTHER[name]]
         try:
-            return [self.part(block, "head" if name == "mixer" else "mlp"), *further]
+            found = self.part(block, "head" if name == "mixer" else "mlp")
+            # BERT's module of that name goes on to add the stream.
+            return [getattr(found, "dense", found) if name == "mixer" else found, *further]
         except NotFound:
             return further if name == "mlp" and further else [self.part(block, "attention")]
 

@@ -115,6 +115,7 @@ _CHANGES = {
     "mamba2": {"head_dim": 16},
     "minimax_m3_vl_text": {"index_block_size": 2, "index_topk_blocks": 2},
     "ministral": {"head_dim": 8},
+    "mllama_text_model": {"cross_attention_layers": [2]},  # As published, the last is not one.
     "moshi": {"sliding_window": 64},  # Only its cache applies the window.
     "musicgen_decoder": {"num_codebooks": 1},
     "musicgen_melody_decoder": {"num_codebooks": 1},

@@ -8,7 +8,8 @@ import torch
 from accelerate import dispatch_model
 
 import causal
-from causal import Add, Apply, Block, Mean, Noise, Patch, Set, Site, Zero, concepts
+from causal import Add, AnyOf, Apply, Block, Mean, Noise, Patch, Set, Site, Zero, concepts
+from causal.metrics import activation
 from tests.conftest import close, numbers
 from tests.devices import HOST, Accelerators, device_of
 from tests.families import WIDTH, build, random_pairs
@@ -74,6 +75,8 @@ VERBS = {
     ),
     "patch": lambda m: [causal.patch(m, PAIRS, kind) for kind in ("head", "resid_pre", "pattern")],
     "ablate": lambda m: [causal.ablate(m, PAIRS, HEADS, to=to) for to in ("mean", "resample")],
+    "patch, any of": lambda m: causal.patch(m, causal.Pairs(SHORT.clean, SHORT.corrupt, AnyOf([5, [6, 7]]), 9), HEADS),
+    "patch, an activation": lambda m: causal.patch(m, SHORT, HEADS, metric=activation(LAST, VECTORS[0])),
     "mediate": lambda m: causal.mediate(m, PAIRS, HEADS),
     "select_mediators": lambda m: causal.select_mediators(m, SHORT, HEADS, 2, method="greedy"),
     "trace": lambda m: causal.trace(m, PROMPTS[:1], "subject", samples=2, sever="mlp_out"),
@@ -118,6 +121,11 @@ OTHERS = {
     "patch, a classifier": ("bert", lambda m: causal.patch(m, LABELLED, "resid_mid")),
     "attribute, a classifier": ("bert", lambda m: causal.attribute(m, LABELLED)),
     "circuit, norms after branches": ("gemma2", circuit),
+    "routing": ("mixtral", lambda m: causal.routing(m, SHORT)),
+    "patch, experts": (
+        "mixtral",
+        lambda m: [causal.patch(m, PAIRS, s) for s in ("expert", "router", Site("neuron", unit=0))],
+    ),
     "patch, two stacks": ("t5", lambda m: causal.patch(m, PAIRS, Site("head", stack="cross"))),
 }
 CALLS = {name: ("llama", verb) for name, verb in VERBS.items()} | OTHERS

@@ -23,7 +23,7 @@ from tests.families import (
 )
 
 pytestmark = unadvised
-EVERY_KIND = [kind for kind in KINDS if kind != "module"]
+EVERY_KIND = [kind for kind in KINDS if kind not in ("module", "router", "expert")]
 
 
 def sites_of(model):

@@ -28,6 +28,7 @@ from causal.hooks.architecture.forward_trace import relative_error
 from causal.hooks.edits import STORED_NAMES
 from causal.hooks.interventions.site_readout import SiteReadout
 from causal.hooks.lowlevel.changes import backward_hooks, patched_forward, user_hooks
+from causal.hooks.lowlevel.quantised import plain_tensors
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.model_checks import Comparison
 from causal.hooks.sites import Cell, Site, SpanToken
@@ -145,7 +146,8 @@ def weights_of(hf: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for path, module in hf.named_modules():
         for name, tensor in module.named_parameters(recurse=False):
             offloaded: Any = getattr(module, "_hf_hook", None)
-            yield f"{path}.{name}", offloaded.weights_map[name] if tensor.is_meta else tensor
+            weight = offloaded.weights_map[name] if tensor.is_meta else tensor
+            yield from ((f"{path}.{name}", part) for part in plain_tensors(weight))
 
 
 def _settings(hf: Any) -> dict[str, list[Any]]:

@@ -94,6 +94,7 @@ def supports(hooked: HookedModel, points: set[HookPoint]) -> bool:
         and all(map(_can_be_cut, arch.layers))
         and hooked.capabilities.reads
         and not hooked.user_hooks
+        and not hooked.int8_layers
         and not any(point.kind == "module" for point in points)
     )
 
@@ -368,6 +369,8 @@ class CachedPrefixRunner(PlainRunner):
         for segment in segments:
             assert segment.k is not None and segment.v is not None
             item, step = np.nonzero(np.isin(segment.index, read))
+            if not len(item):
+                continue
             place = np.searchsorted(read, segment.index[item, step])
             rows, k, v, mask = self.rows[place], segment.k, segment.v, masks
             if not np.array_equal(item, np.arange(len(k))):

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from causal.hooks.lowlevel.changes import Changes
+from causal.hooks.lowlevel.experts import Experts, expert_output, neurons_of, replace_experts
 from causal.hooks.runtime.hooked_model import HookedModel
 
 _FUSIBLE: dict[tuple[str, str], Callable[[Tensor], Tensor]] = {
@@ -72,12 +73,47 @@ class PackedLinear:
         return torch.ops.mkldnn._linear_pointwise(rows, self.weight, self.bias, name, [], algorithm)
 
 
+class PackedExperts:
+    """A module of experts whose fused weights discovery has confirmed."""
+
+    def __init__(self, module: Any) -> None:
+        self.module, self.reorder = module, False
+        self.layers: dict[tuple[str, int], PackedLinear] = {}
+
+    def _project(self, name: str, rows: Tensor, expert: int) -> Any:
+        if (name, expert) not in self.layers:
+            module, weight = self.module, getattr(self.module, name)[expert]
+            bias = getattr(module, f"{name}_bias")[expert] if module.has_bias else None
+            self.layers[name, expert] = PackedLinear(weight.T if module.is_transposed else weight, bias, None)
+        self.layers[name, expert].reorder |= self.reorder
+        return self.layers[name, expert](rows)
+
+    def __call__(self, own: Experts, rows: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        module, total = self.module, torch.zeros_like(rows)
+        experts, order = chosen.flatten().sort(stable=True)
+        used, counts = (part.tolist() for part in experts.unique_consecutive(return_counts=True))
+        tokens, shares = (order // chosen.shape[1]).split(counts), weights.flatten()[order].split(counts)
+        for expert, index, share in zip(used, tokens, shares, strict=True):
+            project = partial(self._project, expert=expert)
+            output = expert_output(module, project, neurons_of(module, project, rows[index]))
+            total.index_add_(0, index, output.mul_(share[:, None]))
+        return total
+
+
+def _expert_modules(hooked: HookedModel) -> Iterator[nn.Module]:
+    for point, place in hooked.arch.locations.items():
+        if point.kind == "neuron" and place.side == "experts" and "forward" not in vars(place.module):
+            weight = place.module.down_proj
+            if type(weight) is nn.Parameter and weight.device.type == "cpu" and weight.dtype == torch.float32:
+                yield from [place.module] * (weight[0].numel() >= _SMALLEST)
+
+
 @contextmanager
 def packed(
-    hooked: HookedModel, kept: dict[nn.Module, PackedLinear], reorder: bool
+    hooked: HookedModel, kept: dict[nn.Module, Any], reorder: bool
 ) -> Iterator[None]:
     """With `reorder`, weights are copied into oneDNN's layout when first used, and `kept`."""
-    pairs = [(p.module, p.activation) for layer in hooked.arch.layers for p in layer.projections]
+    pairs = [(p.module, p.activation) for layer in hooked.arch.all_layers for p in layer.projections]
     with Changes() as changes:
         for module, activation in [*pairs, (hooked.hf.get_output_embeddings(), None)]:
             if (weight := _weight(module)) is None:
@@ -90,4 +126,7 @@ def packed(
             changes.override(module, kept[module])
             if kept[module].fusion is not None:
                 changes.override(activation, lambda rows: rows)
+        for module in _expert_modules(hooked):
+            kept.setdefault(module, PackedExperts(module)).reorder |= reorder
+            replace_experts(changes, module, kept[module])
         yield

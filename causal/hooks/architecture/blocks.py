@@ -112,6 +112,8 @@ def _branches(block: TracedBlock, n_mixers: int) -> tuple[list[Summand], Summand
         mixers = branches[:n_mixers]
     if len(mixers) != n_mixers or not branches or (not mixers and len(branches) > 1):
         return None
+    if mixers and not _only_mixes(block, mixers[0]):
+        return None
     others = [branch for branch in branches if branch not in mixers]
     after = [other for other in others if not mixers or block.flow.reads(other.node, mixers[-1])]
     if len(mixers) == 1 and len(others) == 1 and not after:
@@ -119,6 +121,16 @@ def _branches(block: TracedBlock, n_mixers: int) -> tuple[list[Summand], Summand
         block.layer.parallel = not block.flow.reads(mixers[0].node, others[0])
         return (mixers, others[0]) if block.layer.parallel else None
     return (mixers, next(iter(after), None)) if after or not others else None
+
+
+def _only_mixes(block: TracedBlock, branch: Summand) -> bool:
+    """Whether it is neither a mixer with an MLP behind it, nor an MLP behind a weightless mixer."""
+    if not block.layer.attends:
+        return len(block.flow.branches) > 1 or same(branch.other.value, block.call.input)
+    heads = block.arch.locations.get(block.point("head"))
+    entries = (call.entering for call in block.linears_behind(branch.node) if call.entering)
+    read = {call.module for node in entries for call in block.linears_behind(node)}
+    return heads is None or heads.module not in read
 
 
 def _stream(

@@ -68,16 +68,24 @@ class BlockFlow:
         self._skips: dict[Node, tuple[Summand, ...]] = {entering: ()}
         self._computed: set[Node] = set()
         for node in nodes:
-            skips = [parent for parent in node.parents if parent in self._skips]
-            computed = any(parent in self._computed for parent in node.parents)
-            if skips and not computed and not node.product:
-                self._skips[node] = max((self._skips[parent] for parent in skips), key=len)
-            elif skips and node.summands:
-                branch = Summand(node, 1 - node.parents.index(skips[0]))
-                self._skips[node] = (*self._skips[skips[0]], branch)
-            elif skips or computed:
-                self._computed.add(node)
+            self._follow(node)
         self.branches = self._skips.get(leaving, ())
+
+    def _follow(self, node: Node) -> None:
+        skips = sorted((p for p in node.parents if p in self._skips), key=lambda p: len(self._skips[p]))
+        paths = {self._skips[parent] for parent in skips}
+        computed = any(parent in self._computed for parent in node.parents)
+        if len(paths) == 1 and not computed and not node.product:
+            self._skips[node] = paths.pop()
+        elif skips and node.summands and all(_extends(path, self._skips[skips[0]]) for path in paths):
+            if len(paths) == 2:  # What seemed the skip path was one inside this branch.
+                inner = self._skips[skips[1]][: len(self._skips[skips[0]]) + 1]
+                self._computed |= {n for n, path in self._skips.items() if _extends(path, inner)}
+                self._skips = {n: p for n, p in self._skips.items() if n not in self._computed}
+            branch = Summand(node, 1 - node.parents.index(skips[0]))
+            self._skips[node] = (*self._skips[skips[0]], branch)
+        elif skips or computed:
+            self._computed.add(node)
 
     def upstream(self, node: Node) -> set[Node]:
         """The node and all that it was computed from, back to the skip path."""
@@ -102,3 +110,7 @@ class BlockFlow:
             fresh = set(node.parents) - seen if node in self._computed else set()
             seen |= fresh
             waiting += fresh
+
+
+def _extends(path: tuple[Summand, ...], start: tuple[Summand, ...]) -> bool:
+    return path[: len(start)] == start

@@ -30,7 +30,7 @@ from causal.hooks.lowlevel.tensors import first_tensor
 
 _PRODUCTS = frozenset(
     "linear matmul __matmul__ mm bmm addmm baddbmm einsum conv1d conv2d _grouped_mm grouped_mm "
-    "scaled_dot_product_attention".split()
+    "scaled_dot_product_attention fft_fftn".split()
 )
 _SUMS = ("add", "add_", "__add__", "__iadd__", "__radd__")
 # Their other arguments only lend a shape, a dtype or a device.

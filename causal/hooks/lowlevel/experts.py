@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from causal.hooks.lowlevel.changes import Changes
 
 Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
+# Multiplies rows by the fused weight of that name, each by its own expert's part.
+Project = Callable[[str, Tensor], Tensor]
 
 
 def replace_experts(changes: Changes, module: nn.Module, function: Callable[..., Tensor]) -> None:
@@ -57,14 +59,20 @@ def shares_through_neurons(
             )
         return torch.cat(parts)[order.argsort()]
 
-    repeated = rows.repeat_interleave(chosen.shape[1], 0)
-    if module.has_gate:
-        neurons = module._apply_gate(project("gate_up_proj", repeated))
-    else:
-        neurons = module.act_fn(project("up_proj", repeated))
-    outputs = project("down_proj", edit(neurons.view(*chosen.shape, -1)).flatten(0, 1))
-    outputs = module.post_expert_norm(outputs) if module.has_post_expert_norm else outputs
+    neurons = neurons_of(module, project, rows.repeat_interleave(chosen.shape[1], 0))
+    outputs = expert_output(module, project, edit(neurons.view(*chosen.shape, -1)).flatten(0, 1))
     return (outputs.view(*chosen.shape, -1) * weights[..., None]).to(rows.dtype)
+
+
+def neurons_of(module: Any, project: Project, rows: Tensor) -> Any:
+    if module.has_gate:
+        return module._apply_gate(project("gate_up_proj", rows))
+    return module.act_fn(project("up_proj", rows))
+
+
+def expert_output(module: Any, project: Project, neurons: Tensor) -> Any:
+    outputs = project("down_proj", neurons)
+    return module.post_expert_norm(outputs) if module.has_post_expert_norm else outputs
 
 
 def by_expert(values: Tensor, chosen: Tensor, n_experts: int) -> Tensor:

@@ -30,6 +30,7 @@ from causal.hooks.interventions.resolver import SiteResolver
 from causal.hooks.interventions.site_readout import Outputs, SiteReader, SiteReadout
 from causal.hooks.lowlevel import deferred
 from causal.hooks.lowlevel.changes import Changes
+from causal.hooks.lowlevel.quantised import one_sequence_at_a_time
 from causal.hooks.lowlevel.tensors import StopForward, at, first_tensor, to_device
 from causal.hooks.runtime.activation_hooks import ActivationHooks
 from causal.hooks.runtime.inputs import arguments, layout, rows_of
@@ -74,6 +75,7 @@ class ForwardRunner:
         They may index positions, so they must see whole, unpadded sequences.
     batch_tokens: How many tokens `run` takes at a time.
     verified: What the self-checks have found, which holds until the model or its weights change.
+    int8_layers: Those that round their inputs, so that no row of a sequence can be skipped.
     padding: The token under the mask, if not the model's padding token.
     """
 
@@ -83,6 +85,7 @@ class ForwardRunner:
         self.user_hooks = self._weights_scanned = False
         self.batch_tokens = 2048
         self.padding: int | None = None
+        self.int8_layers: list[nn.Module] = []
         self.verified: dict[Hashable, Any] = {}
 
     @property
@@ -212,6 +215,7 @@ class ForwardRunner:
         due = [point for point in program.points if locations[point].time >= first]
         with Changes() as changes:
             hooks.attach(changes)
+            one_sequence_at_a_time(changes, self.int8_layers, len(chosen))
             try:
                 with around(hooks):
                     logits = self._logits(inputs, where, outputs)

@@ -68,7 +68,7 @@ def generate(
         options.setdefault("tokenizer", encoder.tokenizer)
     seq2seq = encoder.task == "seq2seq"
     safe = _SAFE_IN_BATCHES | ({"forced_bos_token_id"} if seq2seq else set())
-    tokens = hooked.batch_tokens if settings.keys() <= safe else 1
+    tokens = hooked.batch_tokens if settings.keys() <= safe and not hooked.int8_layers else 1
     with hooked.borrowed():
         pads = hooked.may_pad and "max_new_tokens" in options
         pads = pads and seqs[0].media is None and len({seq.lengths[1:] for seq in seqs}) == 1

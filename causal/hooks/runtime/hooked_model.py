@@ -18,6 +18,7 @@ from causal.hooks.architecture.hook_points import Architecture
 from causal.hooks.lowlevel import deferred
 from causal.hooks.lowlevel.attention import route
 from causal.hooks.lowlevel.changes import Changes, has_user_hooks
+from causal.hooks.lowlevel.quantised import int8_layers
 from causal.hooks.runtime.forward import Capabilities, ForwardRunner
 from causal.hooks.runtime.lock import lock_of
 from causal.hooks.runtime.media_checks import examine_tower, media_rows
@@ -98,7 +99,7 @@ class HookedModel(ForwardRunner):
     def _examine(self) -> None:
         name = type(self.hf).__name__
         self.arch, self.capabilities, self.verified = Architecture(name), Capabilities(), {}
-        self._examined = set()
+        self._examined, self.int8_layers = set(), int8_layers(self.hf.modules())
         if isinstance(error := attempt(self._probe), CausalError):
             raise error
         if error is not None:

@@ -25,6 +25,7 @@ from causal.hooks.interventions.batch_actions import Capture
 from causal.hooks.lowlevel.attention import route
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.float32 import can_widen, in_float32
+from causal.hooks.lowlevel.quantised import INT8_STEP, without_outliers
 from causal.hooks.lowlevel.tensors import first_tensor
 from causal.hooks.runtime.forward import ForwardRunner
 
@@ -79,7 +80,7 @@ class Comparison:
         with Changes() as changes:
             perturb_embeddings(changes, self.hooked)
             moved = relative_error(self.untouched(), self.expected)
-        eps = torch.finfo(dtype).eps
+        eps = max(torch.finfo(dtype).eps, INT8_STEP * bool(self.hooked.int8_layers))
         # Attention and norms are often in float32 whatever the model's dtype.
         return max(10 * moved, 1e-4) if eps < 1e-6 else max(3 * moved, 8 * eps)
 
@@ -161,7 +162,7 @@ def compare_shortcuts(comparison: Comparison) -> None:
         )
     pools_by_pad = comparison.classifies and hooked.arch.causal
     unpadded = pools_by_pad and getattr(hf.config, "pad_token_id", None) is None
-    unpadded |= hooked.arch.selects_keys
+    unpadded |= hooked.arch.selects_keys or bool(hooked.int8_layers)
     capabilities.pads = not (stretches_positions(hf.config) or unpadded) and _pads(hooked, seq)
 
 
@@ -223,6 +224,7 @@ def _looks_left(comparison: Comparison) -> bool:
     )
     rows = np.zeros(1, np.int64)
     with Changes() as changes:
+        without_outliers(changes, hooked.int8_layers)  # They only change how rows are rounded.
         last = hooked.arch.layers[-1].module
         changes.after(last, lambda module, args, output: seen.append(first_tensor(output)))
         for tokens in (stack_input, changed):

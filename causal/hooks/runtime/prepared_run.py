@@ -247,8 +247,9 @@ class SourceRun:
     def divergence(self) -> Ints:
         """Before this position a causal model computes the same on both prompts."""
         hooked, found = self.context.hooked, np.zeros(len(self.seqs), dtype=np.int64)
-        # With an image, a token may see later ones.
-        if self.hooked is not hooked or self.seqs[0].media or self.into[0].media:
+        # With an image a token may see later ones, and in 8 bits it is rounded by them.
+        media = self.seqs[0].media or self.into[0].media
+        if self.hooked is not hooked or media or hooked.int8_layers:
             return found
         for index, (mine, theirs) in enumerate(zip(self.into, self.seqs, strict=True)):
             if hooked.arch.causal and (hooked.may_pad or mine.lengths == theirs.lengths):

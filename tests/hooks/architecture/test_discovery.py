@@ -95,6 +95,9 @@ def test_a_tensor_that_only_has_the_right_shape_is_refused():
     assert model.describe().layers["neuron"] == [0, 2]
     with pytest.raises(CausalError, match=r"no Site\('neuron', 1\)"):
         model.run(IDS, Zero(Site("neuron", 1)))
+    with hf.model.layers[1].mlp.register_forward_hook(lambda _, args, output: 0 * output):
+        expected = hf(torch.tensor([IDS])).logits[:, -1]
+    close(model.run(IDS, Zero(Site("mlp_out", 1))).logits, expected)
 
 
 def test_describe_lists_each_kind_with_its_layers_or_a_reason():

@@ -6,11 +6,12 @@ import torch
 
 import causal
 from causal import Add, CausalError, Pairs, Patch, Set, Site, Zero
+from causal.engine.fast import onednn
 from causal.engine.fast.cached_prefix import CachedPrefixRunner
 from tests.census.experts import Mixture
 from tests.census.hooks import Plain, after
 from tests.census.models import build, loaded
-from tests.conftest import close, state, unadvised
+from tests.conftest import both, close, state, unadvised
 
 CLEAN, CORRUPT = [17, 40, 23, 61, 35, 52, 19], [17, 40, 70, 61, 9, 52, 19]
 PAIRS = Pairs([CLEAN, CLEAN[:5]], [CORRUPT, CORRUPT[:5]], 10, 11)
@@ -217,3 +218,13 @@ def test_routing_shows_which_tokens_went_where(tmp_path):
 def test_bad_selectors(make, match):
     with pytest.raises(CausalError, match=match):
         make()
+
+
+@pytest.mark.parametrize("family", ["olmoe", pytest.param("gpt_oss", marks=pytest.mark.slow)])
+def test_packed_experts_give_the_plain_engines_numbers(family, monkeypatch):
+    monkeypatch.setattr("causal.engine.fast.onednn._SMALLEST", 1)
+    monkeypatch.setattr("causal.engine.sweep._ROWS_WORTH_REORDERING", 1)
+    model = causal.load(build(f"causal/{family}"))
+    both(causal.patch, model, PAIRS, "expert")
+    verdicts = [own[0] for own in model._hooked.verified.values() if isinstance(own, tuple)]
+    assert [strategy.packed for strategy in verdicts] == [onednn.available(model._hooked)]

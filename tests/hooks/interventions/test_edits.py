@@ -229,7 +229,7 @@ def test_held_edits_stay_out_of_source_runs():
         (lambda m: causal.patch(m, random_pairs(), "head", memory="lots"), "not a size"),
         (lambda m: causal.patch(m, random_pairs(), "head", checkpoints="x"), "'checkpoint'"),
         (lambda m: causal.score(m, IDS, metric="logprob"), "needs answer="),
-        (lambda m: tiny("mixtral").run(IDS, Zero("neuron")), "mixture of experts"),
+        (lambda m: m.run(IDS, Zero("expert")), "no mixture of experts"),
         (lambda m: tiny("t5").run(IDS, Zero("head")), "needs stack="),
         (lambda m: m.run(IDS, Zero("blocks.0.attn.hook_q")), "hook_rot_q"),
     ],
