@@ -91,7 +91,11 @@ def where(steps=60, seed=0, n=16, picture=None):
     check = {
         name: {
             "their branches patched in": causal.patch(
-                base, prompts, [Site(kind, layers) for kind in ("attn_out", "mlp_out")], by=(), **options
+                base,
+                prompts,
+                [Site(kind, layers) for kind in ("attn_out", "mlp_out")],
+                by=(),
+                **options,
             ).recovery.item(),
             "the adapter on in them alone": (switched_on_only(tuned, prompts, layers) - before)
             / (after - before),

@@ -33,11 +33,11 @@ from causal.results.effects import Effects
 from causal.routes import routing
 
 __all__ = [
-    "Add", "AnyOf", "Apply", "Attribution", "Block", "CausalError", "CausalWarning", "Circuit", "DiffMask",
-    "Effects", "LearnedMask", "Mean", "Model", "Noise", "Pairs", "Patch", "Prompts", "Set", "Site",
-    "Zero", "ablate", "attention_graph", "attribute", "audit", "compare", "complement", "concepts",
-    "contrastive_projection", "find_circuit", "hooks", "interactions", "learn_mask",
-    "likely_foils", "load", "load_result", "logit_attribution", "logit_lens", "mediate", "metrics",
-    "patch", "path_patch", "routing", "score", "score_edges", "screen", "select_mediators", "self_repair",
-    "smallest_set", "sweep", "tasks", "trace",
+    "Add", "AnyOf", "Apply", "Attribution", "Block", "CausalError", "CausalWarning", "Circuit",
+    "DiffMask", "Effects", "LearnedMask", "Mean", "Model", "Noise", "Pairs", "Patch", "Prompts",
+    "Set", "Site", "Zero", "ablate", "attention_graph", "attribute", "audit", "compare",
+    "complement", "concepts", "contrastive_projection", "find_circuit", "hooks", "interactions",
+    "learn_mask", "likely_foils", "load", "load_result", "logit_attribution", "logit_lens",
+    "mediate", "metrics", "patch", "path_patch", "routing", "score", "score_edges", "screen",
+    "select_mediators", "self_repair", "smallest_set", "sweep", "tasks", "trace",
 ]  # fmt: skip

@@ -158,7 +158,8 @@ def choose_metric(metric: MetricLike, prompts: Prompts, encoder: Encoder) -> Met
 class Scorer:
     """Computes a metric on some sequences in two steps, so that reads can come from different runs.
 
-    `terms` reduces each read's logits to a number for each answer and foil; `combine` makes examples' values of them.
+    `terms` reduces each read's logits to a number for each answer and foil; `combine` makes
+    examples' values of them.
 
     Attributes:
         outputs: The only tokens whose logits are needed, if so few will do; or a site to read.

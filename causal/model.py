@@ -244,7 +244,7 @@ def load(
     dtype: torch.dtype | str | None = None,
     **from_pretrained_options: Any,
 ) -> Model:
-    """Wrap a model: a hub name, a folder, a live Hugging Face or PEFT model, or a `TransformerBridge`.
+    """Wrap a hub name, a folder, a live Hugging Face or PEFT model, or a `TransformerBridge`.
 
     Args:
         source: One of those. A live model stays where and as it is, and an adapter unmerged.

@@ -45,8 +45,9 @@ def routing(
 
     Examples:
         >>> import transformers
-        >>> sizes = dict(hidden_size=32, intermediate_size=16, num_hidden_layers=2, num_attention_heads=8)
-        >>> tiny = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes))
+        >>> sizes = dict(hidden_size=32, intermediate_size=16, num_attention_heads=8)
+        >>> config = transformers.MixtralConfig(num_hidden_layers=2, **sizes)
+        >>> tiny = transformers.MixtralForCausalLM(config)
         >>> causal.routing(causal.load(tiny), [5, 6, 7]).chosen.sum("expert").values[0].ravel()
         array([2, 2, 2])
     """

@@ -80,7 +80,7 @@ def _gemma3():
 def _whisper():
     sizes = {"layers": 2, "attention_heads": 4, "ffn_dim": 48}
     config = tf.WhisperConfig(
-        **{f"{stack}_{name}": size for stack in ("encoder", "decoder") for name, size in sizes.items()},
+        **{f"{stack}_{name}": sizes[name] for stack in ("encoder", "decoder") for name in sizes},
         vocab_size=64, d_model=32, num_mel_bins=8, max_source_positions=50, max_target_positions=32,
         pad_token_id=0, bos_token_id=1, eos_token_id=2, decoder_start_token_id=1,
         begin_suppress_tokens=None,

@@ -77,10 +77,8 @@ def surface():
     return found
 
 
-CONSTRUCTED = [
-    getattr(causal, name)
-    for name in "Add AnyOf Apply Block DiffMask Mean Noise Pairs Patch Prompts Set Site Zero".split()
-] + [causal.hooks.HookManager]
+_CLASSES = "Add AnyOf Apply Block DiffMask Mean Noise Pairs Patch Prompts Set Site Zero"
+CONSTRUCTED = [*(getattr(causal, name) for name in _CLASSES.split()), causal.hooks.HookManager]
 
 
 def test_every_released_signature_still_works():

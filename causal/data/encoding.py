@@ -343,7 +343,7 @@ def _position(readout: Position, length: int, spans: Mapping[str, Span]) -> int:
     places, index = (range(*spans[name]), index) if isinstance(name, str) else (range(length), name)
     if isinstance(readout, str) and len(places) > 1:
         raise CausalError(
-            f"the span {name!r} has {len(places)} tokens. Read one: readout={(name, 0)} is the first."
+            f"the span {name!r} has {len(places)} tokens. Read one, as in readout={(name, 0)}."
         )
     if not -len(places) <= index < len(places):
         raise CausalError(f"readout={readout!r} is outside its {len(places)} tokens. Correct it.")

@@ -143,7 +143,7 @@ def _sound(value: Any) -> Sound:
     samples = np.asarray(value.cpu() if isinstance(value, Tensor) else value)
     if samples.dtype.kind != "f" or samples.ndim != 1 or not np.isfinite(samples).all():
         raise CausalError(
-            "sound is one row of finite floats from -1 to 1, alone or as (samples, rate), or a path."
+            "sound is a row of finite floats from -1 to 1, alone or as (samples, rate), or a path."
         )
     if not len(samples) or (rate is not None and rate <= 0):
         raise CausalError("the sound is empty, or its rate is not positive. Correct or remove it.")

@@ -241,7 +241,8 @@ def require_one_vector(site: Site) -> Site:
     several_heads |= site.kind == "expert" and not isinstance(site.expert, int | str)
     if site.unit is not None or site.features is not None or several_heads:
         raise CausalError(
-            f"Directions span one whole vector, unlike {site}. Give one head or expert, and no units."
+            f"Directions span one whole vector, unlike {site}. "
+            "Give one head or expert, and no units."
         )
     return site
 

@@ -30,9 +30,10 @@ def draw_on_image(
         grid[0].set_title("as the model gets it")
         for axes, (name, panel) in zip(grid[1:], panels.items(), strict=False):
             axes.imshow(faded, cmap="gray", vmin=-60, vmax=255, extent=extent)
+            opacity = 0.45 + 0.5 * np.nan_to_num(abs(panel) / limit).clip(0, 1)
             image = axes.imshow(
-                panel, cmap=matplotlib.colormaps[DIVERGING], vmin=-limit, vmax=limit, extent=extent,
-                interpolation="nearest", alpha=0.45 + 0.5 * np.nan_to_num(abs(panel) / limit).clip(0, 1),
+                panel, cmap=matplotlib.colormaps[DIVERGING], vmin=-limit, vmax=limit,
+                extent=extent, interpolation="nearest", alpha=opacity,
             )  # fmt: skip
             axes.set_title(name)
         scale = matplotlib.cm.ScalarMappable(image.norm, image.cmap)

@@ -14,7 +14,7 @@ _MOST_LAYERS = 16
 
 
 def draw_routing(share: xr.DataArray, tokens: Sequence[str], title: str) -> Picture:
-    """A panel of experts by tokens for each layer. Layers differ in scale, so each token's add to 1."""
+    """Experts by tokens for each layer. Layers differ in scale, so a token's shares add to 1."""
     share = (share / share.sum("expert")).fillna(0).assign_coords(token=("position", tokens))
     shown = np.unique(np.linspace(0, share.sizes["layer"] - 1, _MOST_LAYERS).round().astype(int))
     if len(shown) < share.sizes["layer"]:

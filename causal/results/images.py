@@ -1,4 +1,4 @@
-"""The pictures that a result over image positions carries in its `info`, and values laid on them."""
+"""The pictures in the `info` of a result over image positions, and values laid on them."""
 
 from __future__ import annotations
 

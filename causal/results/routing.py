@@ -20,7 +20,7 @@ class Routing(Result, kind="routing"):
 
     @property
     def share(self) -> xr.DataArray:
-        """The length of an expert's share, `(layer, expert, position, example)`; 0 if not chosen."""
+        """The length of each share, `(layer, expert, position, example)`; 0 if not chosen."""
         return self.dataset["share"]
 
     @property

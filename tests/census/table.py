@@ -18,7 +18,8 @@ plain torch hooks, in float32 on a CPU. Gains and biases are random, two prompts
 lengths share a batch, and windows are shorter than the prompts. A value is right within 0.0002 \
 of the largest one, or of 1. Each family runs in its own process, with 4 GiB and four minutes.
 
-✓ is right, ◐ is right in some layers and refused in the others, – is refused with a reason, and · means that the model has no such part. \
+✓ is right, ◐ is right in some layers and refused in the others, – is refused with a reason, \
+and · means that the model has no such part. \
 No cell is wrong, and none crashes. A real checkpoint may be configured otherwise: \
 [`causal check`](models.md#what-a-model-has) tests yours, and gives the reasons.
 

@@ -75,8 +75,12 @@ VERBS = {
     ),
     "patch": lambda m: [causal.patch(m, PAIRS, kind) for kind in ("head", "resid_pre", "pattern")],
     "ablate": lambda m: [causal.ablate(m, PAIRS, HEADS, to=to) for to in ("mean", "resample")],
-    "patch, any of": lambda m: causal.patch(m, causal.Pairs(SHORT.clean, SHORT.corrupt, AnyOf([5, [6, 7]]), 9), HEADS),
-    "patch, an activation": lambda m: causal.patch(m, SHORT, HEADS, metric=activation(LAST, VECTORS[0])),
+    "patch, any of": lambda m: causal.patch(
+        m, causal.Pairs(SHORT.clean, SHORT.corrupt, AnyOf([5, [6, 7]]), 9), HEADS
+    ),
+    "patch, an activation": lambda m: causal.patch(
+        m, SHORT, HEADS, metric=activation(LAST, VECTORS[0])
+    ),
     "mediate": lambda m: causal.mediate(m, PAIRS, HEADS),
     "select_mediators": lambda m: causal.select_mediators(m, SHORT, HEADS, 2, method="greedy"),
     "trace": lambda m: causal.trace(m, PROMPTS[:1], "subject", samples=2, sever="mlp_out"),

@@ -104,7 +104,8 @@ class CachedLayersRunner(PlainRunner):
                     changes.override(module, partial(self._replay, module, part.seq))
                 logits = self.hooked.forward(
                     self.seqs, part.seq, program, (row, self.reads.position[read]),
-                    owners=part.owner, outputs=self.outputs if logit_rows else None, widths=self.widths, since=point,
+                    owners=part.owner, outputs=self.outputs if logit_rows else None,
+                    widths=self.widths, since=point,
                 )  # fmt: skip
             yield part.owner[row], read, logits
 

@@ -8,17 +8,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from causal.data.sequences import Array
 from causal.engine.fast.cached_layers import keep_outputs
 from causal.hooks.architecture.hook_points import Mixer
 from causal.hooks.interventions.regions import Rows
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.tensors import at, first_tensor, swap_first, to_device
+
+# A state can be a megabyte for each sequence, and a scan is slow once they outgrow the cache.
+_CPU_TOKENS = 256
 
 
 class CachedMixer:
@@ -47,10 +52,27 @@ class CachedMixer:
         **kwargs: Any,
     ) -> Any:
         """`rows` lie end to end in the arguments. `announce` is told whose rows hooks will see."""
+        changed, width = _leading((args, kwargs)), _leading(self.arguments).shape[1]
+        starts = np.flatnonzero(_begins(rows))
+        step = max(1, _CPU_TOKENS // width) if changed.device.type == "cpu" else len(starts)
+        outputs = [
+            self._run(rows[np.arange(a, b)], changed[:, a:b], unchanged, announce, forward)
+            for a, b in pairwise([*starts[::step], len(rows)])
+        ]
+        announce(rows)
+        return swap_first(outputs[0], torch.cat([_leading(output) for output in outputs], 1))
+
+    def _run(
+        self,
+        rows: Rows,
+        changed: Tensor,
+        unchanged: Collection[nn.Module],
+        announce: Callable[[Rows], None],
+        forward: Callable[..., Any],
+    ) -> Any:
         assert rows.owner is not None
-        before, changed = _leading(self.arguments), _leading((args, kwargs))
+        before, begins = _leading(self.arguments), _begins(rows)
         n_seqs, width = before.shape[:2]
-        begins = (np.diff(rows.seq, prepend=-1) | np.diff(rows.owner, prepend=-1)) != 0
         seqs, places = rows.seq[begins], (begins.cumsum() - 1) * width + rows.position
         positions = np.full(len(seqs) * width, -1)
         positions[places] = rows.position
@@ -80,8 +102,13 @@ class CachedMixer:
             for module in self.mixer.projections:
                 changes.override(module, partial(project, module, module.forward))
             output = forward(*args, **kwargs)
-        announce(rows)
         return swap_first(output, picked(_leading(output))[None])
+
+
+def _begins(rows: Rows) -> Array:
+    """Whether each row is the first of its sequence."""
+    assert rows.owner is not None
+    return np.asarray((np.diff(rows.seq, prepend=-1) | np.diff(rows.owner, prepend=-1)) != 0)
 
 
 def _leading(value: object) -> Tensor:

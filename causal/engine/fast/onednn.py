@@ -84,7 +84,9 @@ class PackedExperts:
         if (name, expert) not in self.layers:
             module, weight = self.module, getattr(self.module, name)[expert]
             bias = getattr(module, f"{name}_bias")[expert] if module.has_bias else None
-            self.layers[name, expert] = PackedLinear(weight.T if module.is_transposed else weight, bias, None)
+            self.layers[name, expert] = PackedLinear(
+                weight.T if module.is_transposed else weight, bias, None
+            )
         self.layers[name, expert].reorder |= self.reorder
         return self.layers[name, expert](rows)
 
@@ -92,7 +94,10 @@ class PackedExperts:
         module, total = self.module, torch.zeros_like(rows)
         experts, order = chosen.flatten().sort(stable=True)
         used, counts = (part.tolist() for part in experts.unique_consecutive(return_counts=True))
-        tokens, shares = (order // chosen.shape[1]).split(counts), weights.flatten()[order].split(counts)
+        tokens, shares = (
+            (order // chosen.shape[1]).split(counts),
+            weights.flatten()[order].split(counts),
+        )
         for expert, index, share in zip(used, tokens, shares, strict=True):
             project = partial(self._project, expert=expert)
             output = expert_output(module, project, neurons_of(module, project, rows[index]))
@@ -102,18 +107,26 @@ class PackedExperts:
 
 def _expert_modules(hooked: HookedModel) -> Iterator[nn.Module]:
     for point, place in hooked.arch.locations.items():
-        if point.kind == "neuron" and place.side == "experts" and "forward" not in vars(place.module):
+        if (
+            point.kind == "neuron"
+            and place.side == "experts"
+            and "forward" not in vars(place.module)
+        ):
             weight = place.module.down_proj
-            if type(weight) is nn.Parameter and weight.device.type == "cpu" and weight.dtype == torch.float32:
+            if (
+                type(weight) is nn.Parameter
+                and weight.device.type == "cpu"
+                and weight.dtype == torch.float32
+            ):
                 yield from [place.module] * (weight[0].numel() >= _SMALLEST)
 
 
 @contextmanager
-def packed(
-    hooked: HookedModel, kept: dict[nn.Module, Any], reorder: bool
-) -> Iterator[None]:
+def packed(hooked: HookedModel, kept: dict[nn.Module, Any], reorder: bool) -> Iterator[None]:
     """With `reorder`, weights are copied into oneDNN's layout when first used, and `kept`."""
-    pairs = [(p.module, p.activation) for layer in hooked.arch.all_layers for p in layer.projections]
+    pairs = [
+        (p.module, p.activation) for layer in hooked.arch.all_layers for p in layer.projections
+    ]
     with Changes() as changes:
         for module, activation in [*pairs, (hooked.hf.get_output_embeddings(), None)]:
             if (weight := _weight(module)) is None:

@@ -118,7 +118,7 @@ def token_table(hf: Any) -> Any:
 
 
 def _transcript_start(hf: Any, tokenizer: Any) -> tuple[int, ...]:
-    """A speech model's tokenizer names the language and task. By default, English is written down."""
+    """A speech model's tokenizer names the language and task. Its default is English."""
     start = list(getattr(tokenizer, "prefix_tokens", ())) if medium_of(hf) == "audio" else []
     settings = hf.generation_config
     if start and getattr(settings, "is_multilingual", False):

@@ -72,12 +72,16 @@ class BlockFlow:
         self.branches = self._skips.get(leaving, ())
 
     def _follow(self, node: Node) -> None:
-        skips = sorted((p for p in node.parents if p in self._skips), key=lambda p: len(self._skips[p]))
+        skips = sorted(
+            (p for p in node.parents if p in self._skips), key=lambda p: len(self._skips[p])
+        )
         paths = {self._skips[parent] for parent in skips}
         computed = any(parent in self._computed for parent in node.parents)
         if len(paths) == 1 and not computed and not node.product:
             self._skips[node] = paths.pop()
-        elif skips and node.summands and all(_extends(path, self._skips[skips[0]]) for path in paths):
+        elif (
+            skips and node.summands and all(_extends(path, self._skips[skips[0]]) for path in paths)
+        ):
             if len(paths) == 2:  # What seemed the skip path was one inside this branch.
                 inner = self._skips[skips[1]][: len(self._skips[skips[0]]) + 1]
                 self._computed |= {n for n, path in self._skips.items() if _extends(path, inner)}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -25,11 +25,14 @@ Rule = Callable[[Tensor, Rows, Ints], Tensor]
 
 
 class Activation:
-    """A tensor at a point. It is copied on the first write, as others may hold the original."""
+    """A tensor at a point. It is copied on the first write, as others may hold the original.
 
-    def __init__(self, values: Tensor, rows: Rows) -> None:
+    With `heads`, it begins with just those heads, in order. Only a `Write` can act on it then.
+    """
+
+    def __init__(self, values: Tensor, rows: Rows, heads: Ints | None = None) -> None:
         self.values = self.original = values
-        self.rows = rows
+        self.rows, self.heads = rows, heads
 
     def write(self, index: Tensor, new: Tensor) -> None:
         if self.rows.scores is not None:
@@ -105,6 +108,8 @@ class Write(Action):
                 )
         for count, (part, rows, slots, index, before) in enumerate(found):
             current = activation.values[index] if count else before
+            if activation.heads is not None:
+                part = replace(part, region=part.region.within(activation.heads))
             activation.write(index, _edited(part, rows, slots, before, current))
             self.fired = True
 
@@ -251,16 +256,35 @@ class Program:
         longer.points = self.points | {last.point}
         return longer
 
+    def _actions(self, point: HookPoint, rows: Rows) -> list[Action]:
+        owners = set() if rows.owner is None else set(np.unique(rows.owner).tolist())
+        theirs = (action for owner, action in self.by_owner.get(point, ()) if owner in owners)
+        last = [self.last] if self.last is not None and self.last.point == point else []
+        return [*self.shared.get(point, ()), *theirs, *last]
+
     def concerns(self, point: HookPoint, rows: Rows) -> bool:
         """Whether `visit` could do anything."""
-        owners = [owner for owner, _ in self.by_owner.get(point, ())]
-        theirs = rows.owner is not None and np.isin(owners, rows.owner).any()
-        return bool(
-            theirs or self.shared.get(point) or point in (self.stop, self.last and self.last.point)
-        )
+        return point == self.stop or bool(self._actions(point, rows))
 
-    def visit(self, point: HookPoint, values: Tensor, rows: Rows, shared: bool = True) -> Tensor:
-        activation = Activation(values, rows)
+    def heads_edited(self, point: HookPoint, rows: Rows) -> Ints | None:
+        """The only heads that `visit` needs, or `None` if it may need all."""
+        actions = self._actions(point, rows)
+        writes = [action for action in actions if isinstance(action, Write)]
+        regions = [part.region for write in writes for part in write.parts]
+        heads = [r.heads for r in regions if not (r.heads is None or r.kept or r.autoencoder)]
+        if point == self.stop or len(writes) < len(actions) or len(heads) < len(regions):
+            return None
+        return np.unique(np.concatenate(heads))
+
+    def visit(
+        self,
+        point: HookPoint,
+        values: Tensor,
+        rows: Rows,
+        shared: bool = True,
+        heads: Ints | None = None,
+    ) -> Tensor:
+        activation = Activation(values, rows, heads)
         self.visited.add(point)
         for action in self.shared.get(point, ()) if shared else ():
             action.apply(activation, np.arange(len(rows)))

@@ -187,7 +187,8 @@ def _parts(resolver: SiteResolver, site: Site, axis: str, number: int) -> list[A
         sizes = {_sizes(region)[axis] for region in regions}
         if len(sizes) > 1:
             raise CausalError(
-                f"{site}: its layers differ in their {axis}s. Sweep by 'layer' too, or list a site for each."
+                f"{site}: its layers differ in their {axis}s. Sweep by 'layer' too, "
+                "or list a site for each."
             )
         return indices(site, axis, max(sizes)) or list(range(max(sizes)))
     selector, input_index = _whole(site), points[0].input_index

@@ -109,6 +109,11 @@ class Region:
         heads = self.n_heads if self.heads is None else len(self.heads)
         return self.positions.width, heads, units if self.keys is None else self.keys.width
 
+    def within(self, heads: Ints) -> Region:
+        """The same region in a tensor that holds only these heads, in order."""
+        assert self.heads is not None
+        return replace(self, heads=np.searchsorted(heads, self.heads))
+
     def pick(self, values: Tensor) -> Tensor:
         """The selected heads and units."""
         for axis, chosen in ((1, self.heads), (2, self.units)):

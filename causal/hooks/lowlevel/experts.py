@@ -8,10 +8,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from causal.data.sequences import Ints
 from causal.hooks.lowlevel.changes import Changes
+from causal.hooks.lowlevel.tensors import to_device
 
 Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
 # Multiplies rows by the fused weight of that name, each by its own expert's part.
@@ -75,15 +78,27 @@ def expert_output(module: Any, project: Project, neurons: Tensor) -> Any:
     return module.post_expert_norm(outputs) if module.has_post_expert_norm else outputs
 
 
-def by_expert(values: Tensor, chosen: Tensor, n_experts: int) -> Tensor:
-    """`[row, choice, unit]` to `[row, expert, unit]`, with zero for an expert not chosen."""
-    spread = values.new_zeros(len(values), n_experts, values.shape[-1])
-    return spread.index_put_((_row_numbers(chosen), chosen), values)
+class ByExpert:
+    """Moves values between `[row, choice, unit]` and `[row, expert, unit]`.
 
+    The second has a place for each of `wanted`, zero where it was not chosen. If those are not
+    all the experts, one more place holds the sum of the others.
+    """
 
-def by_choice(values: Tensor, chosen: Tensor) -> Tensor:
-    return values[_row_numbers(chosen), chosen]
+    def __init__(self, chosen: Tensor, n_experts: int, wanted: Ints | None) -> None:
+        self.n_wanted = n_experts if wanted is None else len(wanted)
+        self.size = min(n_experts, self.n_wanted + 1)
+        places = np.full(n_experts, self.n_wanted)
+        places[slice(None) if wanted is None else wanted] = np.arange(self.n_wanted)
+        self.places = to_device(places, chosen.device)[chosen]
+        rows = torch.arange(len(chosen), device=chosen.device)[:, None]
+        self.index = (rows * self.size + self.places).flatten()
 
+    def spread(self, values: Tensor) -> Tensor:
+        spread = values.new_zeros(len(values) * self.size, values.shape[-1])
+        spread.index_add_(0, self.index, values.flatten(0, 1))
+        return spread.view(len(values), self.size, -1)
 
-def _row_numbers(chosen: Tensor) -> Tensor:
-    return torch.arange(len(chosen), device=chosen.device)[:, None]
+    def by_choice(self, spread: Tensor, others: Tensor) -> Tensor:
+        values = spread.flatten(0, 1)[self.index].view(others.shape)
+        return torch.where((self.places < self.n_wanted)[..., None], values, others)

@@ -11,6 +11,7 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
+from causal.data.sequences import Ints
 from causal.errors import CausalError
 from causal.hooks.architecture.hook_points import Architecture, HookPoint, Location
 from causal.hooks.interventions.actions import Program
@@ -78,7 +79,9 @@ class ActivationHooks:
         else:
             changes.before(module, partial(self._on_input, point, location))
 
-    def _visit(self, point: HookPoint, location: Location, tensor: Tensor | None) -> Tensor | None:
+    def _visit(
+        self, point: HookPoint, location: Location, tensor: Tensor | None, heads: Ints | None = None
+    ) -> Tensor | None:
         """The edited tensor, or `None` if it is unchanged."""
         if tensor is None or point not in self.program.points:
             return None
@@ -89,7 +92,7 @@ class ActivationHooks:
         else:
             values = tensor.reshape(-1, location.heads, location.width)
         values = values if location.scale == 1 else values * location.scale
-        edited = self.program.visit(point, values, self.layout(point, len(values)))
+        edited = self.program.visit(point, values, self.layout(point, len(values)), heads=heads)
         if edited is values:
             return None
         if location.scale != 1:
@@ -106,13 +109,16 @@ class ActivationHooks:
         neuron, expert = (point._replace(kind=kind) for kind in ("neuron", "expert"))
         chosen, rows = routed[1], self.layout(point, len(routed[0]))
 
-        def edited(point: HookPoint, values: Tensor) -> Tensor | None:
-            location = self.arch.locations[point]
-            return self._visit(point, location, experts.by_expert(values, chosen, location.heads))
+        def edited(point: HookPoint, values: Tensor) -> tuple[experts.ByExpert, Tensor]:
+            location, wanted = self.arch.locations[point], self.program.heads_edited(point, rows)
+            places = experts.ByExpert(chosen, location.heads, wanted)
+            spread = places.spread(values)
+            new = self._visit(point, replace(location, heads=places.size), spread, wanted)
+            return places, spread if new is None else new
 
         def through(neurons: Tensor) -> Tensor:
-            new = edited(neuron, neurons)
-            return neurons if new is None else experts.by_choice(new, chosen)
+            places, new = edited(neuron, neurons)
+            return places.by_choice(new, neurons)
 
         at_neurons, at_shares = (self.program.concerns(p, rows) for p in (neuron, expert))
         self.program.visited |= {neuron, expert}
@@ -122,8 +128,7 @@ class ActivationHooks:
             shares = experts.shares(own, *routed)
         else:
             return own(*routed)
-        new = edited(expert, shares) if at_shares else None
-        return (shares if new is None else new).sum(1)
+        return (edited(expert, shares)[1] if at_shares else shares).sum(1)
 
     def _on_output(
         self, point: HookPoint, location: Location, module: Any, args: Any, output: Any

@@ -1,4 +1,4 @@
-"""Examines a model's way with images or sound. For a language model that waits until it gets some."""
+"""Examines a model's way with images or sound. A language model's waits until it gets some."""
 
 from __future__ import annotations
 

@@ -69,7 +69,7 @@ def patch_grid(hooked: ForwardRunner, seq: TokenSequence, input_index: int) -> P
 
 
 def _as_shown(pixels: Tensor | None, source: Image.Image) -> Image.Image:
-    """After any crop, if the model gets one picture; its colours are stretched to the full range."""
+    """After any crop, if the model gets one picture; colours are stretched to the full range."""
     if pixels is None or pixels.ndim < 4 or pixels.shape[:-2].numel() != 3 or pixels.shape[-3] != 3:
         return source
     channels = pixels.reshape(3, *pixels.shape[-2:]).float().numpy()

@@ -94,7 +94,7 @@ def test_heads_beside_a_state_space_layer_have_no_direct_path_of_their_own():
 )
 @torch.no_grad()
 def test_patterns_and_heads_of_todays_attention(family):
-    """Latent, gated, with sinks and a window, with shared keys, and with heads in the batch axis."""
+    """Latent, gated, with sinks and a window, with shared keys, with heads in the batch axis."""
     model, eager = loaded(family), build(f"causal/{family}", attn_implementation="eager")
     plain, last = Plain(eager, -1), Site("pattern", -1)
     block, seen = plain.blocks(None)[-1], []
