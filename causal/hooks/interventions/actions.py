@@ -274,7 +274,7 @@ class Program:
         heads = [r.heads for r in regions if not (r.heads is None or r.kept or r.autoencoder)]
         if point == self.stop or len(writes) < len(actions) or len(heads) < len(regions):
             return None
-        return np.unique(np.concatenate(heads))
+        return np.unique(np.concatenate([np.arange(0), *heads]))
 
     def visit(
         self,

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from causal.data.sequences import Ints
 from causal.errors import CausalError
 from causal.hooks.architecture.hook_points import Architecture, HookPoint, Location
 from causal.hooks.interventions.actions import Program
@@ -79,9 +80,7 @@ class ActivationHooks:
         else:
             changes.before(module, partial(self._on_input, point, location))
 
-    def _visit(
-        self, point: HookPoint, location: Location, tensor: Tensor | None, heads: Ints | None = None
-    ) -> Tensor | None:
+    def _visit(self, point: HookPoint, location: Location, tensor: Tensor | None) -> Tensor | None:
         """The edited tensor, or `None` if it is unchanged."""
         if tensor is None or point not in self.program.points:
             return None
@@ -92,7 +91,7 @@ class ActivationHooks:
         else:
             values = tensor.reshape(-1, location.heads, location.width)
         values = values if location.scale == 1 else values * location.scale
-        edited = self.program.visit(point, values, self.layout(point, len(values)), heads=heads)
+        edited = self.program.visit(point, values, self.layout(point, len(values)))
         if edited is values:
             return None
         if location.scale != 1:
@@ -109,26 +108,35 @@ class ActivationHooks:
         neuron, expert = (point._replace(kind=kind) for kind in ("neuron", "expert"))
         chosen, rows = routed[1], self.layout(point, len(routed[0]))
 
-        def edited(point: HookPoint, values: Tensor) -> tuple[experts.ByExpert, Tensor]:
-            location, wanted = self.arch.locations[point], self.program.heads_edited(point, rows)
-            places = experts.ByExpert(chosen, location.heads, wanted)
-            spread = places.spread(values)
-            new = self._visit(point, replace(location, heads=places.size), spread, wanted)
-            return places, spread if new is None else new
-
-        def through(neurons: Tensor) -> Tensor:
-            places, new = edited(neuron, neurons)
-            return places.by_choice(new, neurons)
-
         at_neurons, at_shares = (self.program.concerns(p, rows) for p in (neuron, expert))
         self.program.visited |= {neuron, expert}
         if at_neurons:
-            shares = experts.shares_through_neurons(module, through, *routed)
+            edit = partial(self._among_experts, neuron, rows, chosen)
+            shares = experts.shares_through_neurons(module, edit, *routed)
         elif at_shares:
             shares = experts.shares(own, *routed)
         else:
             return own(*routed)
-        return (edited(expert, shares)[1] if at_shares else shares).sum(1)
+        return self._among_experts(expert, rows, chosen, shares) if at_shares else shares.sum(1)
+
+    def _among_experts(
+        self, point: HookPoint, rows: Rows, chosen: Tensor, values: Tensor
+    ) -> Tensor:
+        """Edits `[row, choice, unit]`. Neurons come back in that shape, and shares as their sum."""
+        location, ends, pieces = self.arch.locations[point], [0, len(rows)], []
+        # A place for every expert is large, so each variant gets just those that it edits.
+        if rows.owner is not None and self.program.heads_edited(point, rows) is not None:
+            ends[1:1] = np.flatnonzero(np.diff(rows.owner)) + 1
+        for start, stop in pairwise(ends):
+            mine, old = rows[np.arange(start, stop)], values[start:stop]
+            wanted = self.program.heads_edited(point, mine)
+            places = experts.ByExpert(chosen[start:stop], location.heads, wanted)
+            spread = places.spread(old)
+            spread = spread if location.scale == 1 else spread * location.scale
+            new = self.program.visit(point, spread, mine, heads=wanted)
+            new = places.by_choice(new, old) if point.kind == "neuron" else new.sum(1)
+            pieces.append(new / location.scale)
+        return torch.cat(pieces)
 
     def _on_output(
         self, point: HookPoint, location: Location, module: Any, args: Any, output: Any
