@@ -87,8 +87,6 @@ class Accelerators(TorchFunctionMode):
             return self._attribute(func, args[0])
         if name in ("to", "type_as", "cpu"):
             return self._to(args[0], *([HOST] if name == "cpu" else args[1:]), **kwargs)
-        if name == "histc":  # Only a GPU's takes integers.
-            args = (_assigned(args[0].float(), device_of(args[0])), *args[1:])
         if func is torch.autograd.grad:
             slopes = zip(func(*args, **kwargs), _tensors(args[1]), strict=True)
             return tuple(s if s is None else _assigned(s.clone(), device_of(x)) for s, x in slopes)

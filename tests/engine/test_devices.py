@@ -150,6 +150,8 @@ def _halves(module, path=""):
 @functools.cache
 def placed(place="cpu", family="llama"):
     hf = build(family, num_hidden_layers=2)
+    # Grouped products ask a real GPU what it can do.
+    hf.set_experts_implementation("eager")
     if place != "split":
         return causal.load(hf.to(place))
     tied = (
