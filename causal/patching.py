@@ -160,7 +160,7 @@ def patching_sweep(
 ) -> tuple[Layout, Sweep]:
     check_choice("mode", mode, DIRECTIONS)
     source, run = (pairs.clean, pairs.corrupt)[:: 1 if mode == "denoise" else -1]
-    layout, clean = Layout(call, run, site, by), source if mode == "denoise" else None
+    layout, clean = Layout(call, run, site, by, source), source if mode == "denoise" else None
     cells, held = (
         Cells(layout.grid, Patch(layout.sites, source, model=source_model)),
         as_edits(edits),

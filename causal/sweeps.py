@@ -17,7 +17,7 @@ from causal.hooks.interventions.resolver import SiteResolver
 from causal.hooks.sites import SiteLike, as_sites
 from causal.results.base import Result
 from causal.results.effects import grid_to_json
-from causal.results.images import PICTURED, stored
+from causal.results.images import PICTURED, stored, with_source
 from causal.storage import objects
 
 R = TypeVar("R", bound=Result)
@@ -25,12 +25,14 @@ _VARIES = "(varies)"
 
 
 class Layout:
-    """A grid over some prompts, and the labels of its results."""
+    """A grid over some prompts, and the labels of its results. Patches come from `source`."""
 
-    def __init__(self, call: Call, prompts: Prompts, site: SiteLike, by: Axes) -> None:
+    def __init__(
+        self, call: Call, prompts: Prompts, site: SiteLike, by: Axes, source: Prompts | None = None
+    ) -> None:
         self.resolver = SiteResolver(call.arch, call.encoder.sequences(prompts, advise=False))
         self.encoder, self.grid = call.encoder, Grid.of(self.resolver, as_sites(site), by)
-        self.sites, self._call = self.grid.sites, call
+        self.sites, self._call, self._source = self.grid.sites, call, source
 
     @property
     def name(self) -> str:
@@ -63,8 +65,16 @@ class Layout:
         span = range(*seqs[0].input(input_index).spans.get("image", (0, 0)))
         if not all(isinstance(part, int) for part in parts) or sum(p in span for p in parts) < 2:
             return {}
-        grids = (self._call.patch_grid(seq, input_index) for seq in seqs)
-        return {"images": [grid and stored(**vars(grid)) for grid in grids]}
+        grids = [self._call.patch_grid(seq, input_index) for seq in seqs]
+        images = [grid and stored(**vars(grid)) for grid in grids]
+        sources = (
+            self.encoder.sequences(self._source[:PICTURED], advise=False) if self._source else []
+        )
+        for seq in sources:
+            if (image := images[seq.example]) and not seq.foil_only:
+                grid = self._call.patch_grid(seq, input_index)
+                images[seq.example] = with_source(image, grid and stored(**vars(grid)))
+        return {"images": images}
 
     def _with_tokens(self, dataset: xr.Dataset, aligns: bool) -> xr.Dataset:
         """Each example's own `tokens`, and as the coordinate `token` what they all share."""

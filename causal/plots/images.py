@@ -13,11 +13,13 @@ from causal.plots.canvas import DIVERGING, Picture, canvas
 
 
 def draw_on_image(
-    picture: Image.Image, panels: Mapping[str, np.ndarray], title: str, quantity: str
+    pictures: Mapping[str, Image.Image], panels: Mapping[str, np.ndarray], title: str, quantity: str
 ) -> Picture:
-    """The picture, then each `[row, column]` of values over it in grey, all on one scale."""
-    columns = min(len(panels) + 1, 5)
-    rows, side = math.ceil((len(panels) + 1) / columns), 3.2 if columns < 4 else 2.0
+    """The pictures, then each `[row, column]` of values over the last in grey, on one scale."""
+    picture, count = list(pictures.values())[-1], len(pictures) + len(panels)
+    rows = math.ceil(count / 5)
+    columns = math.ceil(count / rows)
+    side = 3.2 if columns < 4 and rows == 1 else 2.2
     values = np.concatenate([panel.ravel() for panel in panels.values()])
     limit = float(abs(values[np.isfinite(values)]).max(initial=0)) or 1
     extent, faded = (0, picture.width, picture.height, 0), np.asarray(picture.convert("L"))
@@ -26,9 +28,10 @@ def draw_on_image(
         grid = figure.subplots(rows, columns, squeeze=False).ravel()
         for axes in grid:
             axes.set_axis_off()
-        grid[0].imshow(np.asarray(picture), extent=extent)
-        grid[0].set_title("as the model gets it")
-        for axes, (name, panel) in zip(grid[1:], panels.items(), strict=False):
+        for axes, (name, shown) in zip(grid, pictures.items(), strict=False):
+            axes.imshow(np.asarray(shown), extent=extent)
+            axes.set_title(name)
+        for axes, (name, panel) in zip(grid[len(pictures) :], panels.items(), strict=False):
             axes.imshow(faded, cmap="gray", vmin=-60, vmax=255, extent=extent)
             opacity = 0.45 + 0.5 * np.nan_to_num(abs(panel) / limit).clip(0, 1)
             image = axes.imshow(

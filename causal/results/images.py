@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 # The first so many examples keep a picture, at most so many pixels wide and high.
 PICTURED, _PIXELS = 16, 256
-_MOST_PANELS = 14
+_MOST_PANELS = 13
 
 
 def stored(picture: Image.Image, first: int, rows: int, columns: int) -> dict[str, Any]:
@@ -25,6 +25,13 @@ def stored(picture: Image.Image, first: int, rows: int, columns: int) -> dict[st
     small.save(content, "JPEG", quality=85)
     jpeg = base64.b64encode(content.getvalue()).decode()
     return {"jpeg": jpeg, "first": first, "rows": rows, "columns": columns}
+
+
+def with_source(image: dict[str, Any], source: dict[str, Any] | None) -> dict[str, Any]:
+    """With the picture that was patched in, if it is another one on the same grid."""
+    if source is None or source == image or source | {"jpeg": image["jpeg"]} != image:
+        return image
+    return image | {"source": source["jpeg"]}
 
 
 def on_image(effect: xr.DataArray, image: Mapping[str, Any], title: str, quantity: str) -> Picture:
@@ -46,5 +53,10 @@ def on_image(effect: xr.DataArray, image: Mapping[str, Any], title: str, quantit
         largest = sorted(panels, key=lambda name: -np.nan_to_num(abs(panels[name])).max())
         title += f" (the {_MOST_PANELS} strongest of {len(panels)} panels)"
         panels = {name: panels[name] for name in panels if name in largest[:_MOST_PANELS]}
-    picture = Image.open(io.BytesIO(base64.b64decode(image["jpeg"])), formats=["JPEG"])
-    return draw_on_image(picture, panels, title, quantity)
+    names = {"jpeg": "the image that is run", "source": "patched in from"}
+    pictures = {
+        name: Image.open(io.BytesIO(base64.b64decode(image[key])), formats=["JPEG"])
+        for key, name in names.items()
+        if key in image
+    }
+    return draw_on_image(pictures, panels, title, quantity)

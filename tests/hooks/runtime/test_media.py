@@ -58,7 +58,12 @@ def test_a_result_over_patches_draws_itself_on_the_image(tmp_path):
     pairs = Pairs(images=IMAGES[0], corrupt_images=changed, answer=1, foil=2)
     causal.patch(model, pairs, Site("resid_pre", 0)).save(tmp_path / "patches.nc")
     result = causal.load_result(tmp_path / "patches.nc")
-    drawn = np.asarray(result.plot().axes[1].images[1].get_array())
+    run, source, panel, *_ = result.plot().axes
+    assert (
+        run.images[0].get_array()[4:8, 8:12].mean()
+        < source.images[0].get_array()[4:8, 8:12].mean() / 2
+    )
+    drawn = np.asarray(panel.images[1].get_array())
     assert np.argwhere(abs(drawn) > 1e-5).tolist() == [[1, 2]]
     with pytest.raises(CausalError, match="has no picture"):
         result.on_image(1)
