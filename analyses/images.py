@@ -1,6 +1,6 @@
 """Patching between two photographs in ViT: where is the class, and when does it reach [CLS]?
 
-The photographs come with scikit-learn: a flower and a Chinese temple.
+The photographs come with scikit-learn: a dahlia and a Chinese temple.
 """
 
 import numpy as np

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import causal
-from analyses import blimp, concepts, greater_than, ioi, mediation, tracing
+from analyses import blimp, concepts, greater_than, images, ioi, lora, mediation, tracing
 from causal import Site, tasks
 from tests.conftest import close
 
@@ -97,3 +97,19 @@ def test_concept_studies(data):
     assert shares["direction"][4] > 0.5 > 0.05 > abs(shares["random direction"][4])
     kl = concepts.part_of_speech(150, [11])["KL"]
     assert kl["erased"][11] > kl["random"][11]
+
+
+def test_vit_keeps_the_class_in_its_patches():
+    recovery = images.handover()["recovery"]
+    # The class token enters the first layer the same for any image.
+    close(recovery.iloc[0].to_numpy(), [1, 0], 1e-4)
+    assert (recovery["all patches"] > 0.9).all() and (recovery["[CLS]"] < 0.3).all()
+
+
+@pytest.mark.full
+def test_patching_from_a_fine_tune_matches_switching_its_first_layers_on():
+    found = lora.where(n=4)
+    assert found["taught less true capital, base"] < 0 < found["taught less true capital, tuned"]
+    assert found["recovery"]["stream at the last token"].iloc[-1] == pytest.approx(1, abs=1e-4)
+    patched, switched = found["recovery by thirds"].iloc[0]
+    assert patched == pytest.approx(switched, abs=1e-3)
