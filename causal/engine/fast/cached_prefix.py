@@ -36,7 +36,7 @@ from causal.hooks.interventions.site_readout import SiteReadout
 from causal.hooks.lowlevel.attention import Attention, AttentionOutput, Handler, handle
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.tensors import StopForward, at, first_tensor, to_device
-from causal.hooks.runtime.activation_hooks import ActivationHooks
+from causal.hooks.runtime.activation_hooks import ActivationHooks, split_experts
 from causal.hooks.runtime.hooked_model import HookedModel
 
 
@@ -113,6 +113,7 @@ class CachedPrefixRunner(PlainRunner):
         self.mixed: dict[int, Tensor] = {}
         self.kept: dict[nn.Module, Any] = {}
         self.mixers: dict[nn.Module, CachedMixer] = {}
+        self.shares: dict[HookPoint, tuple[Tensor, Tensor]] = {}
         mixed = {p.layer for p in self.joins if self._after_attention(p) and p.kind != "resid_post"}
         modules = {m for p in self.joins if p.kind != "resid_post" for m in self._reusable(p)}
 
@@ -137,8 +138,13 @@ class CachedPrefixRunner(PlainRunner):
         def keep_output(module: Any, args: Any, output: Any) -> None:
             self.streams[len(self.layers)] = first_tensor(output)  # type: ignore[assignment]
 
+        def keep_shares(point: HookPoint, *args: Any) -> tuple[Tensor, Tensor]:
+            self.shares[point] = split_experts(point, *args)
+            return self.shares[point]
+
         @contextmanager
         def keeping(hooks: ActivationHooks) -> Iterator[None]:
+            hooks.split = keep_shares
             with Changes() as changes:
                 for index, layer in enumerate(self.layers):
                     changes.before(layer.module, partial(keep_input, index), first=True)
@@ -303,6 +309,11 @@ class CachedPrefixRunner(PlainRunner):
             kept = self.kept[module].reshape(*shape, -1)
             return self._gather(kept, rows).reshape(*tensor.shape[:-1], -1)
 
+        def known_shares(point: HookPoint, *args: Any) -> tuple[Tensor, Tensor]:
+            chosen, shares = (self._gather(t.unflatten(0, shape), rows) for t in self.shares[point])
+            return chosen, shares
+
+        self.hooks.split = known_shares if join in self.shares else split_experts
         args, kwargs = tree_map_only(Tensor, per_row, self.arguments[index])
         time = self.locations[join].time if join else layer.start
         with Changes() as changes:

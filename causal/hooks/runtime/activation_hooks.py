@@ -27,15 +27,21 @@ from causal.hooks.lowlevel.tensors import first_tensor, swap_first
 Layout = Callable[[HookPoint, int], Rows]
 
 
+def split_experts(point: HookPoint, own: experts.Experts, *routed: Tensor) -> tuple[Tensor, Tensor]:
+    return routed[1], experts.shares(own, *routed)
+
+
 class ActivationHooks:
     """Carries tensors between a model's hook points and a program.
 
     `program` and `layout` may be changed between forward passes while the hooks stay in place.
+    So may `split`, which gives a module of experts' choices and their shares.
     """
 
     def __init__(self, arch: Architecture, program: Program, layout: Layout) -> None:
         self.arch, self.program, self.layout = arch, program, layout
         self._entered: set[nn.Module] = set()
+        self.split: Callable[..., tuple[Tensor, Tensor]] = split_experts
 
     def attach(self, changes: Changes, attention: bool = True) -> None:
         """`attention=False` leaves the attention function to the caller."""
@@ -114,7 +120,7 @@ class ActivationHooks:
             edit = partial(self._among_experts, neuron, rows, chosen)
             shares = experts.shares_through_neurons(module, edit, *routed)
         elif at_shares:
-            shares = experts.shares(own, *routed)
+            chosen, shares = self.split(expert, own, *routed)
         else:
             return own(*routed)
         return self._among_experts(expert, rows, chosen, shares) if at_shares else shares.sum(1)
