@@ -88,10 +88,28 @@ def _whisper():
     return tf.WhisperForConditionalGeneration(config), tf.WhisperFeatureExtractor(8, chunk_length=1)
 
 
+def _qwen2_audio():
+    tokenizer = _tokenizer(
+        audio_token="<|AUDIO|>", audio_bos_token="<|audio_bos|>", audio_eos_token="<|audio_eos|>"
+    )
+    tower = {"model_type": "qwen2_audio_encoder", "num_mel_bins": 8, "max_source_positions": 100}
+    tower |= {"encoder_layers": 2, "encoder_attention_heads": 4, "encoder_ffn_dim": 48}
+    config = tf.Qwen2AudioConfig(
+        audio_config=tower | {"d_model": 32},
+        text_config=_TEXT | {"model_type": "qwen2", "vocab_size": 72},
+        audio_token_index=tokenizer.convert_tokens_to_ids("<|AUDIO|>"),
+    )
+    processor = tf.Qwen2AudioProcessor(tf.WhisperFeatureExtractor(8, chunk_length=2), tokenizer)
+    return tf.Qwen2AudioForConditionalGeneration(config), processor
+
+
+_BUILDERS = {f.__name__[1:]: f for f in (_vit, _llava, _gemma3, _whisper, _qwen2_audio)}
+
+
 def build(family):
     """The model and its processor."""
     torch.manual_seed(0)
-    hf, processor = {"vit": _vit, "llava": _llava, "gemma3": _gemma3, "whisper": _whisper}[family]()
+    hf, processor = _BUILDERS[family]()
     with torch.no_grad():
         for parameter in hf.parameters():
             if parameter.ndim > 1:

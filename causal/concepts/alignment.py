@@ -8,7 +8,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from causal.concepts.samples import plain_site
+from causal.concepts.samples import vector_site
 from causal.data.prompts import Pairs, require_one_answer, require_pairs
 from causal.data.splits import hold_out
 from causal.engine.batch import Batch
@@ -21,7 +21,7 @@ from causal.engine.variants import Listed, Measured, Sweep
 from causal.errors import CausalError, check_count, warn
 from causal.hooks import transformerlens
 from causal.hooks.edits import EditsLike, Patch, as_edits
-from causal.hooks.sites import SiteLike, require_one_vector, site_to_json
+from causal.hooks.sites import SiteLike, site_to_json
 from causal.model import Model
 from causal.results.concepts import Alignment
 from causal.storage import objects
@@ -61,7 +61,7 @@ def align(
         Site('resid_pre', 11, position=-1, directions=<1 x 768>)
     """
     call = Call(model, progress, memory, checkpoint, engine=engine)
-    site = require_one_vector(plain_site(site))
+    site = vector_site(call, site)
     if require_pairs(pairs, "align").foil is None:
         raise CausalError("align needs each pair's counterfactual label. Give it as foil=.")
     require_one_answer(pairs.clean, "align")

@@ -11,7 +11,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from causal.concepts.samples import ClassMeans, Labels, Samples, plain_site
+from causal.concepts.samples import ClassMeans, Labels, Samples, plain_site, vector_site
 from causal.data.prompts import Pairs, PromptsLike
 from causal.data.sequences import Array, Ints
 from causal.data.splits import held_apart
@@ -19,7 +19,7 @@ from causal.engine.call import Call
 from causal.engine.options import ExecutorLike, Folder, Memory
 from causal.errors import CausalError, check_choice, check_count
 from causal.hooks.edits import EditsLike
-from causal.hooks.sites import Site, SiteLike, require_one_vector, site_to_json
+from causal.hooks.sites import Site, SiteLike, site_to_json
 from causal.model import Model
 from causal.progress import progress_bar
 from causal.results.concepts import Probes
@@ -149,7 +149,7 @@ def direction(
     if rank != 1 and method != "pca":
         raise CausalError("rank= belongs to method='pca'. Drop it, or use that method.")
     call = Call(model, progress, memory, checkpoint, executor).under(edits)
-    site = require_one_vector(plain_site(site))
+    site = vector_site(call, site)
     if labels is None and not isinstance(prompts, Pairs) or labels is not None and method == "pca":
         raise CausalError("Give prompts with labels=, or Pairs without; 'pca' needs the Pairs.")
     if labels is not None:

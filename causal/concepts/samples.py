@@ -25,7 +25,7 @@ from causal.errors import CausalError, check_choice, warn
 from causal.hooks.interventions.resolver import SiteResolver
 from causal.hooks.kinds import KINDS
 from causal.hooks.lowlevel.tensors import at, at_least_float32
-from causal.hooks.sites import Site, SiteLike, as_sites
+from causal.hooks.sites import Site, SiteLike, as_sites, require_one_vector
 from causal.metrics import Metric
 
 Labels: TypeAlias = str | Column
@@ -73,6 +73,14 @@ def one_site(given: SiteLike, layers: bool = False) -> Site:
         raise CausalError(
             f"{site} spans several layers, each with a space of its own. Give one layer, as an int."
         )
+    return site
+
+
+def vector_site(call: Call, given: SiteLike) -> Site:
+    """One that is to get directions."""
+    site = require_one_vector(plain_site(given))
+    if call.arch.locations[call.arch.points(site)[0]].routed and not isinstance(site.expert, int):
+        raise CausalError(f"Each expert has neurons of its own. Give {site} one expert=.")
     return site
 
 

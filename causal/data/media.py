@@ -6,7 +6,7 @@ import hashlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Integral
+from numbers import Real
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -24,6 +24,8 @@ _Audio: TypeAlias = (
 )
 ImagesLike: TypeAlias = _Image | Sequence[_Image] | pd.Series | None
 AudioLike: TypeAlias = _Audio | Sequence[_Audio] | pd.Series | None
+# Decoding and mixing overshoot 1 a little. Far more means samples on an integer's scale.
+_LOUDEST = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,14 +47,14 @@ class Media:
         tensors: Arguments of the model. Those of a batch are joined along their first axis.
         per_token: Further ones, `[token, ...]`, which are padded as the token ids are.
         tower_rows: How many patches or frames a tower reads, if the model has one.
-        tower_lead: How many of those only lead the rest, as a class token does.
+        tower_span: Those that hold it, unlike a class token or the silence after a sound.
     """
 
     source: Image.Image | Sound
     tensors: Mapping[str, Tensor] = field(repr=False)
     per_token: Mapping[str, Tensor] = field(default_factory=dict, repr=False)
     tower_rows: int = 0
-    tower_lead: int = 0
+    tower_span: tuple[int, int] = (0, 0)
 
     @property
     def medium(self) -> Medium:
@@ -94,7 +96,7 @@ def _is_column(value: object) -> bool:
 
 
 def _has_rate(value: object) -> bool:
-    return isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], Integral)
+    return isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], Real)
 
 
 def _each(value: Any, several: bool, convert: Callable[[Any], Any]) -> Any:
@@ -125,6 +127,10 @@ def _image(value: Any) -> Image.Image:
         raise CausalError(f"{value!r:.60} is no image. Give one PIL image, array or path for each.")
     if value.mode[0] in "IF":
         raise CausalError(f"an image of mode {value.mode} would be clipped. Scale it to 8 bits.")
+    if not value.width * value.height or (
+        getattr(value, "tile", None) and not vars(value).get("fp")
+    ):
+        raise CausalError("the image is empty, or its file was closed unread. Give its path.")
     upright = ImageOps.exif_transpose(value).convert("RGBA")
     # What lies under a transparent pixel is arbitrary, and nobody sees it.
     return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
@@ -139,14 +145,22 @@ def _sound(value: Any) -> Sound:
     elif _has_rate(value):
         value, rate = value
     elif isinstance(value, Mapping) or hasattr(value, "get_all_samples"):  # As datasets has it.
+        if isinstance(value, Mapping) and not {"array", "sampling_rate"} <= value.keys():
+            raise CausalError(
+                f"a sound's record needs 'array' and 'sampling_rate', not {[*value]}."
+            )
         value, rate = value["array"], value["sampling_rate"]
-    samples = np.asarray(value.cpu() if isinstance(value, Tensor) else value)
-    if samples.dtype.kind != "f" or samples.ndim != 1 or not np.isfinite(samples).all():
+    if isinstance(value, Tensor):
+        value = value.detach().cpu().float() if value.is_floating_point() else value.cpu()
+    samples = np.asarray(value)
+    if samples.dtype.kind != "f" or samples.ndim != 1 or not (abs(samples) <= _LOUDEST).all():
         raise CausalError(
             "sound is a row of finite floats from -1 to 1, alone or as (samples, rate), or a path."
         )
-    if not len(samples) or (rate is not None and rate <= 0):
-        raise CausalError("the sound is empty, or its rate is not positive. Correct or remove it.")
+    if not len(samples) or (rate is not None and (rate <= 0 or rate % 1)):
+        raise CausalError(
+            "the sound is empty, or its rate is no positive whole number. Correct it."
+        )
     return Sound(samples.astype(np.float32), None if rate is None else int(rate))
 
 

@@ -73,10 +73,8 @@ class Processing:
     def alone(self, source: Image.Image | Sound) -> StackInput:
         """For a stack that reads patches or frames. Each is a token `PATCH`."""
         media = Media(source, self.tensors(source))
-        _, count = span = self.media_rows(media, [])
-        if isinstance(source, Sound) and (room := self._room()):
-            # The rest is the silence that fills the processor's window.
-            span = (0, int(np.ceil(count * len(self._arguments(source)[0][0]) / room)))
+        lead, count = self.media_rows(media, [])
+        span = (lead, self._filled(source, count))
         return StackInput((PATCH,) * count, count, spans={media.medium: span}, media=media)
 
     def with_marker(self, text: str, medium: Medium) -> tuple[str, int]:
@@ -110,8 +108,14 @@ class Processing:
             raise CausalError(f"the processor left no place for the {medium}. Use chat=True.")
         media = Media(source, tensors, per_token)
         lead, count = self.media_rows(media, ids)
-        media = replace(media, tower_lead=lead, tower_rows=count)
+        media = replace(media, tower_span=(lead, self._filled(source, count)), tower_rows=count)
         return Processed(ids, (places[0], places[-1] + 1), media)
+
+    def _filled(self, source: Image.Image | Sound, rows: int) -> int:
+        """The rest are the silence that fills the processor's window."""
+        if isinstance(source, Sound) and (room := self._room()):
+            return int(np.ceil(rows * len(self._arguments(source)[0][0]) / room))
+        return rows
 
     def _room(self) -> int | None:
         """The samples in the window of a processor that has one."""

@@ -48,9 +48,7 @@ class StackInput:
                 "a tower's sites need prompts with images= or audio=, given to one of our calls."
             )
         rows = self.media.tower_rows
-        return StackInput(
-            (PATCH,) * rows, rows, spans={self.media.medium: (self.media.tower_lead, rows)}
-        )
+        return StackInput((PATCH,) * rows, rows, spans={self.media.medium: self.media.tower_span})
 
     def continued(self, tokens: tuple[int, ...]) -> StackInput:
         return replace(self, ids=self.ids[: self.prompt] + tokens)

@@ -87,6 +87,11 @@ def learn_mask(
         raise CausalError("Give one budget: size=, or a divergence= above 0.")
     call, held = Call(model, progress, memory, checkpoint), as_edits(edits)
     fitted, unseen = hold_out(require_pairs(pairs, "learn_mask"), held_out, seed)
+    if to == "mean" and pairs.corrupt._media is not None:
+        raise CausalError(
+            "A mask made with to='mean' keeps the prompts of its mean, and cannot keep images or "
+            "sound. Use to='resample' or 'zero'."
+        )
     layout = Layout(call, pairs.clean, site, by)
     if size is not None and size > len(layout.grid):
         raise CausalError(f"size={size}, but the site has {len(layout.grid)} cells. Lower it.")

@@ -23,6 +23,12 @@ from causal.sweeps import Layout
 from causal.verbs import verb
 
 
+def _in_all_layers(site: Site, depth: int, gaps: dict[str, list[int]]) -> Site:
+    """All that have it."""
+    having = tuple(layer for layer in range(depth) if layer not in gaps[site.kind])
+    return site._narrow(layer=having if 0 < len(having) < depth else None)
+
+
 @dataclass
 class _Restorations:
     """One token restored over a window of layers, with its `sever` site pinned as corrupted."""
@@ -31,10 +37,14 @@ class _Restorations:
     window: int
     depth: int
     sever: Site | None
+    gaps: dict[str, list[int]]
 
     @property
     def cover(self) -> Sequence[Edit]:
-        whole = [edit._at((edit.sites[0]._narrow(layer=None),)) for edit in self.cells.cover]
+        whole = [
+            edit._at((_in_all_layers(edit.sites[0], self.depth, self.gaps),))
+            for edit in self.cells.cover
+        ]
         restored = whole if self.window > 1 else self.cells.cover
         return [*restored, *([] if self.sever is None else [Freeze(self.sever)])]
 
@@ -50,7 +60,7 @@ class _Restorations:
         if not sites:
             return None
         restore = self.cells.edit._at(
-            tuple(widened(site, self.window, self.depth) for site in sites)
+            tuple(widened(site, self.window, self.depth, self.gaps) for site in sites)
         )
         if self.sever is None:
             return [restore]
@@ -112,10 +122,18 @@ def trace(
     ]
     std = _spread(call, prompts, span) if std is None else std
     repeated = part_of(prompts, np.arange(len(prompts)).repeat(samples))
-    pinned = None if sever is None else Site(sever, stack=stack)
-    variants = _Restorations(
-        Cells(layout.grid, Patch(layout.sites, repeated)), window, arch.depth(stack), pinned
-    )
+    depth, severed = arch.depth(stack), [] if sever is None else [Site(sever, stack=stack)]
+    gaps = {
+        own.kind: [
+            layer
+            for layer, point in enumerate(arch.candidates(own._narrow(layer=None)))
+            if not arch.has(point, own.expert is not None)
+        ]
+        for own in (*layout.sites, *severed)
+    }
+    pinned = _in_all_layers(severed[0], depth, gaps) if severed else None
+    cells = Cells(layout.grid, Patch(layout.sites, repeated))
+    variants = _Restorations(cells, window, depth, pinned, gaps)
     held = (*as_edits(edits), Noise(noised, noise * std, seed))
     sweep = Sweep(repeated, variants, "prob" if metric is None else metric, held, repeated)
     (drawn,) = measure(call, sweep)
@@ -125,7 +143,7 @@ def trace(
     title = f"Causal trace: clean {layout.name} restored" + f" over {window} layers" * (window > 1)
     title += f", {sever} severed" * (sever is not None)
     info = drawn.info | {"window": window, "std": std, "noise_scale": noise, "samples": samples}
-    info |= {"seed": seed, "span": span, "sever": sever, "depth": variants.depth}
+    info |= {"seed": seed, "span": span, "sever": sever, "depth": depth, "gaps": gaps}
     result = layout.result(
         Trace, Measured(edited, baseline, source, info), title=title, method="trace"
     )

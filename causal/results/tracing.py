@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, cast
 
 import xarray as xr
@@ -16,11 +17,15 @@ if TYPE_CHECKING:
     from causal.plots.canvas import Picture
 
 
-def widened(site: Site, window: int, depth: int) -> Site:
-    """The site over its window of layers, as in the authors' code rather than their appendix."""
+def widened(site: Site, window: int, depth: int, gaps: Mapping[str, Sequence[int]]) -> Site:
+    """The site over its window of layers, as in the authors' code rather than their appendix.
+
+    `gaps` are the layers that lack each kind of site.
+    """
     start = cast("int", site.layer) - window // 2
-    layers = tuple(range(max(start, 0), min(start + window, depth)))
-    return site if window == 1 else site._narrow(layer=layers)
+    layers = range(max(start, 0), min(start + window, depth))
+    having = tuple(layer for layer in layers if layer not in gaps.get(site.kind, ()))
+    return site if window == 1 else site._narrow(layer=having)
 
 
 class Trace(Effects, kind="trace"):
@@ -58,7 +63,8 @@ class Trace(Effects, kind="trace"):
 
     def _sites_of(self, cells: Ints, features: SparseAutoencoder | None = None) -> list[Site]:
         sites = super()._sites_of(cells, features)
-        return [widened(site, self.info["window"], self.info["depth"]) for site in sites]
+        extent = (self.info["window"], self.info["depth"], self.info.get("gaps", {}))
+        return [widened(site, *extent) for site in sites]
 
     def _draw(self) -> Picture:
         several = self.dataset.sizes["example"] > 1 and "first" in self.dataset

@@ -116,19 +116,33 @@ class ActivationHooks:
 
         at_neurons, at_shares = (self.program.concerns(p, rows) for p in (neuron, expert))
         self.program.visited |= {neuron, expert}
-        if at_neurons:
-            edit = partial(self._among_experts, neuron, rows, chosen)
-            shares = experts.shares_through_neurons(module, edit, *routed)
-        elif at_shares:
-            chosen, shares = self.split(expert, own, *routed)
-        else:
+        if not (at_neurons or at_shares):
             return own(*routed)
-        return self._among_experts(expert, rows, chosen, shares) if at_shares else shares.sum(1)
+        # In half precision, summing the shares rounds unlike the module, by as much as an effect.
+        changed = (
+            chosen.new_zeros(len(chosen), dtype=torch.bool) if routed[0].itemsize < 4 else None
+        )
+        if at_neurons:
+            edit = partial(self._among_experts, neuron, rows, chosen, changed)
+            shares = experts.shares_through_neurons(module, edit, *routed)
+        else:
+            chosen, shares = self.split(expert, own, *routed)
+        total = (
+            self._among_experts(expert, rows, chosen, changed, shares)
+            if at_shares
+            else shares.sum(1)
+        )
+        if changed is None or total.requires_grad:
+            return total
+        return torch.where(changed[:, None], total, own(*routed))
 
     def _among_experts(
-        self, point: HookPoint, rows: Rows, chosen: Tensor, values: Tensor
+        self, point: HookPoint, rows: Rows, chosen: Tensor, changed: Tensor | None, values: Tensor
     ) -> Tensor:
-        """Edits `[row, choice, unit]`. Neurons come back in that shape, and shares as their sum."""
+        """Edits `[row, choice, unit]`. Neurons come back in that shape, and shares as their sum.
+
+        The rows that come out different are marked in `changed`.
+        """
         location, ends, pieces = self.arch.locations[point], [0, len(rows)], []
         # A place for every expert is large, so each variant gets just those that it edits.
         if rows.owner is not None and self.program.heads_edited(point, rows) is not None:
@@ -140,8 +154,12 @@ class ActivationHooks:
             spread = places.spread(old)
             spread = spread if location.scale == 1 else spread * location.scale
             new = self.program.visit(point, spread, mine, heads=wanted)
-            new = places.by_choice(new, old) if point.kind == "neuron" else new.sum(1)
-            pieces.append(new / location.scale)
+            new, old = (
+                (places.by_choice(new, old), old) if point.kind == "neuron" else (new, spread)
+            )
+            if changed is not None:
+                changed[start:stop] |= (new != old).flatten(1).any(1)
+            pieces.append(new if point.kind == "neuron" else new.sum(1) / location.scale)
         return torch.cat(pieces)
 
     def _on_output(

@@ -56,9 +56,13 @@ class CallContext:
     def mean_for(self, edit: Mean, region: Region) -> MeanActivations:
         site = region.site
         position = site.position.whole if isinstance(site.position, Cell) else site.position
+        # An autoencoder may be for one head or expert, which is then the only one averaged.
+        head, expert = (
+            own if own == "shared" or (site.features is not None and isinstance(own, int)) else None
+            for own in (site.head, site.expert)
+        )
         whole = site._narrow(
-            layer=None, unit=None, directions=None, without=(),
-            head=site.head if site.features is not None and isinstance(site.head, int) else None,
+            layer=None, unit=None, directions=None, without=(), head=head, expert=expert,
             position=position if edit.per == "position" else "prompt",
         )  # fmt: skip
         key = (_key(edit.over), edit.per, whole)
@@ -183,8 +187,8 @@ class PreparedRun(EditCompiler):
 
         def rule(old: Tensor, rows: Rows, slots: Ints) -> Tensor:
             new = at(means.values[region.point], *means.locate(self.resolver.seqs, rows.seq, slots))
-            # An autoencoder may be for one head, which is then the only one averaged.
-            new = (region if means.site.head is None else replace(region, heads=None)).pick(new)
+            picked = isinstance(means.site.head, int) or isinstance(means.site.expert, int)
+            new = (replace(region, heads=None) if picked else region).pick(new)
             return torch.nn.functional.pad(new, (0, old.shape[-1] - new.shape[-1]))
 
         return Part(region, rule)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import causal
-from causal import Add, CausalError, Pairs, Patch, Set, Site, Zero
+from causal import Add, CausalError, Mean, Pairs, Patch, Set, Site, Zero
 from causal.engine.fast import onednn
 from causal.engine.fast.cached_prefix import CachedPrefixRunner
 from tests.census.experts import Mixture
@@ -228,3 +228,39 @@ def test_packed_experts_give_the_plain_engines_numbers(family, monkeypatch):
     both(causal.patch, model, PAIRS, "expert")
     verdicts = [own[0] for own in model._hooked.verified.values() if isinstance(own, tuple)]
     assert [strategy.packed for strategy in verdicts] == [onednn.available(model._hooked)]
+
+
+@pytest.mark.parametrize("kind", ["router", "expert", "neuron"])
+def test_the_mean_of_one_prompt_is_a_patch_from_it(kind):
+    model = loaded("mixtral")
+    for expert in (2, [1, 0], [3, 1]):
+        site = Site(kind, 2, expert=expert)
+        edits = (Mean(site, [CORRUPT]), Patch(site, [CORRUPT]))
+        close(*(model.run(CLEAN, edit).logits for edit in edits))
+    options = {"site": Site(kind, [1, 2]), "by": ("layer", "expert")}
+    means = both(causal.ablate, model, PAIRS[0], to="mean", over=[CORRUPT], **options)
+    close(means.edited, causal.patch(model, PAIRS[0], mode="noise", **options).edited)
+
+
+@pytest.mark.parametrize("kind", ["expert", "neuron"])
+def test_in_half_precision_an_edit_that_changes_nothing_has_no_effect(kind):
+    model, site = causal.load(build("causal/mixtral").bfloat16()), Site(kind, 2, expert=0)
+    plain = model.run(CLEAN).logits
+    assert torch.equal(model.run(CLEAN, Add(site, 0.0)).logits, plain)
+    assert not torch.equal(model.run(CLEAN, Add(Site(kind, 2), 1.0)).logits, plain)
+
+
+def test_a_traces_window_passes_over_layers_without_experts():
+    model, fact = loaded("deepseek_v3"), causal.Prompts(CLEAN, 10, spans={"subject": (1, 3)})
+    traced = causal.trace(model, fact, "subject", "expert", window=3, samples=1, std=1.0)
+    assert traced.edited.sel(layer=0).isnull().all()
+    assert {site.layer for site in traced.sites(100)} == {(1, 2), (1, 2, 3), (2, 3)}
+    noise = causal.Noise(Site("embed", position="subject"), 3.0)
+    restored = Patch(Site("expert", [1, 2], position=2), fact)
+    expected = causal.score(model, fact, [noise, restored], metric="prob")
+    close(traced.edited.sel(layer=1, position=2), expected, 1e-6)
+
+
+def test_a_direction_among_experts_neurons_needs_one_expert():
+    with pytest.raises(CausalError, match="one expert="):
+        causal.concepts.direction(loaded("mixtral"), PAIRS, Site("neuron", 2, position=-1))

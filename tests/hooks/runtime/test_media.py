@@ -164,6 +164,29 @@ def test_a_speech_model():
         assert tokens == [hf(**clean).logits[0, -1].argmax()]
 
 
+def test_an_audio_language_model():
+    model, sounds = tiny("qwen2_audio"), [sound(0), sound(1, 12000)]
+    pairs = Pairs(
+        TEXTS, answer=" cat", foil=" dog", audio=sounds, corrupt_audio=[sound(2), sound(3, 12000)]
+    )
+    clean, corrupt = (
+        model.processor(
+            text="<|AUDIO|>" + TEXTS[1], audio=own, sampling_rate=16000, return_tensors="pt"
+        )
+        for own in (sounds[1], sound(3, 12000))
+    )
+    result = causal.patch(
+        model, pairs, Site("resid_pre", 1, stack="audio", position="audio"), by=()
+    )
+    block = model.hf.model.audio_tower.layers[1]
+    # 0.75 s of a window of 2 s and 100 frames.
+    logits = patched(model.hf, corrupt, clean, before, block, (0, slice(38)))[-1]
+    cat, dog = model.tokenizer.convert_tokens_to_ids(["cat", "dog"])
+    close(result.edited[1], logits[cat] - logits[dog])
+    site = Site("resid_pre", 1, stack="audio", position="audio")
+    assert model.run(pairs, record=site)[site].any(-1).sum(-1).tolist() == [25, 38]
+
+
 def test_noise_and_checkpoints_tell_images_apart(tmp_path):
     model, noise = tiny("vit"), Noise(Site("resid_pre", 0), 0.5)
     prompts = Prompts(images=IMAGES, answer=1)
@@ -205,7 +228,16 @@ def test_files_give_what_their_pixels_and_samples_give(tmp_path):
         (lambda: Prompts(images=Image.new("I;16", (8, 8))), "would be clipped"),
         (lambda: Prompts(audio=np.zeros(80, np.int16)), "floats from -1 to 1"),
         (lambda: Prompts(audio=np.zeros((2, 80))), "channels or examples"),
+        (lambda: Prompts(audio=sound(0) * 32767), "floats from -1 to 1"),
+        (lambda: Prompts(audio={"path": "a.wav"}), "needs 'array' and 'sampling_rate'"),
+        (lambda: Prompts(images=Image.new("RGB", (0, 0))), "is empty"),
         (lambda: Pairs(images=IMAGES), "needs its corrupt"),
+        (
+            lambda: causal.learn_mask(
+                tiny("vit"), Pairs(images=IMAGES * 4, corrupt_images=OTHERS * 4), "head", to="mean"
+            ),
+            "cannot keep images",
+        ),
         (lambda: tiny("whisper").run(Prompts(audio=sound(0, 20000))), "would keep only 1 s"),
         (lambda: tiny("whisper").run(Prompts("hello", audio=sound(0))), "any text as prefix="),
         (lambda: tiny("vit").run("a cat"), r"Prompts\(images="),
