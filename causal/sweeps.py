@@ -73,7 +73,7 @@ class Layout:
         for seq in sources:
             if (image := images[seq.example]) and not seq.foil_only:
                 grid = self._call.patch_grid(seq, input_index)
-                images[seq.example] = with_source(image, grid and stored(**vars(grid)))
+                images[seq.example] = with_source(image, stored(**vars(grid))) if grid else image
         return {"images": images}
 
     def _with_tokens(self, dataset: xr.Dataset, aligns: bool) -> xr.Dataset:

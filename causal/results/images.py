@@ -27,9 +27,9 @@ def stored(picture: Image.Image, first: int, rows: int, columns: int) -> dict[st
     return {"jpeg": jpeg, "first": first, "rows": rows, "columns": columns}
 
 
-def with_source(image: dict[str, Any], source: dict[str, Any] | None) -> dict[str, Any]:
+def with_source(image: dict[str, Any], source: dict[str, Any]) -> dict[str, Any]:
     """With the picture that was patched in, if it is another one on the same grid."""
-    if source is None or source == image or source | {"jpeg": image["jpeg"]} != image:
+    if source == image or source | {"jpeg": image["jpeg"]} != image:
         return image
     return image | {"source": source["jpeg"]}
 
