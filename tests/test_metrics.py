@@ -88,7 +88,7 @@ def test_a_decoder_is_read_at_any_token():
     "family, options, match",
     [
         ("llama", {"readout": 8}, "outside its 8 tokens"),
-        ("llama", {"readout": "word", "spans": {"word": (2, 4)}}, r"\('word', 0\) is the first"),
+        ("llama", {"readout": "word", "spans": {"word": (2, 4)}}, r"readout=\('word', 0\)"),
         ("llama", {"readout": "wrod", "spans": {"word": (2, 3)}}, "Did you mean 'word'"),
         ("llama", {"readout": 3, "answer": [[10, 12]]}, "only the next token"),
         ("llama", {"readout": 1.5}, "readout= takes an index"),
