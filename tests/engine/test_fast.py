@@ -101,7 +101,8 @@ def random_edit(draw, model, pairs):
         width = model.run(pairs, record=whole)[whole].shape[-1]
         generator = torch.Generator().manual_seed(draw.randrange(99))
         directions = torch.randn(2, width, generator=generator)
-        selectors |= draw.choice([{}, {"unit": [0, 3]}, {"directions": directions}])
+        some = {"expert" if whole.kind == "router" else "unit": [0, 3]}
+        selectors |= draw.choice([{}, some, {"directions": directions}])
     site = whole.replace(**selectors)
     return draw.choice(
         [

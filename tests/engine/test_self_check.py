@@ -91,7 +91,7 @@ def test_half_precisions_rounding_hides_no_wrong_runner(family, dtype):
     model, pairs = causal.load(hf.to(dtype)), random_pairs((12, 15, 9, 12, 16))
     before = [own.dtype for own in (*hf.parameters(), *hf.buffers())]
     runner = causal.patch(model, pairs, "resid_pre").info["runner"]
-    assert runner == ("suffix" if family in ("llama", "mixtral") else "replay")
+    assert runner == ("replay" if family in ("doge", "llama4_text") else "suffix")
     assert [own.dtype for own in (*hf.parameters(), *hf.buffers())] == before
 
 
