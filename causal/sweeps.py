@@ -71,7 +71,10 @@ class Layout:
             self.encoder.sequences(self._source[:PICTURED], advise=False) if self._source else []
         )
         for seq in sources:
-            if (image := images[seq.example]) and not seq.foil_only:
+            # Finding a grid runs the model, and twins often share their image.
+            run, image = seqs[seq.example].media, images[seq.example]
+            same = run and seq.media and run.source == seq.media.source
+            if image and not (seq.foil_only or same):
                 grid = self._call.patch_grid(seq, input_index)
                 images[seq.example] = with_source(image, stored(**vars(grid))) if grid else image
         return {"images": images}

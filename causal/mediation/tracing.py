@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Unpack
+from typing import Literal, Unpack, cast
 
 import numpy as np
 
@@ -124,11 +124,7 @@ def trace(
     repeated = part_of(prompts, np.arange(len(prompts)).repeat(samples))
     depth, severed = arch.depth(stack), [] if sever is None else [Site(sever, stack=stack)]
     gaps = {
-        own.kind: [
-            layer
-            for layer, point in enumerate(arch.candidates(own._narrow(layer=None)))
-            if not arch.has(point, own.expert is not None)
-        ]
+        own.kind: [cast("int", point.layer) for point in arch.gaps(own._narrow(layer=None))]
         for own in (*layout.sites, *severed)
     }
     pinned = _in_all_layers(severed[0], depth, gaps) if severed else None

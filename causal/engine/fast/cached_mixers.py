@@ -16,7 +16,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from causal.data.sequences import Array
 from causal.engine.fast.cached_layers import keep_outputs
 from causal.hooks.architecture.hook_points import Mixer
 from causal.hooks.interventions.regions import Rows
@@ -54,7 +53,7 @@ class CachedMixer:
     ) -> Any:
         """`rows` lie end to end in the arguments. `announce` is told whose rows hooks will see."""
         changed, width = _leading((args, kwargs)), _leading(self.arguments).shape[1]
-        starts = np.flatnonzero(_begins(rows))
+        starts = np.flatnonzero(rows.begins)
         step = max(1, _CPU_TOKENS // width) if changed.device.type == "cpu" else len(starts)
         outputs = [
             self._run(rows[np.arange(a, b)], changed[:, a:b], unchanged, announce, forward)
@@ -72,7 +71,7 @@ class CachedMixer:
         forward: Callable[..., Any],
     ) -> Any:
         assert rows.owner is not None
-        before, begins = _leading(self.arguments), _begins(rows)
+        before, begins = _leading(self.arguments), rows.begins
         n_seqs, width = before.shape[:2]
         seqs, places = rows.seq[begins], (begins.cumsum() - 1) * width + rows.position
         positions = np.full(len(seqs) * width, -1)
@@ -104,12 +103,6 @@ class CachedMixer:
                 changes.override(module, partial(project, module, module.forward))
             output = forward(*args, **kwargs)
         return swap_first(output, picked(_leading(output))[None])
-
-
-def _begins(rows: Rows) -> Array:
-    """Whether each row is the first of its sequence."""
-    assert rows.owner is not None
-    return np.asarray((np.diff(rows.seq, prepend=-1) | np.diff(rows.owner, prepend=-1)) != 0)
 
 
 def _leading(value: object) -> Tensor:

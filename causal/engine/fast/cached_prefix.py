@@ -71,8 +71,7 @@ def _joined(groups: Sequence[_Group]) -> _Group:
 
 
 def _segments(rows: Rows) -> list[_Segment]:
-    assert rows.owner is not None
-    begins = np.flatnonzero(np.diff(rows.seq, prepend=-1) | np.diff(rows.owner, prepend=-1))
+    begins = np.flatnonzero(rows.begins)
     counts, starts = np.diff(begins, append=len(rows)), rows.position[begins]
     return [
         _Segment(begins[(counts == count) & (starts == start), None] + np.arange(count), start)

@@ -237,6 +237,11 @@ class Architecture:
         found = self.locations.get(point)
         return found is not None and (found.routed or not routed or point.kind != "neuron")
 
+    def gaps(self, site: Site, routed: bool = False) -> list[HookPoint]:
+        """Those of a site's `candidates` that the model lacks."""
+        routed = routed or site.expert is not None
+        return [point for point in self.candidates(site) if not self.has(point, routed)]
+
     def points(self, site: Site) -> list[HookPoint]:
         """The tensors that a site selects, layer by layer."""
         wanted, routed = self.candidates(site), site.expert is not None

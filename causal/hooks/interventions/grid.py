@@ -141,8 +141,7 @@ def _where_present(arch: Architecture, site: Site, by: Sequence[str]) -> Site:
     """
     if site.layer is not None or not KINDS[site.kind].layers:
         return site
-    points, routed = arch.candidates(site), "expert" in by or site.expert is not None
-    gaps = [point for point in points if not arch.has(point, routed)]
+    points, gaps = arch.candidates(site), arch.gaps(site, "expert" in by)
     known = all(point in arch.absent or point in arch.locations for point in gaps)
     if 0 < len(gaps) < len(points) and (known or "layer" in by):
         return site._narrow(layer=tuple(point.layer for point in points if point not in gaps))

@@ -42,6 +42,12 @@ class Rows:
     def __len__(self) -> int:
         return len(self.seq)
 
+    @property
+    def begins(self) -> Array:
+        """In a stacked batch, whether each row is the first of one variant's sequence."""
+        assert self.owner is not None
+        return np.asarray((np.diff(self.seq, prepend=-1) | np.diff(self.owner, prepend=-1)) != 0)
+
     def __getitem__(self, index: Array) -> Rows:
         owner, offset = (a if a is None else a[index] for a in (self.owner, self.key_offset))
         return Rows(self.seq[index], self.position[index], owner, offset)
