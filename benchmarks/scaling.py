@@ -100,23 +100,30 @@ def rollout(args):
 
 
 def half_precision(args):
-    """How far bfloat16 is from float32, beside the noise level that its result states."""
-    pairs = causal.tasks.ioi(8)
+    """A head sweep of a bfloat16 model, against the same weights in float32."""
+    pairs = causal.tasks.ioi(8, seed=11)
     for name in (args.model, "HuggingFaceTB/SmolLM2-135M-Instruct"):
-        models = (
-            causal.load(name, device=args.device, dtype=dtype) for dtype in ("float32", "bfloat16")
-        )
-        exact, rough = (
-            causal.patch(model, pairs, Site("head", [-4, -3]), progress=False) for model in models
-        )
-        errors = rough.effect - exact.effect
-        yield {
-            "model": name,
-            "largest effect": abs(exact.effect.mean("example")).max().item(),
-            "rms error, one example": np.sqrt((errors**2).mean()).item(),
-            "largest error of a mean": abs(errors.mean("example")).max().item(),
-            "stated noise": rough.info["noise"],
-        }
+        half = causal.load(name, device=args.device, dtype="bfloat16")
+        wide = causal.load(copy.deepcopy(half.hf).float(), tokenizer=half.tokenizer)
+        right = causal.patch(wide, pairs, "head", progress=False)
+        largest = abs(right.effect.mean("example")).max().item()
+        clear = abs(right.effect).to_numpy() > 0.005 * largest
+        for precision, products in (("full", "1"), ("mixed", "1"), ("mixed", "0")):
+            with mock.patch.dict(os.environ, CAUSAL_HALF_PRODUCTS=products):
+                sweep = partial(causal.patch, half, pairs, precision=precision, progress=False)
+                sweep(Site("head", -1))
+                time, got = seconds(partial(sweep, "head"), 1)
+            yield {
+                "model": name,
+                "precision": precision,
+                "products": "bfloat16" if products == "1" else "float32",
+                "seconds": time,
+                "largest effect": largest,
+                "rms error": np.sqrt(((got.effect - right.effect) ** 2).mean()).item(),
+                "noise floor": got.noise_floor,
+                "same top 20": len({*map(repr, got.sites(20))} & {*map(repr, right.sites(20))}),
+                "wrong signs": ((got.effect * right.effect).to_numpy()[clear] <= 0).mean(),
+            }
 
 
 if __name__ == "__main__":

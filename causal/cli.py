@@ -67,7 +67,7 @@ def _site(args: argparse.Namespace) -> causal.Site:
 
 
 def _sweep_options(args: argparse.Namespace) -> dict[str, Any]:
-    names = ("by", "metric", "engine", "checkpoint", "memory")
+    names = ("by", "metric", "engine", "precision", "checkpoint", "memory")
     return {name: getattr(args, name) for name in names}
 
 
@@ -111,6 +111,7 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--stack", help="encoder, decoder or cross")
         sub.add_argument("--by", nargs="*", metavar="AXIS", help="the axes to sweep")
         sub.add_argument("--engine", default="auto", choices=["auto", "fast", "plain"])
+        sub.add_argument("--precision", default="auto", choices=["auto", "full", "mixed"])
         return with_pairs(sub)
 
     patch = with_sweep(command("patch", _patch, "activation patching"))

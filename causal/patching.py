@@ -13,6 +13,7 @@ import xarray as xr
 from causal.data.prompts import Pairs, Prompts, PromptsLike, as_prompts, require_pairs
 from causal.engine.call import Call
 from causal.engine.options import EngineName, ExecutorLike, Folder, Memory, Resources
+from causal.engine.precision import Precision
 from causal.engine.sweep import baseline_of, measure
 from causal.engine.variants import Cells, Listed, Sweep
 from causal.errors import CausalError, check_choice
@@ -40,6 +41,7 @@ def score(
     edits: EditsLike = (),
     *,
     metric: MetricLike = None,
+    precision: Precision = "auto",
     memory: Memory = None,
     checkpoint: Folder = None,
     executor: ExecutorLike = None,
@@ -55,7 +57,10 @@ def score(
         array([2.19])
     """
     measured = baseline_of(
-        Call(model, progress, memory, checkpoint, executor), as_prompts(prompts), metric, edits
+        Call(model, progress, memory, checkpoint, executor, precision=precision),
+        as_prompts(prompts),
+        metric,
+        edits,
     )
     coords = {"example": np.arange(len(measured.baseline))}
     return xr.DataArray(measured.baseline, coords, name=measured.info["metric"])

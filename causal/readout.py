@@ -14,6 +14,7 @@ from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Record
 from causal.engine.options import ExecutorLike, Folder, Memory
 from causal.engine.passes import Passes
+from causal.engine.precision import Precision
 from causal.engine.variants import Measured
 from causal.errors import CausalError
 from causal.explained import probabilities
@@ -42,6 +43,7 @@ def logit_lens(
     *,
     metric: MetricLike = None,
     edits: EditsLike = (),
+    precision: Precision = "auto",
     memory: Memory = None,
     checkpoint: Folder = None,
     executor: ExecutorLike = None,
@@ -59,7 +61,7 @@ def logit_lens(
         >>> causal.logit_lens(model, pair).prediction.values[-3:, -1, 0]
         array([' them', ' Mary', ' Mary'], dtype=object)
     """
-    call = Call(model, progress, memory, checkpoint, executor)
+    call = Call(model, progress, memory, checkpoint, executor, precision=precision)
     passes, encoder = Passes(call, as_prompts(prompts), metric, edits), call.encoder
     if not call.can_unembed:
         raise CausalError(
@@ -110,6 +112,7 @@ def logit_attribution(
     *,
     by: Axes = None,
     edits: EditsLike = (),
+    precision: Precision = "auto",
     memory: Memory = None,
     checkpoint: Folder = None,
     executor: ExecutorLike = None,
@@ -129,7 +132,7 @@ def logit_attribution(
         >>> causal.logit_attribution(model, pair, "head").sites(2)
         [Site('head', 9, head=6), Site('head', 10, head=7)]
     """
-    call = Call(model, progress, memory, checkpoint, executor)
+    call = Call(model, progress, memory, checkpoint, executor, precision=precision)
     prompts = as_prompts(prompts)
     sites = as_sites(site)
     require_one_answer(prompts, "logit_attribution")

@@ -12,6 +12,7 @@ from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Record
 from causal.engine.options import ExecutorLike, Folder, Memory
 from causal.engine.passes import Passes
+from causal.engine.precision import Precision
 from causal.hooks.edits import EditsLike
 from causal.hooks.interventions.batch_actions import Transform
 from causal.hooks.sites import Site
@@ -30,6 +31,7 @@ def routing(
     *,
     stack: str | None = None,
     edits: EditsLike = (),
+    precision: Precision = "auto",
     memory: Memory = None,
     checkpoint: Folder = None,
     executor: ExecutorLike = None,
@@ -51,7 +53,7 @@ def routing(
         >>> causal.routing(causal.load(tiny), [5, 6, 7]).chosen.sum("expert").values[0].ravel()
         array([2, 2, 2])
     """
-    call = Call(model, progress, memory, checkpoint, executor)
+    call = Call(model, progress, memory, checkpoint, executor, precision=precision)
     prompts = as_prompts(prompts).replace(answer=None, foil=None)
     (site,) = Layout(call, prompts, Site("expert", stack=stack), "layer").sites
     points, passes = (

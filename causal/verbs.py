@@ -34,12 +34,15 @@ ARGUMENTS = {
     "n": "How many examples.",
     "seed": "Fixes all that is drawn at random.",
     "engine": '`"plain"`, `"fast"`, or `"auto"` for the fast one where it checks out.',
+    "precision": '`"full"` computes in the model\'s own dtype, and `"mixed"` as in float32. By '
+    'default `"mixed"` for a half-precision model.',
     "progress": "Show a bar. By default, once the work has taken two seconds.",
     "memory": 'The most that batches and cached runs may take, in bytes or as `"2GB"`. By default '
     "half of what is free.",
     "checkpoint": "A folder that keeps finished work, from which the same call resumes.",
     "executor": "A Dask client or a `concurrent.futures.Executor` to run batches of examples on.",
-    "**resources": "`memory`, `checkpoint`, `executor` and `dry_run`; see `Resources`.",
+    "**resources": "`memory`, `checkpoint`, `executor`, `precision` and `dry_run`; see "
+    "`Resources`.",
 }
 
 

@@ -11,6 +11,7 @@ from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Record
 from causal.engine.options import ExecutorLike, Folder, Memory
 from causal.engine.passes import Passes
+from causal.engine.precision import Precision
 from causal.errors import CausalError, check_count
 from causal.explained import likeliest, target_names, with_answers
 from causal.hooks.edits import EditsLike
@@ -27,6 +28,7 @@ def likely_foils(
     k: int = 5,
     *,
     edits: EditsLike = (),
+    precision: Precision = "auto",
     memory: Memory = None,
     checkpoint: Folder = None,
     executor: ExecutorLike = None,
@@ -46,7 +48,9 @@ def likely_foils(
     """
     check_count("k", k)
     return _foils(
-        Call(model, progress, memory, checkpoint, executor).under(edits), as_prompts(prompts), k
+        Call(model, progress, memory, checkpoint, executor, precision=precision).under(edits),
+        as_prompts(prompts),
+        k,
     )
 
 
@@ -76,6 +80,7 @@ def contrastive_projection(
     prompts: PromptsLike,
     *,
     edits: EditsLike = (),
+    precision: Precision = "auto",
     memory: Memory = None,
     checkpoint: Folder = None,
     executor: ExecutorLike = None,
@@ -96,7 +101,7 @@ def contrastive_projection(
         0        0  NEGATIVE    -4.4              -4.7
         1        0  POSITIVE     4.7               4.4
     """
-    call = Call(model, progress, memory, checkpoint, executor).under(edits)
+    call = Call(model, progress, memory, checkpoint, executor, precision=precision).under(edits)
     prompts = as_prompts(prompts)
     require_one_answer(prompts, "The projection")
     if call.encoder.task not in ("classifier", "tagger"):

@@ -21,6 +21,7 @@ from causal.data.prompts import (
 from causal.data.sequences import Array
 from causal.engine.call import Call
 from causal.engine.options import EngineName, ExecutorLike, Folder, Memory
+from causal.engine.precision import Precision
 from causal.engine.removal import REMOVAL_OPTIONS, Removal
 from causal.errors import CausalError, check_choice, warn
 from causal.explained import ExplainedPrompts
@@ -57,6 +58,7 @@ def attribute(
     metric: MetricLike = None,
     edits: EditsLike = (),
     engine: EngineName = "auto",
+    precision: Precision = "auto",
     memory: Memory = None,
     checkpoint: Folder = None,
     executor: ExecutorLike = None,
@@ -89,7 +91,9 @@ def attribute(
         ' dog'
     """
     check_choice("method", method, METHODS)
-    call = Call(model, progress, memory, checkpoint, executor, engine).under(edits)
+    call = Call(model, progress, memory, checkpoint, executor, engine, precision=precision).under(
+        edits
+    )
     prompts, source = (
         _each_token(call, as_prompts(prompts)) if per_token else (as_prompts(prompts), None)
     )

@@ -12,6 +12,7 @@ from causal.data.prompts import PromptsLike
 from causal.data.sequences import Array
 from causal.engine.call import Call
 from causal.engine.options import ExecutorLike, Folder, Memory
+from causal.engine.precision import Precision
 from causal.engine.removal import Removal, RemovalOptions
 from causal.errors import CausalError, check_choice, check_count, warn
 from causal.explained import ExplainedPrompts
@@ -33,6 +34,7 @@ def interactions(
     removal: str = "mask",
     metric: MetricLike = None,
     edits: EditsLike = (),
+    precision: Precision = "auto",
     memory: Memory = None,
     checkpoint: Folder = None,
     executor: ExecutorLike = None,
@@ -55,7 +57,7 @@ def interactions(
         >>> causal.interactions(classifier, "not bad at all").groups(1)
         [[1, 2]]
     """
-    call = Call(model, progress, memory, checkpoint, executor).under(edits)
+    call = Call(model, progress, memory, checkpoint, executor, precision=precision).under(edits)
     way = Removal.of(call, {"removal": removal, **options}, "argument")
     explained = ExplainedPrompts(call, prompts, metric)
     if (longest := max(explained.lengths)) > _MOST_TOKENS:

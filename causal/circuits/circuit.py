@@ -20,6 +20,7 @@ from causal.data.tables import read_json
 from causal.engine.call import Call
 from causal.engine.fingerprint import fingerprint, require_same_model
 from causal.engine.options import EngineName, ExecutorLike, Folder, Memory
+from causal.engine.precision import Precision
 from causal.errors import CausalError, check_count
 from causal.hooks.sites import Site
 from causal.metrics import MetricLike
@@ -180,6 +181,7 @@ class Circuit(Shown):
         to: Literal["resample", "mean"] = "resample",
         over: PromptsLike | None = None,
         engine: EngineName = "auto",
+        precision: Precision = "auto",
         memory: Memory = None,
         checkpoint: Folder = None,
         executor: ExecutorLike = None,
@@ -196,7 +198,12 @@ class Circuit(Shown):
             (circuit - no edges) / (all edges - no edges), each a mean over the pairs.
         """
         options = {"to": to, "over": over, "engine": engine, "progress": progress}
-        resources = {"memory": memory, "checkpoint": checkpoint, "executor": executor}
+        resources = {
+            "memory": memory,
+            "checkpoint": checkpoint,
+            "executor": executor,
+            "precision": precision,
+        }
         return float(self._measured(model, pairs, metric, [self._kept], **options, **resources)[0])
 
     @verb

@@ -13,6 +13,7 @@ from causal.data.sequences import Array, Ints, TokenSequence
 from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Record
 from causal.engine.options import EngineName, ExecutorLike, Folder, Memory
+from causal.engine.precision import Precision
 from causal.engine.runner import run_jobs
 from causal.errors import CausalError
 from causal.metrics import MetricLike
@@ -34,6 +35,7 @@ class EvaluationOptions(TypedDict, total=False):
     to: Literal["resample", "mean"]
     over: PromptsLike | None
     engine: EngineName
+    precision: Precision
     memory: Memory
     checkpoint: Folder
     executor: ExecutorLike

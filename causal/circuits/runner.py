@@ -111,10 +111,10 @@ class CircuitRunner:
 
     def _confirm(self) -> None:
         """All edges must give the clean run, and none the corrupt one, at every node."""
-        hooked, key = self.call.hooked, ("edges", self.strategy)
+        hooked, key = self.call.hooked, ("edges", self.strategy, self.call.hooked.dtype)
         if key in hooked.verified and not hooked.user_hooks and not self.call.edit_stack:
             return
-        batch, rounding = self.one_example(0), 32 * torch.finfo(hooked.hf.dtype).eps
+        batch, rounding = self.one_example(0), 32 * torch.finfo(hooked.dtype).eps
         with torch.no_grad():
             stray = batch.rerouting.stray(batch.score) if batch.rows else 0
         lost = abs(batch.run(np.ones(len(self.graph), bool)) - batch.clean).max()
@@ -130,7 +130,11 @@ class CircuitRunner:
         return CircuitBatch(self, [seq for seq in self.seqs if seq.example == example])
 
     def info(self) -> dict[str, Any]:
-        info = {"metric": self.metric.name, "examples": len(self.pairs)}
+        info = {
+            "metric": self.metric.name,
+            "examples": len(self.pairs),
+            "precision": self.call.precision,
+        }
         return info | {"engine": self.strategy.engine, "runner": self.strategy.runner}
 
     def identity(self, key: list[object]) -> Identity:

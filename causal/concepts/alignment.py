@@ -15,6 +15,7 @@ from causal.engine.batch import Batch
 from causal.engine.call import Call
 from causal.engine.options import EngineName, Folder, Memory
 from causal.engine.passes import Passes
+from causal.engine.precision import Precision
 from causal.engine.sweep import measure
 from causal.engine.training import Figures, TrainingState, train
 from causal.engine.variants import Listed, Measured, Sweep
@@ -41,6 +42,7 @@ def align(
     seed: int = 0,
     edits: EditsLike = (),
     engine: EngineName = "auto",
+    precision: Precision = "auto",
     memory: Memory = None,
     checkpoint: Folder = None,
     progress: bool | None = None,
@@ -60,7 +62,7 @@ def align(
         >>> causal.concepts.align(model, pairs, Site("resid_pre", 11, position=-1), steps=2).site
         Site('resid_pre', 11, position=-1, directions=<1 x 768>)
     """
-    call = Call(model, progress, memory, checkpoint, engine=engine)
+    call = Call(model, progress, memory, checkpoint, engine=engine, precision=precision)
     site = vector_site(call, site)
     if require_pairs(pairs, "align").foil is None:
         raise CausalError("align needs each pair's counterfactual label. Give it as foil=.")

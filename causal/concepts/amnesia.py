@@ -21,6 +21,7 @@ from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Record
 from causal.engine.options import EngineName, ExecutorLike, Folder, Memory
 from causal.engine.passes import Passes
+from causal.engine.precision import Precision
 from causal.engine.sweep import measure
 from causal.engine.variants import Listed, Sweep
 from causal.errors import CausalError
@@ -48,6 +49,7 @@ def amnesic(
     metric: MetricLike = None,
     edits: EditsLike = (),
     engine: EngineName = "auto",
+    precision: Precision = "auto",
     memory: Memory = None,
     checkpoint: Folder = None,
     executor: ExecutorLike = None,
@@ -74,7 +76,9 @@ def amnesic(
         >>> causal.concepts.amnesic(model, sentences, last, number).edited.shape
         (1, 3, 20)
     """
-    call = Call(model, progress, memory, checkpoint, executor, engine).under(edits)
+    call = Call(model, progress, memory, checkpoint, executor, engine, precision=precision).under(
+        edits
+    )
     samples = Samples(call.stage("vectors"), prompts, plain_site(site, layers=True), labels)
     fitted, held = held_apart(samples.prompts._keys, held_out, seed)
     shifts, means = fit_shifts(samples, fitted, method, rounds, seed)

@@ -17,6 +17,7 @@ from causal.data.sequences import Ints
 from causal.data.splits import split
 from causal.engine.call import Call
 from causal.engine.options import ExecutorLike, Folder, Memory
+from causal.engine.precision import Precision
 from causal.errors import CausalError, check_choice, check_count, warn
 from causal.hooks.edits import Apply, EditsLike, Where
 from causal.hooks.lowlevel.tensors import at_least_float32
@@ -89,6 +90,7 @@ def erase(
     rounds: int = 20,
     seed: int = 0,
     edits: EditsLike = (),
+    precision: Precision = "auto",
     memory: Memory = None,
     checkpoint: Folder = None,
     executor: ExecutorLike = None,
@@ -110,7 +112,7 @@ def erase(
         >>> causal.concepts.erase(model, sentences, last, number).rank
         1
     """
-    call = Call(model, progress, memory, checkpoint, executor).under(edits)
+    call = Call(model, progress, memory, checkpoint, executor, precision=precision).under(edits)
     samples = Samples(call, prompts, plain_site(site), labels)
     (shift,), _ = fit_shifts(samples, None, method, rounds, seed)
     return Eraser(samples.site, shift, samples.info(method=method))
@@ -207,6 +209,7 @@ def alter(
     rounds: int = 8,
     seed: int = 0,
     edits: EditsLike = (),
+    precision: Precision = "auto",
     memory: Memory = None,
     checkpoint: Folder = None,
     executor: ExecutorLike = None,
@@ -227,7 +230,7 @@ def alter(
         >>> causal.concepts.alter(model, sentences, last, number, "plural", rounds=1).rank
         1
     """
-    call = Call(model, progress, memory, checkpoint, executor).under(edits)
+    call = Call(model, progress, memory, checkpoint, executor, precision=precision).under(edits)
     samples = Samples(call, prompts, plain_site(site), labels)
     check_count("rounds", rounds)
     check_choice("class", toward, samples.classes)

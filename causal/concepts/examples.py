@@ -16,6 +16,7 @@ from causal.data.sequences import Array
 from causal.engine.batch import to_numpy
 from causal.engine.call import Call
 from causal.engine.options import ExecutorLike, Folder, Memory
+from causal.engine.precision import Precision
 from causal.errors import CausalError, check_count
 from causal.explained import TokenLabels
 from causal.hooks.edits import EditsLike
@@ -33,6 +34,7 @@ def top_examples(
     k: int = 10,
     *,
     edits: EditsLike = (),
+    precision: Precision = "auto",
     memory: Memory = None,
     checkpoint: Folder = None,
     executor: ExecutorLike = None,
@@ -52,7 +54,10 @@ def top_examples(
         >>> found.scores.sizes["example"]
         3
     """
-    call, site = Call(model, progress, memory, checkpoint, executor).under(edits), one_site(site)
+    call, site = (
+        Call(model, progress, memory, checkpoint, executor, precision=precision).under(edits),
+        one_site(site),
+    )
 
     def activation(values: Tensor) -> Tensor:
         if site.directions is not None:
@@ -77,6 +82,7 @@ def nearest(
     *,
     position: PositionLike = None,
     edits: EditsLike = (),
+    precision: Precision = "auto",
     memory: Memory = None,
     checkpoint: Folder = None,
     executor: ExecutorLike = None,
@@ -98,7 +104,10 @@ def nearest(
         >>> found.scores["example"].item()
         5
     """
-    call, site = Call(model, progress, memory, checkpoint, executor).under(edits), plain_site(site)
+    call, site = (
+        Call(model, progress, memory, checkpoint, executor, precision=precision).under(edits),
+        plain_site(site),
+    )
     if position is None:
         tokens = call.encoder.examples(as_prompts(query), read=False)[0].inputs[0]
         position = -1 - int(call.encoder.special(tokens)[::-1].argmin())

@@ -17,6 +17,7 @@ from causal.data.sequences import Array, Ints
 from causal.data.splits import held_apart
 from causal.engine.call import Call
 from causal.engine.options import ExecutorLike, Folder, Memory
+from causal.engine.precision import Precision
 from causal.errors import CausalError, check_choice, check_count
 from causal.hooks.edits import EditsLike
 from causal.hooks.sites import Site, SiteLike, site_to_json
@@ -56,6 +57,7 @@ def probe(
     strength: float = 10.0,
     seed: int = 0,
     edits: EditsLike = (),
+    precision: Precision = "auto",
     memory: Memory = None,
     checkpoint: Folder = None,
     executor: ExecutorLike = None,
@@ -79,7 +81,7 @@ def probe(
     """
     if not strength > 0:
         raise CausalError(f"strength is that of a penalty, above 0, not {strength}.")
-    call = Call(model, progress, memory, checkpoint, executor).under(edits)
+    call = Call(model, progress, memory, checkpoint, executor, precision=precision).under(edits)
     samples = Samples(call, prompts, plain_site(site, layers=True), labels)
     rows, generator = samples.gathered(), np.random.default_rng(seed)
     held = np.isin(rows.example, held_apart(samples.prompts._keys, held_out, seed)[1])
@@ -120,6 +122,7 @@ def direction(
     rank: int = 1,
     toward: Hashable = None,
     edits: EditsLike = (),
+    precision: Precision = "auto",
     memory: Memory = None,
     checkpoint: Folder = None,
     executor: ExecutorLike = None,
@@ -148,7 +151,7 @@ def direction(
     check_count("rank", rank)
     if rank != 1 and method != "pca":
         raise CausalError("rank= belongs to method='pca'. Drop it, or use that method.")
-    call = Call(model, progress, memory, checkpoint, executor).under(edits)
+    call = Call(model, progress, memory, checkpoint, executor, precision=precision).under(edits)
     site = vector_site(call, site)
     if labels is None and not isinstance(prompts, Pairs) or labels is not None and method == "pca":
         raise CausalError("Give prompts with labels=, or Pairs without; 'pca' needs the Pairs.")

@@ -28,7 +28,7 @@ class Limits(BatchSize):
     tokens: Of the examples in a batch, whose baseline and source runs are kept.
     rows: Of the variants that are run together.
     logit_rows: That are read at once over the whole vocabulary.
-    reorder: Whether a packed copy of the weights fits.
+    reorder: Whether a packed or half-precision copy of the weights fits.
     peak: The expected bytes.
     """
 
@@ -77,7 +77,7 @@ class Sizes:
     """Bytes per token of the tensors that running these sequences makes."""
 
     def __init__(self, hooked: HookedModel, seqs: Sequence[TokenSequence]) -> None:
-        self.arch, self.item = hooked.arch, hooked.hf.dtype.itemsize
+        self.arch, self.item = hooked.arch, hooked.dtype.itemsize
         self.lengths = [sum(seq.lengths) for seq in seqs]
         self.depth, self.longest = len(self.arch.layers), max(self.lengths)
         self.logits = 4 * hooked.encoder.vocabulary
@@ -111,17 +111,27 @@ class Sizes:
 
 
 def sweep_limits(
-    hooked: HookedModel, seqs: Sequence[TokenSequence], points: Collection[HookPoint], budget: int
+    hooked: HookedModel,
+    seqs: Sequence[TokenSequence],
+    points: Collection[HookPoint],
+    budget: int,
+    kept: int = 0,
 ) -> Limits:
+    """`kept` is the further bytes that the baseline holds for each token."""
     sizes, room = Sizes(hooked, seqs), _FILL * budget
-    weights = sum(p.nbytes for p in hooked.hf.parameters()) if hooked.device.type == "cpu" else 0
+    stored, widened = [p.nbytes for p in hooked.hf.parameters()], hooked.dtype != hooked.hf.dtype
+    copied = not widened and (kept or hooked.device.type == "cpu")
+    weights = sum(stored) if copied else 0
+    # One weight at a time is in float32.
+    passing = 2 * max(stored) * widened
+    room -= passing
     reorder = 0 < weights <= room / 2
     room -= weights * reorder
     logit_rows = int(min(_LOGIT_ROWS, max(1, room / 8 // (3 * sizes.logits))))
     inside = any(point.kind not in ("embed", "resid_pre", "resid_post") for point in points)
     cached = sizes.depth * (3 * sizes.stream + inside * (6 * sizes.stream + 2 * sizes.hidden))
     # A point is held for the source run, and perhaps frozen or relayed too.
-    per_token = cached + 2 * sum(map(sizes.of, points)) + 3 * sizes.logits_per_token
+    per_token = kept + cached + 2 * sum(map(sizes.of, points)) + 3 * sizes.logits_per_token
     per_token += sum(len(layer.mixers) for layer in hooked.arch.layers) * 8 * sizes.stream
     # An edit of experts works on copies of a tensor that has a place for each of them.
     spread = max((sizes.of(p) for p in points if hooked.arch.locations[p].routed), default=0)
@@ -131,7 +141,7 @@ def sweep_limits(
     tokens = int(min(rows, max(1, room / 2 // per_token)))
     held = min(max(tokens, sizes.longest), sum(sizes.lengths))
     peak = held * per_token + max(rows, sizes.longest) * per_row + 3 * logit_rows * sizes.logits
-    return Limits(tokens, rows, logit_rows, reorder, int(peak + weights * reorder))
+    return Limits(tokens, rows, logit_rows, reorder, int(peak + passing + weights * reorder))
 
 
 def gradient_tokens(

@@ -18,12 +18,15 @@ from causal.data.sequences import TokenSequence
 from causal.engine.budget import budget_of
 from causal.engine.fast.onednn import PackedExperts, PackedLinear
 from causal.engine.options import EngineName, ExecutorLike, Folder, Memory, Resources, RunOptions
+from causal.engine.precision import Precision, chosen_precision, half_for_products
 from causal.errors import CausalError, check_choice
 from causal.hooks.architecture.hook_points import Architecture
 from causal.hooks.edits import Edit, EditsLike, as_edits
 from causal.hooks.interventions.site_readout import Outputs, SiteReadout
 from causal.hooks.lowlevel.changes import backward_hooks
+from causal.hooks.lowlevel.float32 import HALVES, as_stored, in_float32, keeping_weights_narrow
 from causal.hooks.runtime.hooked_model import HookedModel
+from causal.hooks.runtime.model_checks import rounding_in_float32
 from causal.hooks.runtime.patch_grid import PatchGrid, patch_grid
 from causal.hooks.runtime.prepared_run import CallContext
 from causal.interrupts import guarded
@@ -35,6 +38,7 @@ class Call(RunOptions):
 
     Attributes:
         edit_stack: The edits of the open `model.edit` blocks, and last those of `under`.
+        half: The dtype in which sweeps multiply their variants' differences, if they do.
     """
 
     def __init__(
@@ -46,6 +50,7 @@ class Call(RunOptions):
         executor: ExecutorLike = None,
         engine: EngineName = "auto",
         dry_run: bool = False,
+        precision: Precision = "auto",
         **misspelt: object,
     ) -> None:
         for name in misspelt:
@@ -54,7 +59,9 @@ class Call(RunOptions):
         self.model = require_model(model)
         self.hooked.lock.warn_if_left_out()
         self.edit_stack, self._edits = self.hooked.lock.edit_stack, tuple[Edit, ...]()
-        with self.borrowed():  # A model that has changed is examined again.
+        with self.hooked.borrowed():  # A model that has changed is examined again.
+            self.precision = chosen_precision(self.hooked, precision, checkpoint)
+            self.half = half_for_products(self.hooked) if self.precision == "mixed" else None
             self.had_backward_hooks = bool(backward_hooks(model.hf))
             device = self.hooked.device.type
         self.autocast = (
@@ -113,8 +120,31 @@ class Call(RunOptions):
     def is_borrowed(self) -> bool:
         return self.hooked.lock.holder is threading.current_thread()
 
-    def borrowed(self) -> AbstractContextManager[None]:
-        return self.hooked.borrowed()
+    @guarded
+    def borrowed(self) -> Iterator[None]:
+        hf = self.model.hf
+        widens = self.precision == "mixed" and hf.dtype in HALVES
+        with self.hooked.borrowed(), in_float32(hf) if widens else as_stored():
+            yield
+
+    @property
+    def in_half(self) -> bool:
+        """Whether the activations themselves are in half precision."""
+        return self.precision == "full" and self.model.hf.dtype in HALVES
+
+    @property
+    def rounds_to_half(self) -> bool:
+        """Whether any of a sweep's products is in half precision."""
+        return self.in_half or self.half is not None
+
+    def in_float32(self) -> Self | None:
+        """The same call with every product in float32, if the model allows it."""
+        with self.hooked.borrowed():
+            if self.in_half and rounding_in_float32(self.hooked) is None:
+                return None
+        exact = self.replace(precision="mixed", half=None)
+        vars(exact).pop("context", None)
+        return exact
 
     @guarded
     def differentiating(self) -> Iterator[None]:
@@ -123,7 +153,7 @@ class Call(RunOptions):
             raise CausalError(
                 "The model's backward hooks do not reach other processes. Drop executor=."
             )
-        with self.borrowed(), torch.enable_grad():
+        with self.borrowed(), torch.enable_grad(), keeping_weights_narrow():
             try:
                 yield
             except AssertionError as error:
@@ -157,6 +187,8 @@ class Call(RunOptions):
             "model": self.model._name,
             "revision": getattr(hf.config, "_commit_hash", None),
             "dtype": str(hf.dtype).removeprefix("torch."),
+            "precision": self.precision,
+            "noise_floor": None if self.in_half else 0.0,
             "device": str(self.hooked.device),
             "special_tokens": self.encoder.show(first, alone=True),
             "bos": prompts.bos,
@@ -187,6 +219,10 @@ class Call(RunOptions):
     @cached_property
     def packed_weights(self) -> dict[nn.Module, PackedLinear | PackedExperts]:
         """They last for one call, so that it always sees the current weights."""
+        return {}
+
+    @cached_property
+    def half_weights(self) -> dict[nn.Module, Tensor]:
         return {}
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, Protocol, Self, TypeAlias, TypedDict
 
 from causal.engine.budget import readable
+from causal.engine.precision import Precision
 from causal.errors import CausalError, check_choice
 from causal.storage import PathLike
 
@@ -31,12 +32,15 @@ class Resources(TypedDict, total=False):
         half of what is free.
     checkpoint: A folder that keeps finished work, from which the same call resumes.
     executor: A Dask client or a `concurrent.futures.Executor` to run batches of examples on.
+    precision: `"full"` computes in the model's own dtype, and `"mixed"` as in float32 but with
+        products in half precision. By default `"mixed"` for a half-precision model.
     dry_run: Return an `Estimate` in place of the result.
     """
 
     memory: Memory
     checkpoint: Folder
     executor: ExecutorLike
+    precision: Precision
     dry_run: bool
 
 

@@ -64,6 +64,7 @@ def choose_strategy(
         metric.name,
         size,
         hooked.hf.dtype,
+        hooked.dtype,
         hooked.device,
         bool(whole),
         bool(seqs[0].media),
@@ -159,8 +160,10 @@ class _Precision:
 
 
 def _precisions(hooked: HookedModel) -> list[_Precision]:
-    """The model's own, and then float32 if that is finer and the model runs in it."""
-    eps, slack = torch.finfo(hooked.hf.dtype).eps, hooked.capabilities.slack
+    """The call's own, and then float32 if that is finer and the model runs in it."""
+    eps, slack = torch.finfo(hooked.dtype).eps, hooked.capabilities.slack
+    if hooked.dtype != hooked.hf.dtype:
+        slack = rounding_in_float32(hooked) or slack
     if eps < 1e-6:
         return [_Precision(nullcontext, (slack, slack))]
     coarse = _Precision(nullcontext, (0.25, 16 * eps), fine=False)

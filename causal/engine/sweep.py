@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,7 +18,9 @@ from causal.engine.budget import Limits, require_room, sweep_limits
 from causal.engine.call import Call
 from causal.engine.checkpoints import identity_v1
 from causal.engine.checkpoints.folder import Identity, Record
+from causal.engine.fast.differences import Differences, linear_layers
 from causal.engine.jobs import Job
+from causal.engine.noise_floor import noise_floor
 from causal.engine.options import Estimate
 from causal.engine.runner import run_jobs
 from causal.engine.self_check import choose_strategy, points_of
@@ -51,10 +54,20 @@ def measure(call: Call, *sweeps: Sweep) -> list[Measured]:
     tables = [SweepTable(len(sweep.variants), len(sweep.prompts)) for sweep in sweeps]
     run_jobs(call, jobs, lambda record: tables[int(record["job"])].fill(record), identity_of(jobs))
     # In half precision a result warns of its rounding noise instead.
-    precise = call.model.hf.dtype.itemsize > 2
-    if first.advise and first.variants.cover and precise and not ineffective:
+    if first.advise and first.variants.cover and not call.in_half and not ineffective:
         tables[0].warn_if_flat()
-    return [table.measured(job.sweep, job.info()) for table, job in zip(tables, jobs, strict=True)]
+    results = [t.measured(job.sweep, job.info()) for t, job in zip(tables, jobs, strict=True)]
+    floors = [
+        noise_floor(call, job.sweep, job.metric, job.seqs, result)
+        for job, result in zip(jobs, results, strict=True)
+    ]
+    # A method sets its sweeps' values against each other, so they share a floor.
+    floor = (
+        results[0].info.get("noise") if None in floors else max(filter(None, floors), default=0.0)
+    )
+    for result in results:
+        result.info["noise_floor"] = floor
+    return results
 
 
 def baseline_of(
@@ -80,11 +93,24 @@ class SweepJob(Job):
     @cached_property
     def size(self) -> Limits:
         points = points_of(self.call.arch, [*self.sweep.held, *self.sweep.variants.cover])
-        return sweep_limits(self.call.hooked, self.seqs, points, self.call.budget)
+        return sweep_limits(
+            self.call.hooked, self.seqs, points, self.call.budget, self._kept_per_token
+        )
+
+    @property
+    def _multiplies_differences(self) -> bool:
+        return self.call.half is not None and len(self.sweep.variants) > 0
+
+    @property
+    def _kept_per_token(self) -> int:
+        """The bytes of the baseline's inputs and outputs at its linear layers."""
+        weights = linear_layers(self.call.hooked).values() if self._multiplies_differences else ()
+        return sum(4 * sum(weight.shape) for weight in weights)
 
     @cached_property
     def strategy(self) -> Strategy:
-        return choose_strategy(self.call, self.sweep, self.metric, self.seqs, self.size.rows)
+        strategy = choose_strategy(self.call, self.sweep, self.metric, self.seqs, self.size.rows)
+        return replace(strategy, packed=False) if self._multiplies_differences else strategy
 
     def advise(self) -> bool:
         """Whether an edit can have no effect."""
@@ -103,8 +129,11 @@ class SweepJob(Job):
             call.hooked.batching(self.size.rows),
             self.strategy.applied(call, self.size.reorder and worth_it),
         ):
+            differences, copies = None, call.half_weights if self.size.reorder else None
+            if call.half is not None and len(left):
+                differences = Differences(call.hooked, seqs, call.half, copies)
             batch = VariantBatch(
-                call.context, self.sweep, self.metric, seqs, self.strategy, self.size
+                call.context, self.sweep, self.metric, seqs, self.strategy, self.size, differences
             )
             parts, count, last = list[VariantValues](), 0, time.monotonic()
             for part in batch.variants(left.tolist()):

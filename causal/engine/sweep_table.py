@@ -54,6 +54,7 @@ class SweepTable:
             if largest < level:
                 warn(
                     f"The largest mean effect, {largest:.2g}, is below the rounding noise of "
-                    f"{info['dtype']}, about {level:.2g}. Load the model with dtype=torch.float32."
+                    f"{info['dtype']}, about {level:.2g}. Use precision='mixed', or load the "
+                    "model in float32."
                 )
         return Measured(self.edited, baseline, None if sweep.source is None else source, info)

@@ -1,7 +1,7 @@
 """Runs a sweep's variants on one batch of examples, with the plain runner or a fast one."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Literal
 
@@ -16,6 +16,7 @@ from causal.engine.call import Call
 from causal.engine.fast import chunks, onednn
 from causal.engine.fast.cached_layers import CachedLayersRunner
 from causal.engine.fast.cached_prefix import CachedPrefixRunner
+from causal.engine.fast.differences import Differences
 from causal.engine.plain import PlainRunner, Variant
 from causal.engine.variants import Sweep, flattened
 from causal.hooks.edits import Freeze, Relay
@@ -80,6 +81,7 @@ class VariantBatch(Batch):
         seqs: Sequence[TokenSequence],
         strategy: Strategy,
         limits: Limits,
+        differences: Differences | None = None,
     ) -> None:
         super().__init__(context, seqs, len(sweep.prompts), metric, sweep.held)
         self.sweep, self.limits, run = sweep, limits, self.run
@@ -105,13 +107,15 @@ class VariantBatch(Batch):
         routed = (p for p in joins if self.hooked.arch.locations[p].routed and strategy != PLAIN)
         run.routes = {point: Routes(point, len(seqs)) for point in routed}
         watching = [*run.baseline.values(), *run.routes.values()]
-        logits = self.runner.baseline(Program([*self.held, *watching]))
+        self.differences = differences
+        with differences.keeping() if differences else nullcontext():
+            logits = self.runner.baseline(Program([*self.held, *watching]))
         if metric.needs_reference and scorer.reference is None:
             scorer.reference = logits
         self.terms = scorer.terms(logits)
         self.baseline = scorer.combine(self.terms)
         self.source = None if source is None else scorer(source)
-        self.noise = self._noise(logits) if self.hooked.hf.dtype.itemsize < 4 else None
+        self.noise = self._noise(logits) if self.hooked.dtype.itemsize < 4 else None
 
     def _noise(self, logits: Tensor) -> Tensor:
         """How far the metric moves when each logit is off by about its last bit."""
@@ -156,7 +160,8 @@ class VariantBatch(Batch):
         return _Compiled(actions, earlier, np.bincount(self.example, present) > 0)
 
     def _run(self, stack: list[_Compiled]) -> VariantValues:
-        if any(variant.earlier for variant in stack):
-            list(self.runner.run(self.held, [variant.earlier for variant in stack], 0))
-        values = self.scores([variant.actions for variant in stack])
+        with self.differences.multiplying() if self.differences else nullcontext():
+            if any(variant.earlier for variant in stack):
+                list(self.runner.run(self.held, [variant.earlier for variant in stack], 0))
+            values = self.scores([variant.actions for variant in stack])
         return VariantValues(values, np.stack([variant.present for variant in stack]))

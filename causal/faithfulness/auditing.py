@@ -15,6 +15,7 @@ from causal.data.prompts import Prompts, PromptsLike, as_prompts, part_of
 from causal.data.sequences import Array
 from causal.engine.call import Call
 from causal.engine.options import ExecutorLike, Folder, Memory
+from causal.engine.precision import Precision
 from causal.engine.removal import Removal
 from causal.engine.sweep import baseline_of
 from causal.errors import CausalError, CausalWarning, check_choice, warn
@@ -52,6 +53,7 @@ def audit(
     seed: int = 0,
     metric: MetricLike = None,
     edits: EditsLike = (),
+    precision: Precision = "auto",
     memory: Memory = None,
     checkpoint: Folder = None,
     executor: ExecutorLike = None,
@@ -84,7 +86,9 @@ def audit(
     tests = [tests] if isinstance(tests, str) else tests
     for test in tests:
         check_choice("test", test, TESTS)
-    call = Call(model, progress, memory, checkpoint, executor).under(edits := as_edits(edits))
+    call = Call(model, progress, memory, checkpoint, executor, precision=precision).under(
+        edits := as_edits(edits)
+    )
     require_distribution(call.encoder, "audit")
     removes = not set(tests) <= {"randomization", "shortcuts"}
     audited, ways = (
@@ -205,10 +209,10 @@ def _randomisation(
     notes: list[str],
 ) -> Array:
     call, prompts = explained.call, explained.prompts
-    with call.borrowed():
+    with call.replace(precision="full").borrowed():
         twin = load(randomised(call.model.hf, seed), tokenizer=call.model.tokenizer)
     found = np.full((len(audited), len(prompts)), np.nan)
-    call = Call(twin, call.progress, call.memory).under(edits)
+    call = Call(twin, call.progress, call.memory, precision=call.precision).under(edits)
     for row, method, before in zip(found, audited, scores, strict=True):
         if method.reruns:
             # A user's function may count on being given all the prompts.

@@ -22,6 +22,7 @@ from causal.engine.checkpoints.folder import Identity, Record
 from causal.engine.hard_concrete import BudgetedGates
 from causal.engine.options import Folder, Memory
 from causal.engine.passes import Passes
+from causal.engine.precision import Precision
 from causal.engine.sweep import baseline_of
 from causal.engine.training import Figures, TrainingState, fewest, shrinking, train
 from causal.errors import CausalError, check_choice, check_count, warn
@@ -54,6 +55,7 @@ def learn_mask(
     seed: int = 0,
     metric: MetricLike = None,
     edits: EditsLike = (),
+    precision: Precision = "auto",
     memory: Memory = None,
     checkpoint: Folder = None,
     progress: bool | None = None,
@@ -85,7 +87,7 @@ def learn_mask(
     check_count("size", 1 if size is None else size)
     if divergence is not None and (size is not None or not divergence > 0):
         raise CausalError("Give one budget: size=, or a divergence= above 0.")
-    call, held = Call(model, progress, memory, checkpoint), as_edits(edits)
+    call, held = Call(model, progress, memory, checkpoint, precision=precision), as_edits(edits)
     fitted, unseen = hold_out(require_pairs(pairs, "learn_mask"), held_out, seed)
     if to == "mean" and pairs.corrupt._media is not None:
         raise CausalError(

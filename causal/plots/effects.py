@@ -17,11 +17,16 @@ from causal.plots.canvas import DIVERGING, NEGATIVE, POSITIVE, Picture, canvas, 
 _MOST_TICKS, _MOST_PANELS, _MOST_COLUMNS = 40, 16, 256
 
 
-def draw_effects(effect: xr.DataArray, title: str, quantity: str, signed: bool = True) -> Picture:
-    """Bars for one axis, a heat map for two, and a panel of heat maps for more."""
+def draw_effects(
+    effect: xr.DataArray, title: str, quantity: str, signed: bool = True, floor: float = 0
+) -> Picture:
+    """Bars for one axis, a heat map for two, and a panel of heat maps for more.
+
+    Effects beneath a noise `floor` are marked.
+    """
     swept = [dim for dim in effect.dims[:-1] if effect.sizes[dim] > 1]
     if len(swept) < 2:
-        return _bars(effect, swept[0] if swept else None, title, quantity)
+        return _bars(effect, swept[0] if swept else None, title, quantity, floor)
     mean = effect.mean("example").squeeze()
     # Positions read best along the bottom, and panels along the shortest other axis.
     swept.sort(key=lambda dim: (dim in ("position", "span", "role"), dim != "site"))
@@ -39,19 +44,27 @@ def draw_effects(effect: xr.DataArray, title: str, quantity: str, signed: bool =
         largest = sorted(panels, key=lambda name: -float(abs(panels[name]).fillna(0).max()))
         title += f" (the {_MOST_PANELS} strongest of {len(panels)} panels)"
         panels = {name: panels[name] for name in panels if name in largest[:_MOST_PANELS]}
-    return heat_maps(panels, title, quantity, signed)
+    return heat_maps(panels, title, quantity, signed, floor)
 
 
-def draw_parts(parts: Mapping[str, xr.DataArray], title: str, quantity: str) -> Picture:
+def draw_parts(
+    parts: Mapping[str, xr.DataArray], title: str, quantity: str, floor: float = 0
+) -> Picture:
     """Several effects of the same cells, on one scale."""
     joined = xr.concat(list(parts.values()), "part").assign_coords(part=list(parts))
     if sum(size > 1 for size in joined.shape[1:-1]) != 2:
-        return draw_effects(joined, title, quantity)
-    return heat_maps({k: v.mean("example").squeeze() for k, v in parts.items()}, title, quantity)
+        return draw_effects(joined, title, quantity, floor=floor)
+    return heat_maps(
+        {k: v.mean("example").squeeze() for k, v in parts.items()}, title, quantity, floor=floor
+    )
 
 
 def heat_maps(
-    panels: Mapping[str, xr.DataArray], title: str, quantity: str, signed: bool = True
+    panels: Mapping[str, xr.DataArray],
+    title: str,
+    quantity: str,
+    signed: bool = True,
+    floor: float = 0,
 ) -> Picture:
     """Two-dimensional arrays side by side on one colour scale, centred on zero if signed."""
     first = next(iter(panels.values()))
@@ -70,6 +83,8 @@ def heat_maps(
                 aspect="auto", interpolation="nearest",
                 extent=(-0.5, panel.shape[1] - 0.5, panel.shape[0] - 0.5, -0.5),
             )  # fmt: skip
+            if floor > 0:
+                _dot(axes, abs(_pooled(panel.to_numpy())) < floor, panel.shape)
             _ticks(axes.yaxis, panel, panel.dims[0])
             _ticks(axes.xaxis, panel, panel.dims[1])
             if panel.shape[1] > _MOST_COLUMNS:
@@ -77,9 +92,16 @@ def heat_maps(
             axes.set_title(name)
         for axes in grid[len(panels) :]:
             axes.set_visible(False)
-        figure.colorbar(image, ax=list(grid), label=quantity)
+        dots = f"\n(dots: below the noise floor, {floor:.2g})" * (floor > 0)
+        figure.colorbar(image, ax=list(grid), label=quantity + dots)
         figure.suptitle(title)
     return figure
+
+
+def _dot(axes: Axes, marked: np.ndarray, shape: tuple[int, ...]) -> None:
+    """`marked` may be pooled from a larger `shape`."""
+    rows, columns = ((np.argwhere(marked) + 0.5) * shape / marked.shape - 0.5).T
+    axes.scatter(columns, rows, min(6, 150 / max(marked.shape)), "#555555", linewidths=0)
 
 
 def _pooled(values: np.ndarray) -> np.ndarray:
@@ -106,7 +128,7 @@ def _ticks(axis: Any, array: xr.DataArray, dim: Hashable) -> None:
     axis.set_label_text(title)
 
 
-def _bars(effect: xr.DataArray, dim: Hashable, title: str, quantity: str) -> Picture:
+def _bars(effect: xr.DataArray, dim: Hashable, title: str, quantity: str, floor: float) -> Picture:
     values = effect.to_numpy().reshape(-1, effect.sizes["example"])
     mean, (low, high) = statistics.mean(values), statistics.bootstrap(values)
     places, colours = np.arange(len(mean)), np.where(mean < 0, NEGATIVE, POSITIVE)
@@ -119,6 +141,9 @@ def _bars(effect: xr.DataArray, dim: Hashable, title: str, quantity: str) -> Pic
             axes.vlines(places, low, high, color="black", linewidth=1)
         intervals = len(mean) <= _MOST_COLUMNS and values.shape[1] > 1
         axes.axhline(0, color="black", linewidth=0.6)
+        if floor > 0:
+            axes.axhspan(-floor, floor, color="grey", alpha=0.35, linewidth=0, label="noise floor")
+            axes.legend(frameon=False)
         axes.set_ylabel(quantity + "\n(lines: 95% interval)" * intervals)
         if dim is None:
             axes.set(xticks=[], xlim=(-2, 2))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import html
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -87,6 +88,18 @@ class Result(Shown):
 
     def __init__(self, dataset: xr.Dataset, info: dict[str, Any]) -> None:
         self.dataset, self.info = dataset, info
+
+    @property
+    def precision(self) -> str:
+        """`"full"` or `"mixed"`."""
+        return str(self.info.get("precision", "full"))
+
+    @property
+    def noise_floor(self) -> float:
+        """The error from half precision: 0 if none was used, and NaN if it was not measured."""
+        in_half = self.info.get("dtype") in ("bfloat16", "float16")
+        floor = self.info.get("noise_floor", self.info.get("noise", None if in_half else 0))
+        return math.nan if floor is None else float(floor)
 
     def _title(self) -> str:
         n = self.dataset.sizes.get("example", self.info.get("examples"))

@@ -83,18 +83,24 @@ class Effects(Result, kind="effects"):
     def top(self, k: int = 10) -> pd.DataFrame:
         """The `k` cells of largest mean effect, by magnitude: a column per axis, and `effect`.
 
-        If some examples lack some cells, `n` is the number of examples in each mean.
+        If some examples lack some cells, `n` is the number of examples in each mean. If there is
+        a `noise_floor`, `below_noise` marks the effects beneath it.
         """
-        top = self._top(k)
-        if (faint := int((top["effect"].abs() < self.info.get("noise", 0)).sum())) > 0:
+        top = self._marked(self._top(k))
+        if "below_noise" in top and (faint := int(top["below_noise"].sum())):
             warn(f"{faint} of these {len(top)} effects are below {self._noise()}.")
         return top
 
+    def _marked(self, table: pd.DataFrame, column: str = "effect") -> pd.DataFrame:
+        floor = self.noise_floor
+        return table.assign(below_noise=table[column].abs() < floor) if floor > 0 else table
+
     def _noise(self) -> str:
-        return f"the rounding noise of {self.info['dtype']}, about {self.info['noise']:.2g}"
+        source = "mixed precision" if self.precision == "mixed" else self.info["dtype"]
+        return f"the rounding noise of {source}, about {self.noise_floor:.2g}"
 
     def _notes(self) -> list[str]:
-        notes = [f"Trust no effect below {self._noise()}."] if "noise" in self.info else []
+        notes = [f"Trust no effect below {self._noise()}."] if self.noise_floor > 0 else []
         return notes + [_TOO_NARROW] * (1 < self.dataset.sizes["example"] < FEWEST)
 
     def _top(self, k: int) -> pd.DataFrame:
@@ -167,7 +173,7 @@ class Effects(Result, kind="effects"):
 
         if self.info.get("images", [None])[0] is not None:
             return self.on_image()
-        return draw_effects(self.effect, self._title(), self._quantity())
+        return draw_effects(self.effect, self._title(), self._quantity(), floor=self.noise_floor)
 
 
 def long_form(dataset: xr.Dataset, dims: Sequence[Hashable]) -> pd.DataFrame:

@@ -48,6 +48,8 @@ class _Parts(Result, kind=""):
         dataset["effect"] = scaled(edited, data["baseline"], self.info.get("scale", ""))
         quantity = f"mean {'relative ' * relative}change in {self.info['metric']}"
         info = self.info | {"title": f"{self.info['title']}: {name}", "quantity": quantity}
+        if relative and self.noise_floor > 0:
+            info["noise_floor"] = self.noise_floor / float(abs(data["baseline"]).mean())
         if edited.ndim < data["edited"].ndim:
             del info["grid"]
         elif "tokens" in data:
@@ -66,7 +68,8 @@ class _Parts(Result, kind=""):
         for name, effect in self._effects().items():
             values = effect.to_numpy().reshape(-1, effect.sizes["example"])
             table[name] = statistics.mean(values[cells])
-        return table.assign(n=table.pop("n")) if "n" in table else table
+        table = table.assign(n=table.pop("n")) if "n" in table else table
+        return lead._marked(table, self._names[0])
 
     def _effects(self) -> xr.Dataset:
         """Each kind of effect in every cell, for the examples that have the cell."""
@@ -120,7 +123,7 @@ class Mediation(_Parts, kind="mediation"):
             "interaction": self.interaction.effect,
         }
         title = f"{self._title()}; total effect {float(total.mean()):.3g}"
-        return draw_parts(parts, title, self.indirect._quantity())
+        return draw_parts(parts, title, self.indirect._quantity(), self.indirect.noise_floor)
 
 
 class SelfRepair(_Parts, kind="self_repair"):

@@ -90,8 +90,9 @@ def test_half_precisions_rounding_hides_no_wrong_runner(family, dtype):
     hf = models.build(f"causal/{family}", **ROW_NUMBERED if "llama4" in family else {})
     model, pairs = causal.load(hf.to(dtype)), random_pairs((12, 15, 9, 12, 16))
     before = [own.dtype for own in (*hf.parameters(), *hf.buffers())]
-    runner = causal.patch(model, pairs, "resid_pre").info["runner"]
-    assert runner == ("replay" if family in ("doge", "llama4_text") else "suffix")
+    for precision in ("full", "mixed"):
+        runner = causal.patch(model, pairs, "resid_pre", precision=precision).info["runner"]
+        assert runner == ("replay" if family in ("doge", "llama4_text") else "suffix")
     assert [own.dtype for own in (*hf.parameters(), *hf.buffers())] == before
 
 

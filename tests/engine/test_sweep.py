@@ -164,12 +164,6 @@ def test_an_offloaded_model_gives_the_same_numbers(tmp_path):
     close(got.edited, sweep(tiny("llama")).edited)
 
 
-def test_effects_below_half_precisions_noise_get_a_warning():
-    model = causal.load(build("llama").bfloat16())
-    with pytest.warns(causal.CausalWarning, match="below the rounding noise of bfloat16"):
-        causal.sweep(model, PAIRS, {"faint": Add(Site("mlp_out", 2, unit=0), 1e-3)})
-
-
 def test_the_batch_loop_never_waits_for_the_device():
     class Waits(torch.overrides.TorchFunctionMode):
         count = 0

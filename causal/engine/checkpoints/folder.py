@@ -59,6 +59,7 @@ class Checkpoint:
         model = model_record(call.hooked)
         digests = {"set of hooks or model.edit": hooks_digest(call)}
         digests |= {name: digest(value) for name, value in identity.aspects.items()}
+        digests |= {"precision": call.precision} if call.precision != "full" else {}
         self.name = digest([digests, model["weights"], model["settings"]])[:16]
         stored, pieces = self._contents()
         if stored is not None:
@@ -104,6 +105,8 @@ class Checkpoint:
     def _adopt(self, identity: Identity, stored: dict[str, Any] | None, pieces: list[str]) -> None:
         """Version 1 left some of a call's state out of its identity, so its numbers are tried."""
         call = identity.call
+        if call.precision != "full":
+            raise self._foreign("precision")
         old = identity.version_1() if identity.version_1 else (identity.aspects, call.edit_stack)
         digests = identity_v1.identity(call.hooked, *old)
         self.name = identity_v1.digest(digests)[:16]
@@ -117,8 +120,8 @@ class Checkpoint:
             raise self._foreign("metric or model, or before a result was corrected")
 
     def _require(self, digests: dict[str, str], stored: dict[str, Any]) -> None:
-        for aspect, value in digests.items():
-            if stored.get("identity", {}).get(aspect) != value:
+        for aspect in (*digests, "precision"):
+            if stored.get("identity", {}).get(aspect) != digests.get(aspect):
                 raise self._foreign(aspect)
 
     def _foreign(self, aspect: str) -> CausalError:

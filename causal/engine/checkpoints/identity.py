@@ -28,6 +28,7 @@ from causal.hooks.architecture.forward_trace import relative_error
 from causal.hooks.edits import STORED_NAMES
 from causal.hooks.interventions.site_readout import SiteReadout
 from causal.hooks.lowlevel.changes import backward_hooks, patched_forward, user_hooks
+from causal.hooks.lowlevel.float32 import as_stored
 from causal.hooks.lowlevel.quantised import plain_tensors
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.model_checks import Comparison
@@ -87,7 +88,8 @@ def _is_empty(value: object) -> bool:
 
 
 def digest(value: object) -> str:
-    return _Schema()(value)
+    with as_stored():
+        return _Schema()(value)
 
 
 def model_record(hooked: HookedModel) -> dict[str, Any]:

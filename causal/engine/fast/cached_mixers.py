@@ -76,19 +76,22 @@ class CachedMixer:
         seqs, places = rows.seq[begins], (begins.cumsum() - 1) * width + rows.position
         positions = np.full(len(seqs) * width, -1)
         positions[places] = rows.position
+        whole = Rows(seqs.repeat(width), positions, rows.owner[begins].repeat(width))
 
-        def picked(whole: Tensor) -> Tensor:
-            return at(whole.reshape(-1, whole.shape[-1]), places)
+        def picked(full: Tensor) -> Tensor:
+            return at(full.reshape(-1, full.shape[-1]), places)
 
         def filled(kept: Tensor, new: Tensor | None) -> Tensor:
-            whole = at(kept.reshape(n_seqs, width, -1), seqs)
+            full = at(kept.reshape(n_seqs, width, -1), seqs)
             if new is not None:
-                index = to_device(places, whole.device)
-                whole.view(len(positions), -1).index_copy_(0, index, new.reshape(len(places), -1))
-            return whole
+                index = to_device(places, full.device)
+                full.view(len(positions), -1).index_copy_(0, index, new.reshape(len(places), -1))
+            return full
 
         def project(module: nn.Module, own: Callable[[Tensor], Tensor], given: Tensor) -> Tensor:
+            announce(rows)
             new = None if module in unchanged else own(picked(given))
+            announce(whole)
             return filled(self.outputs[module], new).view(*given.shape[:-1], -1)
 
         def per_seq(tensor: Tensor) -> Tensor:
@@ -97,7 +100,7 @@ class CachedMixer:
             return at(tensor, seqs) if tensor.ndim > 1 and len(tensor) == n_seqs else tensor
 
         args, kwargs = tree_map_only(Tensor, per_seq, self.arguments)
-        announce(Rows(seqs.repeat(width), positions, rows.owner[begins].repeat(width)))
+        announce(whole)
         with Changes() as changes:
             for module in self.mixer.projections:
                 changes.override(module, partial(project, module, module.forward))

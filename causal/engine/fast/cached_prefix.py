@@ -290,7 +290,6 @@ class CachedPrefixRunner(PlainRunner):
 
     def _call(self, index: int, group: _Group, join: HookPoint | None, attend: Handler) -> _Group:
         layer, rows = self.layers[index], group.rows
-        self.rows = rows
         shape = self.streams[index].shape[:2]
 
         def per_row(tensor: Tensor) -> Tensor | None:
@@ -316,10 +315,12 @@ class CachedPrefixRunner(PlainRunner):
         args, kwargs = tree_map_only(Tensor, per_row, self.arguments[index])
         time = self.locations[join].time if join else layer.start
         with Changes() as changes:
+            changes.set(self.hooked, "running", (self.seqs, {}))
+            self._announce(rows)
             if layer.attention is not None:
                 handle(changes, layer.attention, attend)
             for mixer in layer.mixers:
-                cached, announce = self.mixers[mixer.module], partial(setattr, self, "rows")
+                cached, announce = self.mixers[mixer.module], self._announce
                 run = partial(
                     cached.run, rows, reusable(layer, time), announce, mixer.module.forward
                 )
@@ -331,6 +332,10 @@ class CachedPrefixRunner(PlainRunner):
             output = first_tensor(layer.module(*args, **kwargs))
         assert output is not None
         return _Group(rows, output[0])
+
+    def _announce(self, rows: Rows) -> None:
+        """Whose rows the hooks and linear layers now get."""
+        self.rows = self.hooked.running[1][0] = rows
 
     def _complete_keys(self, index: int, segments: list[_Segment], call: Attention) -> None:
         """Give each segment its keys and values: the baseline's, then its own."""

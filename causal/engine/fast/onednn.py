@@ -17,6 +17,8 @@ from torch import Tensor, nn
 
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.experts import Experts, expert_output, neurons_of, replace_experts
+from causal.hooks.lowlevel.float32 import HALVES, as_stored, is_widening
+from causal.hooks.lowlevel.tensors import plain_weight
 from causal.hooks.runtime.hooked_model import HookedModel
 
 _FUSIBLE: dict[tuple[str, str], Callable[[Tensor], Tensor]] = {
@@ -34,7 +36,7 @@ def available(hooked: HookedModel) -> bool:
         and torch.backends.mkldnn.is_available()
         and hasattr(torch.ops.mkldnn, "_linear_pointwise")
         and hooked.device.type == "cpu"
-        and hooked.hf.dtype == torch.float32
+        and hooked.dtype == torch.float32
         and not hooked.user_hooks
         and not torch.is_autocast_enabled("cpu")
     )
@@ -42,14 +44,16 @@ def available(hooked: HookedModel) -> bool:
 
 def _weight(module: Any) -> Tensor | None:
     """`[out, in]`, if the module is a plain linear layer worth the trouble."""
-    if type(module) is not nn.Linear and type(module).__name__ != "Conv1D":
+    weight = plain_weight(module)
+    if weight is None or "forward" in vars(module) or weight.numel() < _SMALLEST:
         return None
-    weight: Tensor = module.weight
-    if "forward" in vars(module) or type(weight) is not nn.Parameter or weight.numel() < _SMALLEST:
-        return None
-    if weight.device.type != "cpu" or weight.dtype != torch.float32:
-        return None
-    return weight if type(module) is nn.Linear else weight.t()
+    return weight if _is_usable(weight) else None
+
+
+def _is_usable(weight: Tensor) -> bool:
+    """`in_float32` widens a half-precision weight for each product."""
+    widened = weight.dtype in HALVES and is_widening()
+    return weight.device.type == "cpu" and (weight.dtype == torch.float32 or widened)
 
 
 def _fusion(activation: nn.Module | None) -> tuple[str, str] | None:
@@ -67,7 +71,7 @@ class PackedLinear:
         self.weight, self.bias, self.fusion, self.reorder = weight, bias, fusion, False
 
     def __call__(self, rows: Tensor) -> Any:
-        if self.reorder and not self.weight.is_mkldnn:
+        if self.reorder and not self.weight.is_mkldnn and self.weight.dtype == torch.float32:
             self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight, 512)
         name, algorithm = self.fusion or ("none", "")
         return torch.ops.mkldnn._linear_pointwise(rows, self.weight, self.bias, name, [], algorithm)
@@ -82,7 +86,8 @@ class PackedExperts:
 
     def _project(self, name: str, rows: Tensor, expert: int) -> Any:
         if (name, expert) not in self.layers:
-            module, weight = self.module, getattr(self.module, name)[expert]
+            with as_stored():  # A widened part would be a copy.
+                module, weight = self.module, getattr(self.module, name)[expert]
             bias = getattr(module, f"{name}_bias")[expert] if module.has_bias else None
             self.layers[name, expert] = PackedLinear(
                 weight.T if module.is_transposed else weight, bias, None
@@ -113,11 +118,7 @@ def _expert_modules(hooked: HookedModel) -> Iterator[nn.Module]:
             and "forward" not in vars(place.module)
         ):
             weight = place.module.down_proj
-            if (
-                type(weight) is nn.Parameter
-                and weight.device.type == "cpu"
-                and weight.dtype == torch.float32
-            ):
+            if type(weight) is nn.Parameter and _is_usable(weight):
                 yield from [place.module] * (weight[0].numel() >= _SMALLEST)
 
 

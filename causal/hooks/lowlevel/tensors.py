@@ -65,10 +65,18 @@ def swap_first(value: Any, new: Tensor) -> Any:
     return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
 
 
+def plain_weight(module: Any) -> Tensor | None:
+    """`[out, in]`, if the module is an ordinary linear layer with its weight at hand."""
+    if type(module) is not nn.Linear and type(module).__name__ != "Conv1D":
+        return None
+    if type(weight := module.weight) is not nn.Parameter or weight.is_meta:
+        return None
+    return weight if type(module) is nn.Linear else weight.t()
+
+
 def affine(module: Any, width: int, like: Tensor) -> tuple[Tensor, Tensor]:
     """A linear layer's `[in, out]` matrix and its bias, whatever form it stores them in."""
     bias = module.forward(like.new_zeros(1, width))[0]
-    if type(module.weight) is nn.Parameter and not module.weight.is_meta:
-        if type(module) is nn.Linear or type(module).__name__ == "Conv1D":
-            return module.weight.t() if type(module) is nn.Linear else module.weight, bias
+    if (weight := plain_weight(module)) is not None:
+        return weight.t(), bias
     return module.forward(torch.eye(width).to(like)) - bias, bias

@@ -30,6 +30,7 @@ from causal.hooks.interventions.resolver import SiteResolver
 from causal.hooks.interventions.site_readout import Outputs, SiteReader, SiteReadout
 from causal.hooks.lowlevel import deferred
 from causal.hooks.lowlevel.changes import Changes
+from causal.hooks.lowlevel.float32 import HALVES, as_stored, is_widening
 from causal.hooks.lowlevel.quantised import one_sequence_at_a_time
 from causal.hooks.lowlevel.tensors import StopForward, at, first_tensor, to_device
 from causal.hooks.runtime.activation_hooks import ActivationHooks
@@ -77,6 +78,7 @@ class ForwardRunner:
     verified: What the self-checks have found, which holds until the model or its weights change.
     int8_layers: Those that round their inputs, so that no row of a sequence can be skipped.
     padding: The token under the mask, if not the model's padding token.
+    running: The sequences of the pass under way, and by input whose its rows are.
     """
 
     def __init__(self, hf: Any, tokenizer: Any, processing: Processing) -> None:
@@ -87,6 +89,16 @@ class ForwardRunner:
         self.padding: int | None = None
         self.int8_layers: list[nn.Module] = []
         self.verified: dict[Hashable, Any] = {}
+        self.running: tuple[Sequence[TokenSequence], dict[int, Rows]] = ((), {})
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """What it now computes in."""
+        own: torch.dtype = self.hf.dtype
+        return torch.float32 if own in HALVES and is_widening() else own
+
+    def rows_running(self, seqs: Sequence[TokenSequence]) -> dict[int, Rows]:
+        return self.running[1] if self.running[0] is seqs else {}
 
     @property
     def may_pad(self) -> bool:
@@ -106,7 +118,7 @@ class ForwardRunner:
     @contextmanager
     def unhooked(self) -> Iterator[None]:
         """For probes of the model itself, which the user's hooks should neither see nor sway."""
-        with Changes() as changes, torch.no_grad():
+        with Changes() as changes, torch.no_grad(), as_stored():
             changes.without_user_hooks(self.hf.modules())
             changes.set(self, "user_hooks", False)
             yield
@@ -215,6 +227,7 @@ class ForwardRunner:
         due = [point for point in program.points if locations[point].time >= first]
         with Changes() as changes:
             hooks.attach(changes)
+            changes.set(self, "running", (seqs, rows))
             one_sequence_at_a_time(changes, self.int8_layers, len(chosen))
             try:
                 with around(hooks):

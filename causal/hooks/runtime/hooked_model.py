@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 from torch import nn
@@ -18,6 +19,7 @@ from causal.hooks.architecture.hook_points import Architecture
 from causal.hooks.lowlevel import deferred
 from causal.hooks.lowlevel.attention import route
 from causal.hooks.lowlevel.changes import Changes, has_user_hooks
+from causal.hooks.lowlevel.float32 import as_stored
 from causal.hooks.lowlevel.quantised import int8_layers
 from causal.hooks.runtime.forward import Capabilities, ForwardRunner
 from causal.hooks.runtime.lock import lock_of
@@ -63,7 +65,12 @@ class HookedModel(ForwardRunner):
     def borrowed(self) -> Iterator[None]:
         """Everything that runs the model does so inside this."""
         modules = list(self.hf.modules())
-        with self.lock.held(modules), Changes() as changes:
+        # Another model's call may be widening this thread.
+        with (
+            self.lock.held(modules),
+            Changes() as changes,
+            nullcontext() if self._in_use else as_stored(),
+        ):
             changes.set(self.lock, "in_library_call", True)
             if not self._in_use:
                 changes.on_close(deferred.discard)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -137,6 +138,10 @@ def rounding_in_float32(hooked: ForwardRunner) -> float | None:
                         hooked.verified["float32"] = wide.rounding(torch.float32)
     slack: float | None = hooked.verified["float32"]
     return slack
+
+
+def in_float32_if_able(hooked: ForwardRunner) -> AbstractContextManager[None]:
+    return nullcontext() if rounding_in_float32(hooked) is None else in_float32(hooked.hf)
 
 
 def compare_shortcuts(comparison: Comparison) -> None:

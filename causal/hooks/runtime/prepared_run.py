@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -23,9 +24,11 @@ from causal.hooks.interventions.positions import first_where
 from causal.hooks.interventions.regions import Region, Rows
 from causal.hooks.interventions.resolver import SiteResolver, named_positions
 from causal.hooks.interventions.site_readout import Outputs
+from causal.hooks.lowlevel.float32 import HALVES
 from causal.hooks.lowlevel.tensors import at, at_least_float32, to_device
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.lock import EditStack
+from causal.hooks.runtime.model_checks import in_float32_if_able
 from causal.hooks.runtime.source_models import require_same_shape
 from causal.hooks.sites import Cell, Site
 
@@ -293,7 +296,8 @@ class SourceRun:
         if self.hooked is self.context.hooked:
             return self._run(self.context, points, only_first, outputs)
         mine, tokens = self.context.hooked, outputs if isinstance(outputs, np.ndarray) else None
-        with self.hooked.borrowed():
+        wide = mine.dtype not in HALVES
+        with self.hooked.borrowed(), in_float32_if_able(self.hooked) if wide else nullcontext():
             for point in points:
                 require_same_shape(mine, self.hooked, point, self.seqs)
             context = CallContext(self.hooked, self.hooked.lock.edit_stack)

@@ -91,7 +91,7 @@ def test_memory_does_not_creep():
 @pytest.mark.filterwarnings("ignore:The largest mean effect")
 def test_half_precision_is_near_float32_and_overflow_is_reported(dtype):
     model, pairs = causal.load(build("llama").to(dtype)), random_pairs()
-    result = causal.patch(model, pairs, "head")
+    result = causal.patch(model, pairs, "head", precision="full")
     assert result.info["runner"] == "suffix"
     close(
         result.edited,

@@ -1,0 +1,69 @@
+"""Decides what `precision=` means for a model on its device."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+import torch
+
+from causal.errors import CausalError, check_choice, warn
+from causal.hooks.lowlevel.float32 import HALVES
+from causal.hooks.runtime.hooked_model import HookedModel
+from causal.hooks.runtime.model_checks import rounding_in_float32
+from causal.storage import PathLike
+
+Precision: TypeAlias = Literal["auto", "full", "mixed"]
+
+
+def chosen_precision(
+    hooked: HookedModel, asked: Precision, checkpoint: PathLike | None
+) -> Literal["full", "mixed"]:
+    """Call it while the model is borrowed."""
+    check_choice("precision", asked, ("auto", "full", "mixed"))
+    dtype = hooked.hf.dtype
+    if asked == "full" or (asked == "auto" and dtype not in HALVES):
+        return "full"
+    if reason := _obstacle(hooked):
+        if asked == "mixed":
+            raise CausalError(f"precision='mixed' cannot be used, as {reason}. Drop precision=.")
+        return "full"
+    if asked == "auto" and checkpoint is not None and _begun_in_full(checkpoint):
+        warn(
+            f"The checkpoint {checkpoint} was computed in {str(dtype).removeprefix('torch.')}, so "
+            "this call goes on in that. Give another folder for effects as in float32."
+        )
+        return "full"
+    return "mixed"
+
+
+def _obstacle(hooked: HookedModel) -> str | None:
+    if torch.is_autocast_enabled(hooked.device.type):
+        return "autocast is on"
+    if hooked.hf.dtype == torch.float64:
+        return "the model is in float64"
+    if hooked.hf.dtype in HALVES and rounding_in_float32(hooked) is None:
+        return "the model is offloaded, or has kernels that do not run in float32"
+    return None
+
+
+def _begun_in_full(checkpoint: PathLike) -> bool:
+    """A method with several stages keeps each in a subfolder."""
+    folder = Path(checkpoint).expanduser()
+    manifests = (p for stages in range(3) for p in folder.glob("*/" * stages + "checkpoint.json"))
+    return any(b'"precision"' not in path.read_bytes() for path in manifests)
+
+
+def half_for_products(hooked: HookedModel) -> torch.dtype | None:
+    """The dtype for variants' differences. `None` where float32 products are the quicker."""
+    own, device = hooked.hf.dtype, hooked.device
+    half: torch.dtype = own if own in HALVES else torch.bfloat16
+    if (forced := os.environ.get("CAUSAL_HALF_PRODUCTS")) is not None:
+        return None if forced == "0" else half
+    if device.type == "cpu":
+        fast = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        return half if fast and half == torch.bfloat16 else None
+    if device.type == "cuda" and own not in HALVES:
+        return half if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return half

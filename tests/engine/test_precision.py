@@ -1,0 +1,168 @@
+"""The right answer for a half-precision model is that of the same weights in float32."""
+
+import copy
+import functools
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import causal
+from causal import Add, CausalError, CausalWarning, Site
+from tests.conftest import close, numbers, state
+from tests.engine.test_devices import CALLS
+from tests.families import build, random_pairs
+
+PAIRS = random_pairs((7, 5, 9, 7))
+# They show what the model itself does.
+AS_STORED = ("run", "generate", "edit")
+
+
+@functools.cache
+def twins(family="llama", dtype=torch.bfloat16):
+    half = build(family, num_hidden_layers=2).to(dtype)
+    return causal.load(half), causal.load(copy.deepcopy(half).float())
+
+
+@pytest.fixture
+def half_products(monkeypatch):
+    """As on a device that is quick at them, and in layers of any size."""
+    monkeypatch.setenv("CAUSAL_HALF_PRODUCTS", "1")
+    monkeypatch.setattr("causal.engine.fast.differences._SMALLEST", 0)
+
+
+@pytest.fixture
+def float32_products(monkeypatch):
+    monkeypatch.setenv("CAUSAL_HALF_PRODUCTS", "0")
+
+
+def error(got, exact):
+    """The rms error, as a share of the largest effect."""
+    return float(np.sqrt(((got.effect - exact.effect) ** 2).mean()) / abs(exact.effect).max())
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if name not in AS_STORED])
+@pytest.mark.filterwarnings("ignore::causal.CausalWarning")
+def test_a_verb_gives_float32s_numbers(name, float32_products):
+    family, verb = CALLS[name]
+    half, exact = twins(family)
+    before = state(half.hf)
+    close(numbers(verb(half)), numbers(verb(exact)), 2e-3)
+    assert state(half.hf) == before
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("engine", ["fast", "plain"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "mixtral", "bert", "t5"])
+def test_differences_in_half_precision_keep_the_effects(family, engine, dtype, half_products):
+    half, exact = twins(family, dtype)
+    pairs = random_pairs((7, 5, 9, 7), classes=half.encoder.task == "classifier")
+    site = Site("head", stack="encoder" if family == "t5" else None)
+    mixed, right = (causal.patch(model, pairs, site, engine=engine) for model in (half, exact))
+    assert (mixed.precision, right.precision, right.noise_floor) == ("mixed", "full", 0)
+    close(mixed.baseline, right.baseline)
+    assert 0 < error(mixed, right) < torch.finfo(dtype).eps / 2
+    worst = float(abs(mixed.effect - right.effect).max())
+    assert worst / 20 < mixed.noise_floor <= worst + 1e-5
+
+
+@pytest.mark.parametrize("engine", ["fast", "plain"])
+def test_the_error_shrinks_with_the_effect(engine, half_products):
+    half, exact = twins()
+    faint = {"faint": Add(Site("mlp_out", 0, unit=0), 1e-2)}
+    mixed, right = (causal.sweep(model, PAIRS, faint, engine=engine) for model in (half, exact))
+    with pytest.warns(CausalWarning, match="below the rounding noise of bfloat16"):
+        full = causal.sweep(half, PAIRS, faint, engine=engine, precision="full")
+    assert error(mixed, right) < 0.02 and error(full, right) > 0.2
+    assert full.noise_floor > 20 * mixed.noise_floor > 0
+
+
+@pytest.mark.parametrize("engine", ["fast", "plain"])
+@pytest.mark.filterwarnings("ignore::causal.CausalWarning")
+def test_a_patch_from_the_same_prompt_is_exactly_zero(engine, half_products):
+    same = causal.Pairs(PAIRS.clean, PAIRS.clean)
+    assert not causal.patch(twins()[0], same, "mlp_out", engine=engine).effect.fillna(0).any()
+
+
+def test_float16_does_not_overflow_on_large_differences(half_products):
+    half, exact = twins("llama", torch.float16)
+    huge = {"huge": Add(Site("neuron", 1), 1e6)}
+    assert error(*(causal.sweep(model, PAIRS, huge) for model in (half, exact))) < 2e-3
+
+
+def test_a_float32_model_is_mixed_only_when_asked(half_products):
+    model = causal.load(build("llama"))
+    full, mixed = (causal.patch(model, PAIRS, "head", precision=p) for p in ("auto", "mixed"))
+    assert (full.precision, mixed.precision) == ("full", "mixed")
+    assert 0 < error(mixed, full) < 2e-3 and mixed.noise_floor > 0
+    assert {weight.dtype for weight in model.hf.parameters()} == {torch.float32}
+
+
+def test_effects_beneath_the_floor_are_marked(tmp_path):
+    result = causal.patch(twins()[0], PAIRS, "neuron", precision="full")
+    result.save(tmp_path / "effects.nc")
+    result = causal.load_result(tmp_path / "effects.nc")
+    beneath = abs(result.effect.mean("example")) < result.noise_floor
+    with pytest.warns(CausalWarning, match="below the rounding noise of bfloat16"):
+        top = result.top(beneath.size)
+    dots = result.plot().axes[0].collections[0].get_offsets()
+    assert 0 < top["below_noise"].sum() == beneath.sum() < beneath.size
+    assert np.array_equal(np.round(dots)[:, ::-1], np.argwhere(beneath.values))
+
+
+def test_a_backward_pass_holds_no_weight_in_float32(monkeypatch):
+    half, hooks, held = twins()[0], torch.autograd.graph.saved_tensors_hooks, []
+
+    def spying(pack, unpack):
+        return hooks(lambda tensor: held.append(packed := pack(tensor)) or packed, unpack)
+
+    monkeypatch.setattr(torch.autograd.graph, "saved_tensors_hooks", spying)
+    causal.attribute(half, PAIRS[0], "gradient_x_input")
+    weight = half.hf.model.layers[0].mlp.down_proj.weight
+    shapes = [sorted(own.shape) for own in held if isinstance(own, torch.Tensor)]
+    assert sorted(weight.shape) not in shapes
+    assert any(own[0].data_ptr() == weight.data_ptr() for own in held if isinstance(own, tuple))
+
+
+def test_a_half_precision_source_model_is_widened_too(float32_products):
+    other = build("llama", seed=1, num_hidden_layers=2).bfloat16()
+    sources = (causal.load(hf) for hf in (other, copy.deepcopy(other).float()))
+    close(*(causal.patch(twins()[1], PAIRS.clean, "head", source_model=s).edited for s in sources))
+
+
+@pytest.mark.filterwarnings("ignore:The largest mean effect")
+def test_a_checkpoint_keeps_to_one_precision(tmp_path):
+    def sweep(folder, **options):
+        return causal.patch(twins()[0], PAIRS, "head", checkpoint=tmp_path / folder, **options)
+
+    full, mixed = sweep("full", precision="full"), sweep("mixed")
+    assert (
+        "precision" not in json.loads((tmp_path / "full/checkpoint.json").read_text())["identity"]
+    )
+    with pytest.warns(CausalWarning, match="goes on in that"):
+        assert sweep("full").edited.equals(full.edited)
+    assert sweep("mixed").edited.equals(mixed.edited)
+    for folder, other in (("full", "mixed"), ("mixed", "full")):
+        with pytest.raises(CausalError, match="another precision"):
+            sweep(folder, precision=other)
+
+
+def test_what_cannot_be_mixed_is_refused():
+    with pytest.raises(CausalError, match="float64"):
+        causal.score(causal.load(build("llama").double()), PAIRS, precision="mixed")
+    with torch.autocast("cpu"), pytest.raises(CausalError, match="autocast"):
+        causal.score(twins()[0], PAIRS, precision="mixed")
+    with pytest.raises(CausalError, match="precision"):
+        causal.score(twins()[0], PAIRS, precision="half")
+
+
+@pytest.mark.slow
+def test_gpt2s_name_movers_in_bfloat16(monkeypatch):
+    monkeypatch.setenv("CAUSAL_HALF_PRODUCTS", "1")
+    half, pairs = causal.load("gpt2", dtype="bfloat16"), causal.tasks.ioi(2, seed=5)
+    exact = causal.load(copy.deepcopy(half.hf).float(), tokenizer=half.tokenizer)
+    mixed, right = (causal.patch(model, pairs, Site("head", [9, 10])) for model in (half, exact))
+    assert 0 < error(mixed, right) < 2e-3 and mixed.sites(8) == right.sites(8)
+    clear = abs(right.effect) > 0.005 * abs(right.effect).max()
+    assert (np.sign(mixed.effect) == np.sign(right.effect)).values[clear].all()
