@@ -90,6 +90,20 @@ def larger(args):
 
 
 @torch.no_grad()
+def shared_prefix(args):
+    """Heads, on 8 pairs behind the same 500 tokens. TransformerLens is scaled from one cell."""
+    model, bridge, short = load(args), bridge_for(args), causal.tasks.ioi(8)
+    filler = "The weather had been mild all week, so the streets were very busy. " * 40
+    prefix = model.tokenizer.decode(model.tokenizer(filler)["input_ids"][:499]) + "\n"
+    sides = ([prefix + text for text in side.text] for side in (short.clean, short.corrupt))
+    pairs = causal.Pairs(*sides, short.answer, short.foil)
+    first, _ = ours(model, pairs, "head", 1)
+    time, values = ours(model, pairs, "head", args.repeats)
+    lens = scaled(peers.transformer_lens(model, bridge, pairs, "head"), values, 1)
+    yield {"causal s": time, "first call s": first, "TransformerLens s": lens, "ratio": lens / time}
+
+
+@torch.no_grad()
 def one_pass(args):
     """`model.run` with one edit, against the bare model keeping the same logits."""
     model, pairs = load(args), causal.tasks.ioi(8)
@@ -133,4 +147,4 @@ def encoders(args):
 
 
 if __name__ == "__main__":
-    main(__doc__, one_pass, encoders, larger, headline)
+    main(__doc__, one_pass, encoders, shared_prefix, larger, headline)

@@ -3,9 +3,13 @@
 Each case runs in a fresh process. Memory is its peak beyond what it held with the model warm.
 """
 
+import copy
 import multiprocessing
+import os
 import threading
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from unittest import mock
 
 import numpy as np
 import psutil

@@ -15,6 +15,7 @@ from causal.data.sequences import Array, TokenSequence
 from causal.engine.budget import Limits
 from causal.engine.call import Call
 from causal.engine.fast import cached_prefix, chunks, onednn
+from causal.engine.fast.cached_attention import shares_keys
 from causal.engine.variant_batch import PLAIN, Strategy, VariantBatch
 from causal.engine.variants import Listed, Sweep, flattened
 from causal.errors import CausalError, attempt, warn
@@ -56,7 +57,8 @@ def choose_strategy(
         metric = replace(metric, name="logprob")
     check = _SelfCheck(call, sweep.prompts, metric, _sample(seqs, hooked.may_pad))
     # Position-dependent code can hide in short prompts, so longer ones are checked anew.
-    size = max(6, int(np.log2(max(sum(seq.lengths) for seq in check.seqs))))
+    longest = max(sum(seq.lengths) for seq in check.seqs)
+    size = (max(6, int(np.log2(longest))), shares_keys(longest - 3, 3))
     kinds = frozenset(point if point.kind == "module" else point[:2] for point in swept)
     key = (
         candidates,

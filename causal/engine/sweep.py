@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -19,6 +20,7 @@ from causal.engine.call import Call
 from causal.engine.checkpoints import identity_v1
 from causal.engine.checkpoints.folder import Identity, Record
 from causal.engine.fast.differences import Differences, linear_layers
+from causal.engine.fast.shared_prefix import SharedPrefix
 from causal.engine.jobs import Job
 from causal.engine.noise_floor import noise_floor
 from causal.engine.options import Estimate
@@ -112,6 +114,15 @@ class SweepJob(Job):
         strategy = choose_strategy(self.call, self.sweep, self.metric, self.seqs, self.size.rows)
         return replace(strategy, packed=False) if self._multiplies_differences else strategy
 
+    @cached_property
+    def prefix(self) -> SharedPrefix | None:
+        """Edits that are held, or another model, may make the prompts' common start differ."""
+        sweep, call = self.sweep, self.call
+        edited = sweep.held or call.edit_stack or sweep.source_model or self.seqs[0].media
+        if edited or self.strategy.runner != "suffix" or not call.arch.causal:
+            return None
+        return SharedPrefix(call.hooked, self.seqs, call.budget - self.size.peak / 0.8)
+
     def advise(self) -> bool:
         """Whether an edit can have no effect."""
         warn_if_partly_read(self.metric, self.seqs, self.sweep.prompt_only)
@@ -132,9 +143,16 @@ class SweepJob(Job):
             differences, copies = None, call.half_weights if self.size.reorder else None
             if call.half is not None and len(left):
                 differences = Differences(call.hooked, seqs, call.half, copies)
-            batch = VariantBatch(
-                call.context, self.sweep, self.metric, seqs, self.strategy, self.size, differences
-            )
+            with self.prefix.reused() if self.prefix else nullcontext():
+                batch = VariantBatch(
+                    call.context,
+                    self.sweep,
+                    self.metric,
+                    seqs,
+                    self.strategy,
+                    self.size,
+                    differences,
+                )
             parts, count, last = list[VariantValues](), 0, time.monotonic()
             for part in batch.variants(left.tolist()):
                 parts.append(part)

@@ -1,9 +1,8 @@
 """Drives blocks on only the rows that a variant changes.
 
 The rows of many variants, of any lengths, lie end to end in one sequence. Everything in a block
-but attention treats rows apart, so the block's own code runs on that sequence as it is. In
-attention each variant's rows are cut out again and meet the baseline's keys and values; for other
-token mixers, see `cached_mixers`.
+but attention treats rows apart, so the block's own code runs on that sequence as it is. For
+attention see `cached_attention`, and for other token mixers `cached_mixers`.
 """
 
 from __future__ import annotations
@@ -20,6 +19,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from causal.data.sequences import Ints
+from causal.engine.fast.cached_attention import CachedAttention, shares_keys
 from causal.engine.fast.cached_layers import (
     VariantRows,
     by_first_edit,
@@ -51,16 +51,6 @@ class _Group:
         return _Group(self.rows[index], self.stream[to_device(index, self.stream.device)])
 
 
-@dataclass
-class _Segment:
-    """Variants with the same rows: `index[item, step]` is a row, at position `start + step`."""
-
-    index: Ints
-    start: int
-    k: Tensor | None = None
-    v: Tensor | None = None
-
-
 def _joined(groups: Sequence[_Group]) -> _Group:
     if len(groups) == 1:
         return groups[0]
@@ -68,15 +58,6 @@ def _joined(groups: Sequence[_Group]) -> _Group:
     seq, position, owner = map(np.concatenate, columns)
     device = groups[0].stream.device
     return _Group(Rows(seq, position, owner), torch.cat([g.stream.to(device) for g in groups]))
-
-
-def _segments(rows: Rows) -> list[_Segment]:
-    begins = np.flatnonzero(rows.begins)
-    counts, starts = np.diff(begins, append=len(rows)), rows.position[begins]
-    return [
-        _Segment(begins[(counts == count) & (starts == start), None] + np.arange(count), start)
-        for start, count in sorted(set(zip(starts.tolist(), counts.tolist(), strict=True)))
-    ]
 
 
 def _can_be_cut(layer: Layer) -> bool:
@@ -106,6 +87,7 @@ class CachedPrefixRunner(PlainRunner):
         self.lengths = np.array([seq.lengths[0] for seq in self.seqs])
         self.read_at = np.full((len(self.seqs), self.lengths.max()), -1)
         self.read_at[self.reads.seq, self.reads.position] = np.arange(len(self.reads))
+        self.may_share = all(point.kind != "pattern" for point in self.joins | program.points)
         self.arguments: dict[int, Any] = {}
         self.streams: dict[int, Tensor] = {}
         self.attentions: dict[int, Attention] = {}
@@ -159,7 +141,9 @@ class CachedPrefixRunner(PlainRunner):
     def cost(self, variant: Variant) -> int:
         """Cached keys take room too, and so do the unchanged rows inside another mixer."""
         seqs, starts = changed_rows(self, variant)
-        return int((self.lengths[seqs] - starts * (0.7 if self.mixers else 0.9)).sum())
+        counts = self.lengths[seqs] - starts
+        copied = 0.3 if self.mixers else 0.1 * ~(shares_keys(starts, counts) & self.may_share)
+        return int((counts + copied * starts).sum())
 
     def run(
         self, shared: Variant, variants: Sequence[Variant], logit_rows: int
@@ -264,18 +248,21 @@ class CachedPrefixRunner(PlainRunner):
             group = group[self._read_rows(group.rows)]
         if not len(group.rows):
             return group
-        segments = _segments(group.rows) if attends else []
 
         def known(call: Attention) -> AttentionOutput:
             return self._gather(self.mixed[index], group.rows)[None], None
 
+        if attends:
+            may_share = HookPoint(None, "pattern", index) not in self.hooks.program.points
+            attention = CachedAttention(
+                self.hooks, index, self.attentions[index], group.rows, may_share
+            )
         if not last or mixes or not attends:
-            attend = partial(self._attend, index, segments) if attends else known
-            done = self._call(index, group, join, attend)
+            done = self._call(index, group, join, attention.attend if attends else known)
             return done[self._read_rows(done.rows)] if last else done
 
         def keys_only(call: Attention) -> AttentionOutput:
-            self._complete_keys(index, segments, call)
+            attention.take_keys(call)
             raise StopForward
 
         # In the last block, rows that are not read matter only for their keys and values.
@@ -284,9 +271,7 @@ class CachedPrefixRunner(PlainRunner):
             return group[read]
         with suppress(StopForward):
             self._call(index, group, join, keys_only)
-        return self._call(
-            index, group[read], join, partial(self._attend_reads, index, segments, read)
-        )
+        return self._call(index, group[read], join, partial(attention.attend_reads, read))
 
     def _call(self, index: int, group: _Group, join: HookPoint | None, attend: Handler) -> _Group:
         layer, rows = self.layers[index], group.rows
@@ -336,79 +321,3 @@ class CachedPrefixRunner(PlainRunner):
     def _announce(self, rows: Rows) -> None:
         """Whose rows the hooks and linear layers now get."""
         self.rows = self.hooked.running[1][0] = rows
-
-    def _complete_keys(self, index: int, segments: list[_Segment], call: Attention) -> None:
-        """Give each segment its keys and values: the baseline's, then its own."""
-        cached = self.attentions[index]
-        for kind in "kv":
-            fresh = self.hooks.heads(HookPoint(None, kind, index), getattr(call, kind))[
-                0
-            ].transpose(0, 1)
-            for segment in segments:
-                tensor = _cut(fresh, segment, len(segments))
-                if segment.start:
-                    seqs = to_device(self.rows.seq[segment.index[:, 0]], tensor.device)
-                    before = getattr(cached, kind)[:, : segment.start].index_select(0, seqs)
-                    tensor = torch.cat([before, tensor], dim=1)
-                setattr(segment, kind, tensor.transpose(1, 2))
-
-    def _queries(self, index: int, call: Attention) -> Tensor:
-        return self.hooks.heads(HookPoint(None, "q", index), call.q)[0].transpose(0, 1)
-
-    def _mix(self, index: int, call: Attention, rows: Rows, **tensors: Any) -> Tensor:
-        # The mask says all there is to say about who sees whom.
-        options = call.options | ({"is_causal": False} if tensors["mask"] is None else {})
-        call = replace(call, options=options, **tensors)
-        mixed: Tensor = self.hooks.mix(HookPoint(None, "pattern", index), call, rows)[0]
-        return mixed.flatten(0, 1)
-
-    def _attend(self, index: int, segments: list[_Segment], call: Attention) -> AttentionOutput:
-        self._complete_keys(index, segments, call)
-        queries, masks, pieces = self._queries(index, call), self.attentions[index].mask, []
-        for segment in segments:
-            rows = self.rows[segment.index.ravel()]
-            stop = segment.start + segment.index.shape[1]
-            mask = masks
-            if masks is not None:
-                mask = masks[rows.seq[0] % len(masks), None, :, segment.start : stop, :stop]
-            q = _cut(queries, segment, len(segments)).transpose(1, 2)
-            pieces.append(self._mix(index, call, rows, q=q, k=segment.k, v=segment.v, mask=mask))
-            segment.k = segment.v = None
-        return _in_order(pieces, [segment.index.ravel() for segment in segments]), None
-
-    def _attend_reads(
-        self, index: int, segments: list[_Segment], read: Ints, call: Attention
-    ) -> AttentionOutput:
-        queries, masks = self._queries(index, call), self.attentions[index].mask
-        pieces, places = [], []
-        for segment in segments:
-            assert segment.k is not None and segment.v is not None
-            item, step = np.nonzero(np.isin(segment.index, read))
-            if not len(item):
-                continue
-            place = np.searchsorted(read, segment.index[item, step])
-            rows, k, v, mask = self.rows[place], segment.k, segment.v, masks
-            if not np.array_equal(item, np.arange(len(k))):
-                k, v = k[to_device(item, k.device)], v[to_device(item, v.device)]
-            if masks is not None:
-                mask = self._gather(masks.transpose(1, 2), rows)[:, :, None, : k.shape[2]]
-            q = queries[to_device(place, queries.device), :, None]
-            pieces.append(self._mix(index, call, rows, q=q, k=k, v=v, mask=mask))
-            places.append(place)
-        return _in_order(pieces, places), None
-
-
-def _cut(rows: Tensor, segment: _Segment, n_segments: int) -> Tensor:
-    """A segment's rows as `[item, step, head, unit]`."""
-    if n_segments > 1:
-        rows = rows.index_select(0, to_device(segment.index.ravel(), rows.device))
-    return rows.unflatten(0, segment.index.shape)
-
-
-def _in_order(pieces: list[Tensor], places: list[Ints]) -> Tensor:
-    if len(pieces) == 1:
-        return pieces[0][None]
-    joined = pieces[0].new_empty(sum(map(len, places)), *pieces[0].shape[1:])
-    for piece, place in zip(pieces, places, strict=True):
-        joined.index_copy_(0, to_device(place, piece.device), piece)
-    return joined[None]

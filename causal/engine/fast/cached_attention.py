@@ -1,0 +1,161 @@
+"""Attention for rows that lie end to end: each variant's meet the baseline's keys and values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from causal.data.sequences import Array, Ints
+from causal.hooks.architecture.hook_points import HookPoint
+from causal.hooks.interventions.regions import Rows
+from causal.hooks.lowlevel.attention import Attention, AttentionOutput
+from causal.hooks.lowlevel.tensors import at, to_device
+from causal.hooks.runtime.activation_hooks import ActivationHooks
+
+_LONG_PREFIX, _SHORT_SUFFIX, _ROWS_TOGETHER = 128, 32, 128
+
+
+def shares_keys(start: Any, count: Any) -> Any:
+    """Whether copying the cached keys for so few rows would cost more than attending to them."""
+    return (start >= _LONG_PREFIX) & (count <= _SHORT_SUFFIX)
+
+
+@dataclass
+class _Segment:
+    """Variants with the same rows: `index[item, step]` is a row, at position `start + step`."""
+
+    index: Ints
+    start: int
+    k: Tensor | None = None
+    v: Tensor | None = None
+
+
+class CachedAttention:
+    """One layer's attention for some rows.
+
+    Args:
+        baseline: Its call in the baseline run, with keys and values `[seq, position, head, unit]`.
+        may_share: Whether nothing looks at the pattern, whose columns then need not be positions.
+    """
+
+    def __init__(
+        self, hooks: ActivationHooks, layer: int, baseline: Attention, rows: Rows, may_share: bool
+    ) -> None:
+        self.hooks, self.layer, self.baseline, self.rows = hooks, layer, baseline, rows
+        begins = np.flatnonzero(rows.begins)
+        counts, starts = np.diff(begins, append=len(rows)), rows.position[begins]
+        shared = shares_keys(starts, counts) & (may_share and baseline.mask is not None)
+        self.sharing: Array = shared.repeat(counts)
+        self.item, self.start = np.arange(len(begins)).repeat(counts), starts.repeat(counts)
+        shapes = set(zip(starts[~shared].tolist(), counts[~shared].tolist(), strict=True))
+        self.segments = [
+            _Segment(begins[(counts == count) & (starts == start), None] + np.arange(count), start)
+            for start, count in sorted(shapes)
+        ]
+
+    def _edited(self, kind: str, call: Attention) -> Tensor:
+        """`[row, head, unit]`."""
+        point = HookPoint(None, kind, self.layer)
+        return self.hooks.heads(point, getattr(call, kind))[0].transpose(0, 1)
+
+    def _cut(self, values: Tensor, segment: _Segment) -> Tensor:
+        """A segment's rows as `[item, step, head, unit]`."""
+        if segment.index.size < len(values):
+            values = values.index_select(0, to_device(segment.index.ravel(), values.device))
+        return values.unflatten(0, segment.index.shape)
+
+    def take_keys(self, call: Attention) -> None:
+        """Give each segment its keys and values: the baseline's, then its own."""
+        self.fresh = {kind: self._edited(kind, call) for kind in "kv"}
+        for kind, fresh in self.fresh.items():
+            for segment in self.segments:
+                tensor = self._cut(fresh, segment)
+                if segment.start:
+                    seqs = to_device(self.rows.seq[segment.index[:, 0]], tensor.device)
+                    before = getattr(self.baseline, kind)[:, : segment.start].index_select(0, seqs)
+                    tensor = torch.cat([before, tensor], dim=1)
+                setattr(segment, kind, tensor.transpose(1, 2))
+
+    def _mix(self, call: Attention, rows: Rows, **tensors: Any) -> Tensor:
+        # The mask says all there is to say about who sees whom.
+        options = call.options | ({"is_causal": False} if tensors["mask"] is None else {})
+        call = replace(call, options=options, **tensors)
+        mixed: Tensor = self.hooks.mix(HookPoint(None, "pattern", self.layer), call, rows)[0]
+        return mixed.flatten(0, 1)
+
+    def attend(self, call: Attention) -> AttentionOutput:
+        self.take_keys(call)
+        queries, masks = self._edited("q", call), self.baseline.mask
+        found = list(self._together(call, queries, np.arange(len(self.rows))))
+        for segment in self.segments:
+            rows = self.rows[segment.index.ravel()]
+            stop, mask = segment.start + segment.index.shape[1], masks
+            if masks is not None:
+                mask = masks[rows.seq[0] % len(masks), None, :, segment.start : stop, :stop]
+            q = self._cut(queries, segment).transpose(1, 2)
+            mixed = self._mix(call, rows, q=q, k=segment.k, v=segment.v, mask=mask)
+            found.append((segment.index.ravel(), mixed))
+            segment.k = segment.v = None
+        return _in_order(found), None
+
+    def attend_reads(self, read: Ints, call: Attention) -> AttentionOutput:
+        """After `take_keys` on all the rows, for a call that holds only the rows `read`."""
+        queries, masks = self._edited("q", call), self.baseline.mask
+        found = list(self._together(call, queries, read))
+        for segment in self.segments:
+            assert segment.k is not None and segment.v is not None
+            item, step = np.nonzero(np.isin(segment.index, read))
+            if not len(item):
+                continue
+            place = np.searchsorted(read, segment.index[item, step])
+            rows, k, v, mask = self.rows[read[place]], segment.k, segment.v, masks
+            if not np.array_equal(item, np.arange(len(k))):
+                k, v = at(k, item), at(v, item)
+            if masks is not None:
+                mask = at(masks.transpose(1, 2), rows.seq % len(masks), rows.position)
+                mask = mask[:, :, None, : k.shape[2]]
+            q = at(queries, place)[:, :, None]
+            found.append((place, self._mix(call, rows, q=q, k=k, v=v, mask=mask)))
+        return _in_order(found), None
+
+    def _together(
+        self, call: Attention, queries: Tensor, asking: Ints
+    ) -> Iterator[tuple[Ints, Tensor]]:
+        """Many variants of a sequence attend to one copy of its keys, and each to its own rows."""
+        for seq in np.unique(self.rows.seq[self.sharing]).tolist():
+            assert self.baseline.mask is not None
+            rows = np.flatnonzero(self.sharing & (self.rows.seq == seq))
+            # An item goes with its first row.
+            group = np.searchsorted(self.item[rows], self.item[rows]) // _ROWS_TOGETHER
+            for own in np.split(rows, np.flatnonzero(np.diff(group)) + 1):
+                if not len(place := np.flatnonzero(np.isin(asking, own))):
+                    continue
+                mine, cached = asking[place], np.arange(self.start[own].max())
+                k, v = (
+                    torch.cat([getattr(self.baseline, kind)[seq, : len(cached)], at(fresh, own)])
+                    for kind, fresh in self.fresh.items()
+                )
+                hidden = [cached >= self.start[mine, None], self.item[own] != self.item[mine, None]]
+                whole = self.baseline.mask[seq % len(self.baseline.mask)]
+                columns = np.concatenate([cached, self.rows.position[own]])
+                mask = at(whole.permute(1, 2, 0), self.rows.position[mine, None], columns)
+                never = False if mask.dtype == torch.bool else torch.finfo(mask.dtype).min
+                mask.masked_fill_(to_device(np.hstack(hidden), mask.device)[..., None], never)
+                q, k, v = (t.transpose(0, 1)[None] for t in (at(queries, place), k, v))
+                mask = mask.permute(2, 0, 1)[None]
+                yield place, self._mix(call, self.rows[mine], q=q, k=k, v=v, mask=mask)
+
+
+def _in_order(found: list[tuple[Ints, Tensor]]) -> Tensor:
+    first = found[0][1]
+    if len(found) == 1:
+        return first[None]
+    joined = first.new_empty(sum(len(place) for place, _ in found), *first.shape[1:])
+    for place, piece in found:
+        joined.index_copy_(0, to_device(place, piece.device), piece)
+    return joined[None]

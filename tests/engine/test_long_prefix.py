@@ -1,0 +1,72 @@
+"""Prompts behind one long prefix, which the fast engine multiplies and holds only once."""
+
+import numpy as np
+import pytest
+import torch
+
+import causal
+from causal import Add, Block, Pairs, Site
+from causal.engine.fast import differences
+from causal.engine.fast.cached_attention import CachedAttention
+from tests.conftest import both, close, unadvised
+from tests.families import build, random_pairs
+
+PREFIX = np.random.default_rng(0).integers(3, 59, 140).tolist()
+SHORT = random_pairs((7, 5, 9), answer_lengths=(2, 1))
+SIDES = ([PREFIX + list(ids) for ids in side.text] for side in (SHORT.clean, SHORT.corrupt))
+PAIRS = Pairs(*SIDES, SHORT.answer, SHORT.foil)
+
+
+@pytest.fixture(autouse=True)
+def layers_of_any_size(monkeypatch):
+    monkeypatch.setattr(differences, "_SMALLEST", 0)
+
+
+def long(family):
+    return causal.load(build(family, max_position_embeddings=256))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "gemma2", "gpt-oss"])
+@unadvised
+def test_the_engines_agree(family, monkeypatch):
+    model, shared, own = long(family), [], CachedAttention.take_keys
+    monkeypatch.setattr(
+        CachedAttention, "take_keys", lambda s, call: shared.append(s.sharing.any()) or own(s, call)
+    )
+    both(causal.patch, model, PAIRS, "head")
+    # The early positions have too many rows to attend together, so a batch holds both kinds.
+    places = [3, 100, 130, -4, -2, -1]
+    both(
+        causal.ablate,
+        model,
+        PAIRS,
+        [Site(k, position=places) for k in ("k", "mlp_out")],
+        by=("site", "layer", "position"),
+    )
+    assert any(shared)
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        Add(Site("mlp_out", 0, position=5), torch.arange(3.0)[:, None]),
+        Block(Site("pattern", key=9)),
+    ],
+)
+@unadvised
+def test_an_edit_inside_the_prefix_is_kept(held):
+    both(causal.patch, long("llama"), PAIRS, "head", edits=held)
+
+
+def test_the_prefix_is_multiplied_once(monkeypatch):
+    model, rows = long("llama"), []
+    expected = causal.patch(model, PAIRS, Site("head", -1))
+    weight, linear = model.hf.model.layers[0].mlp.up_proj.weight, torch.nn.functional.linear
+
+    def counting(given, own, bias=None):
+        rows.append(given.shape[:-1].numel() * (own is weight))
+        return linear(given, own, bias)
+
+    monkeypatch.setattr(torch.nn.functional, "linear", counting)
+    close(causal.patch(model, PAIRS, Site("head", -1)).edited, expected.edited)
+    assert len(PREFIX) < sum(rows) < 2 * len(PREFIX)
