@@ -39,7 +39,7 @@ def noise_floor(
     def errors(indices: list[int]) -> list[float]:
         batch = VariantBatch(exact.context, sweep, metric, joined(groups, indices), PLAIN, limits)
         values = torch.cat([part.values for part in batch.variants(cells.tolist())])
-        gaps = to_numpy(values - batch.baseline) - effects[np.ix_(cells, batch.examples)]
+        gaps = to_numpy(values - batch.baseline) - effects[cells][:, batch.examples]
         return [float(np.nan_to_num(abs(gaps), posinf=0).max())]
 
     with exact.borrowed():

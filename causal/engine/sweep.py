@@ -67,8 +67,8 @@ def measure(call: Call, *sweeps: Sweep) -> list[Measured]:
     floor = (
         results[0].info.get("noise") if None in floors else max(filter(None, floors), default=0.0)
     )
-    for result in results:
-        result.info["noise_floor"] = floor
+    for measured in results:
+        measured.info["noise_floor"] = floor
     return results
 
 

@@ -91,7 +91,7 @@ class Differences:
         self, module: nn.Module, own: Callable[[Tensor], Tensor], given: Tensor
     ) -> Tensor:
         kept = self.kept.get(module)
-        rows = kept and self.hooked.rows_running(self.seqs).get(kept.input_index)
+        rows = self.hooked.rows_running(self.seqs).get(kept.input_index) if kept else None
         if kept is None or rows is None or len(rows) != given.shape[:-1].numel():
             return own(given)
         index = to_device(kept.row[rows.seq, rows.position], given.device)

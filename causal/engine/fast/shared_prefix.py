@@ -30,7 +30,7 @@ class SharedPrefix:
     def __init__(self, hooked: HookedModel, seqs: Sequence[TokenSequence], room: float) -> None:
         self.hooked, self.weights = hooked, linear_layers(hooked)
         self.kept: dict[nn.Module, tuple[Tensor, Tensor]] = {}
-        ids = tuple(os.path.commonprefix([seq.inputs[0].ids[:-1] for seq in seqs]))  # type: ignore[type-var]
+        ids = tuple(os.path.commonprefix([seq.inputs[0].ids[:-1] for seq in seqs]))
         nbytes = len(ids) * sum(4 * len(weight) for weight in self.weights.values())
         # A model that may be padded computes the same for a prefix, whatever follows it.
         fits = hooked.may_pad and hooked.dtype == torch.float32 and nbytes <= room
@@ -47,10 +47,10 @@ class SharedPrefix:
         self, module: nn.Module, own: Callable[[Tensor], Tensor], given: Tensor
     ) -> Tensor:
         (seqs, rows), n = self.hooked.running, len(self.ids)
+        if 0 not in rows or given.shape[:-1].numel() != len(rows[0]):
+            return own(given)
         running = rows[0].seq[rows[0].position == 0].tolist()
-        if given.shape[:-1].numel() != len(rows[0]) or any(
-            seqs[seq].inputs[0].ids[:n] != self.ids for seq in running
-        ):
+        if any(seqs[seq].inputs[0].ids[:n] != self.ids for seq in running):
             return own(given)
         inputs = given.reshape(len(running), -1, given.shape[-1])
         if module not in self.kept:
