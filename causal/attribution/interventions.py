@@ -108,7 +108,8 @@ def _drops_when_blocked(game: Game, metric: Metric) -> Array:
     )
     blocks, name = Listed([[Block(site)] for site in sites]), metric.function or metric.name
     sweep = Sweep(explained.prompts[game.example], blocks, name, advise=False)
-    (measured,) = measure(explained.call.locally(), sweep)
+    # An attribution has no noise floor to show the rounding of differences.
+    (measured,) = measure(explained.call.locally().replace(half=None), sweep)
     explained.cost += game.n + 1
     return measured.baseline - measured.edited[:, 0]
 

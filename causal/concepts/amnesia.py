@@ -94,7 +94,7 @@ def amnesic(
         layer = samples.site._narrow(layer=point.layer if isinstance(point.layer, int) else None)
         variants += [[Apply(layer, f)] for f in (shift, Shift(basis, basis, shift.centre), restore)]
     key = ["amnesic", samples.seqs, samples.site, table, fitted, method, rounds, seed]
-    listed = Listed(variants, key)
+    listed, info = Listed(variants, key), {}
 
     if samples.by_word and metric is None and samples.prompts.answer is None:
         accuracy, kl = _at_every_word(call, samples, held, listed)
@@ -104,13 +104,16 @@ def amnesic(
     else:
         (swept,) = measure(call, Sweep(part_of(samples.prompts, held), listed, metric))
         metric, baseline, found = swept.info["metric"], swept.baseline, {"edited": swept.edited}
+        info["noise_floor"] = swept.info["noise_floor"]
     coords = {"layer": samples.layers, "condition": list(CONDITIONS), "example": held}
     shape, ranks = (len(shifts), len(CONDITIONS), -1), [len(shift.writes) for shift in shifts]
     edited, *kl = ((name, (list(coords), table.reshape(shape))) for name, table in found.items())
     variables = dict([edited, ("baseline", (["example"], baseline)), *kl])
     dataset = xr.Dataset(variables, coords).assign_coords(rank=("layer", ranks))
     title = f"Amnesic probing of {samples.site.kind} by {method}"
-    return Amnesia(dataset, samples.info(title=title, method=method, metric=metric, seed=seed))
+    return Amnesia(
+        dataset, samples.info(title=title, method=method, metric=metric, seed=seed, **info)
+    )
 
 
 def _restored(shift: Shift, lost: Tensor, labels: Tensor, rows: Tensor, where: Where) -> Tensor:
