@@ -217,7 +217,7 @@ class Call(RunOptions):
         return CallContext(self.hooked, self.edit_stack)
 
     @cached_property
-    def packed_weights(self) -> dict[nn.Module, PackedLinear | PackedExperts]:
+    def packed_layers(self) -> dict[nn.Module, PackedLinear | PackedExperts]:
         """They last for one call, so that it always sees the current weights."""
         return {}
 

@@ -30,8 +30,6 @@ from causal.metrics import FORMULAS, NEED_FOIL, Metric, Scorer
 
 # An example, and which of its tokens stay.
 Request = tuple[int, Array]
-# Reordering the weights costs about as much as it saves on this many tokens.
-_TOKENS_WORTH_REORDERING = 5000
 
 
 class PerturbedRuns:
@@ -48,7 +46,6 @@ class PerturbedRuns:
             raise CausalError("Removing tokens takes AnyOf answers of one token each. Give those.")
         self.known: dict[Input, dict[str, float]] = {}
         self.asked: set[Input] = set()
-        self._tokens = 0
 
     def values(self, removal: Removal, requests: Sequence[Request], name: str) -> Array:
         """A metric by name, the call's `"custom"` function, or whether the answer `"wins"`."""
@@ -89,9 +86,7 @@ class PerturbedRuns:
             for row, index in enumerate(chosen):
                 yield inputs[index], {name: column[row] for name, column in found.items()}
 
-        self._tokens += sum(sum(group[0].lengths) for group in groups)
-        reorder = self.limits.reorder and self._tokens > _TOKENS_WORTH_REORDERING
-        with self._strategy.applied(call, reorder):
+        with self._strategy.applied(call, self.limits):
             self.known.update(in_batches(groups, BatchSize(self.limits.rows), call.may_pad, run))
 
     def _metrics(self, batch: Batch, masks: list[Action]) -> dict[str, Array]:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -35,8 +34,6 @@ from causal.verbs import DryRun
 
 # Values stay on the device this long, as fetching them makes the host wait for it.
 _SECONDS_BETWEEN_FETCHES = 0.5
-# Reordering the weights costs about as much as it saves on this many unskipped rows.
-_ROWS_WORTH_REORDERING = 12_000
 
 
 def measure(call: Call, *sweeps: Sweep) -> list[Measured]:
@@ -119,9 +116,11 @@ class SweepJob(Job):
         """Edits that are held, or another model, may make the prompts' common start differ."""
         sweep, call = self.sweep, self.call
         edited = sweep.held or call.edit_stack or sweep.source_model or self.seqs[0].media
-        if edited or self.strategy.runner != "suffix" or not call.arch.causal:
+        # A model that may be padded computes the same for a prefix, whatever follows it.
+        alike = call.arch.causal and call.may_pad and not call.in_half and not edited
+        if not alike or self.strategy.runner != "suffix":
             return None
-        return SharedPrefix(call.hooked, self.seqs, call.budget - self.size.peak / 0.8)
+        return SharedPrefix(call.hooked, self.seqs, 0.8 * call.budget - self.size.peak)
 
     def advise(self) -> bool:
         """Whether an edit can have no effect."""
@@ -134,25 +133,17 @@ class SweepJob(Job):
 
     def run(self, seqs: Sequence[TokenSequence], steps: Ints) -> Iterator[Record]:
         call, left = self.call, steps[: len(self.sweep.variants)]
-        worth_it = self.tokens * len(self.sweep.variants) > _ROWS_WORTH_REORDERING
         with (
             torch.no_grad(),
             call.hooked.batching(self.size.rows),
-            self.strategy.applied(call, self.size.reorder and worth_it),
+            self.strategy.applied(call, self.size),
         ):
             differences, copies = None, call.half_weights if self.size.reorder else None
             if call.half is not None and len(left):
                 differences = Differences(call.hooked, seqs, call.half, copies)
-            with self.prefix.reused() if self.prefix else nullcontext():
-                batch = VariantBatch(
-                    call.context,
-                    self.sweep,
-                    self.metric,
-                    seqs,
-                    self.strategy,
-                    self.size,
-                    differences,
-                )
+            arguments = (self.sweep, self.metric, seqs, self.strategy, self.size, differences)
+            begin = partial(VariantBatch, call.context, *arguments)
+            batch = self.prefix.during(begin) if self.prefix else begin()
             parts, count, last = list[VariantValues](), 0, time.monotonic()
             for part in batch.variants(left.tolist()):
                 parts.append(part)

@@ -13,7 +13,7 @@ from causal.data.sequences import Array, TokenSequence
 from causal.engine.batch import Batch
 from causal.engine.budget import Limits
 from causal.engine.call import Call
-from causal.engine.fast import chunks, onednn
+from causal.engine.fast import activations, chunks, onednn
 from causal.engine.fast.cached_layers import CachedLayersRunner
 from causal.engine.fast.cached_prefix import CachedPrefixRunner
 from causal.engine.fast.differences import Differences
@@ -40,11 +40,16 @@ class Strategy:
         return "plain" if self.runner == "plain" else "fast"
 
     @contextmanager
-    def applied(self, call: Call, reorder: bool = False) -> Iterator[None]:
-        """Run it inside this."""
+    def applied(self, call: Call, limits: Limits | None = None) -> Iterator[None]:
+        """Run it inside this. `limits` say whether there is room for packed weights."""
         with ExitStack() as stack:
+            if limits is not None and not limits.reorder:
+                onednn.release(call.hooked)
             if self.packed:
-                stack.enter_context(onednn.packed(call.hooked, call.packed_weights, reorder))
+                layers, reorder = (call.packed_layers, limits.reorder) if limits else ({}, False)
+                stack.enter_context(onednn.packed(call.hooked, layers, reorder))
+            if self.runner != "plain":
+                stack.enter_context(activations.quickened(call.hooked))
             if self.fits_chunks:
                 stack.enter_context(chunks.fitted(call.hooked))
             yield

@@ -8,6 +8,7 @@ import causal
 from causal import Add, Block, Pairs, Site
 from causal.engine.fast import differences
 from causal.engine.fast.cached_attention import CachedAttention
+from causal.engine.fast.shared_prefix import SharedPrefix
 from tests.conftest import both, close, unadvised
 from tests.families import build, random_pairs
 
@@ -70,3 +71,34 @@ def test_the_prefix_is_multiplied_once(monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "linear", counting)
     close(causal.patch(model, PAIRS, Site("head", -1)).edited, expected.edited)
     assert len(PREFIX) < sum(rows) < 2 * len(PREFIX)
+
+
+def test_twins_share_their_rows_before_the_first_difference(monkeypatch):
+    model, rows = long("llama"), []
+    pairs = Pairs([[5, 6, 7, 8, 9], [9, 8, 7]], [[5, 6, 7, 4, 9], [9, 8, 6]], 3, 4)
+    expected = causal.patch(model, pairs, Site("head", -1), engine="plain")
+    causal.patch(model, pairs, Site("head", -1))
+    projection = model.hf.model.layers[0].mlp.up_proj
+    own = type(projection).forward
+
+    def counting(module, given):
+        rows.append(given.shape[:-1].numel() * (module is projection))
+        return own(module, given)
+
+    monkeypatch.setattr(type(projection), "forward", counting)
+    close(causal.patch(model, pairs, Site("head", -1)).edited, expected.edited)
+    assert sum(rows) == (5 + 2) + (3 + 1)
+
+
+def test_rows_that_differ_after_all_are_not_shared():
+    hooked, seqs = (model := long("llama"))._hooked, model.encoder.sequences(SHORT.clean)
+    shift = Add(Site("mlp_out", 0, unit=0), 1.0)
+
+    def passes():
+        return [model.run(SHORT.clean, edits).logits for edits in ((), shift)]
+
+    with hooked.borrowed():
+        prefix = SharedPrefix(hooked, seqs, 1e9)
+        shared = prefix.during(passes)
+    assert not prefix.modules
+    close(torch.stack(shared), torch.stack(passes()))

@@ -7,27 +7,29 @@ else depends on this file. Set `CAUSAL_PACK=0` to turn it off.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import Any, cast
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
+from causal.engine.fast.activations import recognised
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.experts import Experts, expert_output, neurons_of, replace_experts
 from causal.hooks.lowlevel.float32 import HALVES, as_stored, is_widening
-from causal.hooks.lowlevel.tensors import plain_weight
+from causal.hooks.lowlevel.tensors import fingerprint, plain_weight
 from causal.hooks.runtime.hooked_model import HookedModel
 
-_FUSIBLE: dict[tuple[str, str], Callable[[Tensor], Tensor]] = {
-    ("gelu", "tanh"): partial(nn.functional.gelu, approximate="tanh"),
-    ("gelu", "none"): nn.functional.gelu,
-    ("swish", ""): nn.functional.silu,
-}
 # Smaller matrices gain less than the call costs.
 _SMALLEST = 1 << 15
+# With AVX2 alone, oneDNN wins only with packed weights and few rows, and fusing loses.
+_WIDE_VECTORS, _FEW_ROWS = torch.backends.cpu.get_cpu_capability() != "AVX2", 160
+# By module and part: a weight's fingerprint and its packed copy. They go when the module goes.
+_kept = WeakKeyDictionary[nn.Module, dict[Hashable, tuple[Tensor, Tensor]]]()
 
 
 def available(hooked: HookedModel) -> bool:
@@ -56,32 +58,43 @@ def _is_usable(weight: Tensor) -> bool:
     return weight.device.type == "cpu" and (weight.dtype == torch.float32 or widened)
 
 
-def _fusion(activation: nn.Module | None) -> tuple[str, str] | None:
-    if activation is not None:
-        grid = torch.linspace(-6, 6, 49)
-        output = activation(grid.clone())
-        for name, function in _FUSIBLE.items():
-            if torch.allclose(output, function(grid), rtol=0, atol=2e-6):
-                return name
-    return None
+def _packed_copy(module: nn.Module, part: Hashable, weight: Tensor) -> Tensor:
+    """A write through `.data` leaves no trace, so the weight itself shows whether it changed."""
+    copies, now = _kept.setdefault(module, {}), fingerprint(weight)
+    if part not in copies or not torch.equal(copies[part][0], now):
+        copies[part] = now, torch.ops.mkldnn._reorder_linear_weight(weight, 512)
+    return copies[part][1]
 
 
+@dataclass
 class PackedLinear:
-    def __init__(self, weight: Tensor, bias: Tensor | None, fusion: tuple[str, str] | None) -> None:
-        self.weight, self.bias, self.fusion, self.reorder = weight, bias, fusion, False
+    """For one call. `pack` gives the weight in oneDNN's layout, if there is room for that."""
+
+    weight: Tensor
+    bias: Tensor | None
+    fusion: tuple[str, str] | None
+    pack: Callable[[Tensor], Tensor] | None
+
+    @cached_property
+    def _best_weight(self) -> Tensor:
+        if self.pack is None or self.weight.dtype != torch.float32:
+            return self.weight
+        return self.pack(self.weight)
 
     def __call__(self, rows: Tensor) -> Any:
-        if self.reorder and not self.weight.is_mkldnn and self.weight.dtype == torch.float32:
-            self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight, 512)
+        many = rows.shape[:-1].numel() >= _FEW_ROWS
+        if not _WIDE_VECTORS and (many or not self._best_weight.is_mkldnn):
+            return nn.functional.linear(rows, self.weight, self.bias)
         name, algorithm = self.fusion or ("none", "")
-        return torch.ops.mkldnn._linear_pointwise(rows, self.weight, self.bias, name, [], algorithm)
+        weight = self._best_weight
+        return torch.ops.mkldnn._linear_pointwise(rows, weight, self.bias, name, [], algorithm)
 
 
 class PackedExperts:
     """A module of experts whose fused weights discovery has confirmed."""
 
-    def __init__(self, module: Any) -> None:
-        self.module, self.reorder = module, False
+    def __init__(self, module: Any, reorder: bool) -> None:
+        self.module, self.reorder = module, reorder
         self.layers: dict[tuple[str, int], PackedLinear] = {}
 
     def _project(self, name: str, rows: Tensor, expert: int) -> Any:
@@ -89,10 +102,10 @@ class PackedExperts:
             with as_stored():  # A widened part would be a copy.
                 module, weight = self.module, getattr(self.module, name)[expert]
             bias = getattr(module, f"{name}_bias")[expert] if module.has_bias else None
+            pack = partial(_packed_copy, module, (name, expert)) if self.reorder else None
             self.layers[name, expert] = PackedLinear(
-                weight.T if module.is_transposed else weight, bias, None
+                weight.T if module.is_transposed else weight, bias, None, pack
             )
-        self.layers[name, expert].reorder |= self.reorder
         return self.layers[name, expert](rows)
 
     def __call__(self, own: Experts, rows: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
@@ -123,8 +136,8 @@ def _expert_modules(hooked: HookedModel) -> Iterator[nn.Module]:
 
 
 @contextmanager
-def packed(hooked: HookedModel, kept: dict[nn.Module, Any], reorder: bool) -> Iterator[None]:
-    """With `reorder`, weights are copied into oneDNN's layout when first used, and `kept`."""
+def packed(hooked: HookedModel, layers: dict[nn.Module, Any], reorder: bool) -> Iterator[None]:
+    """`layers` lasts for a call. With `reorder`, weights are packed when they are first used."""
     pairs = [
         (p.module, p.activation) for layer in hooked.arch.all_layers for p in layer.projections
     ]
@@ -132,15 +145,20 @@ def packed(hooked: HookedModel, kept: dict[nn.Module, Any], reorder: bool) -> It
         for module, activation in [*pairs, (hooked.hf.get_output_embeddings(), None)]:
             if (weight := _weight(module)) is None:
                 continue
-            if module not in kept:
-                kept[module] = PackedLinear(
-                    weight, cast("Tensor | None", module.bias), _fusion(activation)
-                )
-            kept[module].reorder |= reorder
-            changes.override(module, kept[module])
-            if kept[module].fusion is not None:
+            if module not in layers:
+                fusion = recognised(activation) if _WIDE_VECTORS else None
+                pack = partial(_packed_copy, module, None) if reorder else None
+                layers[module] = PackedLinear(weight, module.bias, fusion, pack)
+            changes.override(module, layers[module])
+            if layers[module].fusion is not None:
                 changes.override(activation, lambda rows: rows)
         for module in _expert_modules(hooked):
-            kept.setdefault(module, PackedExperts(module)).reorder |= reorder
-            replace_experts(changes, module, kept[module])
+            experts = layers.setdefault(module, PackedExperts(module, reorder))
+            replace_experts(changes, module, experts)
         yield
+
+
+def release(hooked: HookedModel) -> None:
+    """Frees the model's packed weights."""
+    for module in hooked.hf.modules():
+        _kept.pop(module, None)

@@ -1,70 +1,115 @@
-"""Multiplies the tokens that all prompts start with only once, in unedited whole passes."""
+"""Multiplies tokens that prompts start with only once, in unedited whole passes.
+
+In a causal model a row is fixed by the tokens up to it. So twins share all their rows before the
+first difference, and examples those of a system prompt.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from causal.data.sequences import TokenSequence
+from causal.data.sequences import Ints, TokenSequence
 from causal.engine.fast.differences import linear_layers
-from causal.errors import CausalError
+from causal.hooks.interventions.regions import Rows
 from causal.hooks.lowlevel.changes import Changes
-from causal.hooks.lowlevel.deferred import check_later
+from causal.hooks.lowlevel.tensors import at, fingerprint, to_device
 from causal.hooks.runtime.hooked_model import HookedModel
 
-_SHORTEST = 32
+T = TypeVar("T")
+
+
+class _Products:
+    """One layer's outputs and the fingerprints of its inputs, at `slot[prefix]` unless it is -1."""
+
+    def __init__(self, like: Tensor) -> None:
+        self.slot: Ints = np.empty(0, np.int64)
+        self.outputs = self.prints = like.new_empty(0)
+
+    def keep_first(self, count: int) -> None:
+        """They were also the first to be multiplied."""
+        self.slot = self.slot[:count]
+        self.outputs, self.prints = self.outputs[:count].clone(), self.prints[:count].clone()
 
 
 class SharedPrefix:
-    """Keeps each linear layer's output for the prefix, from the first pass of a job.
+    """For one job. What all its sequences start with is kept from one batch to the next.
 
-    Attributes:
-        ids: Empty if there is too little to share, or no `room` for it.
+    Args:
+        room: The bytes that the kept products may take.
     """
 
     def __init__(self, hooked: HookedModel, seqs: Sequence[TokenSequence], room: float) -> None:
-        self.hooked, self.weights = hooked, linear_layers(hooked)
-        self.kept: dict[nn.Module, tuple[Tensor, Tensor]] = {}
-        ids = tuple(os.path.commonprefix([seq.inputs[0].ids[:-1] for seq in seqs]))
-        nbytes = len(ids) * sum(4 * len(weight) for weight in self.weights.values())
-        # A model that may be padded computes the same for a prefix, whatever follows it.
-        fits = hooked.may_pad and hooked.dtype == torch.float32 and nbytes <= room
-        self.ids = ids if fits and len(ids) >= _SHORTEST and len(seqs) > 1 else ()
+        weights = linear_layers(hooked)
+        self.hooked, self.modules = hooked, list(weights)
+        self.most_rows = room // (1 + sum(hooked.dtype.itemsize * len(w) for w in weights.values()))
+        self.common = tuple(os.path.commonprefix([seq.inputs[0].ids for seq in seqs]))
+        self.kept: dict[nn.Module, _Products] = {}
 
-    @contextmanager
-    def reused(self) -> Iterator[None]:
+    def during(self, passes: Callable[[], T]) -> T:
+        """If a row turns out to depend on more than its prefix, `passes` runs again unaided."""
+        self.numbers = {(i - 1, token): i for i, token in enumerate(self.common)}
+        self.suspects: list[Tensor] = []
+        self.numbered: tuple[Rows, Ints, Ints] | None = None
+        kept, self.kept = self.kept, {}  # A batch that fails leaves nothing behind.
         with Changes() as changes:
-            for module in self.weights if self.ids else ():
-                changes.override(module, partial(self._multiply, module, module.forward))
-            yield
+            for module in self.modules:
+                changes.override(module, partial(self._multiply, kept, module, module.forward))
+            result = passes()
+        if self.suspects and torch.stack([s.to(self.hooked.device) for s in self.suspects]).any():
+            self.modules = []
+            return passes()
+        for module, products in kept.items():
+            first = products.slot[: len(self.common)]
+            if np.array_equal(first, np.arange(len(self.common))):
+                products.keep_first(len(first))
+                self.kept[module] = products
+        return result
+
+    def _prefixes(self, seqs: Sequence[TokenSequence], rows: Rows) -> tuple[Ints, Ints]:
+        """The number of each row's prefix, and the rows that are not padding."""
+        if self.numbered is None or self.numbered[0] is not rows:
+            numbers, real, number = [], [], -1
+            for seq, position in zip(rows.seq.tolist(), rows.position.tolist(), strict=True):
+                ids = seqs[seq].inputs[0].ids
+                if 0 <= position < len(ids):
+                    key = (number if position else -1, ids[position])
+                    number = self.numbers.setdefault(key, len(self.numbers))
+                    real.append(len(numbers))
+                numbers.append(number)
+            self.numbered = rows, np.array(numbers), np.array(real)
+        return self.numbered[1:]
 
     def _multiply(
-        self, module: nn.Module, own: Callable[[Tensor], Tensor], given: Tensor
+        self,
+        kept: dict[nn.Module, _Products],
+        module: nn.Module,
+        own: Callable[[Tensor], Tensor],
+        given: Tensor,
     ) -> Tensor:
-        (seqs, rows), n = self.hooked.running, len(self.ids)
-        if 0 not in rows or given.shape[:-1].numel() != len(rows[0]):
+        seqs, rows = self.hooked.running
+        full = len(self.numbers) > self.most_rows
+        if full or 0 not in rows or given.shape[:-1].numel() != len(rows[0]):
             return own(given)
-        running = rows[0].seq[rows[0].position == 0].tolist()
-        if any(seqs[seq].inputs[0].ids[:n] != self.ids for seq in running):
+        prefixes, real = self._prefixes(seqs, rows[0])
+        if len(self.numbers) > self.most_rows:
             return own(given)
-        inputs = given.reshape(len(running), -1, given.shape[-1])
-        if module not in self.kept:
-            self.kept[module] = (inputs[0, n - 1].clone(), own(inputs[:1, :n]))
-        last, prefix = self.kept[module]
-        # The last row has seen all the others, so it shows any difference in them.
-        differs = (inputs[:, n - 1] - last).norm(dim=-1).max() > 1e-3 * last.norm()
-        check_later(differs, _refuse)
-        parts = [prefix.expand(len(inputs), -1, -1), own(inputs[:, n:].contiguous())]
-        return torch.cat(parts, 1).view(*given.shape[:-1], -1)
-
-
-def _refuse() -> None:
-    raise CausalError(
-        "The model computes the prompts' common start differently for each of them, so it cannot "
-        "be shared. Use engine='plain'."
-    )
+        products, inputs = kept.setdefault(module, _Products(given)), given.flatten(0, -2)
+        missing = len(self.numbers) - len(products.slot)
+        products.slot = slot = np.pad(products.slot, (0, missing), constant_values=-1)
+        distinct, first = np.unique(prefixes, return_index=True)
+        prints = fingerprint(inputs)
+        if len(fresh := first[slot[distinct] < 0]):
+            slot[prefixes[fresh]] = len(products.prints) + np.arange(len(fresh))
+            products.outputs = torch.cat([products.outputs, own(at(inputs, fresh))])
+            products.prints = torch.cat([products.prints, at(prints, fresh)])
+        index = to_device(slot[prefixes], given.device)
+        differs = (products.prints[index] - prints).abs() > 1e-4 * inputs.norm(dim=1)
+        self.suspects.append(at(differs, real).any())
+        return products.outputs.index_select(0, index).view(*given.shape[:-1], -1)
