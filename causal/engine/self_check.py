@@ -20,7 +20,7 @@ from causal.engine.variant_batch import PLAIN, Strategy, VariantBatch
 from causal.engine.variants import Listed, Sweep, flattened
 from causal.errors import CausalError, attempt, warn
 from causal.hooks.architecture.hook_points import Architecture, HookPoint
-from causal.hooks.edits import Apply, Edit, Where
+from causal.hooks.edits import Apply, Block, Edit, Where
 from causal.hooks.interventions.positions import NEVER
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.float32 import in_float32
@@ -58,7 +58,7 @@ def choose_strategy(
     check = _SelfCheck(call, sweep.prompts, metric, _sample(seqs, hooked.may_pad))
     # Position-dependent code can hide in short prompts, so longer ones are checked anew.
     longest = max(sum(seq.lengths) for seq in check.seqs)
-    size = (max(6, int(np.log2(longest))), shares_keys(longest - 3, 3))
+    size = (max(6, int(np.log2(longest))), shares_keys(longest - 3, 3), check.shortest > 2)
     kinds = frozenset(point if point.kind == "module" else point[:2] for point in swept)
     key = (
         candidates,
@@ -120,7 +120,7 @@ def _scramble(rows: Tensor, where: Where) -> Tensor:
     return -2 * rows.flip(-1)
 
 
-def _drastic_edits(hooked: HookedModel, points: set[HookPoint]) -> list[list[Edit]]:
+def _drastic_edits(hooked: HookedModel, points: set[HookPoint], shortest: int) -> list[list[Edit]]:
     """A drastic edit of each kind of site in a middle layer, one in the last and one in the first.
 
     The first is the model's and not the sweep's: the verdict also serves sweeps of other layers.
@@ -135,8 +135,11 @@ def _drastic_edits(hooked: HookedModel, points: set[HookPoint]) -> list[list[Edi
     locations = hooked.arch.locations
     alike = (point for point in locations if point.kind != "module" and point[:2] in by_kind)
     chosen += sorted(alike, key=lambda point: locations[point].time)[:1]
-    sites = (point.site.replace(position=[-3, -1]) for point in dict.fromkeys(chosen))
-    return [[Apply(site, _scramble)] for site in sites]
+    sites = [point.site.replace(position=[-3, -1]) for point in dict.fromkeys(chosen)]
+    # A block takes a way of its own, through attention's mask.
+    patterns = [site for site in sites if site.kind == "pattern" and site.stack is None]
+    blocks = [[Block(site.replace(position=-1, key=[0, -2]))] for site in patterns * (shortest > 2)]
+    return [*([Apply(site, _scramble)] for site in sites), *blocks]
 
 
 def _difference(got: Array, expected: Array, of_effect: float, of_scale: float) -> float | None:
@@ -183,11 +186,15 @@ class _SelfCheck:
     metric: Metric
     seqs: list[TokenSequence]
 
+    @property
+    def shortest(self) -> int:
+        return min(seq.inputs[0].prompt for seq in self.seqs)
+
     def first_to_agree(
         self, swept: set[HookPoint], candidates: Sequence[Strategy]
     ) -> tuple[Strategy, str]:
         hooked, reason = self.call.hooked, ""
-        variants = _drastic_edits(hooked, swept)
+        variants = _drastic_edits(hooked, swept, self.shortest)
         checks = [self._comparer(variants, precision) for precision in _precisions(hooked)]
         for strategy in candidates:
             if not (reason := next(filter(None, (c(variants, strategy) for c in checks)), "")):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import causal
-from causal import Add, Block, Pairs, Site
+from causal import Add, Block, Pairs, Site, Zero
 from causal.engine.fast import differences
 from causal.engine.fast.cached_attention import CachedAttention
 from causal.engine.fast.shared_prefix import SharedPrefix
@@ -102,3 +102,25 @@ def test_rows_that_differ_after_all_are_not_shared():
         shared = prefix.during(passes)
     assert not prefix.modules
     close(torch.stack(shared), torch.stack(passes()))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "gemma2", "gpt-oss", "bert"])
+@unadvised
+def test_blocks_go_through_the_mask_beside_other_edits_of_the_pattern(family):
+    model = long(family)
+    pairs = random_pairs((7, 5, 9), classes=model.encoder.task == "classifier")
+    variants = {
+        "all heads": Block(Site("pattern", key=1, position=[2, -1])),
+        "one head": Block(Site("pattern", 0, head=1, key=[0, 2], position=-1)),
+        "itself": Block(Site("pattern", key=-1, position=-1)),
+        "with another": [
+            Block(Site("pattern", key=0, position=-1)),
+            Zero(Site("pattern", 1, head=0)),
+        ],
+    }
+    for held in ((), Block(Site("pattern", key=3, position=-1))):
+        found = [
+            causal.sweep(model, pairs, variants, edits=held, engine=e) for e in ("fast", "plain")
+        ]
+        close(*(result.edited for result in found))
+        assert found[0].info["runner"] == "suffix"

@@ -17,7 +17,7 @@ from causal.hooks.lowlevel.attention import Attention, AttentionOutput
 from causal.hooks.lowlevel.tensors import at, to_device
 from causal.hooks.runtime.activation_hooks import ActivationHooks
 
-_LONG_PREFIX, _SHORT_SUFFIX, _ROWS_TOGETHER = 128, 32, 128
+_LONG_PREFIX, _SHORT_SUFFIX, _ROWS_TOGETHER = 128, 32, 96
 
 
 def shares_keys(start: Any, count: Any) -> Any:
@@ -40,19 +40,25 @@ class CachedAttention:
 
     Args:
         baseline: Its call in the baseline run, with keys and values `[seq, position, head, unit]`.
-        may_share: Whether nothing looks at the pattern, whose columns then need not be positions.
     """
 
-    def __init__(
-        self, hooks: ActivationHooks, layer: int, baseline: Attention, rows: Rows, may_share: bool
-    ) -> None:
+    def __init__(self, hooks: ActivationHooks, layer: int, baseline: Attention, rows: Rows) -> None:
         self.hooks, self.layer, self.baseline, self.rows = hooks, layer, baseline, rows
+        self.pattern = HookPoint(None, "pattern", layer)
         begins = np.flatnonzero(rows.begins)
         counts, starts = np.diff(begins, append=len(rows)), rows.position[begins]
-        shared = shares_keys(starts, counts) & (may_share and baseline.mask is not None)
+        shared, self.blocked = shares_keys(starts, counts), None
+        if self.pattern in hooks.program.points:
+            # Shared keys are not in their positions' columns, so no action may see that pattern.
+            shape = hooks.arch.locations[self.pattern].heads, baseline.k.shape[1]
+            self.blocked, more = hooks.program.blocked(self.pattern, rows, *shape)
+            shared |= np.logical_or.reduceat(self.blocked.any((1, 2)), begins)
+            shared &= ~np.logical_or.reduceat(more, begins)
+        shared &= baseline.mask is not None
         self.sharing: Array = shared.repeat(counts)
         self.item, self.start = np.arange(len(begins)).repeat(counts), starts.repeat(counts)
-        shapes = set(zip(starts[~shared].tolist(), counts[~shared].tolist(), strict=True))
+        begins, starts, counts = begins[~shared], starts[~shared], counts[~shared]
+        shapes = set(zip(starts.tolist(), counts.tolist(), strict=True))
         self.segments = [
             _Segment(begins[(counts == count) & (starts == start), None] + np.arange(count), start)
             for start, count in sorted(shapes)
@@ -81,11 +87,12 @@ class CachedAttention:
                     tensor = torch.cat([before, tensor], dim=1)
                 setattr(segment, kind, tensor.transpose(1, 2))
 
-    def _mix(self, call: Attention, rows: Rows, **tensors: Any) -> Tensor:
+    def _mix(self, call: Attention, rows: Rows | None, **tensors: Any) -> Tensor:
+        """With `rows`, the pattern passes through the program."""
         # The mask says all there is to say about who sees whom.
         options = call.options | ({"is_causal": False} if tensors["mask"] is None else {})
         call = replace(call, options=options, **tensors)
-        mixed: Tensor = self.hooks.mix(HookPoint(None, "pattern", self.layer), call, rows)[0]
+        mixed = (call.compute() if rows is None else self.hooks.mix(self.pattern, call, rows))[0]
         return mixed.flatten(0, 1)
 
     def attend(self, call: Attention) -> AttentionOutput:
@@ -145,10 +152,13 @@ class CachedAttention:
                 columns = np.concatenate([cached, self.rows.position[own]])
                 mask = at(whole.permute(1, 2, 0), self.rows.position[mine, None], columns)
                 never = False if mask.dtype == torch.bool else torch.finfo(mask.dtype).min
-                mask.masked_fill_(to_device(np.hstack(hidden), mask.device)[..., None], never)
+                unseen = np.hstack(hidden)[:, None]
+                if self.blocked is not None:
+                    unseen = unseen | self.blocked[mine][..., columns]
+                    self.hooks.program.visited.add(self.pattern)
+                mask = torch.where(to_device(unseen, mask.device), never, mask.transpose(1, 2))
                 q, k, v = (t.transpose(0, 1)[None] for t in (at(queries, place), k, v))
-                mask = mask.permute(2, 0, 1)[None]
-                yield place, self._mix(call, self.rows[mine], q=q, k=k, v=v, mask=mask)
+                yield place, self._mix(call, None, q=q, k=k, v=v, mask=mask.transpose(0, 1)[None])
 
 
 def _in_order(found: list[tuple[Ints, Tensor]]) -> Tensor:

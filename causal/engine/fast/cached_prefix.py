@@ -253,10 +253,7 @@ class CachedPrefixRunner(PlainRunner):
             return self._gather(self.mixed[index], group.rows)[None], None
 
         if attends:
-            may_share = HookPoint(None, "pattern", index) not in self.hooks.program.points
-            attention = CachedAttention(
-                self.hooks, index, self.attentions[index], group.rows, may_share
-            )
+            attention = CachedAttention(self.hooks, index, self.attentions[index], group.rows)
         if not last or mixes or not attends:
             done = self._call(index, group, join, attention.attend if attends else known)
             return done[self._read_rows(done.rows)] if last else done

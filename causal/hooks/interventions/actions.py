@@ -136,14 +136,18 @@ class Mask(Write):
         super().__init__(parts)
         self.seqs = seqs
 
+    @property
+    def treats_heads_alike(self) -> bool:
+        return all(part.region.heads is None and not part.region.kept for part in self.parts)
+
+    def marks(self, rows: Rows, shape: tuple[int, ...]) -> Array:
+        return np.logical_or.reduce([part.region.marks(rows, shape) for part in self.parts])
+
     def apply(self, activation: Activation, mine: Ints) -> None:
         assert activation.rows.scores is not None
         rows, index = activation.rows[mine], to_device(mine, activation.values.device)
         weights, scores = activation.values[index], activation.rows.scores[index]
-        marks = np.zeros(weights.shape, bool)
-        for part in self.parts:
-            marks |= part.region.marks(rows, weights.shape)
-        if not marks.any():
+        if not (marks := self.marks(rows, weights.shape)).any():
             return
         # Unedited weights are taken from the scores, since the ones left may have underflowed.
         logs = at_least_float32(scores)
@@ -275,6 +279,25 @@ class Program:
         if point == self.stop or len(writes) < len(actions) or len(heads) < len(regions):
             return None
         return np.unique(np.concatenate([np.arange(0), *heads]))
+
+    def blocked(self, point: HookPoint, rows: Rows, heads: int, keys: int) -> tuple[Array, Array]:
+        """At a pattern, what `Mask`s hide, `[row, head or 1, key]`, and the rows that need more.
+
+        Hiding keys before the softmax does for the other rows all that `visit` would.
+        """
+        assert rows.owner is not None
+        owned = [(rows.owner == owner, action) for owner, action in self.by_owner.get(point, ())]
+        owned += [(np.ones(len(rows), bool), action) for action in self.shared.get(point, ())]
+        alike = all(action.treats_heads_alike for _, action in owned if isinstance(action, Mask))
+        marks = np.zeros((len(rows), 1 if alike else heads, keys), bool)
+        more = np.full(len(rows), self.last is not None or point == self.stop)
+        for mine, action in owned:
+            if not isinstance(action, Mask):
+                more |= mine
+            elif mine.any():
+                marks[mine] |= action.marks(rows[mine], (mine.sum(), *marks.shape[1:]))
+        # A row that may not see itself could be left with nothing, which `Mask` refuses.
+        return marks, more | marks[np.arange(len(rows)), :, rows.position].any(1)
 
     def visit(
         self,

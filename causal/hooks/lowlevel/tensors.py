@@ -26,6 +26,8 @@ def to_device(array: Array | Tensor, device: torch.device) -> Tensor:
 
 def at(tensor: Tensor, *indices: Array) -> Tensor:
     """`tensor[indices]`, for indices on the host."""
+    if len(indices) == 1 and indices[0].ndim == 1 and indices[0].min(initial=0) >= 0:
+        return tensor.index_select(0, to_device(indices[0], tensor.device))  # It is quicker.
     return tensor[tuple(to_device(index, tensor.device) for index in indices)]
 
 
