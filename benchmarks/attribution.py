@@ -6,7 +6,7 @@ import torch
 
 import causal
 from analyses.diffmask import SST, sentences
-from benchmarks.common import load, main, seconds
+from benchmarks.common import in_turns, load, main, seconds
 
 STORY = "The old lighthouse keeper climbed the stairs every evening, though no ship came. "
 
@@ -61,18 +61,15 @@ def erasure(args):
         )
         return chances[:, 13] - chances[:, 11]
 
-    theirs, expected = seconds(
-        lambda: FeatureAblation(margin).attribute(
-            torch.ones_like(tokens), perturbations_per_eval=16
-        ),
-        args.repeats,
-    )
-    time, result = seconds(
-        lambda: causal.attribute(
-            model, causal.Prompts(ids, 13, 11), progress=False, method="erasure"
-        ),
-        args.repeats,
-    )
+    def ours():
+        prompts = causal.Prompts(ids, 13, 11)
+        return causal.attribute(model, prompts, "erasure", precision=args.precision, progress=False)
+
+    def captum():
+        return FeatureAblation(margin).attribute(torch.ones_like(tokens), perturbations_per_eval=16)
+
+    ours()
+    (time, result), (theirs, expected) = in_turns([ours, captum], args.repeats)
     error = abs(result.scores[0, 1:] - expected[0, 1:].cpu().numpy()).max().item()
     yield {
         "causal s": time,

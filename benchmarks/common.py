@@ -17,6 +17,7 @@ RANDOM = {
         vocab_size=128256, intermediate_size=14336, num_key_value_heads=8
     ),
 }
+_PUBLISHED = {"random-gpt2": "gpt2", "random-llama-8b": "meta-llama/Llama-3.1-8B"}
 
 
 def arguments(about, parts):
@@ -25,6 +26,7 @@ def arguments(about, parts):
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--model", default="gpt2", help=f"a hub name, or one of {list(RANDOM)}")
     parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--precision", default="auto")
     parser.add_argument("--repeats", type=int, default=3)
     return parser.parse_args()
 
@@ -55,7 +57,7 @@ def bridge_for(args, name=None):
 
     name = name or args.model
     model = load(args, name)
-    known = {"random-gpt2": "gpt2", "random-llama-8b": "meta-llama/Llama-3.1-8B"}.get(name, name)
+    known = _PUBLISHED.get(name, name)
     options = {"hf_model": model.hf, "tokenizer": model.tokenizer, "dtype": model.hf.dtype}
     return TransformerBridge.boot_transformers(known, device=args.device, **options)
 
@@ -70,6 +72,15 @@ def seconds(call, repeats=3):
         _wait()
         times.append(time.perf_counter() - start)
     return statistics.median(times), result
+
+
+def in_turns(calls, repeats):
+    """Each call's median time and last result. Taking turns shares out a machine's slow spells."""
+    rounds = [[seconds(call, 1) for call in calls] for _ in range(repeats)]
+    return [
+        (statistics.median(time for time, _ in own), own[-1][1])
+        for own in zip(*rounds, strict=True)
+    ]
 
 
 def _wait():

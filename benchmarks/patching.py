@@ -1,11 +1,13 @@
 """Patching sweeps beside their peers: python -m benchmarks.patching"""
 
+from functools import partial
+
 import numpy as np
 import torch
 
 import causal
 from benchmarks import peers
-from benchmarks.common import bridge_for, flops, ids_of, load, main, peak_flops, seconds
+from benchmarks.common import bridge_for, flops, ids_of, in_turns, load, main, peak_flops, seconds
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SWEEPS = {
@@ -15,9 +17,9 @@ SWEEPS = {
 }
 
 
-def ours(model, pairs, kind, repeats):
-    time, result = seconds(lambda: causal.patch(model, pairs, kind, progress=False), repeats)
-    return time, result.edited.mean("example").to_numpy()
+def sweep(args, model, pairs, kind):
+    result = causal.patch(model, pairs, kind, precision=args.precision, progress=False)
+    return result.edited.mean("example").to_numpy()
 
 
 def scaled(cell, expected, repeats):
@@ -35,13 +37,11 @@ def headline(args):
     for name, (kind, corruption) in SWEEPS.items():
         model, pairs = load(args), causal.tasks.ioi(8, corruption=corruption)
         model.run(pairs)
-        first, _ = ours(model, pairs, kind, 1)
-        time, values = ours(model, pairs, kind, args.repeats)
-        lens, theirs = seconds(
-            lambda m=model, p=pairs, k=kind: peers.transformer_lens_sweep(m, bridge, p, k),
-            args.repeats,
-        )
-        needed = flops(lambda m=model, p=pairs, k=kind: causal.patch(m, p, k, progress=False))
+        ours = partial(sweep, args, model, pairs, kind)
+        first, _ = seconds(ours, 1)
+        peer = partial(peers.transformer_lens_sweep, model, bridge, pairs, kind)
+        (time, values), (lens, theirs) = in_turns([ours, peer], args.repeats)
+        needed = flops(ours)
         yield {
             "sweep": name,
             "causal s": time,
@@ -73,7 +73,7 @@ def larger(args):
         model, bridge = load(args, name), bridge_for(args, name)
         for kind in ("head", "resid_pre"):
             causal.patch(model, pairs[:2], causal.Site(kind, 0, position=-1), progress=False)
-            time, values = ours(model, pairs, kind, 1)
+            time, values = seconds(partial(sweep, args, model, pairs, kind), 1)
             shortest = int(ids_of(model, pairs.clean)[1].min()) + 1
             common = values if kind == "head" else values[:, :shortest]
             cell = peers.transformer_lens(model, bridge, pairs, kind)
@@ -97,8 +97,9 @@ def shared_prefix(args):
     prefix = model.tokenizer.decode(model.tokenizer(filler)["input_ids"][:499]) + "\n"
     sides = ([prefix + text for text in side.text] for side in (short.clean, short.corrupt))
     pairs = causal.Pairs(*sides, short.answer, short.foil)
-    first, _ = ours(model, pairs, "head", 1)
-    time, values = ours(model, pairs, "head", args.repeats)
+    ours = partial(sweep, args, model, pairs, "head")
+    first, _ = seconds(ours, 1)
+    time, values = seconds(ours, args.repeats)
     lens = scaled(peers.transformer_lens(model, bridge, pairs, "head"), values, 1)
     yield {"causal s": time, "first call s": first, "TransformerLens s": lens, "ratio": lens / time}
 

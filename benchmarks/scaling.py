@@ -3,23 +3,27 @@
 Each case runs in a fresh process. Memory is its peak beyond what it held with the model warm.
 """
 
+import argparse
 import copy
 import multiprocessing
 import os
 import threading
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
 import numpy as np
 import psutil
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 import causal
-from benchmarks.common import Flops, load, main, seconds
+from benchmarks.common import Flops, in_turns, load, main, seconds
 from causal import Site
 
-BUDGET = 500_000_000
+BUDGET, SMOL = 500_000_000, "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def random_pairs(n, length):
@@ -103,25 +107,67 @@ def rollout(args):
     yield {"tokens": 1024} | measured(args, args.model, _rollout, (1024,))
 
 
+def _mixed(model, n, length, products, warm=False):
+    os.environ["CAUSAL_HALF_PRODUCTS"] = products
+    site = Site("head", [model.n_layers - 3, -1], head=0 if warm else range(4))
+    pairs = random_pairs(*((1, 8) if warm else (n, length)))
+    causal.patch(model, pairs, site, memory=BUDGET, progress=False)
+
+
+def mixed_memory(args):
+    """A bfloat16 gpt2-medium, whose weights would take 1,419 MB in float32."""
+    args = argparse.Namespace(**vars(args) | {"dtype": "bfloat16"})
+    for size in ((16, 14, "0"), (16, 14, "1"), (4, 70, "1")):
+        yield {"pairs, tokens, half products": size} | measured(args, "gpt2-medium", _mixed, size)
+
+
+def mixed_time(args):
+    """A bfloat16 model's default head sweep, beside that of its float32 copy."""
+    pairs = causal.tasks.ioi(8, corruption="swap")
+    for name in (args.model, SMOL):
+        half = causal.load(name, device=args.device, dtype="bfloat16")
+        wide = causal.load(copy.deepcopy(half.hf).float(), tokenizer=half.tokenizer)
+        calls = [partial(causal.patch, m, pairs, "head", progress=False) for m in (half, wide)]
+        in_turns(calls, 1)
+        (mixed, _), (full, _) = in_turns(calls, args.repeats)
+        yield {"model": name, "mixed s": mixed, "full s": full, "ratio": mixed / full}
+
+
+class _EmulatedProducts(TorchFunctionMode):
+    """What bfloat16 hardware does: exact products, summed in float32 and rounded once.
+
+    A CPU without those instructions would take a hundred times as long.
+    """
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func in (torch.nn.functional.linear, torch.addmm) and args[0].dtype == torch.bfloat16:
+            args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.float, (args, kwargs or {}))
+            return func(*args, **kwargs).bfloat16()
+        return func(*args, **(kwargs or {}))
+
+
 def half_precision(args):
     """A head sweep of a bfloat16 model, against the same weights in float32."""
     pairs = causal.tasks.ioi(8, seed=11)
-    for name in (args.model, "HuggingFaceTB/SmolLM2-135M-Instruct"):
+    for name in (args.model, SMOL):
         half = causal.load(name, device=args.device, dtype="bfloat16")
         wide = causal.load(copy.deepcopy(half.hf).float(), tokenizer=half.tokenizer)
         right = causal.patch(wide, pairs, "head", progress=False)
         largest = abs(right.effect.mean("example")).max().item()
         clear = abs(right.effect).to_numpy() > 0.005 * largest
         for precision, products in (("full", "1"), ("mixed", "1"), ("mixed", "0")):
-            with mock.patch.dict(os.environ, CAUSAL_HALF_PRODUCTS=products):
-                sweep = partial(causal.patch, half, pairs, precision=precision, progress=False)
-                sweep(Site("head", -1))
-                time, got = seconds(partial(sweep, "head"), 1)
+            emulated = _EmulatedProducts() if args.device == "cpu" else nullcontext()
+            with mock.patch.dict(os.environ, CAUSAL_HALF_PRODUCTS=products), emulated:
+                sweep = partial(causal.patch, half, precision=precision, progress=False)
+                got, same = (
+                    sweep(pairs, "head"),
+                    sweep(causal.Pairs(pairs.clean, pairs.clean), "head"),
+                )
             yield {
                 "model": name,
                 "precision": precision,
                 "products": "bfloat16" if products == "1" else "float32",
-                "seconds": time,
+                "same prompt": abs(same.effect).max().item(),
                 "largest effect": largest,
                 "rms error": np.sqrt(((got.effect - right.effect) ** 2).mean()).item(),
                 "noise floor": got.noise_floor,
@@ -131,4 +177,4 @@ def half_precision(args):
 
 
 if __name__ == "__main__":
-    main(__doc__, sweeps, edges, leace, rollout, half_precision)
+    main(__doc__, sweeps, edges, leace, rollout, mixed_memory, mixed_time, half_precision)

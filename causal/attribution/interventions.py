@@ -88,17 +88,24 @@ def erasure(explained: ExplainedPrompts, removal: Removal) -> Array:
         rows = dict(
             zip(short, drops(short, [~np.eye(g.n, dtype=bool) for g in short]), strict=True)
         )
-        rows |= {game: _drops_when_blocked(game, metric) for game in long}
+        floors = dict.fromkeys(games, 0.0)
+        for game in long:
+            rows[game], floors[game] = _drops_when_blocked(game, metric)
         scores = np.zeros((len(games), max(seq.lengths[0] for seq in batch.seqs)))
         for row, game in zip(scores, games, strict=True):
             row[game.players] = rows[game]
-        return {"scores": scores}
+        # Checkpoints of version 1, which were all in full precision, hold no floor.
+        mixed = explained.call.precision == "mixed"
+        return {"scores": scores} | ({"floor": np.array([*floors.values()])} if mixed else {})
 
-    return explained.map(erased)["scores"]
+    found = explained.map(erased)
+    if "floor" in found:
+        explained.notes["noise_floor"] = float(found["floor"].max())
+    return found["scores"]
 
 
-def _drops_when_blocked(game: Game, metric: Metric) -> Array:
-    """The fall in the metric with each token hidden from attention in turn."""
+def _drops_when_blocked(game: Game, metric: Metric) -> tuple[Array, float]:
+    """The fall in the metric with each token hidden from attention in turn, and its noise floor."""
     explained, seq = game.explained, game.explained.examples[game.example]
     last, forced = seq.lengths[0] - 1, max(len(seq.answer), len(seq.foil)) - 1
     # No later token sees a hidden one, so its own row matters only if it is read.
@@ -108,10 +115,9 @@ def _drops_when_blocked(game: Game, metric: Metric) -> Array:
     )
     blocks, name = Listed([[Block(site)] for site in sites]), metric.function or metric.name
     sweep = Sweep(explained.prompts[game.example], blocks, name, advise=False)
-    # An attribution has no noise floor to show the rounding of differences.
-    (measured,) = measure(explained.call.locally().replace(half=None), sweep)
+    (measured,) = measure(explained.call.locally(), sweep)
     explained.cost += game.n + 1
-    return measured.baseline - measured.edited[:, 0]
+    return measured.baseline - measured.edited[:, 0], measured.info["noise_floor"]
 
 
 def shapley(

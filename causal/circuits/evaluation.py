@@ -7,7 +7,7 @@ from typing import Any, Literal, TypedDict
 
 import numpy as np
 
-from causal.circuits.runner import CircuitJob, CircuitRunner
+from causal.circuits.runner import CircuitBatch, CircuitJob, CircuitRunner
 from causal.data.prompts import Pairs, PromptsLike
 from causal.data.sequences import Array, Ints, TokenSequence
 from causal.engine.call import Call
@@ -69,7 +69,16 @@ def faithfulness_of(runner: CircuitRunner, circuits: Sequence[Array]) -> Array:
 
     job, identity = _Evaluation(runner, circuits), runner.identity(["circuits", circuits])
     run_jobs(runner.call, [job], fill, identity, "circuits")
-    return (values[:-2] - values[-1]) / require_gap(*values[-2:].mean(1))
+    runner.gap = require_gap(*values[-2:].mean(1))
+    return (values[:-2] - values[-1]) / runner.gap
+
+
+def noise_in_faithfulness(runner: CircuitRunner, circuits: Sequence[Array]) -> float | None:
+    def faithfulness(batch: CircuitBatch) -> Array:
+        values = np.stack([batch.run(circuit) for circuit in circuits]) - batch.ablated
+        return values / runner.gap
+
+    return runner.noise_floor(faithfulness)
 
 
 def evaluator(
@@ -83,4 +92,4 @@ def evaluator(
     """From the arguments of `Circuit.faithfulness`."""
     if "dry_run" in options:
         raise CausalError("Only sweeps and score_edges estimate their cost. Drop dry_run=.")
-    return CircuitRunner(Call(model, **options), pairs, metric, to, over)
+    return CircuitRunner(Call(model, **options), pairs, metric, to, over, differences=True)

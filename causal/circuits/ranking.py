@@ -10,7 +10,12 @@ import pandas as pd
 import xarray as xr
 
 from causal.circuits.circuit import Circuit, model_info
-from causal.circuits.evaluation import EvaluationOptions, evaluator, faithfulness_of
+from causal.circuits.evaluation import (
+    EvaluationOptions,
+    evaluator,
+    faithfulness_of,
+    noise_in_faithfulness,
+)
 from causal.circuits.graph import EdgeGraph
 from causal.data.prompts import Pairs
 from causal.data.sequences import Array
@@ -61,10 +66,13 @@ class EdgeScores(Result, kind="edge_scores"):
         return Circuit(best(self._graph, abs(scores), k), scores, dict(self.info))
 
     def to_frame(self) -> pd.DataFrame:
-        """`sender`, `receiver` and `score` of each edge, strongest first."""
-        return Circuit(
-            np.ones(len(self), bool), self.dataset["score"].to_numpy(), self.info
-        ).to_frame()
+        """`sender`, `receiver` and `score` of each edge, strongest first.
+
+        If there is a `noise_floor`, `below_noise` marks the scores beneath it.
+        """
+        scores = self.dataset["score"].to_numpy()
+        frame = Circuit(np.ones(len(self), bool), scores, self.info).to_frame()
+        return self._marked(frame, "score")
 
     @verb
     def curve(
@@ -106,7 +114,8 @@ class EdgeScores(Result, kind="edge_scores"):
         edges = {"edges": (("ranking", "share"), circuits.sum(1).reshape(shape))}
         dataset = xr.Dataset(variables | edges, {"ranking": list(rankings), "share": list(SHARES)})
         title = f"Faithfulness of edges ranked by {self.info['method']}"
-        return Curve(dataset, self.info | runner.info() | {"title": title})
+        floor = noise_in_faithfulness(runner, list(circuits[: len(sizes) : 3]))
+        return Curve(dataset, self.info | runner.info() | {"title": title, "noise_floor": floor})
 
     def _draw(self) -> Picture:
         return self.top(100)._draw()

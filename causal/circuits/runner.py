@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from causal.engine.batch import to_numpy
 from causal.engine.budget import Limits, Sizes, gradient_tokens
 from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Identity, Record
+from causal.engine.fast.differences import Differences, baseline_bytes
 from causal.engine.jobs import Job
 from causal.engine.minibatches import Minibatches
 from causal.engine.self_check import choose_strategy
@@ -44,6 +46,8 @@ class CircuitRunner:
 
     Attributes:
         batches: With `keep`, their clean and ablated runs are kept while the budget has room.
+        gap: The mean clean metric less the ablated one, once circuits have been evaluated.
+        half: With `differences`, the call's dtype for their products. No gradient passes those.
     """
 
     def __init__(
@@ -54,12 +58,15 @@ class CircuitRunner:
         to: str = "resample",
         over: PromptsLike | None = None,
         variants: int = 1,
+        differences: bool = False,
         keep: bool = False,
     ) -> None:
         check_choice("to=", to, ("resample", "mean"))
         if over is not None and to != "mean":
             raise CausalError("over= gives the prompts of a mean. Pass to='mean', or drop it.")
-        self._arguments = (call, require_pairs(pairs, "A circuit"), metric, to, over, variants)
+        require_pairs(pairs, "A circuit")
+        self._arguments = (call, pairs, metric, to, over, variants, differences)
+        self.half, self.gap = call.half if differences else None, np.nan
         self.call, self.pairs, hooked = call, pairs, call.hooked
         require_text(pairs.clean, "A circuit")
         if isinstance(metric, SiteReadout):
@@ -71,6 +78,8 @@ class CircuitRunner:
             self.seqs = call.encoder.sequences(pairs.clean)
             self._require_equal_lengths()
             streams = 3 * len(self.graph.senders) + 2 * len(self.graph.receivers)
+            if self.half is not None:
+                streams += baseline_bytes(hooked) // Sizes(hooked, self.seqs).stream
             tokens = gradient_tokens(hooked, self.seqs, call.budget, streams)
             room = call.budget // 2
             # With a cycle, its batches would outlast the call.
@@ -85,6 +94,8 @@ class CircuitRunner:
                     pairs.clean, Listed([[Patch(Site("head"), pairs.corrupt)]] * variants)
                 )
                 self.strategy = choose_strategy(call, sweep, self.metric, self.seqs, 2 * tokens)
+            if self.half is not None:
+                self.strategy = replace(self.strategy, packed=False)
             self._use(Patch(_SENDERS, pairs.corrupt))
             self._confirm()
             if to == "mean":
@@ -115,6 +126,7 @@ class CircuitRunner:
         if key in hooked.verified and not hooked.user_hooks and not self.call.edit_stack:
             return
         batch, rounding = self.one_example(0), 32 * torch.finfo(hooked.dtype).eps
+        batch.variants.differences = None  # Their rounding could hide a fault.
         with torch.no_grad():
             stray = batch.rerouting.stray(batch.score) if batch.rows else 0
         lost = abs(batch.run(np.ones(len(self.graph), bool)) - batch.clean).max()
@@ -128,6 +140,18 @@ class CircuitRunner:
 
     def one_example(self, example: int) -> CircuitBatch:
         return CircuitBatch(self, [seq for seq in self.seqs if seq.example == example])
+
+    def noise_floor(self, measure: Callable[[CircuitBatch], Array]) -> float | None:
+        """The largest error in what `measure` makes of the first example, against float32."""
+        if not self.call.rounds_to_half:
+            return 0.0
+        if (call := self.call.in_float32()) is None:
+            return None
+        values = []
+        for runner in (self, CircuitRunner(call, *self._arguments[1:])):
+            with runner.call.borrowed():
+                values.append(measure(runner.one_example(0)))
+        return float(abs(values[0] - values[1]).max())
 
     def info(self) -> dict[str, Any]:
         info = {
@@ -175,7 +199,9 @@ class CircuitBatch:
         self.graph, self.packing = runner.graph, partial(runner.strategy.applied, runner.call)
         self.examples, tokens = np.array(examples_of(seqs)), runner.batches.tokens
         with self.packing():
-            options = (seqs, runner.strategy, Limits(tokens, 2 * tokens))
+            half, hooked = runner.half, runner.context.hooked
+            differences = None if half is None else Differences(hooked, seqs, half, None)
+            options = (seqs, runner.strategy, Limits(tokens, 2 * tokens), differences)
             self.variants = batch = VariantBatch(
                 runner.context, runner.sweep, runner.metric, *options
             )

@@ -99,7 +99,8 @@ def score_edges(
 def edge_scores(
     call: Call, pairs: Pairs, method: str, metric: MetricLike, steps: int = 5
 ) -> EdgeScores:
-    runner = CircuitRunner(call, pairs, metric, variants=1024 if method == "exact" else 1)
+    exact = method == "exact"
+    runner = CircuitRunner(call, pairs, metric, variants=1024 if exact else 1, differences=exact)
     warn_if_partly_read(runner.metric, runner.seqs)
     if method == "eap" and runner.metric.needs_reference:
         raise CausalError(
@@ -133,4 +134,9 @@ def edge_scores(
     info = call.info(pairs.clean, runner.seqs) | runner.info() | model_info(call.model)
     info |= {"title": f"Edge scores by {method}", "method": method, "steps": steps}
     info["clean"], info["corrupt"] = unedited.mean(1).tolist()
+    if exact:
+        edges = np.unique(np.argsort(-abs(sums))[[0, 1, len(sums) // 8, len(sums) // 2]])
+        info["noise_floor"] = runner.noise_floor(
+            lambda batch: np.concatenate([part for _, part in batch.effects(edges)])
+        )
     return EdgeScores(xr.Dataset({"score": ("edge", sums / len(pairs))}), info)

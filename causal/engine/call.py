@@ -134,8 +134,9 @@ class Call(RunOptions):
 
     @property
     def rounds_to_half(self) -> bool:
-        """Whether any of a sweep's products is in half precision."""
-        return self.in_half or self.half is not None
+        """Whether a sweep's products may be in half precision, here or where it was begun."""
+        resumed = self.precision == "mixed" and self.checkpoint is not None
+        return self.in_half or self.half is not None or resumed
 
     def in_float32(self) -> Self | None:
         """The same call with every product in float32, if the model allows it."""
@@ -143,7 +144,8 @@ class Call(RunOptions):
             if self.in_half and rounding_in_float32(self.hooked) is None:
                 return None
         exact = self.replace(precision="mixed", half=None)
-        vars(exact).pop("context", None)
+        if self.in_half:  # Its means were rounded.
+            vars(exact).pop("context", None)
         return exact
 
     @guarded

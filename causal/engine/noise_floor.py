@@ -13,7 +13,7 @@ from causal.engine.budget import sweep_limits
 from causal.engine.call import Call
 from causal.engine.self_check import points_of
 from causal.engine.variant_batch import PLAIN, VariantBatch
-from causal.engine.variants import Measured, Sweep
+from causal.engine.variants import Measured, Sweep, flattened
 from causal.metrics import Metric
 
 _EXAMPLES = 3
@@ -43,6 +43,8 @@ def noise_floor(
         return [float(np.nan_to_num(abs(gaps), posinf=0).max())]
 
     with exact.borrowed():
+        # This names the means that variants will need.
+        exact.context.prepare(seqs, len(sweep.prompts)).compile(flattened(sweep.variants.cover))
         points = points_of(call.arch, [*sweep.held, *sweep.variants.cover])
         limits = sweep_limits(call.hooked, seqs, points, call.budget)
         return max(in_batches(groups, limits, call.may_pad, errors))

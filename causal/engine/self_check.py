@@ -138,8 +138,9 @@ def _drastic_edits(hooked: HookedModel, points: set[HookPoint], shortest: int) -
     sites = [point.site.replace(position=[-3, -1]) for point in dict.fromkeys(chosen)]
     # A block takes a way of its own, through attention's mask.
     patterns = [site for site in sites if site.kind == "pattern" and site.stack is None]
-    blocks = [[Block(site.replace(position=-1, key=[0, -2]))] for site in patterns * (shortest > 2)]
-    return [*([Apply(site, _scramble)] for site in sites), *blocks]
+    edits: list[Edit] = [Apply(site, _scramble) for site in sites]
+    edits += [Block(site.replace(position=-1, key=[0, -2])) for site in patterns if shortest > 2]
+    return [[edit] for edit in edits]
 
 
 def _difference(got: Array, expected: Array, of_effect: float, of_scale: float) -> float | None:

@@ -18,7 +18,7 @@ from causal.engine.budget import Limits, require_room, sweep_limits
 from causal.engine.call import Call
 from causal.engine.checkpoints import identity_v1
 from causal.engine.checkpoints.folder import Identity, Record
-from causal.engine.fast.differences import Differences, linear_layers
+from causal.engine.fast.differences import Differences, baseline_bytes
 from causal.engine.fast.shared_prefix import SharedPrefix
 from causal.engine.jobs import Job
 from causal.engine.noise_floor import noise_floor
@@ -92,19 +92,12 @@ class SweepJob(Job):
     @cached_property
     def size(self) -> Limits:
         points = points_of(self.call.arch, [*self.sweep.held, *self.sweep.variants.cover])
-        return sweep_limits(
-            self.call.hooked, self.seqs, points, self.call.budget, self._kept_per_token
-        )
+        kept = baseline_bytes(self.call.hooked) * self._multiplies_differences
+        return sweep_limits(self.call.hooked, self.seqs, points, self.call.budget, kept)
 
     @property
     def _multiplies_differences(self) -> bool:
         return self.call.half is not None and len(self.sweep.variants) > 0
-
-    @property
-    def _kept_per_token(self) -> int:
-        """The bytes of the baseline's inputs and outputs at its linear layers."""
-        weights = linear_layers(self.call.hooked).values() if self._multiplies_differences else ()
-        return sum(4 * sum(weight.shape) for weight in weights)
 
     @cached_property
     def strategy(self) -> Strategy:

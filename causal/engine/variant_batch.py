@@ -1,7 +1,7 @@
 """Runs a sweep's variants on one batch of examples, with the plain runner or a fast one."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Literal
 
@@ -146,9 +146,12 @@ class VariantBatch(Batch):
     def scores(self, variants: Sequence[Variant]) -> Tensor:
         """`[variant, example]`. A read that a variant cannot reach keeps the baseline's terms."""
         terms = self.terms.repeat(len(variants), 1, 1)
-        for owners, reads, logits in self.runner.run(self.held, variants, self.limits.logit_rows):
-            index = (to_device(owners, terms.device), to_device(reads, terms.device))
-            terms[index] = self.scorer.terms(logits, reads)
+        with self._multiplying():
+            for owners, reads, logits in self.runner.run(
+                self.held, variants, self.limits.logit_rows
+            ):
+                index = (to_device(owners, terms.device), to_device(reads, terms.device))
+                terms[index] = self.scorer.terms(logits, reads)
         return self.scorer.combine(terms)
 
     def _compile(self, index: int) -> _Compiled:
@@ -164,9 +167,12 @@ class VariantBatch(Batch):
         earlier = [*(a for a in captures if a not in streams), *via, *streams]
         return _Compiled(actions, earlier, np.bincount(self.example, present) > 0)
 
+    def _multiplying(self) -> AbstractContextManager[object]:
+        return self.differences.multiplying() if self.differences else nullcontext()
+
     def _run(self, stack: list[_Compiled]) -> VariantValues:
-        with self.differences.multiplying() if self.differences else nullcontext():
-            if any(variant.earlier for variant in stack):
+        if any(variant.earlier for variant in stack):
+            with self._multiplying():
                 list(self.runner.run(self.held, [variant.earlier for variant in stack], 0))
-            values = self.scores([variant.actions for variant in stack])
+        values = self.scores([variant.actions for variant in stack])
         return VariantValues(values, np.stack([variant.present for variant in stack]))

@@ -86,9 +86,9 @@ def audit(
     tests = [tests] if isinstance(tests, str) else tests
     for test in tests:
         check_choice("test", test, TESTS)
-    call = Call(model, progress, memory, checkpoint, executor, precision=precision).under(
-        edits := as_edits(edits)
-    )
+    call = Call(model, progress, memory, checkpoint, executor, precision=precision)
+    # A report has no noise floor to show the rounding of differences.
+    call = call.replace(half=None).under(edits := as_edits(edits))
     require_distribution(call.encoder, "audit")
     removes = not set(tests) <= {"randomization", "shortcuts"}
     audited, ways = (
@@ -212,7 +212,8 @@ def _randomisation(
     with call.replace(precision="full").borrowed():
         twin = load(randomised(call.model.hf, seed), tokenizer=call.model.tokenizer)
     found = np.full((len(audited), len(prompts)), np.nan)
-    call = Call(twin, call.progress, call.memory, precision=call.precision).under(edits)
+    call = Call(twin, call.progress, call.memory, precision=call.precision)
+    call = call.replace(half=None).under(edits)
     for row, method, before in zip(found, audited, scores, strict=True):
         if method.reruns:
             # A user's function may count on being given all the prompts.

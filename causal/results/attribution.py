@@ -77,9 +77,10 @@ class Attribution(Result, kind="attribution"):
         """Each example's scores divided by the sum of their magnitudes."""
         total = abs(self.scores).sum("position")
         dataset = self.dataset.assign(scores=self.scores / total.where(total > 0, 1))
+        floor = self.noise_floor / float(total.where(total > 0).min().fillna(1))
         return Attribution(
             dataset.drop_vars(["completeness_error", "difference"], errors="ignore"),
-            self.info | {"normalized": True},
+            self.info | {"normalized": True, "noise_floor": None if np.isnan(floor) else floor},
         )
 
     def words(self) -> Attribution:
@@ -128,13 +129,10 @@ class Attribution(Result, kind="attribution"):
         return frame[frame["position"] < frame.pop("length")].reset_index(drop=True)
 
     def top(self, k: int = 10) -> pd.DataFrame:
-        """The `k` tokens of largest magnitude."""
+        """The `k` tokens of largest magnitude. `below_noise` marks any beneath a `noise_floor`."""
         check_count("k", k)
-        return (
-            self.to_frame()
-            .sort_values("score", key=abs, ascending=False, ignore_index=True)
-            .head(k)
-        )
+        ranked = self.to_frame().sort_values("score", key=abs, ascending=False, ignore_index=True)
+        return self._marked(ranked.head(k), "score")
 
     def _table(self) -> pd.DataFrame:
         return self.top(10)
@@ -165,7 +163,7 @@ class Attribution(Result, kind="attribution"):
             notes = ["Blue is the probability that the token is kept."]
         if self.dataset.sizes["example"] > _EXAMPLES_SHOWN:
             notes.append(f"Only the first {_EXAMPLES_SHOWN} examples are shown.")
-        return notes
+        return notes + self._noise_notes()
 
     def _repr_html_(self) -> str:
         from causal.plots.text import coloured_html
@@ -223,6 +221,7 @@ def compare(*results: Attribution, **named: Attribution) -> Attribution:
     about = {
         "title": "Attributions side by side",
         "method": "compare",
+        "noise_floor": None if any(r.noise_floor for r in everything) else 0.0,
         "untargeted": not same_target or not targeted,
     }
     return Attribution(dataset.assign(target=targeted[0]) if targeted else dataset, info | about)

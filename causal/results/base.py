@@ -101,6 +101,17 @@ class Result(Shown):
         floor = self.info.get("noise_floor", self.info.get("noise", None if in_half else 0))
         return math.nan if floor is None else float(floor)
 
+    def _marked(self, table: pd.DataFrame, column: str = "effect") -> pd.DataFrame:
+        floor = self.noise_floor
+        return table.assign(below_noise=table[column].abs() < floor) if floor > 0 else table
+
+    def _noise(self) -> str:
+        source = "mixed precision" if self.precision == "mixed" else self.info["dtype"]
+        return f"the rounding noise of {source}, about {self.noise_floor:.2g}"
+
+    def _noise_notes(self) -> list[str]:
+        return [f"Trust no effect below {self._noise()}."] if self.noise_floor > 0 else []
+
     def _title(self) -> str:
         n = self.dataset.sizes.get("example", self.info.get("examples"))
         return f"{self.info['title']}\n{self.info['model']}, {n} example{'s' * (n != 1)}"

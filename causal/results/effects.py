@@ -91,17 +91,8 @@ class Effects(Result, kind="effects"):
             warn(f"{faint} of these {len(top)} effects are below {self._noise()}.")
         return top
 
-    def _marked(self, table: pd.DataFrame, column: str = "effect") -> pd.DataFrame:
-        floor = self.noise_floor
-        return table.assign(below_noise=table[column].abs() < floor) if floor > 0 else table
-
-    def _noise(self) -> str:
-        source = "mixed precision" if self.precision == "mixed" else self.info["dtype"]
-        return f"the rounding noise of {source}, about {self.noise_floor:.2g}"
-
     def _notes(self) -> list[str]:
-        notes = [f"Trust no effect below {self._noise()}."] if self.noise_floor > 0 else []
-        return notes + [_TOO_NARROW] * (1 < self.dataset.sizes["example"] < FEWEST)
+        return self._noise_notes() + [_TOO_NARROW] * (1 < self.dataset.sizes["example"] < FEWEST)
 
     def _top(self, k: int) -> pd.DataFrame:
         cells = self._ranked(k)

@@ -209,12 +209,16 @@ def test_the_imitation_refuses_what_real_devices_do():
 
 @pytest.mark.parametrize("place", ["cuda", "split"])
 @pytest.mark.parametrize("engine", ["fast", "plain"])
-def test_the_host_does_not_wait_for_each_batch(place, engine, monkeypatch):
+@pytest.mark.parametrize("precision", ["full", "mixed"])
+def test_the_host_does_not_wait_for_each_batch(place, engine, precision, monkeypatch):
+    monkeypatch.setenv("CAUSAL_HALF_PRODUCTS", "1")
+    monkeypatch.setattr("causal.engine.fast.differences._SMALLEST", 0)
     monkeypatch.setattr("causal.engine.sweep._SECONDS_BETWEEN_FETCHES", 1e9)
     counts = []
     for repeats in (1, 1, 2):
         with Accelerators() as devices:
             variants = dict(enumerate(EDITS[:9] * repeats))
-            causal.sweep(placed(place), PAIRS[:1], variants, engine=engine, memory=1)
+            options = {"engine": engine, "memory": 1, "precision": precision}
+            causal.sweep(placed(place), PAIRS[:1], variants, **options)
         counts.append(devices.waits)
     assert not counts[2] - counts[1]

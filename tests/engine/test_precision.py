@@ -52,6 +52,21 @@ def test_a_verb_gives_float32s_numbers(name, float32_products):
     assert state(half.hf) == before
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in CALLS if name not in AS_STORED])
+@pytest.mark.filterwarnings("ignore::causal.CausalWarning")
+def test_a_verb_gives_them_with_half_products_too(name, half_products):
+    family, verb = CALLS[name]
+    half, exact = twins(family)
+    close(numbers(verb(half)), numbers(verb(exact)), 0.05)
+
+
+@pytest.mark.parametrize("precision", ["full", "mixed"])
+def test_a_mean_ablation_has_a_noise_floor(precision, half_products):
+    got, right = (causal.ablate(m, PAIRS, "head", to="mean", precision=precision) for m in twins())
+    assert 0 < got.noise_floor < 0.1 * abs(right.effect).max()
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("engine", ["fast", "plain"])
 @pytest.mark.parametrize("family", ["gpt2", "llama", "mixtral", "bert", "t5"])
@@ -166,3 +181,26 @@ def test_gpt2s_name_movers_in_bfloat16(monkeypatch):
     assert 0 < error(mixed, right) < 2e-3 and mixed.sites(8) == right.sites(8)
     clear = abs(right.effect) > 0.005 * abs(right.effect).max()
     assert (np.sign(mixed.effect) == np.sign(right.effect)).values[clear].all()
+
+
+def test_exact_edge_scores_and_circuits_multiply_differences(half_products):
+    half, exact = twins()
+    mixed, right = (causal.score_edges(model, PAIRS, "exact") for model in (half, exact))
+    worst = float(abs(mixed.scores - right.scores).max())
+    rms = float(np.sqrt(((mixed.scores - right.scores) ** 2).mean()))
+    assert 0 < rms < torch.finfo(torch.bfloat16).eps / 2 * abs(right.scores).max()
+    assert right.noise_floor == 0
+    assert worst / 20 < mixed.noise_floor < 20 * worst and mixed.to_frame()["below_noise"].any()
+    curves = [mixed.curve(model, PAIRS) for model in (half, exact)]
+    worst = float(abs(curves[0].dataset - curves[1].dataset)["faithfulness"].max())
+    assert 0 < curves[0].noise_floor <= worst + 1e-5 < 0.03
+
+
+def test_erasure_on_long_prompts_multiplies_differences(half_products):
+    prompts = random_pairs((26, 7)).clean
+    mixed, right = (causal.attribute(model, prompts, "erasure") for model in twins())
+    worst = float(abs(mixed.scores - right.scores).max())
+    assert 0 < worst < 0.01 * abs(right.scores).max()
+    assert worst / 20 < mixed.noise_floor <= worst + 1e-7
+    assert "below_noise" in mixed.top() and "below_noise" not in right.top()
+    assert mixed.normalized().noise_floor > mixed.noise_floor

@@ -37,6 +37,11 @@ def linear_layers(hooked: HookedModel) -> dict[nn.Module, Tensor]:
     return {m: w for m, w in weights.items() if w is not None and w.numel() >= _SMALLEST}
 
 
+def baseline_bytes(hooked: HookedModel) -> int:
+    """Of one token's inputs and outputs at those layers."""
+    return sum(4 * sum(weight.shape) for weight in linear_layers(hooked).values())
+
+
 @dataclass
 class _Baseline:
     """A layer's rows, which belong to one of the model's inputs, and `row[seq, position]`."""

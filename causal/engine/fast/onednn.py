@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -148,7 +148,7 @@ def packed(hooked: HookedModel, layers: dict[nn.Module, Any], reorder: bool) -> 
             if module not in layers:
                 fusion = recognised(activation) if _WIDE_VECTORS else None
                 pack = partial(_packed_copy, module, None) if reorder else None
-                layers[module] = PackedLinear(weight, module.bias, fusion, pack)
+                layers[module] = PackedLinear(weight, cast(Any, module).bias, fusion, pack)
             changes.override(module, layers[module])
             if layers[module].fusion is not None:
                 changes.override(activation, lambda rows: rows)

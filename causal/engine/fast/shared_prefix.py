@@ -75,7 +75,7 @@ class SharedPrefix:
     def _prefixes(self, seqs: Sequence[TokenSequence], rows: Rows) -> tuple[Ints, Ints]:
         """The number of each row's prefix, and the rows that are not padding."""
         if self.numbered is None or self.numbered[0] is not rows:
-            numbers, real, number = [], [], -1
+            numbers, real, number = list[int](), [], -1
             for seq, position in zip(rows.seq.tolist(), rows.position.tolist(), strict=True):
                 ids = seqs[seq].inputs[0].ids
                 if 0 <= position < len(ids):
