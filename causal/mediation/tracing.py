@@ -18,14 +18,14 @@ from causal.hooks.edits import Edit, EditsLike, Freeze, Noise, Patch, as_edits
 from causal.hooks.sites import Site, SiteLike
 from causal.metrics import MetricLike
 from causal.model import Model
-from causal.results.tracing import Trace, widened
+from causal.results.tracing import Trace, part_named, widened
 from causal.sweeps import Layout
 from causal.verbs import verb
 
 
 def _in_all_layers(site: Site, depth: int, gaps: dict[str, list[int]]) -> Site:
     """All that have it."""
-    having = tuple(layer for layer in range(depth) if layer not in gaps[site.kind])
+    having = tuple(layer for layer in range(depth) if layer not in gaps[part_named(site)])
     return site._narrow(layer=having if 0 < len(having) < depth else None)
 
 
@@ -124,7 +124,7 @@ def trace(
     repeated = part_of(prompts, np.arange(len(prompts)).repeat(samples))
     depth, severed = arch.depth(stack), [] if sever is None else [Site(sever, stack=stack)]
     gaps = {
-        own.kind: [cast("int", point.layer) for point in arch.gaps(own._narrow(layer=None))]
+        part_named(own): [cast("int", point.layer) for point in arch.gaps(own._narrow(layer=None))]
         for own in (*layout.sites, *severed)
     }
     pinned = _in_all_layers(severed[0], depth, gaps) if severed else None

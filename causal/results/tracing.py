@@ -17,14 +17,22 @@ if TYPE_CHECKING:
     from causal.plots.canvas import Picture
 
 
+def part_named(site: Site) -> str:
+    """Ordinary, routed and shared neurons are of one kind, but may lie in different layers."""
+    return site.kind + (
+        ", shared" if site.expert == "shared" else ", routed" * (site.expert is not None)
+    )
+
+
 def widened(site: Site, window: int, depth: int, gaps: Mapping[str, Sequence[int]]) -> Site:
     """The site over its window of layers, as in the authors' code rather than their appendix.
 
-    `gaps` are the layers that lack each kind of site.
+    `gaps` are the layers that lack each `part_named`.
     """
     start = cast("int", site.layer) - window // 2
     layers = range(max(start, 0), min(start + window, depth))
-    having = tuple(layer for layer in layers if layer not in gaps.get(site.kind, ()))
+    lacking = gaps.get(part_named(site), gaps.get(site.kind, ()))
+    having = tuple(layer for layer in layers if layer not in lacking)
     return site if window == 1 else site._narrow(layer=having)
 
 

@@ -264,3 +264,13 @@ def test_a_traces_window_passes_over_layers_without_experts():
 def test_a_direction_among_experts_neurons_needs_one_expert():
     with pytest.raises(CausalError, match="one expert="):
         causal.concepts.direction(loaded("mixtral"), PAIRS, Site("neuron", 2, position=-1))
+
+
+def test_a_trace_window_keeps_dense_and_shared_neurons_to_their_own_layers():
+    model, fact = loaded("deepseek_v3"), causal.Prompts(CLEAN, 10, spans={"subject": (1, 3)})
+    sites = [Site("neuron", 0), Site("neuron", 2, expert="shared")]
+
+    def first_layer(site):
+        return causal.trace(model, fact, "subject", site, window=2, samples=1).edited.sel(layer=0)
+
+    close(first_layer(sites), first_layer(sites[0]))
