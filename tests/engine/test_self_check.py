@@ -17,7 +17,6 @@ pytestmark = unadvised
 @pytest.mark.parametrize("pack", [False, True])
 def test_changed_weights_are_seen(pack, monkeypatch):
     monkeypatch.setenv("CAUSAL_PACK", str(int(pack)))
-    monkeypatch.setattr("causal.engine.sweep._ROWS_WORTH_REORDERING", 0)
     # Wide enough for its weights to be packed.
     model, pairs = causal.load(build("gpt2", hidden_size=192)), random_pairs()
     before = both(causal.patch, model, pairs, "head", tolerance=1e-3)

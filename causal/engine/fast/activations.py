@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from causal.errors import attempt
 from causal.hooks.lowlevel.changes import Changes, patched_forward
 from causal.hooks.runtime.hooked_model import HookedModel
 
@@ -27,7 +28,9 @@ def recognised(activation: nn.Module | None) -> tuple[str, str] | None:
         return None
     # The far values show a clipped function.
     grid = torch.cat([torch.linspace(-6, 6, 49), torch.tensor([-1e6, 1e6])])
-    output = activation.forward(grid.clone())
+    output = attempt(lambda: activation.forward(grid.clone()))
+    if not isinstance(output, Tensor) or output.shape != grid.shape:
+        return None
     alike = (n for n, f in _KNOWN.items() if torch.allclose(output, f(grid), rtol=1e-6, atol=2e-6))
     return next(alike, None)
 
