@@ -111,14 +111,14 @@ def _mixed(model, n, length, products, warm=False):
     os.environ["CAUSAL_HALF_PRODUCTS"] = products
     site = Site("head", [model.n_layers - 3, -1], head=0 if warm else range(4))
     pairs = random_pairs(*((1, 8) if warm else (n, length)))
-    causal.patch(model, pairs, site, memory=BUDGET, progress=False)
+    causal.patch(model, pairs, site, memory="400MB", progress=False)
 
 
 def mixed_memory(args):
-    """A bfloat16 gpt2-medium, whose weights would take 1,419 MB in float32."""
+    """With `memory=` 400 MB, on a bfloat16 model whose weights would take 538 MB in float32."""
     args = argparse.Namespace(**vars(args) | {"dtype": "bfloat16"})
-    for size in ((16, 14, "0"), (16, 14, "1"), (4, 70, "1")):
-        yield {"pairs, tokens, half products": size} | measured(args, "gpt2-medium", _mixed, size)
+    for size in ((32, 14, "0"), (32, 14, "1"), (4, 140, "1")):
+        yield {"pairs, tokens, half products": size} | measured(args, SMOL, _mixed, size)
 
 
 def mixed_time(args):
