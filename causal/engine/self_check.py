@@ -43,7 +43,7 @@ def choose_strategy(
     if call.engine == "plain":
         return PLAIN
     hooked, swept = call.hooked, points_of(call.arch, sweep.variants.cover)
-    held = points_of(call.arch, [*sweep.held, *call.active_edits])
+    held = points_of(call.arch, [*sweep.held, *call.active_edits, *metric.checks])
     # A site's mean needs all its rows, and an image's tokens may see later ones.
     whole = metric.readout is not None or (seqs[0].media and not hooked.encoder.medium)
     candidates = tuple(

@@ -68,3 +68,11 @@ def test_activations_are_known_by_their_values():
     close(
         activations._tanh_gelu(values), torch.nn.functional.gelu(values, approximate="tanh"), 1e-6
     )
+
+
+def test_a_metric_reads_a_linear_layer_before_its_activation(model, monkeypatch):
+    monkeypatch.setattr(onednn, "_WIDE_VECTORS", True)
+    site = causal.Site("module", path="transformer.h.2.mlp.c_fc", position=-1)
+    both(
+        causal.patch, model, PAIRS, "head", metric=causal.metrics.activation(site), runner="replay"
+    )
