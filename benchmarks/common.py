@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 import causal
 
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANDOM = {
     "random-gpt2": lambda: transformers.GPT2Config(),
     "random-llama-8b": lambda: transformers.LlamaConfig(

@@ -7,9 +7,18 @@ import torch
 
 import causal
 from benchmarks import peers
-from benchmarks.common import bridge_for, flops, ids_of, in_turns, load, main, peak_flops, seconds
+from benchmarks.common import (
+    SMOL,
+    bridge_for,
+    flops,
+    ids_of,
+    in_turns,
+    load,
+    main,
+    peak_flops,
+    seconds,
+)
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SWEEPS = {
     "layer x head, subject swapped": ("head", "swap"),
     "layer x position, subject swapped": ("resid_pre", "swap"),
@@ -113,7 +122,7 @@ def one_pass(args):
         lambda: model.hf(ids, logits_to_keep=1, use_cache=False),
         lambda: model.run(pairs, edit),
     )
-    bare, edited = np.median([[seconds(call, 1)[0] for call in calls] for _ in range(40)], axis=0)
+    (bare, _), (edited, _) = in_turns(calls, 40)
     yield {"bare s": bare, "model.run s": edited, "ratio": edited / bare}
 
 

@@ -20,10 +20,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 import causal
-from benchmarks.common import Flops, in_turns, load, main, seconds
+from benchmarks.common import SMOL, Flops, in_turns, load, main, seconds
 from causal import Site
 
-BUDGET, SMOL = 500_000_000, "HuggingFaceTB/SmolLM2-135M-Instruct"
+BUDGET = 500_000_000
 
 
 def random_pairs(n, length):
@@ -121,12 +121,16 @@ def mixed_memory(args):
         yield {"pairs, tokens, half products": size} | measured(args, SMOL, _mixed, size)
 
 
+def _in_both_dtypes(args, name):
+    half = causal.load(name, device=args.device, dtype="bfloat16")
+    return half, causal.load(copy.deepcopy(half.hf).float(), tokenizer=half.tokenizer)
+
+
 def mixed_time(args):
     """A bfloat16 model's default head sweep, beside that of its float32 copy."""
     pairs = causal.tasks.ioi(8, corruption="swap")
     for name in (args.model, SMOL):
-        half = causal.load(name, device=args.device, dtype="bfloat16")
-        wide = causal.load(copy.deepcopy(half.hf).float(), tokenizer=half.tokenizer)
+        half, wide = _in_both_dtypes(args, name)
         calls = [partial(causal.patch, m, pairs, "head", progress=False) for m in (half, wide)]
         in_turns(calls, 1)
         (mixed, _), (full, _) = in_turns(calls, args.repeats)
@@ -150,8 +154,7 @@ def half_precision(args):
     """A head sweep of a bfloat16 model, against the same weights in float32."""
     pairs = causal.tasks.ioi(8, seed=11)
     for name in (args.model, SMOL):
-        half = causal.load(name, device=args.device, dtype="bfloat16")
-        wide = causal.load(copy.deepcopy(half.hf).float(), tokenizer=half.tokenizer)
+        half, wide = _in_both_dtypes(args, name)
         right = causal.patch(wide, pairs, "head", progress=False)
         largest = abs(right.effect.mean("example")).max().item()
         clear = abs(right.effect).to_numpy() > 0.005 * largest

@@ -15,6 +15,7 @@ from causal.data.sequences import Ints, TokenSequence
 from causal.engine.advice import warn_if_partly_read
 from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Identity, Record
+from causal.engine.noise_floor import cells_to_rerun
 from causal.engine.options import EngineName, Estimate, Resources
 from causal.engine.runner import run_jobs
 from causal.errors import CausalError, check_choice, check_count
@@ -135,7 +136,7 @@ def edge_scores(
     info |= {"title": f"Edge scores by {method}", "method": method, "steps": steps}
     info["clean"], info["corrupt"] = unedited.mean(1).tolist()
     if exact:
-        edges = np.unique(np.argsort(-abs(sums))[[0, 1, len(sums) // 8, len(sums) // 2]])
+        edges = cells_to_rerun(np.argsort(-abs(sums)))
         info["noise_floor"] = runner.noise_floor(
             lambda batch: np.concatenate([part for _, part in batch.effects(edges)])
         )

@@ -219,9 +219,9 @@ class Call(RunOptions):
         return CallContext(self.hooked, self.edit_stack)
 
     @cached_property
-    def packed_layers(self) -> dict[nn.Module, PackedLinear | PackedExperts]:
-        """They last for one call, so that it always sees the current weights."""
-        return {}
+    def packed_layers(self) -> dict[bool, dict[nn.Module, PackedLinear | PackedExperts]]:
+        """By whether they may copy their weights. They last for one call, so changes are seen."""
+        return {False: {}, True: {}}
 
     @cached_property
     def half_weights(self) -> dict[nn.Module, Tensor]:

@@ -7,7 +7,7 @@ import torch
 
 from causal import statistics
 from causal.data.batches import by_example, in_batches, joined
-from causal.data.sequences import TokenSequence
+from causal.data.sequences import Ints, TokenSequence
 from causal.engine.batch import to_numpy
 from causal.engine.budget import sweep_limits
 from causal.engine.call import Call
@@ -19,20 +19,26 @@ from causal.metrics import Metric
 _EXAMPLES = 3
 
 
+def cells_to_rerun(ranked: Ints) -> Ints:
+    """Errors grow with effects, so the strongest cells are tried, and two from further down."""
+    return np.unique(ranked[[0, min(1, len(ranked) - 1), len(ranked) // 8, len(ranked) // 2]])
+
+
 @torch.no_grad()
 def noise_floor(
     call: Call, sweep: Sweep, metric: Metric, seqs: Sequence[TokenSequence], measured: Measured
 ) -> float | None:
     """The largest error of one example's effect. `None` if the model cannot run in float32."""
+    if not call.rounds_to_half:
+        return 0.0
     effects = measured.edited - measured.baseline
     sizes = statistics.mean(abs(effects))
     ranked = np.argsort(-sizes)[: np.isfinite(sizes).sum()]
-    if not (call.rounds_to_half and len(ranked)):
+    if not len(ranked):
         return 0.0
     if (exact := call.in_float32()) is None:
         return None
-    # Errors grow with effects, so the strongest cells are tried, and two from further down.
-    cells = np.unique(ranked[[0, min(1, len(ranked) - 1), len(ranked) // 8, len(ranked) // 2]])
+    cells = cells_to_rerun(ranked)
     chosen = np.argsort(-np.nan_to_num(abs(effects[ranked[0]])))[:_EXAMPLES]
     groups = by_example([seq for seq in seqs if seq.example in chosen])
 

@@ -46,8 +46,10 @@ class Strategy:
             if limits is not None and not limits.reorder:
                 onednn.release(call.hooked)
             if self.packed:
-                layers, reorder = (call.packed_layers, limits.reorder) if limits else ({}, False)
-                stack.enter_context(onednn.packed(call.hooked, layers, reorder))
+                reorder = limits is not None and limits.reorder
+                stack.enter_context(
+                    onednn.packed(call.hooked, call.packed_layers[reorder], reorder)
+                )
             if self.runner != "plain":
                 stack.enter_context(activations.quickened(call.hooked))
             if self.fits_chunks:

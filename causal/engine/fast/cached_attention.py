@@ -72,7 +72,7 @@ class CachedAttention:
     def _cut(self, values: Tensor, segment: _Segment) -> Tensor:
         """A segment's rows as `[item, step, head, unit]`."""
         if segment.index.size < len(values):
-            values = values.index_select(0, to_device(segment.index.ravel(), values.device))
+            values = at(values, segment.index.ravel())
         return values.unflatten(0, segment.index.shape)
 
     def take_keys(self, call: Attention) -> None:
@@ -82,8 +82,8 @@ class CachedAttention:
             for segment in self.segments:
                 tensor = self._cut(fresh, segment)
                 if segment.start:
-                    seqs = to_device(self.rows.seq[segment.index[:, 0]], tensor.device)
-                    before = getattr(self.baseline, kind)[:, : segment.start].index_select(0, seqs)
+                    seqs = self.rows.seq[segment.index[:, 0]]
+                    before = at(getattr(self.baseline, kind)[:, : segment.start], seqs)
                     tensor = torch.cat([before, tensor], dim=1)
                 setattr(segment, kind, tensor.transpose(1, 2))
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from causal.hooks.lowlevel.changes import Changes
+from causal.hooks.lowlevel.operations import is_in_place, name_of
 from causal.interrupts import guarded
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -49,7 +50,7 @@ def _wide(value: Any) -> Any:
 
 class _InFloat32(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name, kwargs = name_of(func), kwargs or {}
         if not _thread.widening or name in _UNTOUCHED:
             return func(*args, **kwargs)
         if name in _WIDENED_AFTER:
@@ -57,8 +58,7 @@ class _InFloat32(TorchFunctionMode):
             return found.float() if isinstance(found, Tensor) and found.dtype in HALVES else found
         if name in ("half", "bfloat16"):
             return args[0].float()
-        in_place = name.endswith("_") and not name.startswith("__")
-        kept = int(in_place or name in ("__set__", "__setitem__"))
+        kept = int(is_in_place(name) or name in ("__set__", "__setitem__"))
         return func(*args[:kept], *_wide(args[kept:]), **{k: _wide(v) for k, v in kwargs.items()})
 
 
@@ -82,7 +82,7 @@ def in_float32(model: nn.Module) -> Iterator[None]:
         yield
         return
     with Changes() as changes:
-        tables = [(table, dict(table)) for m in model.modules() for table in (vars(m), m._buffers)]
+        tables = [[(t, dict(t)) for t in (vars(m), m._buffers)] for m in model.modules()]
         changes.on_close(lambda: _drop_wide_caches(tables))
         mode = nullcontext() if _thread.entered else _InFloat32()
         changes.set(_thread, "entered", True)
@@ -91,9 +91,9 @@ def in_float32(model: nn.Module) -> Iterator[None]:
             yield
 
 
-def _drop_wide_caches(tables: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
+def _drop_wide_caches(tables: list[list[tuple[dict[str, Any], dict[str, Any]]]]) -> None:
     """A module may cache a table in the dtype of the pass, beside the length that it holds."""
-    for pair in zip(tables[::2], tables[1::2], strict=True):
+    for pair in tables:
         if any(
             _was_widened(old.get(k), v) for now, old in pair for k, v in now.items() if k in old
         ):
