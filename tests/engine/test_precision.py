@@ -175,9 +175,11 @@ def test_what_cannot_be_mixed_is_refused():
 @pytest.mark.slow
 def test_gpt2s_name_movers_in_bfloat16(monkeypatch):
     monkeypatch.setenv("CAUSAL_HALF_PRODUCTS", "1")
-    half, pairs = causal.load("gpt2", dtype="bfloat16"), causal.tasks.ioi(2, seed=5)
+    half, pairs = causal.load("gpt2", dtype="bfloat16"), causal.tasks.ioi(3, seed=5)
     exact = causal.load(copy.deepcopy(half.hf).float(), tokenizer=half.tokenizer)
     mixed, right = (causal.patch(model, pairs, Site("head", [9, 10])) for model in (half, exact))
+    # An order can be asked only of heads that do not tie in float32.
+    assert -right.top(9)["effect"].abs().diff().max() > mixed.noise_floor
     assert 0 < error(mixed, right) < 2e-3 and mixed.sites(8) == right.sites(8)
     clear = abs(right.effect) > 0.005 * abs(right.effect).max()
     assert (np.sign(mixed.effect) == np.sign(right.effect)).values[clear].all()
