@@ -16,6 +16,16 @@ PATHS = {
     "gemma2": (*_LLAMA, *_POST_NORMS),
     "olmo2": (*_LLAMA, *_POST_NORMS),
 }
+# The norms before the two branches, and the MLP's activation.
+_READERS = {
+    "gpt2": ("ln_1", "ln_2", "mlp.act"),
+    "gpt_neox": ("input_layernorm", "post_attention_layernorm", "mlp.act"),
+    "opt": ("self_attn_layer_norm", "final_layer_norm", "activation_fn"),
+    "gemma2": ("input_layernorm", "pre_feedforward_layernorm", "mlp.act_fn"),
+    "phi3": ("input_layernorm", "post_attention_layernorm", "mlp.activation_fn"),
+    "olmo2": (None, None, "mlp.act_fn"),
+}
+_LLAMA_READERS = ("input_layernorm", "post_attention_layernorm", "mlp.act_fn")
 _inside = {}
 
 
@@ -28,7 +38,8 @@ def _attention(module, q, k, v, attention_mask, scaling=None, softcap=None, **_)
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if scaling is None else scaling)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
-    weights = through("pattern", (scores + attention_mask).softmax(-1))
+    scores = through("scores", scores + attention_mask)
+    weights = through("pattern", scores.softmax(-1))
     return (weights @ v).transpose(1, 2).contiguous(), weights
 
 
@@ -42,6 +53,7 @@ def forward(hf, ids, change=None):
     `change(kind, layer, tensor, seen)` may write into the tensor.
     """
     blocks, attention, out, down, *ends = PATHS.get(hf.config.model_type, _LLAMA)
+    first_norm, second_norm, activation = _READERS.get(hf.config.model_type, _LLAMA_READERS)
     attn_end, mlp_end = ends or (out, down)
     seen, heads = {}, hf.config.num_attention_heads
 
@@ -64,7 +76,23 @@ def forward(hf, ids, change=None):
         return rows.reshape(tensor.shape)
 
     def before(module, kind, layer):
-        return module.register_forward_pre_hook(lambda _, a: (shaped(kind, layer, a[0]), *a[1:]))
+        def hook(_, args, named):
+            if args:
+                return (shaped(kind, layer, args[0]), *args[1:]), named
+            return args, named | {"hidden_states": shaped(kind, layer, named["hidden_states"])}
+
+        return module.register_forward_pre_hook(hook, with_kwargs=True)
+
+    def by_head(module, layer):
+        def hook(_, args, output):
+            mixed = args[0].reshape(len(ids), heads, -1)
+            alone = mixed[:, None] * torch.eye(heads)[:, :, None]
+            shares = module.forward(alone.flatten(2)) - module.forward(0 * args[0]).view(
+                -1, 1, output.shape[-1]
+            )
+            return output + (visit("head_out", layer, shares) - shares).sum(1)
+
+        return module.register_forward_hook(hook)
 
     def after(module, kind, layer):
         return module.register_forward_hook(lambda _, a, output: shaped(kind, layer, output))
@@ -78,7 +106,15 @@ def forward(hf, ids, change=None):
             _inside[part(attention)] = lambda kind, tensor, layer=layer: visit(kind, layer, tensor)
             for hook in (
                 before(block, "resid_pre", layer),
+                after(part(first_norm), "attn_in", layer)
+                if first_norm
+                else before(part(attention), "attn_in", layer),
+                after(part(second_norm), "mlp_in", layer)
+                if second_norm
+                else before(block.mlp, "mlp_in", layer),
+                before(part(activation), "neuron_pre", layer),
                 before(part(out), "head", layer),
+                by_head(part(out), layer),
                 after(part(attn_end), "attn_out", layer),
                 before(part(down), "neuron", layer),
                 after(part(mlp_end), "mlp_out", layer),

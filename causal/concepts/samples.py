@@ -67,7 +67,7 @@ class ClassMeans:
 
 def one_site(given: SiteLike, layers: bool = False) -> Site:
     site, *others = as_sites(given)
-    if others or site.kind == "pattern" or site.without:
+    if others or KINDS[site.kind].keys or site.without:
         raise CausalError(f"Give one site with a vector at each token, not {given!r:.100}.")
     if not layers and KINDS[site.kind].layers and not isinstance(site.layer, int):
         raise CausalError(

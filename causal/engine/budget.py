@@ -97,7 +97,7 @@ class Sizes:
             self.item
             * (self.patches if point.stack in TOWERS else 1)
             * location.heads
-            * (self.longest if point.kind == "pattern" else location.width)
+            * (self.longest if point.has_keys else location.width)
         )
 
     def _widest(self, kind: str) -> int:

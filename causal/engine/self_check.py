@@ -89,7 +89,9 @@ def choose_strategy(
 
 
 def _candidates(hooked: HookedModel, points: set[HookPoint]) -> Iterator[Strategy]:
-    packs = onednn.available(hooked) and not any(point.kind == "module" for point in points)
+    # Packing fuses an activation into the layer before it, so the tensor between them is gone.
+    between = any(point.kind in ("module", "neuron_pre") for point in points)
+    packs = onednn.available(hooked) and not between
     fits = bool(chunks.chunked_mixers(hooked)) and not hooked.user_hooks
     for options in dict.fromkeys([(packs, fits), (False, False)]):
         if cached_prefix.supports(hooked, points):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from causal.data.prompts import HasEncoder, PromptsLike
 from causal.errors import CausalError, check_choice, check_count
+from causal.hooks.kinds import KINDS
 from causal.hooks.sites import Site, SiteLike, as_sites
 
 STORED_NAMES: dict[type, str] = {}
@@ -107,7 +108,7 @@ class Mean(Edit, stored_as="mean"):
 
     def _check(self) -> None:
         check_choice("per=", self.per, ("position", "token"))
-        if self.per == "token" and any(site.kind == "pattern" for site in self.sites):
+        if self.per == "token" and any(KINDS[site.kind].keys for site in self.sites):
             raise CausalError("Rows of a pattern differ in length. Use per='position'.")
 
 
@@ -169,10 +170,17 @@ class Block(Edit, stored_as="block"):
     """Attention knockout: these weights are masked before the softmax, so rows still sum to 1."""
 
     def _check(self) -> None:
-        if any(site.kind != "pattern" for site in self.sites):
+        if not all(KINDS[site.kind].keys for site in self.sites):
             raise CausalError(
                 "Block masks attention weights. Give it Site('pattern', position=..., key=...)."
             )
+        # Scores and weights name the same cells.
+        sites = tuple(map(_as_pattern, self.sites))
+        vars(self).update(site=sites[0] if len(sites) == 1 else sites)
+
+
+def _as_pattern(site: Site) -> Site:
+    return site._narrow(kind="pattern", without=tuple(map(_as_pattern, site.without)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

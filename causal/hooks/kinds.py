@@ -8,6 +8,7 @@ class Kind:
     """Attributes:
     layers: Whether each block has one.
     heads: Whether it has a head axis.
+    keys: Whether its last axis is the positions attended to.
     sweep: What a sweep goes over by default, besides layers.
     stream: Whether its vectors lie in the residual stream.
     writes: Whether it reaches the stream through linear maps alone.
@@ -18,6 +19,7 @@ class Kind:
 
     layers: bool = True
     heads: bool = False
+    keys: bool = False
     sweep: str = "position"
     stream: bool = False
     writes: bool = False
@@ -30,14 +32,19 @@ class Kind:
 KINDS = {
     "embed": Kind(layers=False, stream=True, writes=True),
     "resid_pre": Kind(stream=True, writes=True),
+    "attn_in": Kind(),
     "q": Kind(heads=True, sweep="head", per_token=True, cross=True),
     "k": Kind(heads=True, sweep="head", cross=True),
     "v": Kind(heads=True, sweep="head", cross=True),
-    "pattern": Kind(heads=True, sweep="head", per_token=True, cross=True),
+    "scores": Kind(heads=True, keys=True, sweep="head", per_token=True, cross=True),
+    "pattern": Kind(heads=True, keys=True, sweep="head", per_token=True, cross=True),
     "head": Kind(heads=True, sweep="head", writes=True, per_token=True, cross=True),
+    "head_out": Kind(heads=True, sweep="head", writes=True, per_token=True, cross=True),
     "attn_out": Kind(stream=True, writes=True, per_token=True, cross=True),
     "resid_mid": Kind(stream=True, writes=True, per_token=True, cross=True),
+    "mlp_in": Kind(per_token=True),
     "router": Kind(per_token=True, experts=True),
+    "neuron_pre": Kind(sweep="unit", per_token=True),
     "neuron": Kind(sweep="unit", writes=True, per_token=True, experts=True),
     "expert": Kind(sweep="expert", writes=True, per_token=True, experts=True),
     "mlp_out": Kind(stream=True, writes=True, per_token=True),

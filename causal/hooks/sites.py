@@ -73,7 +73,7 @@ class Site:
         unit: Coordinates of the last axis: neurons, stream dimensions or features.
         position: An index into the example's own tokens (negative from the end of its
             prompt), a span's name, `("subject", -1)`, `"readout"`, `"prompt"` or `"generated"`.
-        key: For `pattern`, the positions attended to.
+        key: For `pattern` and `scores`, the positions attended to.
         directions: `[k, d]` or `[d]`. An edit is confined to their span.
         features: A sparse autoencoder with `encode` and `decode`. An edit acts on its
             features, and the reconstruction error is kept.
@@ -138,12 +138,12 @@ class Site:
             "layer": KINDS[kind].layers,
             "head": KINDS[kind].heads,
             "expert": KINDS[kind].experts,
-            "key": kind == "pattern",
+            "key": KINDS[kind].keys,
             "path": kind == "module",
-        } | dict.fromkeys(("unit", "directions", "features"), kind != "pattern")
+        } | dict.fromkeys(("unit", "directions", "features"), not KINDS[kind].keys)
         for name, fits in allowed.items():
             if getattr(self, name) is not None and not fits:
-                hint = " Its last axis is selected with key=." if kind == "pattern" else ""
+                hint = " Its last axis is selected with key=." if KINDS[kind].keys else ""
                 raise CausalError(f"A {kind!r} site has no {name}. Drop {name}=.{hint}")
         if kind == "router" and (self.unit is not None or self.expert == "shared"):
             raise CausalError(

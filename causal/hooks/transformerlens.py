@@ -20,9 +20,19 @@ _IN_BLOCK = {
     "attn.hook_z": "head", "attn.o.hook_in": "head",
     "attn.hook_rot_q": "q", "attn.hook_rot_k": "k",
     "attn.hook_q": "q", "attn.hook_k": "k", "attn.hook_v": "v",
-    "attn.hook_pattern": "pattern",
+    "attn.hook_attn_scores": "scores", "attn.hook_pattern": "pattern",
+    "attn.hook_result": "head_out",
+    "ln1.hook_out": "attn_in", "attn.hook_in": "attn_in",
+    "ln2.hook_out": "mlp_in", "mlp.hook_in": "mlp_in",
+    "mlp.hook_pre": "neuron_pre",
     "mlp.hook_post": "neuron", "mlp.out.hook_in": "neuron",
 }  # fmt: skip
+_NEAR_MISSES = {
+    "hook_attn_in": "It comes before the norm, and the site 'attn_in' (ln1.hook_out) after it.",
+    "hook_mlp_in": "It comes before the norm, and the site 'mlp_in' (ln2.hook_out) after it.",
+    "ln1.hook_normalized": "It lacks the norm's gain and bias, which 'attn_in' has.",
+    "ln2.hook_normalized": "It lacks the norm's gain and bias, which 'mlp_in' has.",
+}
 
 
 def parse_hook_name(name: str) -> tuple[str, int | None, str] | None:
@@ -33,9 +43,11 @@ def parse_hook_name(name: str) -> tuple[str, int | None, str] | None:
     if match is None:
         return None
     if match[2] not in _IN_BLOCK:
+        hint = _NEAR_MISSES.get(match[2]) or (
+            f"Use one of {list(_IN_BLOCK)}, or Site('module', path=...) for any submodule's output."
+        )
         raise CausalError(
-            f"The TransformerLens hook {name!r} has no site that is the same tensor. Use one of "
-            f"{list(_IN_BLOCK)}, or Site('module', path=...) for any submodule's output."
+            f"The TransformerLens hook {name!r} has no site that is the same tensor. {hint}"
         )
     return _IN_BLOCK[match[2]], int(match[1]), match[2]
 

@@ -77,8 +77,8 @@ def path_patch(
 
     Args:
         sender: The site that is swept.
-        receiver: `"logits"`, or sites: `q`, `k`, `v`, `head` for all three, a stream, and
-            `mlp_out` or `neuron` for what an MLP reads.
+        receiver: `"logits"`, or sites: `q`, `k`, `v`, `head` for all three, a stream, or
+            what a branch reads, as `attn_in` and `mlp_in`.
         freeze: `"attention"` lets paths go through MLPs, as Wang et al. do. `"all"` freezes
             those too, which leaves the direct path.
 
@@ -103,7 +103,7 @@ def path_patch(
 def _path_sweep(layout: Layout, patches: Sweep, given: list[SiteLike], freeze: str) -> Sweep:
     check_choice("freeze", freeze, ("attention", "all"))
     arch, kinds = layout.resolver.arch, {site.kind for site in layout.sites}
-    if inner := kinds & {"q", "k", "v", "pattern"}:
+    if inner := kinds & {"attn_in", "q", "k", "v", "scores", "pattern"}:
         raise CausalError(
             f"A {inner.pop()!r} sender would be frozen with its head. Send from 'head'."
         )
@@ -138,7 +138,7 @@ def _receivers(arch: Architecture, given: list[SiteLike], senders: Sequence[Site
         return [Site("resid_post", -1, stack=arch.stacks[-1].name)]
     sites, inner = [], {site.kind for site in senders} & {"neuron", "expert"}
     for site in as_sites(given):
-        if site.kind in ("attn_out", "embed"):
+        if site.kind in ("head_out", "attn_out", "embed"):
             raise CausalError(f"No path can reach {site}. Receive at 'q', 'k', 'v' or 'head'.")
         if site.kind == "mlp_out" and inner:
             if any(p._replace(kind="router") in arch.locations for p in arch.points(site)):

@@ -95,9 +95,9 @@ def random_edit(draw, model, pairs):
         selectors["layer"] = draw.choice([None, 0, 1, -1, [0, 1]])
     if KINDS[whole.kind].heads:
         selectors["head"] = draw.choice([None, 0, [1, 0]])
-    if whole.kind == "pattern" and whole.stack is None and draw.random() < 0.4:
+    if KINDS[whole.kind].keys and whole.stack is None and draw.random() < 0.4:
         return Block(whole.replace(**selectors | {"position": [-1, -2], "key": [1]}))
-    if whole.kind != "pattern":
+    if not KINDS[whole.kind].keys:
         width = model.run(pairs, record=whole)[whole].shape[-1]
         generator = torch.Generator().manual_seed(draw.randrange(99))
         directions = torch.randn(2, width, generator=generator)
@@ -108,7 +108,7 @@ def random_edit(draw, model, pairs):
         [
             Zero(site),
             Patch(site, pairs.corrupt),
-            Mean(site, pairs.corrupt),
+            Mean(site, pairs.corrupt) if whole.kind != "scores" else Zero(site),
             Set(site, 0.3),
             Add(site, 0.5),
             Noise(site, 0.3, seed=1),

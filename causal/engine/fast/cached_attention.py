@@ -55,6 +55,7 @@ class CachedAttention:
             shared |= np.logical_or.reduceat(self.blocked.any((1, 2)), begins)
             shared &= ~np.logical_or.reduceat(more, begins)
         shared &= baseline.mask is not None
+        shared &= self.pattern._replace(kind="scores") not in hooks.program.points
         self.sharing: Array = shared.repeat(counts)
         self.item, self.start = np.arange(len(begins)).repeat(counts), starts.repeat(counts)
         begins, starts, counts = begins[~shared], starts[~shared], counts[~shared]

@@ -87,7 +87,7 @@ class CachedPrefixRunner(PlainRunner):
         self.lengths = np.array([seq.lengths[0] for seq in self.seqs])
         self.read_at = np.full((len(self.seqs), self.lengths.max()), -1)
         self.read_at[self.reads.seq, self.reads.position] = np.arange(len(self.reads))
-        self.may_share = all(point.kind != "pattern" for point in self.joins | program.points)
+        self.may_share = not any(point.has_keys for point in self.joins | program.points)
         self.arguments: dict[int, Any] = {}
         self.streams: dict[int, Tensor] = {}
         self.attentions: dict[int, Attention] = {}

@@ -9,6 +9,8 @@ import torch
 from causal.hooks.architecture.forward_trace import Trace, same
 from causal.hooks.architecture.hook_points import Architecture, HookPoint, Location
 
+_NORMS = {"attn_in": "ln1.hook_out", "mlp_in": "ln2.hook_out"}
+
 
 def misnamed(arch: Architecture, trace: Trace) -> Iterator[tuple[tuple[HookPoint, str], str]]:
     for point, location in arch.locations.items():
@@ -20,6 +22,8 @@ def misnamed(arch: Architecture, trace: Trace) -> Iterator[tuple[tuple[HookPoint
             reason = "in a post-norm block the bridge puts it on the other side of the norm"
             yield (point, "hook_resid_mid"), reason
             yield (point._replace(kind="attn_out"), "hook_attn_out"), reason
+        if point.kind in _NORMS and arch.layer_of(point).inputs[point.kind].norm is None:
+            yield (point, _NORMS[point.kind]), "no norm of its own comes before this branch"
         if point.kind == "embed" and not _enters_as_it_is(arch, trace, location):
             reason = "the embedding is scaled or normalised before the first block"
             yield (point, "hook_embed"), reason

@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from causal.hooks.architecture.branch_inputs import before_activation, read_input
 from causal.hooks.architecture.dataflow import Summand
 from causal.hooks.architecture.experts import EXPERT_KINDS, read_experts
 from causal.hooks.architecture.forward_trace import AttentionUse, ModuleCall, Trace, same
@@ -18,7 +19,8 @@ from causal.hooks.architecture.hook_points import NO_EXPERTS, Location, Projecti
 from causal.hooks.architecture.mixers import falls_silent, mixers_in
 from causal.hooks.architecture.traced_block import TracedBlock
 
-_INSIDE_ATTENTION = ("q", "k", "v", "pattern")
+_INSIDE_ATTENTION = ("q", "k", "v", "scores", "pattern")
+_MLP = ("mlp_in", "neuron_pre", "neuron", "mlp_out")
 _UNCONFIRMED = "what the block adds to the stream could not be confirmed"
 
 
@@ -29,13 +31,15 @@ def read_block(block: TracedBlock, silenced: Trace, mixes: bool) -> None:
     block.found("resid_pre", Location(call.module, "input", call.start, block.width))
     block.found("resid_post", Location(call.module, "output", call.end, block.width))
     stacks = (block.stack, "cross") if block.stack == "decoder" else (block.stack,)
-    for stack, kind in itertools.product(stacks, ("attn_out", "resid_mid", "mlp_out", "neuron")):
+    for stack, kind in itertools.product(stacks, ("attn_in", "attn_out", "resid_mid", *_MLP)):
         block.missing(kind, _UNCONFIRMED, stack)
     for kind in EXPERT_KINDS:
         block.missing(kind, _UNCONFIRMED)
     once = _attention(block, silenced, stacks)
     if not mixes:
-        block.lacks((*_INSIDE_ATTENTION, "head", "attn_out"), "this block does not mix tokens")
+        block.lacks(
+            ("attn_in", *_INSIDE_ATTENTION, "head", "attn_out"), "this block does not mix tokens"
+        )
     if once and (found := _branches(block, len(stacks) * mixes)) is not None:
         _stream(block, stacks, *found)
 
@@ -87,17 +91,35 @@ def _inside_attention(
         if (tensor := use.tensors.get(kind)) is None:
             block.missing(kind, "its attention does not go through AttentionInterface", stack)
         elif kind == "q" or only_tokens:
-            time, (_, heads, _, width) = use.time - 3 + offset, tensor.shape
+            time, (_, heads, _, width) = use.time - 4 + offset, tensor.shape
             block.found(kind, Location(use.module, "attention", time, width, heads), stack)
         else:
             block.missing(kind, "its keys are not one for each token", stack)
-    weighted = any(
-        other.weighted for other in silenced.attention_uses if other.module is use.module
-    )
-    block.missing("pattern", "no softmax could be confirmed as the weights on tokens", stack)
+    repeats = [other for other in silenced.attention_uses if other.module is use.module]
+    weighted = any(other.weighted for other in repeats)
+    for kind in ("scores", "pattern"):
+        block.missing(kind, "no softmax could be confirmed as the weights on tokens", stack)
     if only_tokens and (weighted if use.tensors else out is not None):
         side: Any = "attention" if use.tensors else "softmax"
         block.found("pattern", Location(use.module, side, use.time, 0, use.heads), stack)
+        block.missing("scores", "its softmax is given shifted or softly masked scores", stack)
+        if any(other.plain_scores for other in repeats):
+            block.found("scores", Location(use.module, side, use.time - 1, 0, use.heads), stack)
+
+
+def split_by_head(block: TracedBlock) -> None:
+    """`head_out` is wherever `head` is, so call this once those are found."""
+    for stack in (block.stack, "cross") if block.stack == "decoder" else (block.stack,):
+        point = block.point("head", stack)
+        if (heads := block.arch.locations.get(point)) is None:
+            block.missing("head_out", block.arch.why_missing(point), stack)
+            if point in block.arch.absent:
+                block.arch.absent.add(block.point("head_out", stack))
+            continue
+        out = next(call for call in block.linears if call.module is heads.module)
+        assert out.output is not None
+        place = Location(out.module, "shares", out.end - 1, out.output.shape[-1], heads.heads)
+        block.found("head_out", place, stack)
 
 
 def _branches(block: TracedBlock, n_mixers: int) -> tuple[list[Summand], Summand | None] | None:
@@ -143,18 +165,25 @@ def _stream(
         elif following is not None:
             block.missing("resid_mid", "no module reads the stream there as it is", stack)
             block.found("resid_mid", _middle(block, branch, following), stack)
+    for kind, first in (("attn_in", next(iter(mixers), None)), ("mlp_in", mlp)):
+        if first is not None:
+            read_input(block, kind, first)
     if len(mixers) == 1:
         block.mixer, block.layer.mixers = mixers[0], mixers_in(block, mixers[0])
     if not mixers or mlp is None:
         block.lacks(["resid_mid"], "this block has one branch, so there is no middle")
     if mlp is None:
-        block.lacks(("mlp_out", "neuron", *EXPERT_KINDS), "this block adds no MLP to the stream")
+        block.lacks((*_MLP, *EXPERT_KINDS), "this block adds no MLP to the stream")
     else:
         block.found("mlp_out", block.location_of(mlp))
+        block.missing("neuron_pre", "its experts apply their activation inside one module")
         if not read_experts(block, mlp):
             block.lacks(EXPERT_KINDS, NO_EXPERTS)
             block.missing("neuron", "no linear layer could be confirmed as the down projection")
             block.found("neuron", block.neurons_of(mlp))
+            block.missing("neuron_pre", "no activation function of one tensor could be confirmed")
+            if (neurons := block.arch.locations.get(block.point("neuron"))) is not None:
+                block.found("neuron_pre", before_activation(block, neurons))
     block.layer.additive = _adds_up(block, len(mixers) + (mlp is not None))
 
 

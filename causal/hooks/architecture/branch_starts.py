@@ -8,7 +8,7 @@ from causal.errors import CausalError
 from causal.hooks.architecture.hook_points import SHARED, TOWERS, Architecture, HookPoint
 from causal.hooks.sites import Site
 
-_INSIDE = {"attn_out": ("head",), "mlp_out": ("neuron", "expert", "router")}
+_INSIDE = {"attn_out": ("head",), "mlp_out": ("mlp_in", "neuron_pre", "neuron", "expert", "router")}
 
 
 def branch_starts(
@@ -16,6 +16,8 @@ def branch_starts(
 ) -> list[HookPoint]:
     """Points that between them fix every branch of the kinds `ends`, and lie before `sites`."""
     used = {point for site in sites for point in arch.points(site)}
+    # A head's share is fixed by the head.
+    used = {point._replace(kind="head") if point.kind == "head_out" else point for point in used}
     stacks = {point.stack for point in used}
     branches = (
         point

@@ -95,6 +95,18 @@ class BlockFlow:
         """The node and all that it was computed from, back to the skip path."""
         return {found for found in self._walk(node) if found in self._computed}
 
+    def entries(self, node: Node) -> list[Node]:
+        """Those of `upstream` that take something straight from the skip path."""
+        return [own for own in self.upstream(node) if any(p in self._skips for p in own.parents)]
+
+    def along_skip_path(self, node: Node) -> set[Node]:
+        """The node, and all of the skip path that leads to it without a branch."""
+        seen, waiting = set[Node](), [node]
+        while waiting:
+            seen.add(found := waiting.pop())
+            waiting += (p for p in found.parents if p in self._skips and p not in seen)
+        return seen
+
     def reads(self, node: Node, branch: Summand) -> bool:
         """Whether it was computed from the stream after that branch was added."""
         return any(branch in self._skips.get(found, ()) for found in self._walk(node))

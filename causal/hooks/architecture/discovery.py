@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from causal.errors import CausalError
 from causal.hooks.architecture.aliases import misnamed
-from causal.hooks.architecture.blocks import read_block
+from causal.hooks.architecture.blocks import read_block, split_by_head
 from causal.hooks.architecture.forward_trace import ModuleCall, Trace, same, trace_forward
 from causal.hooks.architecture.hook_points import Architecture, HookPoint, Layer, Location, Stack
 from causal.hooks.architecture.mixers import find_heads, non_mixing
@@ -107,6 +107,8 @@ class _Reader:
         for block in traced.values():
             read_block(block, self.silenced, mixes=block not in per_token)
         find_heads(self.model, self.inputs, list(traced.values()))
+        for block in traced.values():
+            split_by_head(block)
         self._handovers(name, len(blocks), list(traced.values()))
         layers: list[Layer] = []
         for index, module in enumerate(blocks):

@@ -23,6 +23,7 @@ from causal.hooks.lowlevel.attention import (
     AttentionOutput,
     handle,
     uses_interface,
+    visible,
 )
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.operations import Operation, call_site, is_in_place, name_of
@@ -88,6 +89,7 @@ class AttentionUse:
     Attributes:
         tensors: Its queries, keys and values; empty where only its softmax was seen.
         weighted: Whether its one softmax was shown to give the weights on the values.
+        plain_scores: Whether that softmax is given the scores as they are, under a hard mask.
     """
 
     module: nn.Module
@@ -96,6 +98,7 @@ class AttentionUse:
     queries: int
     tensors: dict[str, Tensor] = field(default_factory=dict)
     weighted: bool = False
+    plain_scores: bool = False
 
 
 @dataclass
@@ -250,7 +253,7 @@ class _Tracer(TorchFunctionMode):
         self.trace.attention_uses.append(use)
         if self.silence and output.shape[1:3] == (queries, heads):
             output = output * unsilenced(queries, heads).to(output)[..., None]
-            use.weighted = _weights_give(call, output)
+            use.weighted, use.plain_scores = _weights_give(call, output)
         return output, weights
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -272,10 +275,10 @@ class _Tracer(TorchFunctionMode):
         weights = result[None] if result.ndim == 3 and call.attends else result
         if weights.ndim == 4 and weights.shape[3] > 1:
             _, heads, queries, _ = weights.shape
-            self.trace.attention_uses.append(
-                AttentionUse(call.module, next(self.clock), heads, queries)
-            )
+            use = AttentionUse(call.module, next(self.clock), heads, queries)
+            self.trace.attention_uses.append(use)
             if self.silence:
+                use.plain_scores = _are_plain(args[0], result)
                 return _silenced(weights).view_as(result)
         return result
 
@@ -295,17 +298,23 @@ def _silenced(weights: Tensor) -> Tensor:
     return weights * unsilenced(weights.shape[2], weights.shape[1]).to(weights).T[..., None]
 
 
-def _weights_give(call: Attention, silenced: Tensor) -> bool:
-    """Whether silencing the weights of a call is the same as silencing its output."""
-    fits: list[bool] = []
+def _are_plain(scores: Tensor, weights: Tensor) -> bool:
+    """Some code subtracts each row's largest first, or masks by a number that an edit can undo."""
+    shifted = not scores.amax(-1).any() and bool(scores[visible(scores)].any())
+    return not shifted and bool(weights.triu(1).any() or not visible(scores).triu(1).any())
+
+
+def _weights_give(call: Attention, silenced: Tensor) -> tuple[bool, bool]:
+    """Whether silencing its weights is silencing its output, and whether its scores are plain."""
+    fits, plain = list[bool](), list[bool]()
 
     def change(weights: Tensor, scores: Tensor) -> Tensor:
         fits.append(
             weights.shape[:-1] == call.q.shape[:-1] and weights.shape[-1] >= call.k.shape[2]
         )
+        plain.append(fits[-1] and _are_plain(scores, weights))
         return _silenced(weights) if fits[-1] else weights
 
     output = call.compute(change)[0]
-    return fits == [True] and relative_error(output, silenced) < (
-        0.02 if output.itemsize > 2 else 0.3
-    )
+    slack = 0.02 if output.itemsize > 2 else 0.3
+    return fits == [True] and relative_error(output, silenced) < slack, plain == [True]

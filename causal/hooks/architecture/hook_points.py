@@ -53,6 +53,10 @@ class HookPoint(NamedTuple):
     def site_kind(self) -> str:
         return self.kind.removeprefix(SHARED)
 
+    @property
+    def has_keys(self) -> bool:
+        return KINDS[self.site_kind].keys
+
 
 @dataclass(frozen=True)
 class Location:
@@ -63,6 +67,7 @@ class Location:
             also holds, so it is changed in place. `attention` is inside the registered
             attention function, and `softmax` inside a module that does not use one. `operation`
             is at that operation of the module's own code, and `experts` inside a module of experts.
+            `shares` is a linear layer's output, split by the heads of its input.
         time: Its place in the order of execution.
         scale: A multiplier that the block applies after the module.
         within: Set where the module serves two stacks: the one that is meant.
@@ -71,7 +76,9 @@ class Location:
     """
 
     module: nn.Module
-    side: Literal["input", "output", "shared", "attention", "softmax", "operation", "experts"]
+    side: Literal[
+        "input", "output", "shared", "attention", "softmax", "operation", "experts", "shares"
+    ]
     time: int
     width: int
     heads: int = 1
@@ -101,6 +108,14 @@ class Mixer:
     projections: tuple[nn.Module, ...]
 
 
+@dataclass(frozen=True)
+class BranchInput:
+    """The linear layers that read the stream for one branch, and the norm before them, if any."""
+
+    readers: tuple[nn.Module, ...]
+    norm: nn.Module | None
+
+
 @dataclass
 class Layer:
     """One block. `attention` is set if it calls the registered attention function."""
@@ -125,6 +140,8 @@ class Layer:
     # Whether its heads are all that `attn_out` depends on. A state-space layer may run beside them.
     only_heads: bool = True
     runs: bool = True
+    # Under "attn_in" and "mlp_in".
+    inputs: dict[str, BranchInput] = field(default_factory=dict)
 
 
 @dataclass

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from causal.errors import CausalError
 from causal.hooks.architecture.hook_points import HookPoint
 from causal.hooks.interventions.positions import NEVER
 from causal.hooks.interventions.regions import Region, Rows
+from causal.hooks.lowlevel.attention import visible
 from causal.hooks.lowlevel.deferred import check_later
 from causal.hooks.lowlevel.tensors import StopForward, at_least_float32, cast_like, to_device
 
@@ -41,10 +43,6 @@ class Activation:
         if self.values is self.original:
             self.values = self.values.clone(memory_format=torch.contiguous_format)
         self.values.index_copy_(0, index, new.to(self.values))
-
-
-def visible(scores: Tensor) -> Tensor:
-    return scores > torch.finfo(scores.dtype).min / 2
 
 
 class Action:
@@ -200,8 +198,13 @@ class Recorder(Action):
         if not len(hits):
             return
         rows, device = activation.rows[mine[hits]], activation.values.device
-        values = activation.values[to_device(mine[hits], device)]
-        values = region.take(region.encode(values), rows)
+        index, hidden = to_device(mine[hits], device), 0.0
+        values = activation.values[index]
+        if self.point.kind == "scores":  # Edits see 0 for a hidden key, and records the mask.
+            assert activation.rows.scores is not None
+            hidden = torch.finfo(values.dtype).min
+            values = values.masked_fill(~visible(activation.rows.scores[index]), hidden)
+        values = region.take(region.encode(values), rows, hidden)
         if self.project and region.subspace is not None:
             values = region.subspace.project(values)
         if self._values is None:
@@ -279,6 +282,13 @@ class Program:
         if point == self.stop or len(writes) < len(actions) or len(heads) < len(regions):
             return None
         return np.unique(np.concatenate([np.arange(0), *heads]))
+
+    def row_ranges(self, point: HookPoint, rows: Rows) -> list[tuple[int, int]]:
+        """One for each variant, if they can be visited apart with only their `heads_edited`."""
+        ends = [0, len(rows)]
+        if rows.owner is not None and self.heads_edited(point, rows) is not None:
+            ends[1:1] = np.flatnonzero(np.diff(rows.owner)) + 1
+        return list(pairwise(ends))
 
     def blocked(self, point: HookPoint, rows: Rows, heads: int, keys: int) -> tuple[Array, Array]:
         """At a pattern, what `Mask`s hide, `[row, head or 1, key]`, and the rows that need more.

@@ -170,7 +170,7 @@ def _parts(resolver: SiteResolver, site: Site, axis: str, number: int) -> list[A
         "head": not KINDS[site.kind].heads or joins_heads(site),
         "expert": site.expert == "shared"
         or not (KINDS[site.kind].experts and all(resolver.arch.has(p, True) for p in points)),
-        "unit": site.kind in ("pattern", "router") or site.directions is not None,
+        "unit": KINDS[site.kind].keys or site.kind == "router" or site.directions is not None,
         "direction": site.directions is None,
     }
     if lacks.get(axis):

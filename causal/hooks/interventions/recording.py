@@ -19,10 +19,10 @@ def recorders_for(resolver: SiteResolver, record: SiteLike) -> dict[Site, list[R
     for site in sites:
         if site.without:
             raise CausalError(f"{site} has holes, so it is no tensor. Record the whole site.")
-        if alias_of(site) == "attn.hook_pattern":
+        if alias_of(site) in ("attn.hook_pattern", "attn.hook_attn_scores"):
             warn(
                 "A pattern is [example, query, head, key] here, and [example, head, query, key] in "
-                "TransformerLens. Use .transpose(1, 2) for theirs, or name it Site('pattern', ...)."
+                "TransformerLens. Use .transpose(1, 2) for theirs, or name its site."
             )
     return {site: resolver.recorders(site, project=True) for site in sites}
 

@@ -127,12 +127,13 @@ class Region:
                 values = values.index_select(axis, to_device(chosen, values.device))
         return values
 
-    def take(self, values: Tensor, rows: Rows) -> Tensor:
-        """`pick`, and in a pattern the selected keys, with zero for those that a row lacks."""
+    def take(self, values: Tensor, rows: Rows, fill: float = 0) -> Tensor:
+        """`pick`, and in a pattern the selected keys, with `fill` for those that a row lacks."""
         values = self.pick(values)
         if self.keys is None:
             return values
-        return torch.nn.functional.pad(values, (0, 1)).gather(2, self._columns(values, rows))
+        padded = torch.nn.functional.pad(values, (0, 1), value=fill)
+        return padded.gather(2, self._columns(values, rows))
 
     def put(self, values: Tensor, new: Tensor, rows: Rows) -> Tensor:
         """A copy of `values` with the selection replaced."""

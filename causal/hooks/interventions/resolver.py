@@ -58,8 +58,9 @@ class SiteResolver:
         )
         try:
             positions = self.positions(site.position, point.input_index, lenient)
-            pattern = site.kind == "pattern"
-            keys = self.positions(site.key, point.key_input_index, lenient) if pattern else None
+            keys = None
+            if point.has_keys:
+                keys = self.positions(site.key, point.key_input_index, lenient)
         except CausalError as error:
             raise CausalError(f"{site}: {error}") from None
         if point.kind == "embed" and point.stack != "decoder" and not self.lenient:

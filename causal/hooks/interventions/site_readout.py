@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TypeAlias
 
-import numpy as np
+import torch
 from torch import Tensor
 
 from causal.data.sequences import Ints
@@ -13,6 +13,7 @@ from causal.errors import CausalError
 from causal.hooks.architecture.hook_points import Architecture, HookPoint
 from causal.hooks.interventions.actions import Action, Activation
 from causal.hooks.interventions.resolver import SiteResolver
+from causal.hooks.lowlevel.attention import visible
 from causal.hooks.lowlevel.tensors import at, at_least_float32, cast_like, to_device
 from causal.hooks.sites import Site
 
@@ -52,13 +53,15 @@ class SiteReader(Action):
         )
         if region.subspace is not None:
             values = values @ cast_like(region.subspace.rows.T, values)
-        sizes = np.full(len(hits), values.shape[2])
-        if region.keys is not None:
-            sizes = (region.keys.table[rows.seq[hits]] >= 0).sum(1)
-        owners = hits // (len(rows) // self.n)
-        counts = np.bincount(owners, sizes * values.shape[1], self.n)
-        totals = values.new_zeros(self.n).index_add(
-            0, to_device(owners, values.device), values.sum((1, 2))
+        counted = torch.ones_like(values)
+        if rows.scores is not None:
+            # A hidden key has the weight 0, but no score.
+            has = visible(at(rows.scores, hits)) | (self.point.kind == "pattern")
+            counted = region.take(has.to(values), rows[hits])
+        owners = to_device(hits // (len(rows) // self.n), values.device)
+        totals, counts = (
+            values.new_zeros(self.n).index_add(0, owners, own.sum((1, 2)))
+            for own in (values, counted)
         )
         # A foil's sequence may lack the positions, and is never read.
-        self.values = totals / cast_like(counts.clip(1), totals)
+        self.values = totals / counts.clamp_min(1)

@@ -58,6 +58,11 @@ Handler = Callable[[Attention], AttentionOutput]
 Route = Literal["fused", "unfused", "untouched"]
 
 
+def visible(scores: Tensor) -> Tensor:
+    """Which keys the mask leaves to each query."""
+    return scores > torch.finfo(scores.dtype).min / 2
+
+
 class CatchSoftmax(TorchFunctionMode):
     def __init__(self, on_weights: OnWeights) -> None:
         super().__init__()

@@ -193,6 +193,14 @@ def patched_forward(module: nn.Module) -> Any:
     return None if forward is ABSENT or hasattr(module, "_hf_hook") else forward
 
 
+def own_forward(module: nn.Module) -> Any:
+    """Its `forward` without our overrides, which expect the rows of the pass under way."""
+    forward: Any = module.forward
+    while isinstance(forward, Override):
+        forward = forward.original
+    return forward
+
+
 def user_hooks(module: nn.Module, collectors: bool = False) -> list[list[Any]]:
     """The hooks before it, and those after it."""
     tables = (_not_ours(getattr(module, name)) for name in _TABLES)

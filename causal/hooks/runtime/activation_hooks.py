@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,10 +17,17 @@ from causal.hooks.architecture.hook_points import Architecture, HookPoint, Locat
 from causal.hooks.interventions.actions import Program
 from causal.hooks.interventions.regions import Rows
 from causal.hooks.lowlevel import experts
-from causal.hooks.lowlevel.attention import Attention, AttentionOutput, CatchSoftmax, handle
+from causal.hooks.lowlevel.attention import (
+    Attention,
+    AttentionOutput,
+    CatchSoftmax,
+    handle,
+    visible,
+)
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.operations import intercept
 from causal.hooks.lowlevel.tensors import first_tensor, swap_first
+from causal.hooks.runtime.head_shares import with_edited_shares
 
 # The rows now passing a point, given their count (for keys, the count per sequence matters).
 Layout = Callable[[HookPoint, int], Rows]
@@ -47,17 +53,22 @@ class ActivationHooks:
         """`attention=False` leaves the attention function to the caller."""
         inner: dict[nn.Module, HookPoint] = {}
         mixtures: dict[nn.Module, HookPoint] = {}
+        softmaxes: dict[nn.Module, HookPoint] = {}
         # Where two points share a hook's place, the earlier must be registered first.
         for point in sorted(self.program.points, key=self.arch.order):
             location = self.arch.locations[point]
             if location.side == "attention":
                 inner[location.module] = point
+            elif location.side == "softmax":
+                softmaxes[location.module] = point
             elif location.side == "experts":
                 mixtures[location.module] = point
             else:
                 self._attach(changes, point, location)
         for module, point in inner.items() if attention else ():
             handle(changes, module, partial(self.attend, point))
+        for module, point in softmaxes.items():
+            changes.override(module, partial(self._on_forward, point, module.forward))
         for module, point in mixtures.items():
             experts.replace_experts(changes, module, partial(self._on_experts, point, module))
 
@@ -79,8 +90,8 @@ class ActivationHooks:
             changes.after(owner, lambda *_: self._entered.discard(owner), always=True)
         if location.side == "output":
             changes.after(module, partial(self._on_output, point, location))
-        elif location.side == "softmax":
-            changes.override(module, partial(self._on_forward, point, module.forward))
+        elif location.side == "shares":
+            changes.after(module, partial(self._on_shares, point, location))
         elif location.operation is not None:
             intercept(changes, module, location.operation, partial(self._visit, point, location))
         else:
@@ -143,11 +154,9 @@ class ActivationHooks:
 
         The rows that come out different are marked in `changed`.
         """
-        location, ends, pieces = self.arch.locations[point], [0, len(rows)], []
+        location, pieces = self.arch.locations[point], []
         # A place for every expert is large, so each variant gets just those that it edits.
-        if rows.owner is not None and self.program.heads_edited(point, rows) is not None:
-            ends[1:1] = np.flatnonzero(np.diff(rows.owner)) + 1
-        for start, stop in pairwise(ends):
+        for start, stop in self.program.row_ranges(point, rows):
             mine, old = rows[np.arange(start, stop)], values[start:stop]
             wanted = self.program.heads_edited(point, mine)
             places = experts.ByExpert(chosen[start:stop], location.heads, wanted)
@@ -167,6 +176,19 @@ class ActivationHooks:
     ) -> Any:
         edited = self._visit(point, location, first_tensor(output))
         return None if edited is None else swap_first(output, edited)
+
+    def _on_shares(
+        self, point: HookPoint, location: Location, module: Any, args: Any, output: Tensor
+    ) -> Tensor | None:
+        if point not in self.program.points:
+            return None
+        total = output.reshape(-1, location.width)
+        mixed, rows = (
+            args[0].reshape(len(total), location.heads, -1),
+            self.layout(point, len(total)),
+        )
+        edited = with_edited_shares(self.program, point, location, rows, mixed.to(total), total)
+        return None if edited is total else edited.view(output.shape)
 
     def _on_input(
         self, point: HookPoint, location: Location, module: Any, args: Any, kwargs: Any
@@ -197,10 +219,14 @@ class ActivationHooks:
 
     def mix(self, point: HookPoint, call: Attention, rows: Rows | None = None) -> AttentionOutput:
         """Compute attention, passing its weights through the program."""
-        pattern = point._replace(kind="pattern")
-        if pattern not in self.program.points:
+        if not self._with_keys(point):
             return call.compute()
-        return call.compute(partial(self._on_weights, pattern, rows, call.k.shape[2]))
+        return call.compute(partial(self._on_weights, point, rows, call.k.shape[2]))
+
+    def _with_keys(self, point: HookPoint) -> list[HookPoint]:
+        """Those of its attention's scores and pattern that the program has."""
+        both = (point._replace(kind=kind) for kind in ("scores", "pattern"))
+        return [own for own in both if own in self.program.points]
 
     def attend(self, point: HookPoint, call: Attention) -> AttentionOutput:
         q, k, v = (self.heads(point._replace(kind=kind), getattr(call, kind)) for kind in "qkv")
@@ -209,8 +235,9 @@ class ActivationHooks:
     def _on_weights(
         self, point: HookPoint, rows: Rows | None, n_keys: int, weights: Tensor, scores: Tensor
     ) -> Tensor:
-        if point not in self.program.points:
+        if not (points := self._with_keys(point)):
             return weights
+        point = points[0]
         if weights.ndim == 3:  # The heads are folded into the batch.
             pair = (
                 t.unflatten(0, (-1, self.arch.locations[point].heads)) for t in (weights, scores)
@@ -226,7 +253,15 @@ class ActivationHooks:
                 offsets = keys.key_offset.reshape(batch, -1)[:, 0]
                 rows = replace(rows, key_offset=offsets.repeat(weights.shape[2]))
         scores = rearrange(scores, "b h q k -> (b q) h k")
-        edited = self.program.visit(point, values, replace(rows, scores=scores))
+        edited = values
+        if point.kind == "scores":
+            # Arithmetic on the mask's huge number would overflow, so actions see 0 there.
+            shown = scores.masked_fill(~(seen := visible(scores)), 0)
+            if (new := self.program.visit(point, shown, replace(rows, scores=scores))) is not shown:
+                scores = torch.where(seen, new, scores)
+                edited = scores.softmax(-1, dtype=weights.dtype)
+        if points[-1].kind == "pattern":
+            edited = self.program.visit(points[-1], edited, replace(rows, scores=scores))
         if edited is values:
             return weights
         return rearrange(edited, "(b q) h k -> b h q k", b=batch).contiguous()

@@ -83,7 +83,7 @@ def check_tower_rows(
     arch: Architecture, point: HookPoint, count: int, expected: int, batch: int
 ) -> None:
     assert arch.tower is not None
-    if count != expected or (point.kind == "pattern" and count != batch * arch.tower.tokens[-1]):
+    if count != expected or (point.has_keys and count != batch * arch.tower.tokens[-1]):
         raise CausalError(
             f"{point.site}: the tower takes this input in tiles or windows, so its positions "
             "cannot be told there. Use 'head', or turn off the processor's tiling."

@@ -24,6 +24,7 @@ from causal.hooks.interventions.positions import first_where
 from causal.hooks.interventions.regions import Region, Rows
 from causal.hooks.interventions.resolver import SiteResolver, named_positions
 from causal.hooks.interventions.site_readout import Outputs
+from causal.hooks.lowlevel.attention import visible
 from causal.hooks.lowlevel.float32 import HALVES
 from causal.hooks.lowlevel.tensors import at, at_least_float32, to_device
 from causal.hooks.runtime.hooked_model import HookedModel
@@ -176,6 +177,8 @@ class PreparedRun(EditCompiler):
                 )
                 paired = paired & (columns >= 0)
                 new = new.gather(2, to_device(columns.clip(0), new.device)[:, None].expand_as(old))
+            if point.kind == "scores":  # The source's window may hide a key that this run sees.
+                new = torch.where(visible(new), new.to(old), old)
             if paired.all():
                 return new
             return torch.where(to_device(paired, old.device)[:, None], new.to(old), old)
@@ -185,6 +188,7 @@ class PreparedRun(EditCompiler):
     def _mean(self, edit: Mean, region: Region) -> Part:
         means = self.context.mean_for(edit, region)
         if not self.resolver.lenient:
+            self._require_same_keys(region, means)
             seqs, slots = np.nonzero(region.positions.table >= 0)
             means.locate(self.resolver.seqs, seqs, slots)
 
@@ -195,6 +199,19 @@ class PreparedRun(EditCompiler):
             return torch.nn.functional.pad(new, (0, old.shape[-1] - new.shape[-1]))
 
         return Part(region, rule)
+
+    def _require_same_keys(self, region: Region, means: MeanActivations) -> None:
+        """A key that a prompt lacks has the weight 0, which a mean can count, but no score."""
+        site, point = means.site, region.point
+        from_start = self.hooked.arch.causal and site.key is None
+        if point.kind != "scores" or (from_start and site.position in (None, "prompt")):
+            return
+        seqs = [*self.resolver.seqs, *means.seqs]
+        if len({seq.input(point.key_input_index).prompt for seq in seqs}) > 1:
+            raise CausalError(
+                f"{region.site}: prompts of unequal length have different keys, so their scores "
+                "have no mean. Use prompts of one length, or the site 'pattern'."
+            )
 
     rules: ClassVar = EditCompiler.rules | {Patch: _patch, Mean: _mean}
 
@@ -397,6 +414,7 @@ class MeanActivations:
             self.values[point] = total / divisor[:, :, None, None]
 
     def _total(self, values: Tensor, batch: list[int]) -> Tensor:
+        values = values * visible(values) if self.site.kind == "scores" else values
         values = at_least_float32(values)
         weights = to_device(self.counted[:, batch, : values.shape[1]], values.device).to(values)
         if self.pooled:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from causal.data.sequences import TokenSequence
+from causal.errors import attempt
 from causal.hooks.architecture.config import call_model
 from causal.hooks.architecture.forward_trace import relative_error
 from causal.hooks.architecture.hook_points import TOWERS, Architecture, HookPoint, Location
@@ -17,17 +18,25 @@ from causal.hooks.interventions.actions import Action, Program
 from causal.hooks.interventions.batch_actions import Capture, Transform
 from causal.hooks.interventions.regions import Rows
 from causal.hooks.lowlevel.changes import Changes
-from causal.hooks.lowlevel.tensors import first_tensor, swap_first
+from causal.hooks.lowlevel.tensors import first_tensor, plain_weight, swap_first
 from causal.hooks.runtime.activation_hooks import ActivationHooks
 from causal.hooks.runtime.forward import ForwardRunner
+from causal.hooks.runtime.head_shares import head_shares
 from causal.hooks.runtime.model_checks import Comparison
 
 _ENDS = {"head": "attn_out", "neuron": "mlp_out", "shared_neuron": "shared_expert"}
+_FEEDS = {"attn_in": "attn_out", "mlp_in": "mlp_out", "neuron_pre": "neuron"}
 
 
 def confirm_sites(hooked: ForwardRunner, seq: TokenSequence, tower: bool = False) -> None:
     """Those of the language model, or of its `tower`."""
-    for confirm in (_confirm_rows, _confirm_branch_inputs, _confirm_middles):
+    for confirm in (
+        _confirm_rows,
+        _confirm_branch_inputs,
+        _confirm_middles,
+        _confirm_readers,
+        _confirm_shares,
+    ):
         confirm(hooked, seq, [p for p in hooked.arch.locations if (p.stack in TOWERS) == tower])
 
 
@@ -59,7 +68,7 @@ def _confirm_rows(hooked: ForwardRunner, seq: TokenSequence, points: list[HookPo
     arch, (inputs, _) = hooked.arch, hooked.inputs([seq], np.zeros(3, np.int64))
     for name in inputs.keys() & {"input_ids", "decoder_input_ids"}:
         inputs[name][2, -1] = inputs[name][2, -2]
-    inside = ("attention", "softmax", "experts")
+    inside = ("attention", "softmax", "experts", "shares")
     points = [p for p in points if (at := arch.locations[p]).side not in inside and not at.within]
     check = _RowCheck(arch, points, seq)
     with Changes() as changes:
@@ -99,9 +108,9 @@ def _holds_the_tokens(
         return comparison.agrees(comparison.untouched)
 
 
-def _run(hooked: ForwardRunner, seq: TokenSequence, actions: list[Action]) -> None:
-    rows = np.zeros(1, np.int64)
-    hooked.forward([seq], rows, Program(actions), (rows, rows))
+def _run(hooked: ForwardRunner, seq: TokenSequence, actions: list[Action], copies: int = 1) -> None:
+    rows = np.zeros(copies, np.int64)
+    hooked.forward([seq], rows, Program(actions), (rows[:1], rows[:1]))
 
 
 def _confirm_branch_inputs(
@@ -144,6 +153,74 @@ def _confirm_middles(hooked: ForwardRunner, seq: TokenSequence, points: list[Hoo
                 > 1e-3 + 4 * torch.finfo(end.value.dtype).eps
             ):
                 arch.refuse(point, "an edit there would miss the skip connection")
+
+
+def _confirm_readers(hooked: ForwardRunner, seq: TokenSequence, points: list[HookPoint]) -> None:
+    """Three copies of a sequence run together, and the first is left alone.
+
+    The second has another stream but the first's `attn_in` and `mlp_in`, so its branches must give
+    what the first's do. The third has other values in half of `neuron_pre`, so just that half of
+    its neurons may differ.
+    """
+    arch, actions, kept = hooked.arch, list[Action](), dict[HookPoint, Capture]()
+    for point in (point for point in points if point.kind in _FEEDS):
+        stream, end = (point._replace(kind=kind) for kind in ("resid_pre", _FEEDS[point.kind]))
+        if stream in arch.locations and end in arch.locations:
+            kept[point] = Capture(end)
+            actions.append(Transform(point, _half_moved if end.kind == "neuron" else _as_the_first))
+        else:
+            arch.refuse(point, f"it cannot be confirmed without {end.kind} and resid_pre")
+    streams = {point._replace(kind="resid_pre") for point in kept}
+    actions += [*kept.values(), *(Transform(point, _second_moved) for point in streams)]
+    if kept:
+        _run(hooked, seq, actions, copies=3)
+    for point, keep in kept.items():
+        first, second, third = keep.value
+        if point.kind == "neuron_pre":
+            got, expected = third[..., 1::2], first[..., 1::2]
+        else:
+            got, expected = second, first
+        if relative_error(got, expected) > _rounding(hooked):
+            arch.refuse(point, f"{keep.point.kind} does not follow from the likeliest tensor")
+
+
+def _as_the_first(values: Tensor) -> Tensor:
+    return values[:1].expand_as(values)
+
+
+def _second_moved(values: Tensor) -> Tensor:
+    return torch.stack([values[0], _reversed(values[0]), values[0]])
+
+
+def _half_moved(values: Tensor) -> Tensor:
+    moved = values.clone()
+    moved[2, ..., ::2] += 1
+    return moved
+
+
+def _rounding(hooked: ForwardRunner) -> float:
+    return max(1e-3, 4 * torch.finfo(hooked.dtype).eps, 0.05 * bool(hooked.int8_layers))
+
+
+def _confirm_shares(hooked: ForwardRunner, seq: TokenSequence, points: list[HookPoint]) -> None:
+    """Heads have shares only in a layer that is linear, as one with a norm inside is not."""
+    arch, generator = hooked.arch, torch.Generator().manual_seed(0)
+    for point in (point for point in points if point.kind == "head_out"):
+        location, heads = arch.locations[point], arch.locations.get(point._replace(kind="head"))
+        if heads is None:
+            arch.refuse(point, arch.why_missing(point._replace(kind="head")))
+        elif plain_weight(location.module) is None:
+            mixed = torch.randn(2, heads.heads, heads.width, generator=generator)
+            error = attempt(
+                partial(_error_of_shares, location, mixed.to(hooked.device, hooked.dtype))
+            )
+            if not isinstance(error, float) or error > _rounding(hooked):
+                arch.refuse(point, "its output projection is not the sum of its heads' shares")
+
+
+def _error_of_shares(location: Location, mixed: Tensor) -> float:
+    whole, bias = (location.module.forward(rows.flatten(1)) for rows in (mixed, 0 * mixed))
+    return relative_error(head_shares(location, mixed).sum(1) + bias, whole)
 
 
 def _ends(hooked: ForwardRunner, points: list[HookPoint]) -> dict[HookPoint, Capture]:
