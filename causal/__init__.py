@@ -20,6 +20,7 @@ from causal.data.fields import AnyOf
 from causal.data.prompts import Pairs, Prompts
 from causal.errors import CausalError, CausalWarning
 from causal.faithfulness import audit
+from causal.head_composition import composition
 from causal.hooks.edits import Add, Apply, Block, Mean, Noise, Patch, Set, Zero
 from causal.hooks.sites import Site, complement
 from causal.masking import DiffMask, LearnedMask, learn_mask
@@ -30,14 +31,16 @@ from causal.readout import logit_attribution, logit_lens
 from causal.results.attribution import Attribution, compare
 from causal.results.base import load_result
 from causal.results.effects import Effects
+from causal.results.panels import plot
 from causal.routes import routing
 
 __all__ = [
     "Add", "AnyOf", "Apply", "Attribution", "Block", "CausalError", "CausalWarning", "Circuit",
     "DiffMask", "Effects", "LearnedMask", "Mean", "Model", "Noise", "Pairs", "Patch", "Prompts",
     "Set", "Site", "Zero", "ablate", "attention_graph", "attribute", "audit", "compare",
-    "complement", "concepts", "contrastive_projection", "find_circuit", "hooks", "interactions",
-    "learn_mask", "likely_foils", "load", "load_result", "logit_attribution", "logit_lens",
-    "mediate", "metrics", "patch", "path_patch", "routing", "score", "score_edges", "screen",
-    "select_mediators", "self_repair", "smallest_set", "sweep", "tasks", "trace",
+    "complement", "composition", "concepts", "contrastive_projection", "find_circuit", "hooks",
+    "interactions", "learn_mask", "likely_foils", "load", "load_result", "logit_attribution",
+    "logit_lens", "mediate", "metrics", "patch", "path_patch", "plot", "routing", "score",
+    "score_edges", "screen", "select_mediators", "self_repair", "smallest_set", "sweep", "tasks",
+    "trace",
 ]  # fmt: skip

@@ -25,7 +25,13 @@ from causal.engine.perturbed import PerturbedRuns
 from causal.errors import CausalError
 from causal.metrics import Metric, MetricLike, choose_metric
 from causal.results.attribution import Attribution
+from causal.results.columns import with_columns
 from causal.storage import objects
+
+_LATER_NAMES = (
+    "scores score source explainer word layer by_layer completeness_error alone in_context other "
+    "strength"
+)
 
 
 def likeliest(call: Call, prompts: Prompts, k: int) -> tuple[Array, Array]:
@@ -92,9 +98,9 @@ class TokenLabels(Portable):
         named = (filter(None, (self._target(seq, side) for side in (0, 1))) for seq in seqs)
         tokens = self.padded((encoder.show(seq.inputs[0].ids) for seq in seqs), "")
         text, special = self.padded(typed, ""), self.padded(self.special, False)
-        return token_dataset(
-            tokens, text, special, self.lengths, list(map(" rather than ".join, named))
-        )
+        targets = list(map(" rather than ".join, named))
+        dataset = token_dataset(tokens, text, special, self.lengths, targets)
+        return with_columns(dataset, self.prompts, _LATER_NAMES)
 
     def _target(self, seq: TokenSequence, side: int) -> str:
         members = (ids for column, ids in seq.scored.items() if ids and column % 2 == side)

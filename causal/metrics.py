@@ -4,6 +4,7 @@
 |---|---|
 | `logit_diff` | log p(answer) - log p(foil); the default with a foil |
 | `logprob` | log p(answer); the default with an answer alone |
+| `loss` | -log p, as a mean over the answer's tokens; with no answer, over the text's |
 | `kl` | KL(clean run, this run) at the readout; the default with neither |
 | `logit` | the answer's raw logit |
 | `prob`, `prob_diff` | p(answer), and p(answer) - p(foil) |
@@ -11,28 +12,27 @@
 | `foil_odds` | p(foil) / p(answer), each a geometric mean over its tokens |
 | `activation(site)` | a site's mean, or its projection on a direction |
 
-Where the answer or the foil is `AnyOf` several, p is the sum of their probabilities.
+Where the answer or the foil is `AnyOf` several, p is the sum of their probabilities. With
+`per_token=True`, a metric is read at each token of the answer or, with no answer, of the text.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from numbers import Real
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from causal.data.encoding import Encoder
 from causal.data.prompts import Prompts, require_one_answer
-from causal.data.sequences import Ints, Reads, TokenSequence
+from causal.data.sequences import TokenSequence
 from causal.errors import CausalError, unknown
 from causal.hooks.edits import Edit, Zero
-from causal.hooks.interventions.site_readout import Outputs, SiteReadout
-from causal.hooks.lowlevel.tensors import at, at_least_float32, to_device, widest_float
+from causal.hooks.interventions.site_readout import SiteReadout
+from causal.hooks.lowlevel.tensors import at_least_float32
 from causal.hooks.sites import Site, as_sites
 from causal.verbs import documented
 
@@ -43,6 +43,7 @@ MetricLike: TypeAlias = str | MetricFunction | SiteReadout | None
 FORMULAS: dict[str, Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]] = {
     "logit_diff": lambda answer, foil, n, m: answer - foil,
     "logprob": lambda answer, foil, n, m: answer,
+    "loss": lambda answer, foil, n, m: -answer / n,
     "logit": lambda answer, foil, n, m: answer,
     "prob": lambda answer, foil, n, m: answer.exp(),
     "prob_diff": lambda answer, foil, n, m: answer.exp() - foil.exp(),
@@ -55,17 +56,24 @@ NAMES = (*FORMULAS, "kl")
 
 @dataclass(frozen=True)
 class Metric:
-    """A metric that has been checked against the prompts whose `data` it carries."""
+    """A metric that has been checked against the prompts whose `data` it carries.
+
+    Attributes:
+        on_text: Whether it scores the tokens of the text itself, for want of an answer.
+    """
 
     name: str
     function: MetricFunction | None = None
     data: Mapping[str, Sequence[object]] = field(default_factory=dict)
     readout: SiteReadout | None = None
+    per_token: bool = False
+    on_text: bool = False
 
     @property
     def key(self) -> object:
         """What a checkpoint knows it by."""
-        return self.readout or self.function or self.name
+        key = self.readout or self.function or self.name
+        return (key, "per token") if self.per_token else key
 
     @property
     def checks(self) -> list[Edit]:
@@ -79,6 +87,28 @@ class Metric:
     @property
     def needs_reference(self) -> bool:
         return self.function is None and self.name == "kl"
+
+    @property
+    def only_first(self) -> bool:
+        """Whether it reads one place, however long the answer."""
+        return not (self.scores_tokens or self.per_token)
+
+    def sequences(
+        self, encoder: Encoder, prompts: Prompts, targets: Prompts | None = None
+    ) -> list[TokenSequence]:
+        """Those that it is read on. A text is scored on the tokens of `targets`, if given."""
+        if self.on_text:
+            return encoder.text_sequences(prompts, targets)
+        seqs = encoder.sequences(prompts)
+        if self.per_token and self.name in NEED_FOIL:
+            for seq in encoder.examples(prompts, advise=False):
+                if len(seq.answer) != len(seq.foil):
+                    raise CausalError(
+                        f"Example {seq.example}'s answer has {len(seq.answer)} tokens and its foil "
+                        f"{len(seq.foil)}, so {self.name} cannot pair them token by token. Use "
+                        "metric='logprob', or drop per_token."
+                    )
+        return seqs
 
 
 @documented
@@ -128,7 +158,22 @@ def _only_output(logits: Tensor, data: Mapping[str, Any]) -> Tensor:
     return logits[:, 0]
 
 
-def choose_metric(metric: MetricLike, prompts: Prompts, encoder: Encoder) -> Metric:
+def choose_metric(
+    metric: MetricLike,
+    prompts: Prompts,
+    encoder: Encoder,
+    per_token: bool = False,
+    text: bool = False,
+) -> Metric:
+    """`text` is for a caller that runs `Metric.sequences`, and so can score the text itself."""
+    if per_token and isinstance(metric, SiteReadout):
+        raise CausalError("An activation belongs to no token of the answer. Drop per_token.")
+    on_text = text and prompts.answer is None and (per_token or metric == "loss")
+    chosen = _checked(metric, prompts, encoder, on_text)
+    return replace(chosen, per_token=per_token, on_text=on_text)
+
+
+def _checked(metric: MetricLike, prompts: Prompts, encoder: Encoder, on_text: bool) -> Metric:
     if isinstance(metric, SiteReadout):
         return Metric("activation", _only_output, {}, metric)
     if callable(metric):
@@ -147,107 +192,10 @@ def choose_metric(metric: MetricLike, prompts: Prompts, encoder: Encoder) -> Met
         metric = "logit_diff" if prompts.foil else "logprob" if prompts.answer else "kl"
     if metric not in NAMES:
         raise unknown("metric", metric, NAMES)
-    if metric != "kl" and prompts.answer is None or metric in NEED_FOIL and prompts.foil is None:
+    unscored = metric != "kl" and prompts.answer is None and not on_text
+    if unscored or metric in NEED_FOIL and prompts.foil is None:
         lacking = "answer= and foil=" if metric in NEED_FOIL else "answer="
         raise CausalError(
             f"The metric {metric!r} needs {lacking}. Add to the prompts, or use 'kl'."
         )
     return Metric(metric)
-
-
-class Scorer:
-    """Computes a metric on some sequences in two steps, so that reads can come from different runs.
-
-    `terms` reduces each read's logits to a number for each answer and foil; `combine` makes
-    examples' values of them.
-
-    Attributes:
-        outputs: The only tokens whose logits are needed, if so few will do; or a site to read.
-        reference: For KL, the clean run's logits at each read.
-    """
-
-    def __init__(self, metric: Metric, seqs: Sequence[TokenSequence], narrow: bool = False) -> None:
-        self.metric = metric
-        self.reads = reads = Reads(seqs, only_first=not metric.scores_tokens)
-        self.examples = np.array([seq.example for seq in seqs])[reads.seq]
-        self.tokens = reads.tokens
-        self.outputs: Outputs = metric.readout
-        self.reference: Tensor | None = None
-        # Where answer and foil are read from the same logits, their normaliser cancels.
-        several, once = self.tokens.shape[1] > 2, len(reads) == reads.n_examples
-        cancels = metric.name in ("logit_diff", "foil_odds") and self.tokens[:, :2].min() >= 0
-        cancels &= once or not several
-        if several and not once and metric.name in ("logit", "foil_odds"):
-            raise CausalError(
-                f"{metric.name} has no meaning for AnyOf answers of several tokens. Use 'logprob' "
-                "or 'logit_diff'."
-            )
-        self.raw = metric.scores_tokens and (cancels or metric.name == "logit")
-        if narrow and self.raw:
-            self.outputs, columns = np.unique(self.tokens.clip(0), return_inverse=True)
-            self.tokens = np.where(self.tokens >= 0, columns.reshape(self.tokens.shape), -1)
-
-    def terms(self, logits: Tensor, reads: Ints | None = None) -> Tensor:
-        reads = np.arange(len(self.reads)) if reads is None else reads
-        logits, device = at_least_float32(logits), logits.device
-        if self.metric.scores_tokens:
-            tokens = to_device(self.tokens[reads], device)
-            picked = logits.gather(1, tokens.clamp_min(0))
-            picked = picked if self.raw else picked - logits.logsumexp(-1, keepdim=True)
-            return picked.masked_fill(tokens < 0, 0)
-        if self.metric.function is not None:
-            values = self._custom(logits, self.examples[reads])
-        else:
-            assert self.reference is not None
-            values = divergence(at(self.reference, reads), logits)
-        values = values.masked_fill(to_device(~self.reads.first[reads], device), 0)
-        return torch.stack([values, torch.zeros_like(values)], dim=1)
-
-    def combine(self, terms: Tensor) -> Tensor:
-        """`[..., read, column]` to `[..., example]`."""
-        terms = terms.to(widest_float(terms.device))
-        index, n = to_device(self.reads.example, terms.device), self.reads.n_examples
-        sums = terms.new_zeros(*terms.shape[:-2], n, terms.shape[-1]).index_add(-2, index, terms)
-        if not self.metric.scores_tokens:
-            return sums[..., 0]
-        counts = terms.new_zeros(n, terms.shape[-1]).index_add(
-            0, index, to_device(self.tokens >= 0, terms.device).to(terms)
-        )
-        if sums.shape[-1] > 2:
-            lacking = (counts == 0) & (torch.arange(sums.shape[-1], device=sums.device) > 1)
-            sums = sums.masked_fill(lacking, -torch.inf).unflatten(-1, (-1, 2)).logsumexp(-2)
-        return FORMULAS[self.metric.name](*sums.unbind(-1), *counts[:, :2].unbind(-1))
-
-    def __call__(self, logits: Tensor) -> Tensor:
-        return self.combine(self.terms(logits))
-
-    def _custom(self, logits: Tensor, examples: Ints) -> Tensor:
-        assert self.metric.function is not None
-        data = _Columns(self.metric.data, examples.tolist(), logits.device)
-        if (returned := self.metric.function(logits, data)) is None:
-            raise CausalError(f"The metric {self.metric.name} returned None. Return its numbers.")
-        values = torch.as_tensor(returned)
-        if values.shape != logits.shape[:1]:
-            raise CausalError(
-                f"The metric {self.metric.name} returned shape {list(values.shape)} for "
-                f"{len(logits)} rows of logits. Return one number per row; do not average."
-            )
-        if logits.requires_grad and not values.requires_grad:
-            raise CausalError(
-                f"The metric {self.metric.name} has no gradient, which this method needs. Use a "
-                "smooth one, or a method that patches or removes exactly."
-            )
-        return values.to(logits)
-
-
-class _Columns(dict[str, Any]):
-    """Some rows of `data`: a tensor for a column of numbers, otherwise a list."""
-
-    def __init__(self, data: Mapping[str, Sequence[object]], rows: list[int], device: torch.device):
-        for name, column in data.items():
-            values = [column[row] for row in rows]
-            numeric = all(isinstance(value, Real) for value in values)
-            self[name] = to_device(torch.tensor(values), device) if numeric else values
-
-    def __missing__(self, name: str) -> Any:
-        raise unknown("data column", name, self)

@@ -4,31 +4,39 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from causal.data.encoding import Encoder
 from causal.data.prompts import PromptsLike, as_prompts
-from causal.data.sequences import Reads
-from causal.errors import CausalError
+from causal.data.sequences import Array, Reads
+from causal.errors import CausalError, check_choice, check_count
+from causal.gradient import gradient_at
 from causal.hooks import transformerlens
 from causal.hooks.architecture import adapters
 from causal.hooks.architecture.description import describe
 from causal.hooks.architecture.loading import load_by_name, processor_of
 from causal.hooks.edits import EditsLike, as_edits
-from causal.hooks.interventions.recording import Recording, recorders_for, stacked
+from causal.hooks.interventions.recording import every_site, recorders_for
+from causal.hooks.lowlevel.tensors import to_device
 from causal.hooks.runtime.edit_context import editing
 from causal.hooks.runtime.generation import generate
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.ineffective_edits import warn_if_ineffective
 from causal.hooks.runtime.prepared_run import CallContext
-from causal.hooks.sites import Site, SiteLike
+from causal.hooks.sites import Site, SiteLike, as_sites
+from causal.hooks.weights.decoding import promoted_tokens
+from causal.hooks.weights.matrices import weights
 from causal.interrupts import guarded
+from causal.metrics import MetricLike
+from causal.results.run import Run
 from causal.storage import PathLike
-from causal.verbs import documented
+from causal.verbs import documented, verb
 
 if TYPE_CHECKING:
     from transformers import (
@@ -39,24 +47,13 @@ if TYPE_CHECKING:
     )
 
 
-class Run(Recording):
-    """The result of `Model.run`. `run[site]` is a recorded site, after the edits.
-
-    Attributes:
-        logits: `[example, vocab]` at the readout; `[example, class]` for a classifier.
-        mask: `[example, position]`, true where an example has a token. On an encoder-decoder
-            it is the encoder's; `mask_of(site)` serves any site.
-    """
-
-    def __init__(
-        self, logits: Tensor, mask: Tensor, values: dict[Site, Tensor], masks: dict[Site, Tensor]
-    ) -> None:
-        super().__init__(values)
-        self.logits, self.mask, self._masks = logits, mask, Recording(masks)
-
-    def mask_of(self, site: Site | str) -> Tensor:
-        """`[example, position]` for a recorded site: which of its positions exist."""
-        return self._masks[site]
+def _by_position(logits: Tensor, real: Array) -> Tensor:
+    """Rows as `[example, position, vocab]`."""
+    if real.all():
+        return logits.unflatten(0, real.shape)
+    places = to_device(np.flatnonzero(real), logits.device)
+    whole = logits.new_zeros(real.size, logits.shape[1]).index_copy_(0, places, logits)
+    return whole.unflatten(0, real.shape)
 
 
 class Model:
@@ -144,7 +141,14 @@ class Model:
         return shown[0] if len(shown) == 1 else shown
 
     @documented
-    def run(self, prompts: PromptsLike, edits: EditsLike = (), record: SiteLike = ()) -> Run:
+    def run(
+        self,
+        prompts: PromptsLike,
+        edits: EditsLike = (),
+        record: SiteLike = (),
+        *,
+        logits: Literal["readout", "all"] = "readout",
+    ) -> Run:
         """One forward pass, with edits applied and sites recorded.
 
         An answer of several tokens is teacher-forced, so its tokens are recorded too.
@@ -152,7 +156,8 @@ class Model:
 
         Args:
             edits: Applied in the order given.
-            record: The sites to keep.
+            record: The sites to keep, or `"all"` for every kind in every layer that has it.
+            logits: `"all"` gives them at every position, with zeros past an example's end.
 
         Returns:
             The logits at the readout, and as `run[site]` each recorded site.
@@ -162,22 +167,156 @@ class Model:
             torch.Size([1, 12, 5, 12, 64])
         """
         prompts, hooked = as_prompts(prompts), self._hooked
+        check_choice("logits=", logits, ("readout", "all"))
+        if logits == "all" and self.encoder.task in ("classifier", "extractor"):
+            raise CausalError("This model has no logits for each position. Drop logits=.")
         with hooked.borrowed():
             seqs = [seq for seq in self.encoder.sequences(prompts) if not seq.foil_only]
             hooked.lock.warn_if_left_out()
             run = CallContext(hooked, hooked.lock.edit_stack).prepare(seqs, len(prompts))
             actions = run.compile(as_edits(edits))
+            reads = Reads.everywhere(seqs) if logits == "all" else Reads(seqs, only_first=True)
             if not record:
-                warn_if_ineffective(run, [actions], Reads(seqs, only_first=True))
-            recorders = recorders_for(run.resolver, record)
+                warn_if_ineffective(run, [actions], reads)
+            everything = isinstance(record, str) and record == "all"
+            recorders = recorders_for(
+                run.resolver, every_site(run.resolver) if everything else record
+            )
             run.prefetch()
-            everything = [*actions, *(r for layers in recorders.values() for r in layers)]
-            logits = run.execute(everything, Reads(seqs, only_first=True))
-        masks = {site: torch.from_numpy(layers[0].filled) for site, layers in recorders.items()}
-        mask = torch.from_numpy(run.resolver.positions(None, 0).table >= 0).to(logits.device)
-        return Run(
-            logits, mask, {site: stacked(layers) for site, layers in recorders.items()}, masks
-        )
+            found = run.execute([*actions, *(r for own in recorders.values() for r in own)], reads)
+        if logits == "all":
+            found = _by_position(found, run.resolver.positions(None, -1).table >= 0)
+        return Run(found, recorders, run.resolver, self.encoder, prompts, self._name)
+
+    @verb
+    def gradient(
+        self,
+        prompts: PromptsLike,
+        site: Site | str,
+        metric: MetricLike = None,
+        edits: EditsLike = (),
+    ) -> Tensor:
+        """The gradient of each example's metric at a site. A half-precision model runs in float32.
+
+        Args:
+            site: One site.
+            edits: Hold in the pass that is differentiated.
+
+        Returns:
+            A tensor shaped as `run[site]`.
+
+        Examples:
+            >>> model.gradient(pair, Site("head", 9, position=-1)).shape
+            torch.Size([1, 12, 64])
+        """
+        one, *others = as_sites(site)
+        if others or one.without:
+            raise CausalError("gradient takes one whole site. Call it for each.")
+        self._hooked.lock.warn_if_left_out()
+        return gradient_at(self._hooked, as_prompts(prompts), one, metric, as_edits(edits))
+
+    @verb
+    def weights(
+        self,
+        name: str,
+        layer: int | None = None,
+        *,
+        expert: int | None = None,
+        fold: bool = False,
+        stack: str | None = None,
+    ) -> Tensor:
+        """A weight matrix with its input axis first, however the model fuses or stores it.
+
+        Args:
+            name: `"q"`, `"k"`, `"v"` are `[head, d_model, d_head]`, the last two by key/value
+                head. `"o"` is `[head, d_head, d_model]`. `"in"`, `"gate"` and `"unembed"` are
+                `[d_model, out]`, and `"out"` and `"embed"` `[in, d_model]`.
+            layer: By default all, along a new first axis.
+            expert: A routed expert, for the MLP's.
+            fold: Take in the gain and centring of the norm between the matrix and the stream, and
+                any multiplier, so that it acts on the stream itself, up to the norm's scale.
+            stack: On an encoder-decoder; by default the decoder.
+
+        Returns:
+            A copy, in float32 at least, with any adapter's change in it.
+
+        Examples:
+            >>> model.weights("k", 5).shape
+            torch.Size([12, 768, 64])
+        """
+        return weights(self._hooked, name, layer, expert, stack, fold)
+
+    @verb
+    def ov(
+        self, layer: int, head: int | None = None, *, fold: bool = False, stack: str | None = None
+    ) -> Any:
+        """What a head writes for what it reads: `W_V @ W_O`, which is never multiplied out.
+
+        Args:
+            head: By default all, along a first axis.
+            fold: As for `weights`.
+
+        Returns:
+            TransformerLens's `FactoredMatrix`, `[d_model, d_model]`.
+
+        Examples:
+            >>> model.ov(5, 5).shape
+            torch.Size([768, 768])
+        """
+        return transformerlens.factored(*self._factors("vo", layer, head, fold, stack))
+
+    @verb
+    def qk(
+        self, layer: int, head: int | None = None, *, fold: bool = False, stack: str | None = None
+    ) -> Any:
+        """Which queries match which keys: `W_Q @ W_K.T`, without scale, rotation or inner norms.
+
+        Args:
+            head: By default all, along a first axis.
+            fold: As for `weights`.
+
+        Returns:
+            TransformerLens's `FactoredMatrix`, `[query's d_model, key's d_model]`.
+
+        Examples:
+            >>> model.qk(5).shape
+            torch.Size([12, 768, 768])
+        """
+        return transformerlens.factored(*self._factors("qk", layer, head, fold, stack))
+
+    def _factors(
+        self, names: str, layer: int, head: int | None, fold: bool, stack: str | None
+    ) -> tuple[Tensor, Tensor]:
+        """`[head, d_model, d_head]` and `[head, d_head, d_model]`, for each query head."""
+        pair = [self.weights(name, layer, fold=fold, stack=stack) for name in names]
+        heads = max(own.shape[-3] for own in pair)
+        left, right = (own.repeat_interleave(heads // own.shape[-3], -3) for own in pair)
+        right = right.mT if names == "qk" else right
+        if head is None:
+            return left, right
+        check_choice("head", head, range(-heads, heads))
+        return left[..., head, :, :], right[..., head, :, :]
+
+    @verb
+    def decode(self, vector: Tensor | ArrayLike | Site, k: int = 10) -> pd.DataFrame:
+        """The tokens that a vector in the stream promotes most. Negate it for those it suppresses.
+
+        It goes through the model's final norm and head, so its length does not count. What they
+        give for the zero vector, their biases, is taken off.
+
+        Args:
+            vector: `[d_model]`, or a site with one direction.
+            k: How many.
+
+        Returns:
+            Each `token`, its `id`, and the change in its `logit`.
+
+        Examples:
+            >>> model.decode(model.weights("unembed")[:, 6342], 1)["token"].item()
+            ' Paris'
+        """
+        check_count("k", k)
+        return promoted_tokens(self._hooked, vector, k)
 
     @documented
     def generate(

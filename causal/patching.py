@@ -22,6 +22,7 @@ from causal.hooks.interventions.grid import Axes
 from causal.hooks.sites import SiteLike
 from causal.metrics import MetricLike
 from causal.model import Model
+from causal.results.columns import with_columns
 from causal.results.effects import Effects
 from causal.storage import objects
 from causal.sweeps import Layout, to_dataset
@@ -41,6 +42,7 @@ def score(
     edits: EditsLike = (),
     *,
     metric: MetricLike = None,
+    per_token: bool = False,
     precision: Precision = "auto",
     memory: Memory = None,
     checkpoint: Folder = None,
@@ -50,20 +52,17 @@ def score(
     """The metric of each example under some edits.
 
     Returns:
-        One value for each `example`.
+        One value for each `example`, or for each `(example, target)`.
 
     Examples:
         >>> causal.score(model, pair, Zero(Site("head", 9, head=9))).values.round(2)
         array([2.19])
     """
-    measured = baseline_of(
-        Call(model, progress, memory, checkpoint, executor, precision=precision),
-        as_prompts(prompts),
-        metric,
-        edits,
-    )
-    coords = {"example": np.arange(len(measured.baseline))}
-    return xr.DataArray(measured.baseline, coords, name=measured.info["metric"])
+    call = Call(model, progress, memory, checkpoint, executor, precision=precision)
+    prompts = as_prompts(prompts)
+    measured = baseline_of(call, prompts, metric, edits, per_token=per_token)
+    values = to_dataset(measured, ["variant"], {"variant": []})["baseline"]
+    return with_columns(values, prompts).rename(measured.info["metric"])
 
 
 @verb
@@ -73,6 +72,7 @@ def sweep(
     variants: Mapping[Any, EditsLike],
     *,
     metric: MetricLike = None,
+    per_token: bool = False,
     edits: EditsLike = (),
     engine: EngineName = "auto",
     progress: bool | None = None,
@@ -96,12 +96,14 @@ def sweep(
     call = Call(model, progress, engine=engine, **resources)
     listed = Listed(list(map(as_edits, variants.values())))
     source = prompts.corrupt if isinstance(prompts, Pairs) else None
-    (measured,) = measure(call, Sweep(as_prompts(prompts), listed, metric, as_edits(edits), source))
+    run, held = as_prompts(prompts), as_edits(edits)
+    (measured,) = measure(call, Sweep(run, listed, metric, held, source, per_token=per_token))
     labels = list(variants)
     numeric = all(isinstance(label, Real) and not isinstance(label, bool) for label in labels)
     dataset = to_dataset(measured, ["variant"], {"variant": labels if numeric else objects(labels)})
     described = [list(map(repr, variant)) for variant in listed.variants]
-    return Effects(dataset, measured.info | {"title": "Edited variants", "variants": described})
+    info = measured.info | {"title": "Edited variants", "variants": described}
+    return Effects(with_columns(dataset, run), info)
 
 
 @verb
@@ -114,6 +116,7 @@ def patch(
     mode: Mode = "denoise",
     source_model: Model | None = None,
     metric: MetricLike = None,
+    per_token: bool = False,
     edits: EditsLike = (),
     engine: EngineName = "auto",
     progress: bool | None = None,
@@ -139,7 +142,9 @@ def patch(
     if alone and mode == "noise":
         raise CausalError("mode= chooses between twins. To patch the other way, swap the models.")
     twins = _with_itself(as_prompts(pairs)) if alone else require_pairs(pairs, "patch")
-    layout, patches = patching_sweep(call, twins, site, by, mode, metric, edits, source_model)
+    layout, patches = patching_sweep(
+        call, twins, site, by, mode, metric, edits, per_token, source_model
+    )
     title = "Activation patching: " + DIRECTIONS[mode].format(layout.name)
     if source_model is not None:
         info["source_model"] = name = source_model._name
@@ -161,11 +166,13 @@ def patching_sweep(
     mode: Mode,
     metric: MetricLike,
     edits: EditsLike,
+    per_token: bool = False,
     source_model: Model | None = None,
 ) -> tuple[Layout, Sweep]:
     check_choice("mode", mode, DIRECTIONS)
     source, run = (pairs.clean, pairs.corrupt)[:: 1 if mode == "denoise" else -1]
-    layout, clean = Layout(call, run, site, by, source), source if mode == "denoise" else None
+    layout = Layout(call, run, site, by, source, per_token)
+    clean = source if mode == "denoise" else None
     cells, held = (
         Cells(layout.grid, Patch(layout.sites, source, model=source_model)),
         as_edits(edits),
@@ -179,6 +186,7 @@ def patching_sweep(
         clean,
         prompt_only=layout.prompt_only,
         source_model=source_model,
+        per_token=per_token,
     )
 
 
@@ -193,6 +201,7 @@ def ablate(
     over: PromptsLike | None = None,
     seed: int = 0,
     metric: MetricLike = None,
+    per_token: bool = False,
     edits: EditsLike = (),
     engine: EngineName = "auto",
     progress: bool | None = None,
@@ -216,7 +225,8 @@ def ablate(
     check_choice("to=", to, ("zero", "mean", "resample"))
     call = Call(model, progress, engine=engine, **resources)
     run, corrupt = as_prompts(prompts), prompts.corrupt if isinstance(prompts, Pairs) else None
-    layout, pool = Layout(call, run, site, by), corrupt if over is None else as_prompts(over)
+    layout = Layout(call, run, site, by, into_answers=per_token)
+    pool = corrupt if over is None else as_prompts(over)
     if to == "zero" and over is not None:
         raise CausalError("over= has no use with to='zero'. Pass to='mean' or to='resample'.")
     if to == "zero":
@@ -229,7 +239,10 @@ def ablate(
         edit = Patch(layout.sites, pool if pool is corrupt else _draw(model, run, pool, seed))
     cells, held = Cells(layout.grid, edit), as_edits(edits)
     (measured,) = measure(
-        call, Sweep(run, cells, metric, held, corrupt, prompt_only=layout.prompt_only)
+        call,
+        Sweep(
+            run, cells, metric, held, corrupt, prompt_only=layout.prompt_only, per_token=per_token
+        ),
     )
     title = f"{to.capitalize()} ablation of {layout.name}"
     info = {"to": to, "seed": seed, "over": None if to == "zero" else repr(pool)}

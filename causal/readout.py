@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 import xarray as xr
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from causal.data.prompts import PromptsLike, as_prompts, require_one_answer
@@ -12,6 +13,7 @@ from causal.engine.attribution_patching import closed_gates, existing
 from causal.engine.batch import Batch, to_numpy
 from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Record
+from causal.engine.fingerprint import fingerprint, require_same_model
 from causal.engine.options import ExecutorLike, Folder, Memory
 from causal.engine.passes import Passes
 from causal.engine.precision import Precision
@@ -19,16 +21,20 @@ from causal.engine.variants import Measured
 from causal.errors import CausalError
 from causal.explained import probabilities
 from causal.hooks.architecture.branch_starts import branch_starts
+from causal.hooks.architecture.hook_points import Architecture
 from causal.hooks.edits import EditsLike, Zero
 from causal.hooks.gradients.backward_rules import Linearised
 from causal.hooks.gradients.gates import gated
 from causal.hooks.interventions.batch_actions import Capture, Transform
 from causal.hooks.interventions.grid import Axes
+from causal.hooks.interventions.site_readout import SiteReadout
 from causal.hooks.kinds import KINDS
 from causal.hooks.sites import Site, SiteLike, as_sites
-from causal.metrics import MetricLike
+from causal.metrics import MetricLike, activation
 from causal.model import Model
+from causal.results.columns import with_columns
 from causal.results.readings import Contributions, Lens
+from causal.results.tuned_lens import TunedLens
 from causal.storage import objects
 from causal.sweeps import Layout
 from causal.verbs import verb
@@ -41,6 +47,7 @@ def logit_lens(
     model: Model,
     prompts: PromptsLike,
     *,
+    lens: TunedLens | None = None,
     metric: MetricLike = None,
     edits: EditsLike = (),
     precision: Precision = "auto",
@@ -53,6 +60,9 @@ def logit_lens(
 
     Each block's output goes through the model's own final norm, head and softcap, so the last
     layer gives the model's real output.
+
+    Args:
+        lens: From `concepts.tuned_lens`: each block's output goes through its translator first.
 
     Returns:
         The metric after each layer, and the likeliest token at each position.
@@ -70,6 +80,11 @@ def logit_lens(
         )
     points = call.arch.points(Site("resid_post", stack=call.arch.stacks[-1].name))
 
+    if lens is not None:
+        if not isinstance(lens, TunedLens):
+            raise CausalError(f"lens= takes what concepts.tuned_lens returns, not {lens!r:.60}.")
+        require_same_model(lens.info, fingerprint(model.hf), "tuned lens")
+
     def read(batch: Batch) -> Record:
         batch.compare_with()
         captures, reads = [Capture(point) for point in points], batch.scorer.reads
@@ -77,6 +92,7 @@ def logit_lens(
         shape = (len(batch.examples), len(points), max(seq.inputs[-1].prompt for seq in batch.seqs))
         scores, best, chance = np.zeros(shape[:2]), np.zeros(shape, int), np.full(shape, np.nan)
         for layer, stream in enumerate(capture.value[:, :, 0] for capture in captures):
+            stream = stream if lens is None else lens.translated(stream, layer)
             logits = call.unembed(stream[reads.seq, reads.position], batch.scorer.outputs)
             scores[:, layer] = to_numpy(batch.values(logits)[0])
             for example, seq, rows in zip(batch.example, batch.seqs, stream, strict=True):
@@ -87,21 +103,20 @@ def logit_lens(
                 )
         return {"scores": scores, "best": best, "chance": chance}
 
-    found = {k: np.moveaxis(v, 0, -1) for k, v in passes.map(read, "logit_lens").items()}
+    key = "logit_lens" if lens is None else ["tuned_lens", lens.weight, lens.bias]
+    found = {k: np.moveaxis(v, 0, -1) for k, v in passes.map(read, key).items()}
     best = np.full(found["best"].shape, "", object)
     tokens, dims = best[0].copy(), ("layer", "position", "example")
     for seq in passes.seqs:
         n = seq.inputs[-1].prompt
         tokens[:n, seq.example] = objects(encoder.show(seq.inputs[-1].ids[:n], True))
         for layer, ids in enumerate(found["best"][:, :n, seq.example].tolist()):
-            labels = [encoder.labels.get(i, str(i)) for i in ids]
-            best[layer, :n, seq.example] = (
-                labels if encoder.labels else encoder.show(ids, True, alone=True)
-            )
+            best[layer, :n, seq.example] = encoder.outputs(ids)
     variables = {"scores": (dims[::2], found["scores"]), "prediction": (dims, best)}
     variables |= {"probability": (dims, found["chance"]), "tokens": (dims[1:], tokens)}
     dataset = xr.Dataset(variables, dict(zip(dims, map(np.arange, best.shape), strict=True)))
-    return Lens(dataset, passes.info(title="Logit lens", method="logit_lens"))
+    info = passes.info(title="Logit lens" if lens is None else "Tuned lens", method="logit_lens")
+    return Lens(with_columns(dataset, passes.prompts), info)
 
 
 @verb
@@ -111,6 +126,7 @@ def logit_attribution(
     site: SiteLike = "head",
     *,
     by: Axes = None,
+    direction: Tensor | ArrayLike | Site | None = None,
     edits: EditsLike = (),
     precision: Precision = "auto",
     memory: Memory = None,
@@ -125,6 +141,11 @@ def logit_attribution(
     embeddings and later biases. Paths through later blocks do not count: `self_repair` compares
     the two.
 
+    Args:
+        direction: Read the stream along this vector's unit vector, in place of a logit: after the
+            last block, before its norm, at the readout. A site with one direction, as from
+            `concepts.direction`, is read at its own layer and any position that it names.
+
     Returns:
         Each cell's share as `effect`, and as `remainder` what the cells leave out.
 
@@ -135,6 +156,8 @@ def logit_attribution(
     call = Call(model, progress, memory, checkpoint, executor, precision=precision)
     prompts = as_prompts(prompts)
     sites = as_sites(site)
+    if direction is not None:
+        prompts = prompts.replace(answer=None, foil=None)
     require_one_answer(prompts, "logit_attribution")
     if strangers := [one for one in sites if not KINDS[one.kind].writes]:
         writers = [name for name, kind in KINDS.items() if kind.writes]
@@ -142,14 +165,15 @@ def logit_attribution(
     if by is None and all(KINDS[one.kind].stream and KINDS[one.kind].layers for one in sites):
         by = ("layer",) if len(sites) == 1 else ("site", "layer")
     layout, arch = Layout(call, prompts, sites, by), call.arch
-    passes = Passes(call, prompts, "logit_diff" if prompts.foil else "logit", edits)
+    along = None if direction is None else _along(arch, direction)
+    passes = Passes(call, prompts, along or ("logit_diff" if prompts.foil else "logit"), edits)
     grid, sites = layout.grid, layout.sites
     if not all(layer.additive for layer in arch.stacks[-1].layers):
         raise CausalError(
             f"{arch.name} normalises its stream inside each block, so no part writes straight to "
             "the logits. Use path_patch."
         )
-    if not call.can_unembed:
+    if not call.can_unembed and along is None:
         raise CausalError(f"{arch.name} mixes tokens after its last block. Use path_patch.")
     if any(one.stack == "encoder" for one in sites) and len(arch.stacks) == 2:
         raise CausalError("The encoder has no direct path to the logits. Use the decoder's sites.")
@@ -167,16 +191,31 @@ def logit_attribution(
         gates = closed_gates(batch, grid)
         actions = [*cuts, *gated(batch.run, grid, Zero(sites), gates)]
         (logit,) = batch.values(batch.logits(actions, within=Linearised()))
-        written = -to_numpy(torch.autograd.grad(logit.sum(), gates)[0]).reshape(len(gates), -1)
+        # Cells after a direction's layer have no path to it.
+        written = -to_numpy(torch.autograd.grad(logit.sum() + 0 * gates.sum(), gates)[0]).reshape(
+            len(gates), -1
+        )
         return {
             "written": np.where(existing(batch, grid).T, written, np.nan),
             "logit": to_numpy(logit),
         }
 
     found = passes.map(slopes, ["logit_attribution", sites, grid.by], gradients=True)
-    quantity = f"mean direct contribution to {passes.metric.name}"
-    info = passes.info(quantity=quantity, method="logit_attribution")
+    name = passes.metric.name if along is None else "projection"
+    info = passes.info(quantity=f"mean direct contribution to {name}", method="logit_attribution")
     measured = Measured(found["logit"] - found["written"].T, found["logit"], None, info)
-    return layout.result(
-        Contributions, measured, title=f"Direct logit attribution of {layout.name}"
+    title = f"Direct logit attribution of {layout.name}"
+    title = title if along is None else f"What {layout.name} writes along a direction"
+    return layout.result(Contributions, measured, title=title, metric=name)
+
+
+def _along(arch: Architecture, direction: Tensor | ArrayLike | Site) -> SiteReadout:
+    if not isinstance(direction, Site):
+        direction = Site("resid_post", -1, directions=direction, stack=arch.stacks[-1].name)
+    if direction.directions is None or not direction.kind.startswith("resid"):
+        raise CausalError(
+            f"{direction} is no direction of the stream. Give a vector, or a resid site with one."
+        )
+    return activation(
+        direction if direction.position is not None else direction.replace(position="readout")
     )

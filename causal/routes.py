@@ -18,6 +18,7 @@ from causal.hooks.interventions.batch_actions import Transform
 from causal.hooks.sites import Site
 from causal.metrics import Metric
 from causal.model import Model
+from causal.results.columns import with_columns
 from causal.results.routing import Routing
 from causal.storage import objects
 from causal.sweeps import Layout
@@ -81,4 +82,6 @@ def routing(
     coords = dict(zip(dims, map(np.arange, share.shape), strict=True))
     dataset = xr.Dataset({"share": (dims, share), "tokens": (dims[2:], tokens)}, coords)
     info = call.info(prompts, passes.seqs, passes.held) | {"title": "Routing", "method": "routing"}
-    return Routing(dataset.assign_coords(layer=[point.layer for point in points]), info)
+    return Routing(
+        with_columns(dataset.assign_coords(layer=[p.layer for p in points]), prompts), info
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -98,9 +99,16 @@ def write_netcdf(path: PathLike, kind: str, dataset: xr.Dataset, info: dict[str,
             items = variable.to_numpy().ravel().tolist()
             if not all(isinstance(item, str) and item.isprintable() for item in items):
                 # netCDF holds neither NUL characters nor labels such as tuples.
-                encoded = objects([json.dumps(item, default=repr) for item in items])
+                encoded = objects([json.dumps(item, default=_label) for item in items])
                 stored[name] = (variable.dims, encoded.reshape(variable.shape), {"json": 1})
+    # The user's columns may have any name, and netCDF's may hold neither spaces nor slashes.
+    odd = [
+        name for name in dataset.variables if not re.fullmatch("[A-Za-z]\\w*", str(name), re.ASCII)
+    ]
+    names = {f"column.{number}": name for number, name in enumerate(odd)}
+    stored = stored.rename({name: safe for safe, name in names.items()})
     stored.attrs = {"format_version": NETCDF_VERSION, "kind": kind, "info": to_json(info)}
+    stored.attrs |= {"names": to_json(names)} if names else {}
     content = stored.to_netcdf(engine="h5netcdf")
     with atomic(path) as temporary:
         temporary.write_bytes(content)
@@ -120,6 +128,7 @@ def read_netcdf(path: PathLike) -> tuple[str, xr.Dataset, dict[str, Any]]:
             items = [_tuples(json.loads(item)) for item in variable.to_numpy().ravel().tolist()]
             dataset[name] = (variable.dims, objects(items).reshape(variable.shape))
     kind, info = dataset.attrs["kind"], json.loads(dataset.attrs["info"])
+    dataset = dataset.rename(json.loads(dataset.attrs.get("names", "{}")))
     dataset.attrs = {}
     return kind, dataset, info
 
@@ -148,6 +157,12 @@ def read_tensors(path: PathLike, *kinds: str) -> tuple[str, dict[str, Tensor], d
             f"{path} holds the kind {metadata['kind']!r}, not {kinds[0]!r}. {_LOADERS}"
         )
     return metadata["kind"], tensors, json.loads(metadata["info"])
+
+
+def _label(value: object) -> object:
+    if isinstance(value, np.generic):
+        return value.item()
+    return None if value is pd.NA or value is pd.NaT else str(value)
 
 
 def _tuples(value: object) -> object:

@@ -9,30 +9,48 @@ import numpy as np
 import xarray as xr
 
 from causal.data.prompts import Prompts
+from causal.data.sequences import Array
 from causal.engine.call import Call
 from causal.engine.variants import Measured
 from causal.errors import warn
 from causal.hooks.interventions.grid import Axes, Grid
 from causal.hooks.interventions.resolver import SiteResolver
-from causal.hooks.sites import SiteLike, as_sites
+from causal.hooks.sites import Site, SiteLike, as_sites
 from causal.results.base import Result
-from causal.results.effects import grid_to_json
+from causal.results.columns import VARIES, shared_tokens, with_columns
+from causal.results.grids import grid_to_json
 from causal.results.images import PICTURED, stored, with_source
 from causal.storage import objects
 
 R = TypeVar("R", bound=Result)
-_VARIES = "(varies)"
 
 
 class Layout:
-    """A grid over some prompts, and the labels of its results. Patches come from `source`."""
+    """A grid over some prompts, and the labels of its results. Patches come from `source`.
+
+    With `into_answers`, a sweep by position goes on through the tokens of the answers.
+    """
 
     def __init__(
-        self, call: Call, prompts: Prompts, site: SiteLike, by: Axes, source: Prompts | None = None
+        self,
+        call: Call,
+        prompts: Prompts,
+        site: SiteLike,
+        by: Axes,
+        source: Prompts | None = None,
+        into_answers: bool = False,
     ) -> None:
         self.resolver = SiteResolver(call.arch, call.encoder.sequences(prompts, advise=False))
         self.encoder, self.grid = call.encoder, Grid.of(self.resolver, as_sites(site), by)
         self.sites, self._call, self._source = self.grid.sites, call, source
+        self.prompts, continued = prompts, (s.inputs[-1].continuation for s in self.resolver.seqs)
+        if into_answers and self.prompt_only and any(continued):
+            whole = ("prompt", "generated")
+            sites = [
+                s._narrow(position=whole) if self._stops_short(s) else s for s in as_sites(site)
+            ]
+            self.grid = Grid.of(self.resolver, sites, self.grid.by)
+            self.sites = self.grid.sites
 
     @property
     def name(self) -> str:
@@ -44,8 +62,11 @@ class Layout:
 
     @property
     def prompt_only(self) -> bool:
-        on_answers = (s for s in self.sites if self.resolver.arch.points(s)[0].input_index == -1)
-        return "position" in self.grid.by and any(site.position is None for site in on_answers)
+        return "position" in self.grid.by and any(map(self._stops_short, self.sites))
+
+    def _stops_short(self, site: Site) -> bool:
+        """Whether it names no positions, in the stack that runs the answers."""
+        return site.position is None and self.resolver.arch.candidates(site)[0].input_index == -1
 
     def result(self, cls: type[R], measured: Measured, **info: object) -> R:
         info |= {"site": [repr(site) for site in self.sites], "grid": grid_to_json(self.grid)}
@@ -53,7 +74,7 @@ class Layout:
         if "position" in self.grid.by:
             dataset = self._with_tokens(dataset, aligns=info.get("method") != "trace")
             info |= self._images()
-        result = cls(dataset, measured.info | info)
+        result = cls(with_columns(dataset, self.prompts, cls._later_names), measured.info | info)
         result._grid = self.grid
         return result
 
@@ -91,16 +112,15 @@ class Layout:
         for row, seq in seqs:
             shown = [*encoder.show(seq.input(input_index).ids, target=input_index == -1), ""]
             tokens[:, seq.example] = objects([shown[place] for place in places[:, row]])
-        present = places[:, [row for row, _ in seqs]] >= 0
-        distinct = [list(dict.fromkeys(row[has])) for row, has in zip(tokens, present, strict=True)]
-        labels = objects([_VARIES if len(seen) > 1 else "".join(seen) for seen in distinct])
+        labels = shared_tokens(tokens)
         stack_inputs = [seq.input(input_index) for _, seq in seqs]
         shifted = len({(t.prompt, *t.spans.values()) for t in stack_inputs}) > 1
         counted = [isinstance(part, int) and part >= 0 for part in parts]
-        if aligns and shifted and (mixed := np.flatnonzero((labels == _VARIES) & counted)).size:
+        if aligns and shifted and (mixed := np.flatnonzero((labels == VARIES) & counted)).size:
+            distinct = list(dict.fromkeys(filter(None, tokens[mixed[0]])))
             warn(
                 f"The examples do not line up: position {parts[mixed[0]]} holds "
-                f"{distinct[mixed[0]][:3]}, so its mean mixes them. Name spans and sweep "
+                f"{distinct[:3]}, so its mean mixes them. Name spans and sweep "
                 "by='span', or count from the end with position=[-3, -2, -1]."
             )
         dataset = dataset.assign(tokens=(("position", "example"), tokens))
@@ -108,11 +128,22 @@ class Layout:
 
 
 def to_dataset(measured: Measured, by: Sequence[str], coords: dict[str, Any]) -> xr.Dataset:
-    shape = [*(len(coords[axis]) for axis in by), -1]
+    """A metric that is read per token has the last dimension `target`."""
+    each = ("example",) if measured.tokens is None else ("target", "example")
+    shape = [*(len(coords[axis]) for axis in by), *measured.baseline.shape]
     variables = {
-        "edited": ((*by, "example"), measured.edited.reshape(shape)),
-        "baseline": ("example", measured.baseline),
+        "edited": ((*by, *each), measured.edited.reshape(shape)),
+        "baseline": (each, measured.baseline),
     }
     if measured.source is not None:
-        variables["source"] = ("example", measured.source)
-    return xr.Dataset(variables, coords | {"example": np.arange(len(measured.baseline))})
+        variables["source"] = (each, measured.source)
+    coords = coords | dict(zip(each, map(np.arange, measured.baseline.shape), strict=True))
+    if measured.tokens is not None:
+        coords["target_token"] = (each, measured.tokens)
+    return xr.Dataset(variables, coords).transpose(*by, *each[::-1])
+
+
+def like(labelled: xr.DataArray, values: Array) -> xr.DataArray:
+    """`values`, which are in the engine's order, with the labels of another such array."""
+    ordered = labelled.transpose(..., "example")
+    return ordered.copy(data=values.reshape(ordered.shape)).transpose(*labelled.dims)

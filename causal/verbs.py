@@ -28,6 +28,8 @@ ARGUMENTS = {
     "metric": "A name from `causal.metrics`, its `activation(site)`, or a function "
     '`(logits, data) -> [n]`. By default `"logit_diff"` with a foil, `"logprob"` with an answer '
     'alone, and else `"kl"`.',
+    "per_token": "Add the dimension `target`: each token of the answer or, with no answer, of the "
+    "text. A sweep by position then goes on through the answer.",
     "edits": "Held in every run that is measured, but not in those that a patch takes values from.",
     "steps": "Of training.",
     "batch_size": "The examples in a step of training, as far as `memory` allows.",

@@ -134,6 +134,12 @@ def test_saved_circuits_masks_and_erasers_open():
         close(value, expected[name])
 
 
+def test_a_saved_tuned_lens_opens():
+    lens = concepts.load(SAVED / "tuned_lens-v1.safetensors")
+    close(lens.translated(torch.ones(2), 0), [3.5, 4.0])
+    assert lens.to_frame()["tuned lens"].tolist() == [1, 0]
+
+
 LOADERS = {
     "circuit-v1.json": causal.Circuit.load,
     "diffmask-v1.safetensors": causal.DiffMask.load,

@@ -17,6 +17,7 @@ from causal.explained import likeliest, target_names, with_answers
 from causal.hooks.edits import EditsLike
 from causal.hooks.interventions.batch_actions import final_layer
 from causal.model import Model
+from causal.results.columns import with_columns
 from causal.results.readings import Projection
 from causal.verbs import verb
 
@@ -128,5 +129,6 @@ def contrastive_projection(
     variables = {name: (("example", axis), found[name]) for name, axis in axes.items()}
     dataset = xr.Dataset(variables, {"example": np.arange(len(prompts)), "label": labels})
     return Projection(
-        dataset, passes.info(title="Contrastive projection", method="contrastive_projection")
+        with_columns(dataset, prompts),
+        passes.info(title="Contrastive projection", method="contrastive_projection"),
     )

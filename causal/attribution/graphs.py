@@ -78,10 +78,8 @@ def attention_graph(
     found, tokens = explained.each(edges), explained.dataset()["text"][0].to_numpy().tolist()
     title = "Information-flow routes" if kind == "routes" else "Attention with the skip connection"
     info = {"title": title, "method": kind, "readout": seq.inputs[0].readout[0]}
-    graph = TokenGraph.of(
-        found["weights"][0], found["mlp"][0], tokens, call.info(prompts, [seq]) | info
-    )
-    return graph if threshold is None else graph.pruned(threshold)
+    parts = (found["weights"][0], found["mlp"][0], tokens, call.info(prompts, [seq]) | info)
+    return TokenGraph.of(*parts) if threshold is None else TokenGraph._of_heavy(*parts, threshold)
 
 
 def _routes(terms: AttentionTerms) -> Array:

@@ -24,6 +24,7 @@ from causal.errors import check_count
 from causal.metrics import MetricLike
 from causal.model import Model
 from causal.results.base import Result
+from causal.results.columns import with_columns
 from causal.verbs import verb
 
 if TYPE_CHECKING:
@@ -115,6 +116,7 @@ class EdgeScores(Result, kind="edge_scores"):
         dataset = xr.Dataset(variables | edges, {"ranking": list(rankings), "share": list(SHARES)})
         title = f"Faithfulness of edges ranked by {self.info['method']}"
         floor = noise_in_faithfulness(runner, list(circuits[: len(sizes) : 3]))
+        dataset = with_columns(dataset.assign_coords(example=np.arange(len(pairs))), pairs.clean)
         return Curve(dataset, self.info | runner.info() | {"title": title, "noise_floor": floor})
 
     def _draw(self) -> Picture:
@@ -123,6 +125,8 @@ class EdgeScores(Result, kind="edge_scores"):
 
 class Curve(Result, kind="curve"):
     """Faithfulness at ten sizes. Large circuits carry most of both areas, so look at the curve."""
+
+    _pools_examples = True
 
     @property
     def faithfulness(self) -> xr.DataArray:

@@ -9,9 +9,11 @@ from causal.concepts.amnesia import amnesic
 from causal.concepts.erasure import Eraser, alter, erase
 from causal.concepts.examples import nearest, top_examples
 from causal.concepts.files import load, read_conllu, save
+from causal.concepts.lenses import tuned_lens
 from causal.concepts.probes import direction, probe
+from causal.results.tuned_lens import TunedLens
 
 __all__ = [
-    "Eraser", "align", "alter", "amnesic", "direction", "erase", "load", "nearest", "probe",
-    "read_conllu", "save", "top_examples",
+    "Eraser", "TunedLens", "align", "alter", "amnesic", "direction", "erase", "load", "nearest",
+    "probe", "read_conllu", "save", "top_examples", "tuned_lens",
 ]  # fmt: skip

@@ -24,6 +24,7 @@ from causal.hooks import transformerlens
 from causal.hooks.edits import EditsLike, Patch, as_edits
 from causal.hooks.sites import SiteLike, site_to_json
 from causal.model import Model
+from causal.results.columns import with_columns
 from causal.results.concepts import Alignment
 from causal.storage import objects
 from causal.verbs import verb
@@ -123,7 +124,7 @@ def align(
     )
     title = f"Interchange in {rank} learned dimension{'s' * (rank > 1)} of {site}"
     info = {"title": title, "method": "das", "seed": seed, "where": site_to_json(site)}
-    return Alignment(dataset, real.info | info | {"variants": []})
+    return Alignment(with_columns(dataset, unseen.clean), real.info | info | {"variants": []})
 
 
 def _arbitrary(model: Model, pairs: Pairs, seed: int) -> Pairs:

@@ -29,6 +29,7 @@ from causal.hooks.edits import Apply, Edit, EditsLike, Where
 from causal.hooks.sites import SiteLike
 from causal.metrics import Metric, MetricLike, divergence
 from causal.model import Model
+from causal.results.columns import with_columns
 from causal.results.concepts import Amnesia
 from causal.verbs import verb
 
@@ -110,6 +111,7 @@ def amnesic(
     edited, *kl = ((name, (list(coords), table.reshape(shape))) for name, table in found.items())
     variables = dict([edited, ("baseline", (["example"], baseline)), *kl])
     dataset = xr.Dataset(variables, coords).assign_coords(rank=("layer", ranks))
+    dataset = with_columns(dataset, samples.prompts[held])
     title = f"Amnesic probing of {samples.site.kind} by {method}"
     return Amnesia(
         dataset, samples.info(title=title, method=method, metric=metric, seed=seed, **info)

@@ -1,4 +1,4 @@
-"""Saved erasers and subspaces, and labelled text."""
+"""Saved erasers, lenses and subspaces, and labelled text."""
 
 from __future__ import annotations
 
@@ -10,14 +10,15 @@ from causal.data.prompts import Prompts
 from causal.data.tables import read_text
 from causal.errors import CausalError, check_choice, warn
 from causal.hooks.sites import Site, SparseAutoencoder, site_from_json, site_to_json
+from causal.results.tuned_lens import TunedLens
 from causal.storage import PathLike, read_tensors, write_tensors
 
 
-def save(fitted: Eraser | Site, path: PathLike) -> None:
-    """Write an eraser, or a site with directions.
+def save(fitted: Eraser | TunedLens | Site, path: PathLike) -> None:
+    """Write an eraser, a tuned lens, or a site with directions.
 
     Args:
-        fitted: Either of them.
+        fitted: One of them.
         path: The safetensors file.
 
     Returns:
@@ -26,16 +27,18 @@ def save(fitted: Eraser | Site, path: PathLike) -> None:
     Examples:
         >>> causal.concepts.save(Site("resid_pre", 4, directions=[1.0] * 768), "ones.safetensors")
     """
-    if isinstance(fitted, Eraser):
+    if isinstance(fitted, Eraser | TunedLens):
         fitted.save(path)
     elif isinstance(fitted, Site) and fitted.directions is not None:
         stored = {"site": site_to_json(fitted._narrow(directions=None)), "classes": fitted.classes}
         write_tensors(path, "subspace", {"directions": fitted.directions}, stored)
     else:
-        raise CausalError(f"Cannot save {fitted!r:.80}. Give an eraser, or a site with directions.")
+        raise CausalError(
+            f"Cannot save {fitted!r:.80}. Give an eraser, a lens, or a site with directions."
+        )
 
 
-def load(path: PathLike, *, features: SparseAutoencoder | None = None) -> Eraser | Site:
+def load(path: PathLike, *, features: SparseAutoencoder | None = None) -> Eraser | TunedLens | Site:
     """Read what `save` wrote.
 
     Args:
@@ -43,14 +46,16 @@ def load(path: PathLike, *, features: SparseAutoencoder | None = None) -> Eraser
         features: The autoencoder, if it was fitted on one's features.
 
     Returns:
-        The eraser, or the site.
+        The eraser, the lens or the site.
 
     Examples:
         >>> causal.concepts.erase(model, sentences, last, number).save("number.safetensors")
         >>> causal.concepts.load("number.safetensors").rank
         1
     """
-    kind, tensors, stored = read_tensors(path, "eraser", "subspace")
+    kind, tensors, stored = read_tensors(path, "eraser", "subspace", "tuned_lens")
+    if kind == "tuned_lens":
+        return TunedLens(tensors["weight"], tensors["bias"], stored)
     site = site_from_json(stored["site"], features)
     if kind == "subspace":
         site, classes = site.replace(directions=tensors["directions"]), stored.get("classes")

@@ -20,7 +20,8 @@ from causal.engine.options import ExecutorLike, Folder, Memory
 from causal.engine.precision import Precision
 from causal.errors import CausalError, check_choice, check_count
 from causal.hooks.edits import EditsLike
-from causal.hooks.sites import Site, SiteLike, site_to_json
+from causal.hooks.kinds import KINDS
+from causal.hooks.sites import SiteLike, site_to_json
 from causal.model import Model
 from causal.progress import progress_bar
 from causal.results.concepts import Probes
@@ -127,7 +128,7 @@ def direction(
     checkpoint: Folder = None,
     executor: ExecutorLike = None,
     progress: bool | None = None,
-) -> Site:
+) -> Any:
     """Find directions that stand for a concept.
 
     Args:
@@ -141,7 +142,8 @@ def direction(
 
     Returns:
         The site, confined to the directions `[k, d]`. Its `classes` are the class that they
-        point from, then one for each direction.
+        point from, then one for each direction. For a site in several layers, a list with one for
+        each, from one pass.
 
     Examples:
         >>> causal.concepts.direction(model, sentences, last, number).classes
@@ -152,7 +154,13 @@ def direction(
     if rank != 1 and method != "pca":
         raise CausalError("rank= belongs to method='pca'. Drop it, or use that method.")
     call = Call(model, progress, memory, checkpoint, executor, precision=precision).under(edits)
-    site = vector_site(call, site)
+    site = plain_site(site, layers=True)
+    layers = [
+        site._narrow(layer=point.layer) if KINDS[site.kind].layers else site
+        for point in call.arch.points(site)
+    ]
+    single = isinstance(site.layer, int) or not KINDS[site.kind].layers
+    layers = [vector_site(call, own) for own in ([site] if single else layers)]
     if labels is None and not isinstance(prompts, Pairs) or labels is not None and method == "pca":
         raise CausalError("Give prompts with labels=, or Pairs without; 'pca' needs the Pairs.")
     if labels is not None:
@@ -163,11 +171,17 @@ def direction(
         start, end = (
             _example_means(Samples(call.stage(c), getattr(prompts, c), site)) for c in classes
         )
-        found = _between_twins(start, end, method, rank)
-    return site.replace(directions=found)._narrow(classes=tuple(classes))
+        found = [_between_twins(a, b, method, rank) for a, b in zip(start, end, strict=True)]
+    sites = [
+        own.replace(directions=directions)._narrow(classes=tuple(classes))
+        for own, directions in zip(layers, found, strict=True)
+    ]
+    return sites[0] if single else sites
 
 
-def _between_classes(samples: Samples, method: str, toward: Hashable) -> tuple[Tensor, list[Any]]:
+def _between_classes(
+    samples: Samples, method: str, toward: Hashable
+) -> tuple[list[Tensor], list[Any]]:
     if toward is not None:
         check_choice("class", toward, samples.classes)
         wanted, rest = samples.classes.index(toward), [c for c in samples.classes if c != toward]
@@ -177,12 +191,13 @@ def _between_classes(samples: Samples, method: str, toward: Hashable) -> tuple[T
         samples.stream((means := ClassMeans(len(samples.classes))).add)
         samples.check_counts(means.counts, 0)
         present = np.flatnonzero(means.counts)
-        first, *others = means.values[0, present]
-        return (torch.stack(others) - first).float(), [samples.classes[i] for i in present]
+        values = means.values[:, present]
+        return list((values[:, 1:] - values[:, :1]).float()), [samples.classes[i] for i in present]
     rows = samples.gathered()
     samples.check_counts(np.bincount(rows.label), rows.vectors.shape[-1])
     classes = [samples.classes[index] for index in np.unique(rows.label)]
-    return _weights(rows.vectors[0], rows.label), ["the rest"] * (len(classes) > 2) + classes
+    found = [_weights(vectors, rows.label) for vectors in rows.vectors]
+    return found, ["the rest"] * (len(classes) > 2) + classes
 
 
 def _between_twins(start: Tensor, end: Tensor, method: str, rank: int) -> Tensor:
@@ -204,6 +219,7 @@ def _weights(vectors: Tensor, labels: Ints) -> Tensor:
 
 def _example_means(samples: Samples) -> Tensor:
     rows = samples.gathered()
-    example, vectors = torch.from_numpy(rows.example), rows.vectors[0]
-    sums = vectors.new_zeros(len(samples.seqs), vectors.shape[1]).index_add(0, example, vectors)
+    example, vectors = torch.from_numpy(rows.example), rows.vectors
+    sums = vectors.new_zeros(len(vectors), len(samples.seqs), vectors.shape[2])
+    sums = sums.index_add(1, example, vectors)
     return sums / example.bincount()[:, None]

@@ -64,6 +64,33 @@ class Encoder:
         """Every sequence that scoring these prompts runs."""
         return teacher_forced(self.examples(prompts, advise=advise), self.generates)
 
+    def text_sequences(
+        self, prompts: Prompts, targets: Prompts | None = None
+    ) -> list[TokenSequence]:
+        """Sequences that score each next token of their own text, or of that of `targets`."""
+        if self.task != "decoder" or not self.causal or prompts._media is not None:
+            raise CausalError(
+                "Only a left-to-right model predicts each token of a text, and only without "
+                "images or sound. Give the tokens to score as answer=."
+            )
+        seqs = self.examples(prompts)
+        scored = seqs if targets is None else self.examples(targets)
+        for seq, other in zip(seqs, scored, strict=True):
+            if seq.lengths != other.lengths:
+                raise CausalError(
+                    f"Example {seq.example}'s twins have {seq.lengths[0]} and {other.lengths[0]} "
+                    "tokens, so they cannot be scored on one text. Reword one, or give answer=."
+                )
+            if seq.lengths[0] < 2:
+                raise CausalError(
+                    f"Example {seq.example} is one token, which nothing predicts. Lengthen it, or "
+                    "pass bos=True."
+                )
+        return [
+            replace(seq, answer=other.inputs[0].ids[1:], scores_text=True)
+            for seq, other in zip(seqs, scored, strict=True)
+        ]
+
     def examples(
         self, prompts: Prompts, *, read: bool = True, advise: bool = True
     ) -> list[TokenSequence]:
@@ -95,6 +122,12 @@ class Encoder:
         if self.tokenizer is None:
             return [str(token) for token in ids]
         return (display.each_alone if alone else display.in_sequence)(self.tokenizer, ids, target)
+
+    def outputs(self, ids: Sequence[int]) -> list[str]:
+        """The name of each column of the logits: a token, a label or an extractor's position."""
+        if self.predicts_tokens:
+            return self.show(ids, target=True, alone=True)
+        return [str(i) if self.task == "extractor" else self.labels.get(i, str(i)) for i in ids]
 
     def stand_in(self, token: str | int | None = None) -> int:
         """The id of `token`; by default the mask, unknown, end or padding token."""

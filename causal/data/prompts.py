@@ -9,6 +9,7 @@ from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 from PIL import Image
 from torch import Tensor
 
@@ -28,8 +29,27 @@ Data: TypeAlias = Mapping[str, object] | pd.DataFrame | None
 # A file, or a table such as a DataFrame or a Hugging Face dataset.
 TableLike: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Iterable[Mapping[str, object]]
 # What selects examples, as it would the rows of an array.
-Indexer: TypeAlias = int | slice | Sequence[int] | np.ndarray
+Indexer: TypeAlias = int | slice | Sequence[int] | np.ndarray | pd.Series | xr.DataArray
 _COLUMNS = ("text", "answer", "foil", "prefix", "text_pair", "readout", "images", "audio")
+
+
+def chosen_rows(n: int, selection: Indexer) -> list[int]:
+    """An index, a slice, a list of indices, or a boolean mask of any array library."""
+    index: Any = selection if isinstance(selection, slice) else np.array(fields.plain(selection))
+    if not isinstance(index, slice) and index.size:
+        if (
+            index.dtype.kind not in "biu"
+            or index.ndim > 1
+            or (index.dtype == bool and index.shape != (n,))
+        ):
+            raise CausalError(
+                f"Examples are selected by index, slice, or a mask with one True or False for each "
+                f"of the {n}, not by {index.dtype} values of the shape {list(index.shape)}."
+            )
+    empty = not isinstance(index, slice) and not index.size
+    if empty or not (chosen := np.atleast_1d(np.arange(n)[index]).tolist()):
+        raise CausalError(f"[{selection!r:.80}] selects none of the {n} examples.")
+    return list(chosen)
 
 
 class HasEncoder(Protocol):
@@ -218,9 +238,7 @@ class Prompts:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, selection: Indexer) -> Self:
-        chosen = np.atleast_1d(np.arange(len(self))[selection]).tolist()
-        if not chosen:
-            raise CausalError(f"[{selection!r}] selects none of the {len(self)} examples.")
+        chosen = chosen_rows(len(self), selection)
         subset = copy.copy(self)
         for name in (*_COLUMNS, "template", "_origin", "_twins"):
             if (column := getattr(self, name)) is not None:

@@ -81,6 +81,8 @@ class TokenSequence:
     unperturbed: tuple[int, ...] = ()
     # The later members of an `AnyOf` that it scores: their column of `Reads.tokens`, and tokens.
     members: tuple[tuple[int, tuple[int, ...]], ...] = ()
+    # Whether `answer` is the text from its second token on, and not what follows the prompt.
+    scores_text: bool = False
 
     @property
     def media(self) -> Media | None:
@@ -109,6 +111,7 @@ class TokenSequence:
             answer=self.answer,
             foil=self.foil,
             members=self.members,
+            scores_text=self.scores_text,
             foil_only=self.foil_only,
             origin=self.origin,
         )
@@ -155,6 +158,7 @@ class Reads:
         tokens: `[read, column]`: the token scored there for each of `scored`, or -1.
         answer, foil: Its first two columns.
         first: Whether this is the example's readout proper.
+        target: The place of the scored token: in the answer, or in a text that is scored.
     """
 
     def __init__(self, seqs: Sequence[TokenSequence], only_first: bool = False) -> None:
@@ -163,18 +167,39 @@ class Reads:
         for index, seq in enumerate(seqs):
             example += not seq.foil_only
             readout = seq.inputs[-1].readout or (0,)
+            readout = (0,) if seq.scores_text and not only_first else readout
             scored = [seq.scored.get(column, ()) for column in range(width)]
             for step in range(1 if only_first else max(1, *map(len, scored))):
                 position = readout[step] if step < len(readout) else readout[0] + step
-                rows.append((index, position, example, step == 0 and not seq.foil_only))
+                first = step == 0 and not seq.foil_only
+                rows.append((index, position, example, step + seq.scores_text, first))
                 tokens.append([ids[step] if step < len(ids) else -1 for ids in scored])
-        self.seq, self.position, self.example, first = np.array(rows, dtype=np.int64).T.copy()
-        self.tokens, self.first = np.array(tokens, dtype=np.int64), first.astype(bool)
+        self.seq, self.position, self.example, self.target, firsts = np.array(
+            rows, np.int64
+        ).T.copy()
+        self.tokens, self.first = np.array(tokens, dtype=np.int64), firsts.astype(bool)
         self.answer, self.foil = self.tokens.T[:2].copy()
         self.n_examples = int(self.example.max()) + 1
 
+    @classmethod
+    def everywhere(cls, seqs: Sequence[TokenSequence]) -> Reads:
+        """At each token of the last stack."""
+        return cls(
+            [
+                replace(seq, answer=seq.inputs[-1].ids, foil=(), members=(), scores_text=True)
+                for seq in seqs
+            ]
+        )
+
     def __len__(self) -> int:
         return len(self.seq)
+
+
+def targets_of(seqs: Sequence[TokenSequence]) -> Ints:
+    """`[target, example]`: the token that is scored there, or -1."""
+    rows = [(-1,) * seq.scores_text + seq.answer for seq in seqs if not seq.foil_only]
+    width = max(map(len, rows))
+    return np.array([row + (-1,) * (width - len(row)) for row in rows], np.int64).T
 
 
 def examples_of(seqs: Sequence[TokenSequence]) -> list[int]:

@@ -11,8 +11,6 @@ from causal.hooks.runtime.ineffective_edits import warn_if_ineffective, why_inef
 from causal.hooks.runtime.prepared_run import PreparedRun
 from causal.metrics import Metric
 
-_EACH_TOKEN = "attribute(..., per_token=True) explains each token of an answer"
-
 
 def warn_if_partly_read(
     metric: Metric, seqs: Sequence[TokenSequence], prompt_only: bool = False
@@ -21,17 +19,17 @@ def warn_if_partly_read(
     longest = max(seqs, key=lambda seq: len(seq.answer))
     if metric.readout is not None:
         return
-    if not metric.scores_tokens and len(longest.answer) > 1:
+    if metric.only_first and len(longest.answer) > 1:
         warn(
             f"Example {longest.example}'s answer has {len(longest.answer)} tokens, but "
             f"{metric.name} reads only the first. 'logprob' and 'logit_diff' sum over them all, "
-            f"and {_EACH_TOKEN}."
+            "and per_token=True reads each."
         )
     elif prompt_only and metric.scores_tokens and longest.inputs[-1].continuation:
         warn(
             f"Example {longest.example}'s answer has {len(longest.answer)} tokens, and a sweep by "
-            "position leaves their positions out. Give the site position='generated' for those, or "
-            f"position='prompt' to say that you mean this; {_EACH_TOKEN}."
+            "position leaves their positions out. Pass per_token=True, or give the site "
+            "position=['prompt', 'generated']; position='prompt' says that you mean this."
         )
 
 
@@ -39,7 +37,7 @@ def warn_of_ineffective_edits(run: PreparedRun, sweep: Sweep, metric: Metric) ->
     """Whether it did. Some cells of a sweep are always out of reach, so only all of them count."""
     if metric.readout is not None:
         return False
-    reads = Reads(run.resolver.seqs, only_first=not metric.scores_tokens)
+    reads = Reads(run.resolver.seqs, metric.only_first)
     held = run.compile(sweep.held)
     if warn_if_ineffective(run, [held], reads):
         return True

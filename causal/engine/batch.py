@@ -18,7 +18,8 @@ from causal.hooks.lowlevel import deferred
 from causal.hooks.lowlevel.tensors import StopForward, to_device
 from causal.hooks.runtime.prepared_run import CallContext
 from causal.hooks.sites import Site
-from causal.metrics import Metric, Scorer
+from causal.metrics import Metric
+from causal.scoring import Scorer
 
 
 class Batch:
@@ -107,10 +108,11 @@ class Batch:
     @torch.no_grad()
     def compare_with(self, clean: Prompts | None = None) -> None:
         """Give KL its reference: the unedited run of `clean`, by default of these sequences."""
-        if self.metric.needs_reference and clean is None:
-            self.scorer.reference = self.run.execute((), self.scorer.reads)
-        elif self.metric.needs_reference and clean is not None:
-            self.scorer.reference = self.run.source_run(clean).run(True)
+        metric, scorer = self.metric, self.scorer
+        if metric.needs_reference and clean is None:
+            scorer.reference = self.run.execute((), scorer.reads, scorer.outputs)
+        elif metric.needs_reference and clean is not None:
+            scorer.reference = self.run.source_run(clean).run(metric.only_first, scorer.outputs)
 
 
 def to_numpy(values: Tensor) -> Array:

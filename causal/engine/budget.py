@@ -116,9 +116,14 @@ def sweep_limits(
     points: Collection[HookPoint],
     budget: int,
     kept: int = 0,
+    sliced: bool = False,
 ) -> Limits:
-    """`kept` is the further bytes that the baseline holds for each token."""
+    """`kept` is the further bytes that the baseline holds for each token.
+
+    If the unembedding is `sliced`, a batch never holds more than `logit_rows` of logits.
+    """
     sizes, room = Sizes(hooked, seqs), _FILL * budget
+    sizes.logits_per_token *= not sliced
     stored, widened = [p.nbytes for p in hooked.hf.parameters()], hooked.dtype != hooked.hf.dtype
     copied = not widened and (kept or hooked.device.type == "cpu")
     weights = sum(stored) if copied else 0
@@ -133,8 +138,9 @@ def sweep_limits(
     # A point is held for the source run, and perhaps frozen or relayed too.
     per_token = kept + cached + 2 * sum(map(sizes.of, points)) + 3 * sizes.logits_per_token
     per_token += sum(len(layer.mixers) for layer in hooked.arch.layers) * 8 * sizes.stream
-    # An edit of experts works on copies of a tensor that has a place for each of them.
-    spread = max((sizes.of(p) for p in points if hooked.arch.locations[p].routed), default=0)
+    # An edit of experts, or of heads' shares, works on copies of a tensor with a place for each.
+    wide = (p for p in points if hooked.arch.locations[p].routed or p.kind == "head_out")
+    spread = max(map(sizes.of, wide), default=0)
     per_row = sizes.block + 4 * spread + 2 * sizes.logits_per_token
     most = _CPU_ROWS if hooked.device.type == "cpu" else _DEVICE_ROWS
     rows = int(min(most, max(1, room * 3 / 8 // per_row)))

@@ -12,7 +12,7 @@ from causal.engine.batch import to_numpy
 from causal.engine.budget import sweep_limits
 from causal.engine.call import Call
 from causal.engine.self_check import points_of
-from causal.engine.variant_batch import PLAIN, VariantBatch
+from causal.engine.variant_batch import PLAIN, VariantBatch, unembeds_in_slices
 from causal.engine.variants import Measured, Sweep, flattened
 from causal.metrics import Metric
 
@@ -32,25 +32,28 @@ def noise_floor(
     if not call.rounds_to_half:
         return 0.0
     effects = measured.edited - measured.baseline
-    sizes = statistics.mean(abs(effects))
+    sizes = statistics.mean(abs(effects).reshape(len(effects), measured.baseline.size))
     ranked = np.argsort(-sizes)[: np.isfinite(sizes).sum()]
     if not len(ranked):
         return 0.0
     if (exact := call.in_float32()) is None:
         return None
     cells = cells_to_rerun(ranked)
-    chosen = np.argsort(-np.nan_to_num(abs(effects[ranked[0]])))[:_EXAMPLES]
+    chosen = np.argsort(-np.atleast_2d(np.nan_to_num(abs(effects[ranked[0]]))).max(0))[:_EXAMPLES]
     groups = by_example([seq for seq in seqs if seq.example in chosen])
 
     def errors(indices: list[int]) -> list[float]:
         batch = VariantBatch(exact.context, sweep, metric, joined(groups, indices), PLAIN, limits)
         values = torch.cat([part.values for part in batch.variants(cells.tolist())])
-        gaps = to_numpy(values - batch.baseline) - effects[cells][:, batch.examples]
+        exact_effects = to_numpy(values - batch.baseline)
+        stored = effects[cells][..., batch.examples]
+        gaps = exact_effects - stored[tuple(map(slice, exact_effects.shape))]
         return [float(np.nan_to_num(abs(gaps), posinf=0).max())]
 
     with exact.borrowed():
         # This names the means that variants will need.
         exact.context.prepare(seqs, len(sweep.prompts)).compile(flattened(sweep.variants.cover))
         points = points_of(call.arch, [*sweep.held, *sweep.variants.cover])
-        limits = sweep_limits(call.hooked, seqs, points, call.budget)
+        sliced = unembeds_in_slices(exact.context, sweep)
+        limits = sweep_limits(call.hooked, seqs, points, call.budget, 0, sliced)
         return max(in_batches(groups, limits, call.may_pad, errors))

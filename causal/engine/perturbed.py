@@ -26,7 +26,8 @@ from causal.hooks.runtime.token_masking import (
     require_masking,
 )
 from causal.hooks.sites import Site
-from causal.metrics import FORMULAS, NEED_FOIL, Metric, Scorer
+from causal.metrics import FORMULAS, NEED_FOIL, Metric
+from causal.scoring import Scorer
 
 # An example, and which of its tokens stay.
 Request = tuple[int, Array]

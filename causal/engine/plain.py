@@ -11,7 +11,7 @@ from causal.hooks.architecture.hook_points import HookPoint
 from causal.hooks.interventions.actions import Action, Program
 from causal.hooks.interventions.positions import NEVER
 from causal.hooks.runtime.hooked_model import HookedModel
-from causal.metrics import Scorer
+from causal.scoring import Scorer
 
 Variant = Sequence[Action]
 

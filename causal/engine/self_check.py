@@ -49,8 +49,10 @@ def choose_strategy(
     candidates = tuple(
         c for c in _candidates(hooked, swept | held) if not whole or c.runner != "suffix"
     )
-    if not metric.scores_tokens:
+    if metric.only_first:
         metric = Metric("summary", _summary, {})
+    elif metric.per_token:
+        metric = Metric("logprob")
     elif metric.name == "foil_odds":
         metric = replace(metric, name="logit_diff")
     elif metric.name not in ("logit_diff", "logit"):
@@ -70,6 +72,7 @@ def choose_strategy(
         hooked.device,
         bool(whole),
         bool(seqs[0].media),
+        max(len(seq.answer) for seq in check.seqs) > cached_prefix.FEW_READS,
     )
     if key not in hooked.verified or hooked.user_hooks:
         hooked.verified[key] = check.first_to_agree(swept, candidates)

@@ -11,7 +11,7 @@ import torch
 
 from causal.data.batches import by_example, cut, in_batches, joined
 from causal.data.prompts import Prompts
-from causal.data.sequences import Ints, TokenSequence
+from causal.data.sequences import Array, Ints, TokenSequence, targets_of
 from causal.engine.advice import warn_if_partly_read, warn_of_ineffective_edits
 from causal.engine.batch import to_numpy
 from causal.engine.budget import Limits, require_room, sweep_limits
@@ -26,7 +26,13 @@ from causal.engine.options import Estimate
 from causal.engine.runner import run_jobs
 from causal.engine.self_check import choose_strategy, points_of
 from causal.engine.sweep_table import SweepTable
-from causal.engine.variant_batch import PLAIN, Strategy, VariantBatch, VariantValues
+from causal.engine.variant_batch import (
+    PLAIN,
+    Strategy,
+    VariantBatch,
+    VariantValues,
+    unembeds_in_slices,
+)
 from causal.engine.variants import Listed, Measured, Sweep, flattened
 from causal.hooks.edits import EditsLike, as_edits
 from causal.metrics import MetricLike, choose_metric
@@ -40,17 +46,20 @@ def measure(call: Call, *sweeps: Sweep) -> list[Measured]:
     first, variants = sweeps[0], sum(len(sweep.variants) for sweep in sweeps)
     examples = len(first.prompts)
     way_out = "Sweep fewer axes with by=, a part of the site, or a slice of the examples at a time."
-    require_room(variants * examples, f"{variants:,} variants x {examples:,} examples", way_out)
+    what = f"{variants:,} variants x {examples:,} examples"
+    require_room(variants * examples, what, way_out)
     with call.borrowed():
         jobs = [SweepJob(call, sweep) for sweep in sweeps]
+        numbers = variants * jobs[0].scored.size
+        require_room(numbers, f"{what}, token by token,", way_out)
         ineffective = first.advise and jobs[0].advise()
         if call.dry_run:
-            seconds, result = sum(job.seconds() for job in jobs), 8 * variants * examples
+            seconds, result = sum(job.seconds() for job in jobs), 8 * numbers
             peak = max(job.size.peak for job in jobs) + result
             raise DryRun(
                 Estimate(variants, examples, peak, result, seconds, jobs[0].strategy.engine)
             )
-    tables = [SweepTable(len(sweep.variants), len(sweep.prompts)) for sweep in sweeps]
+    tables = [SweepTable(len(job.sweep.variants), job.scored) for job in jobs]
     run_jobs(call, jobs, lambda record: tables[int(record["job"])].fill(record), identity_of(jobs))
     # In half precision a result warns of its rounding noise instead.
     if first.advise and first.variants.cover and not call.in_half and not ineffective:
@@ -64,16 +73,21 @@ def measure(call: Call, *sweeps: Sweep) -> list[Measured]:
     floor = (
         results[0].info.get("noise") if None in floors else max(filter(None, floors), default=0.0)
     )
-    for measured in results:
-        measured.info["noise_floor"] = floor
+    for job, measured in zip(jobs, results, strict=True):
+        measured.info["noise_floor"], measured.tokens = floor, job.target_tokens()
     return results
 
 
 def baseline_of(
-    call: Call, prompts: Prompts, metric: MetricLike, edits: EditsLike = (), advise: bool = True
+    call: Call,
+    prompts: Prompts,
+    metric: MetricLike,
+    edits: EditsLike = (),
+    advise: bool = True,
+    per_token: bool = False,
 ) -> Measured:
     """Just the metric under some edits."""
-    sweep = Sweep(prompts, Listed([]), metric, as_edits(edits), advise=advise)
+    sweep = Sweep(prompts, Listed([]), metric, as_edits(edits), advise=advise, per_token=per_token)
     return measure(call.replace(engine="plain"), sweep)[0]
 
 
@@ -82,18 +96,42 @@ class SweepJob(Job):
 
     def __init__(self, call: Call, sweep: Sweep) -> None:
         self.call, self.sweep, self.steps = call, sweep, max(1, len(sweep.variants))
-        self.metric = choose_metric(sweep.metric, sweep.prompts, call.encoder)
-        self.seqs = call.encoder.sequences(sweep.prompts)
+        self.metric = choose_metric(
+            sweep.metric, sweep.prompts, call.encoder, sweep.per_token, True
+        )
+        self.seqs = self.metric.sequences(call.encoder, sweep.prompts, sweep.targets)
+        for twins in filter(None, (sweep.source, sweep.clean)) if self.metric.on_text else ():
+            call.encoder.text_sequences(sweep.prompts, twins)  # They must be as long.
         self.tokens = sum(sum(seq.lengths) for seq in self.seqs)
         # Bad sites and spans are refused now, whichever batch they are in.
         edits = [*sweep.held, *flattened(sweep.variants.cover)]
         call.context.prepare(self.seqs, len(sweep.prompts)).compile([*edits, *self.metric.checks])
 
+    @property
+    def scored(self) -> Array:
+        """`[(target,) example]`: where the metric has a value."""
+        whole = np.ones(len(self.sweep.prompts), bool)
+        return targets_of(self.seqs) >= 0 if self.metric.per_token else whole
+
+    def target_tokens(self) -> Array | None:
+        """`[target, example]`, as text."""
+        if not self.metric.per_token:
+            return None
+        encoder, tokens = self.call.encoder, np.full(self.scored.shape, "", object)
+        for seq in (seq for seq in self.seqs if not seq.foil_only):
+            ids = seq.inputs[0].ids[: seq.scores_text] + seq.answer
+            if encoder.predicts_tokens:
+                tokens[: len(ids), seq.example] = encoder.show(ids, target=True)
+            else:
+                tokens[: len(ids), seq.example] = encoder.outputs(ids)
+        return tokens
+
     @cached_property
     def size(self) -> Limits:
         points = points_of(self.call.arch, [*self.sweep.held, *self.sweep.variants.cover])
         kept = baseline_bytes(self.call.hooked) * self._multiplies_differences
-        return sweep_limits(self.call.hooked, self.seqs, points, self.call.budget, kept)
+        sliced = unembeds_in_slices(self.call.context, self.sweep)
+        return sweep_limits(self.call.hooked, self.seqs, points, self.call.budget, kept, sliced)
 
     @property
     def _multiplies_differences(self) -> bool:
@@ -148,7 +186,7 @@ class SweepJob(Job):
 
     def _record(self, batch: VariantBatch, variants: Ints, parts: list[VariantValues]) -> Record:
         nothing = np.empty((0, len(batch.examples)), bool)
-        absent = np.full(len(batch.examples), np.nan)
+        absent = np.full(batch.baseline.shape, np.nan)
         return {
             "variants": variants,
             "examples": np.array(batch.examples),
@@ -169,7 +207,9 @@ class SweepJob(Job):
     @torch.no_grad()
     def confirms(self, records: Sequence[Record]) -> bool:
         """Whether the strongest cell of some stored records is what a run gives now."""
-        effects = [np.nan_to_num(abs(r["values"] - r["baseline"])) * r["present"] for r in records]
+        changes = (np.nan_to_num(abs(r["values"] - r["baseline"])) for r in records)
+        largest = (change.max(1) if change.ndim > 2 else change for change in changes)
+        effects = [own * r["present"] for own, r in zip(largest, records, strict=True)]
         if not any(effect.size for effect in effects):
             return True
         record, effect = max(zip(records, effects, strict=True), key=lambda p: p[1].max(initial=-1))
@@ -177,9 +217,10 @@ class SweepJob(Job):
         seqs = [seq for seq in self.seqs if seq.example == record["examples"][column]]
         batch = VariantBatch(self.call.context, self.sweep, self.metric, seqs, PLAIN, self.size)
         (edited,) = batch.variants([int(record["variants"][row])])
-        now = to_numpy(torch.cat([batch.baseline, edited.values[0]]))
-        stored = np.array([record["baseline"][column], record["values"][row, column]])
-        rounding = 10 * self.call.hooked.capabilities.slack * max(1, abs(stored).max())
+        now = to_numpy(torch.stack([batch.baseline, edited.values[0]]))[..., 0]
+        stored = np.array([record["baseline"][..., column], record["values"][row, ..., column]])
+        stored = stored[tuple(map(slice, now.shape))]
+        rounding = 10 * self.call.hooked.capabilities.slack * max(1, np.nanmax(abs(stored)))
         return np.allclose(now, stored, rtol=0, atol=0.02 * effect.max() + rounding, equal_nan=True)
 
     def seconds(self) -> float:

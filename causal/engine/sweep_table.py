@@ -5,26 +5,32 @@ from typing import Any
 import numpy as np
 
 from causal import statistics
+from causal.data.sequences import Array
 from causal.engine.checkpoints.folder import Record
 from causal.engine.variants import Measured, Sweep
 from causal.errors import warn
 
 
 class SweepTable:
-    def __init__(self, variants: int, examples: int) -> None:
-        self.edited = np.full((variants, examples), np.nan)
+    """`scored` is `[(target,) example]`: where the metric has a value."""
+
+    def __init__(self, variants: int, scored: Array) -> None:
+        self.scored, self.edited = scored, np.full((variants, *scored.shape), np.nan)
         self.unedited = {
-            name: np.full(examples, np.nan) for name in ("baseline", "source", "noise")
+            name: np.full(scored.shape, np.nan) for name in ("baseline", "source", "noise")
         }
-        self.faulty, self.fast, self.runners = np.zeros(examples, bool), True, set[str]()
+        self.faulty, self.fast, self.runners = np.zeros(scored.shape, bool), True, set[str]()
 
     def fill(self, record: Record) -> None:
         examples, values, present = record["examples"], record["values"], record["present"]
-        self.edited[np.ix_(record["variants"], examples)] = np.where(present, values, np.nan)
+        # A batch has only as many targets as its own examples.
+        place = [*map(np.arange, values.shape[1:-1]), examples]
+        present = present[:, None] if self.scored.ndim > 1 else present
+        self.edited[np.ix_(record["variants"], *place)] = np.where(present, values, np.nan)
         for name, column in self.unedited.items():
-            column[examples] = record[name]
-        self.faulty[examples] |= (present & ~np.isfinite(values)).any(0)
-        self.faulty[examples] |= ~np.isfinite(record["baseline"])
+            column[np.ix_(*place)] = record[name]
+        faulty = (present & ~np.isfinite(values)).any(0) | ~np.isfinite(record["baseline"])
+        self.faulty[np.ix_(*place)] |= faulty & self.scored[np.ix_(*place)]
         self.fast &= bool(record["fast"])
         self.runners.add(str(record.get("runner", "unrecorded")))
 
@@ -42,13 +48,13 @@ class SweepTable:
         baseline, source, noise = self.unedited.values()
         info = info | {"engine": "fast" if self.fast else "plain"}
         info["runner"] = ", ".join(sorted(self.runners))
-        if self.faulty.any():
+        if (faulty := np.atleast_2d(self.faulty).any(0)).any():
             warn(
-                f"{info['metric']} is not finite for {self.faulty.sum()} of the examples, first "
-                f"for example {self.faulty.argmax()}, and means leave NaN out. Check the edit's "
+                f"{info['metric']} is not finite for {faulty.sum()} of the examples, first "
+                f"for example {faulty.argmax()}, and means leave NaN out. Check the edit's "
                 "size and the metric; in float16, load the model in bfloat16 or float32."
             )
-        elif not np.isnan(noise).any() and self.edited.size:
+        elif not np.isnan(noise := noise[self.scored]).any() and self.edited.size:
             info["noise"] = level = float(np.sqrt(np.mean(noise**2)))
             largest = np.nan_to_num(abs(statistics.mean(self.edited - baseline))).max()
             if largest < level:

@@ -22,9 +22,11 @@ from causal.engine.variants import Sweep, flattened
 from causal.hooks.edits import Freeze, Relay
 from causal.hooks.interventions.actions import Action, Program, Recorder, Routes, Write
 from causal.hooks.interventions.compiler import RelayWrite
+from causal.hooks.interventions.site_readout import FINAL_STREAM
 from causal.hooks.lowlevel.tensors import to_device
 from causal.hooks.runtime.prepared_run import CallContext
-from causal.metrics import Metric, Scorer
+from causal.metrics import Metric
+from causal.scoring import Scorer
 
 _RUNNERS = {"plain": PlainRunner, "replay": CachedLayersRunner, "suffix": CachedPrefixRunner}
 
@@ -62,7 +64,7 @@ PLAIN = Strategy("plain")
 
 @dataclass
 class VariantValues:
-    """The metric `[variant, example]`, still on the device, and where a variant exists."""
+    """The metric `[variant, (target,) example]`, still on the device, and where each exists."""
 
     values: Tensor
     present: Array
@@ -75,6 +77,14 @@ class _Compiled:
     actions: Sequence[Write]
     earlier: Sequence[Action]
     present: Array
+
+
+def unembeds_in_slices(context: CallContext, sweep: Sweep) -> bool:
+    """Whether the logits can be made apart from the pass, with no edit or hook to be missed."""
+    hooked, outer = context.hooked, (edit for edits in context.edit_stack for edit in edits)
+    edits = flattened([*outer, *sweep.held, *sweep.variants.cover])
+    at_modules = any(site.kind == "module" for edit in edits for site in edit.sites)
+    return hooked.capabilities.reads and not (hooked.user_hooks or sweep.source_model or at_modules)
 
 
 class VariantBatch(Batch):
@@ -93,12 +103,14 @@ class VariantBatch(Batch):
         super().__init__(context, seqs, len(sweep.prompts), metric, sweep.held)
         self.sweep, self.limits, run = sweep, limits, self.run
         self.scorer = scorer = Scorer(metric, seqs, strategy != PLAIN and self.hooked.narrows)
+        if unembeds_in_slices(context, sweep):
+            scorer.in_slices(self.hooked.read, limits.logit_rows)
         cover = list(flattened(sweep.variants.cover))
         run.expect(cover)
         source = None
         if sweep.source is not None:
             source = run.source_run(sweep.source, sweep.source_model).run(
-                not metric.scores_tokens, scorer.outputs
+                metric.only_first, scorer.outputs
             )
         if sweep.clean is not None and sweep.clean is sweep.source:
             scorer.reference = source
@@ -128,7 +140,8 @@ class VariantBatch(Batch):
         """How far the metric moves when each logit is off by about its last bit."""
         generator, step = torch.Generator().manual_seed(0), torch.finfo(self.hooked.hf.dtype).eps
         shakes = 1 + step * torch.randn(4, *logits.shape, generator=generator).to(logits.device)
-        moved = torch.stack([self.scorer(logits.float() * shake) for shake in shakes])
+        kind = logits.dtype if self.scorer.outputs is FINAL_STREAM else torch.float32
+        moved = torch.stack([self.scorer((logits.float() * shake).to(kind)) for shake in shakes])
         return (moved - self.baseline).square().mean(0).sqrt()
 
     def variants(self, indices: Iterable[int]) -> Iterator[VariantValues]:
@@ -146,7 +159,7 @@ class VariantBatch(Batch):
             yield self._run(stack)
 
     def scores(self, variants: Sequence[Variant]) -> Tensor:
-        """`[variant, example]`. A read that a variant cannot reach keeps the baseline's terms."""
+        """The metric of each. A read that a variant cannot reach keeps the baseline's terms."""
         terms = self.terms.repeat(len(variants), 1, 1)
         with self._multiplying():
             for owners, reads, logits in self.runner.run(

@@ -87,6 +87,7 @@ class Sweep:
     advise: Whether the edits are the user's, so that warnings about them are of use.
     source_model: The model that `source` and `clean` are run on, if another.
     prompt_only: Whether it sweeps the prompt's positions for want of being told which.
+    targets: The prompts whose tokens a metric on the text scores, if not `prompts`.
     """
 
     prompts: Prompts
@@ -98,16 +99,22 @@ class Sweep:
     advise: bool = True
     prompt_only: bool = False
     source_model: Model | None = None
+    per_token: bool = False
+    targets: Prompts | None = None
 
 
 @dataclass
 class Measured:
-    """`edited` is `[variant, example]`, NaN where a variant selects nothing."""
+    """`edited` is `[variant, (target,) example]`, NaN where a variant selects nothing.
+
+    `tokens` are the targets as text, if the metric is per token.
+    """
 
     edited: Array
     baseline: Array
     source: Array | None
     info: dict[str, Any]
+    tokens: Array | None = None
 
 
 def flattened(edits: Iterable[Edit]) -> Iterator[Edit]:

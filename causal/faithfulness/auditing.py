@@ -30,6 +30,7 @@ from causal.metrics import MetricLike, require_distribution
 from causal.model import Model, load
 from causal.progress import progress_bar
 from causal.results.audit import FEWEST, Audit
+from causal.results.columns import with_columns
 from causal.storage import objects
 from causal.verbs import verb
 
@@ -140,7 +141,7 @@ def audit(
     names, kinds = objects([m.name for m in audited]), {m.name: m.method for m in audited}
     dataset = dataset.assign_coords(test=list(columns), explainer=names, other=names)
     info = explained.passes.info(title="Audit of attribution methods", method="audit", seed=seed)
-    return Audit(dataset, info | {"notes": notes, "kinds": kinds})
+    return Audit(with_columns(dataset, explained.prompts), info | {"notes": notes, "kinds": kinds})
 
 
 def _removals(

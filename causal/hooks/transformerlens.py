@@ -1,4 +1,4 @@
-"""Everything that knows TransformerLens: its hook names, live bridges and learned subspace."""
+"""Everything that knows TransformerLens: its hook names, live bridges, and classes that we use."""
 
 from __future__ import annotations
 
@@ -59,6 +59,13 @@ def learned_subspace(width: int, rank: int, seed: int) -> Any:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         return LearnedSubspace(width, rank)
+
+
+def factored(left: torch.Tensor, right: torch.Tensor) -> Any:
+    """TransformerLens's `FactoredMatrix` for `left @ right`."""
+    from transformer_lens import FactoredMatrix
+
+    return FactoredMatrix(left, right)
 
 
 def is_bridge(source: Any) -> bool:

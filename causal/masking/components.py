@@ -31,9 +31,10 @@ from causal.hooks.gradients.gates import gated
 from causal.hooks.interventions.grid import Axes, Grid
 from causal.hooks.sites import SiteLike
 from causal.masking.learned import LearnedMask, replacement
-from causal.metrics import MetricLike, Scorer, choose_metric, divergence, require_distribution
+from causal.metrics import MetricLike, choose_metric, divergence, require_distribution
 from causal.model import Model
-from causal.results.effects import grid_to_json
+from causal.results.grids import grid_to_json
+from causal.scoring import Scorer
 from causal.sweeps import Layout
 from causal.verbs import verb
 
@@ -224,9 +225,7 @@ class _Trainer:
         batch.scorer = Scorer(metric, seqs)
         batch.run.compile([self._edit()])
         if self.flips:
-            batch.scorer.reference = batch.run.source_run(self.pairs.corrupt).run(
-                not metric.scores_tokens
-            )
+            batch.scorer.reference = batch.run.source_run(self.pairs.corrupt).run(metric.only_first)
         else:
             batch.scorer.reference = batch.logits()
         return batch, batch.scorer.reference

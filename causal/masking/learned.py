@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 import pandas as pd
@@ -16,8 +16,8 @@ from causal.errors import CausalError
 from causal.hooks.edits import Edit, Mean, Patch, Set, Zero
 from causal.hooks.interventions.grid import Grid
 from causal.hooks.sites import Site, SparseAutoencoder, complement
-from causal.results.base import Shown
-from causal.results.effects import grid_from_json
+from causal.results.base import PlotOptions, Shown, drawn
+from causal.results.grids import grid_from_json
 from causal.storage import PathLike, read_tensors, saved_as_table, write_tensors
 
 if TYPE_CHECKING:
@@ -117,11 +117,12 @@ class LearnedMask(Shown):
         arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
         return cls(arrays, info, grid_from_json(info["grid"], features))
 
-    def plot_history(self) -> Picture:
-        """How training went."""
+    def plot_history(self, path: PathLike | None = None, **options: Unpack[PlotOptions]) -> Picture:
+        """How training went. The arguments are those of `plot`."""
         from causal.plots.charts import draw_history
 
-        return draw_history(self.history, self._title(), {"divergence": self.info["budget"]})
+        allowed = {"divergence": self.info["budget"]}
+        return drawn(lambda: draw_history(self.history, self._title(), allowed), path, options)
 
     def _title(self) -> str:
         size = f"{len(self):,} of {len(self._grid):,} cells"

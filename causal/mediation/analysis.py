@@ -21,7 +21,7 @@ from causal.metrics import MetricLike
 from causal.model import Model
 from causal.patching import patching_sweep
 from causal.results.mediation import Mediation, check_scale
-from causal.sweeps import Layout
+from causal.sweeps import Layout, like
 from causal.verbs import verb
 
 Scale: TypeAlias = Literal["difference", "relative"]
@@ -36,6 +36,7 @@ def mediate(
     by: Axes = None,
     scale: Scale = "difference",
     metric: MetricLike = None,
+    per_token: bool = False,
     edits: EditsLike = (),
     engine: EngineName = "auto",
     progress: bool | None = None,
@@ -58,22 +59,24 @@ def mediate(
     """
     check_choice("scale", scale, ("difference", "relative"))
     call, pairs = Call(model, progress, engine=engine, **resources), require_pairs(pairs, "mediate")
-    layout, there = patching_sweep(call, pairs, site, by, "noise", metric, edits)
-    twin, back = patching_sweep(call, pairs, site, by, "denoise", metric, edits)
+    layout, there = patching_sweep(call, pairs, site, by, "noise", metric, edits, per_token)
+    twin, back = patching_sweep(call, pairs, site, by, "denoise", metric, edits, per_token)
     matching = _matching_positions(layout, twin)
-    indirect, direct = measure(call, replace(there, source=None), back)
+    indirect, direct = measure(
+        call, replace(there, source=None), replace(back, targets=pairs.clean)
+    )
     check_scale(scale, indirect.baseline)
     title = f"Mediation through {layout.name}"
     result = layout.result(Mediation, indirect, title=title, method="mediate", scale=scale)
-    held = direct.edited.reshape(*twin.grid.shape, -1)
+    held = direct.edited.reshape(*twin.grid.shape, *direct.baseline.shape)
     if matching is not None:
         axis = layout.grid.by.index("position")
         others = [dim for dim in range(held.ndim - 1) if dim != axis]
         index = np.expand_dims(matching, others)
         held = np.where(index >= 0, np.take_along_axis(held, index.clip(0), axis), direct.baseline)
     edited = result.dataset["edited"]
-    result.dataset["held"] = edited.copy(data=held).where(edited.notnull())
-    result.dataset["source"] = ("example", direct.baseline)
+    result.dataset["held"] = like(edited, held).where(edited.notnull())
+    result.dataset["source"] = like(result.dataset["baseline"], direct.baseline)
     return result
 
 

@@ -22,7 +22,7 @@ from causal.model import Model
 from causal.patching import DIRECTIONS, Mode, patching_sweep
 from causal.results.effects import Effects
 from causal.results.mediation import SelfRepair
-from causal.sweeps import Layout
+from causal.sweeps import Layout, like
 from causal.verbs import verb
 
 
@@ -65,6 +65,7 @@ def path_patch(
     mode: Mode = "noise",
     freeze: Literal["attention", "all"] = "attention",
     metric: MetricLike = None,
+    per_token: bool = False,
     edits: EditsLike = (),
     engine: EngineName = "auto",
     progress: bool | None = None,
@@ -91,7 +92,7 @@ def path_patch(
     """
     call = Call(model, progress, engine=engine, **resources)
     pairs = require_pairs(pairs, "path_patch")
-    layout, patches = patching_sweep(call, pairs, sender, by, mode, metric, edits)
+    layout, patches = patching_sweep(call, pairs, sender, by, mode, metric, edits, per_token)
     given = list(receiver) if isinstance(receiver, list | tuple) else [receiver]
     (measured,) = measure(call, _path_sweep(layout, patches, given, freeze))
     names = f"{len(given)} receivers" if len(given) > 1 else given[0]
@@ -161,6 +162,7 @@ def self_repair(
     by: Axes = None,
     mode: Mode = "noise",
     metric: MetricLike = None,
+    per_token: bool = False,
     edits: EditsLike = (),
     engine: EngineName = "auto",
     progress: bool | None = None,
@@ -180,10 +182,9 @@ def self_repair(
     """
     call = Call(model, progress, engine=engine, **resources)
     pairs = require_pairs(pairs, "self_repair")
-    layout, patches = patching_sweep(call, pairs, site, by, mode, metric, edits)
+    layout, patches = patching_sweep(call, pairs, site, by, mode, metric, edits, per_token)
     total, direct = measure(call, patches, _path_sweep(layout, patches, ["logits"], "all"))
     title = "Self-repair: " + DIRECTIONS[mode].format(layout.name)
     result = layout.result(SelfRepair, total, title=title, method="self_repair", mode=mode)
-    edited = result.dataset["edited"]
-    result.dataset["held"] = edited.copy(data=direct.edited.reshape(edited.shape))
+    result.dataset["held"] = like(result.dataset["edited"], direct.edited)
     return result

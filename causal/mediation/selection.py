@@ -21,7 +21,8 @@ from causal.mediation.analysis import Scale
 from causal.metrics import MetricLike
 from causal.model import Model
 from causal.patching import patching_sweep
-from causal.results.effects import grid_to_json
+from causal.results.columns import with_columns
+from causal.results.grids import grid_to_json
 from causal.results.mediation import Selection, check_scale, scaled
 from causal.storage import objects
 from causal.sweeps import to_dataset
@@ -79,7 +80,14 @@ def select_mediators(
 
     singles, clean = run("singles"), pairs.clean
     # Held edits are on both sides of the total effect, as in `mediate`.
-    total = run("total", prompts=pairs.corrupt, variants=Listed([]), source=clean, clean=clean)
+    total = run(
+        "total",
+        prompts=pairs.corrupt,
+        variants=Listed([]),
+        source=clean,
+        clean=clean,
+        targets=clean,
+    )
     check_scale(scale, singles.baseline)
     sign = 1 if scaled(total.baseline, singles.baseline, scale).mean() >= 0 else -1
 
@@ -107,6 +115,8 @@ def select_mediators(
     dataset = to_dataset(replace(curve, source=total.baseline), ["size"], coords)
     title = f"Joint indirect effect of {layout.name}, {'top-k' if method == 'top' else 'greedy'}"
     info = {"title": title, "method": method, "scale": scale, "order": order}
-    result = Selection(dataset, curve.info | info | {"grid": grid_to_json(grid)})
+    result = Selection(
+        with_columns(dataset, clean), curve.info | info | {"grid": grid_to_json(grid)}
+    )
     result._grid = grid
     return result

@@ -81,6 +81,7 @@ def trace(
     seed: int = 0,
     std: float | None = None,
     metric: MetricLike = None,
+    per_token: bool = False,
     edits: EditsLike = (),
     engine: EngineName = "auto",
     progress: bool | None = None,
@@ -114,7 +115,7 @@ def trace(
     check_count("samples", samples)
     check_choice("span", span, prompts.spans)
     check_choice("sever", sever, (None, "mlp_out", "attn_out"))
-    layout = Layout(call, prompts, site, ("layer", "position"))
+    layout = Layout(call, prompts, site, ("layer", "position"), into_answers=per_token)
     arch, stack = layout.resolver.arch, layout.sites[0].stack
     noised = Site("embed", position=span, stack=arch.stacks[0].name)
     table = layout.resolver.positions(span, 0).table[
@@ -131,7 +132,14 @@ def trace(
     cells = Cells(layout.grid, Patch(layout.sites, repeated))
     variants = _Restorations(cells, window, depth, pinned, gaps)
     held = (*as_edits(edits), Noise(noised, noise * std, seed))
-    sweep = Sweep(repeated, variants, "prob" if metric is None else metric, held, repeated)
+    sweep = Sweep(
+        repeated,
+        variants,
+        "prob" if metric is None else metric,
+        held,
+        repeated,
+        per_token=per_token,
+    )
     (drawn,) = measure(call, sweep)
     parts = (np.asarray(part) for part in (drawn.edited, drawn.baseline, drawn.source))
     edited, baseline, source = (p.reshape(*p.shape[:-1], -1, samples).mean(-1) for p in parts)
@@ -140,9 +148,9 @@ def trace(
     title += f", {sever} severed" * (sever is not None)
     info = drawn.info | {"window": window, "std": std, "noise_scale": noise, "samples": samples}
     info |= {"seed": seed, "span": span, "sever": sever, "depth": depth, "gaps": gaps}
-    result = layout.result(
-        Trace, Measured(edited, baseline, source, info), title=title, method="trace"
-    )
+    tokens = None if drawn.tokens is None else drawn.tokens[:, ::samples]
+    measured = Measured(edited, baseline, source, info, tokens)
+    result = layout.result(Trace, measured, title=title, method="trace")
     if arch.points(layout.sites[0])[0].input_index == 0 or len(arch.stacks) == 1:
         lengths = [seq.inputs[0].prompt for seq in layout.resolver.seqs if not seq.foil_only]
         for name, column in (("first", table[:, 0]), ("last", table.max(1)), ("length", lengths)):

@@ -12,7 +12,7 @@ import xarray as xr
 from matplotlib.ticker import MaxNLocator
 
 from causal import statistics
-from causal.plots.canvas import NEUTRAL, SERIES, Picture, canvas, label
+from causal.plots.canvas import NEUTRAL, Picture, canvas, label, limit_values, series_colours
 
 
 def draw_lines(
@@ -23,10 +23,10 @@ def draw_lines(
     log: bool | None = None,
 ) -> Picture:
     """Each array along its first dim. With examples, their mean and its 95% interval."""
-    with canvas(6.4, 4) as figure:
-        plot_lines(figure.subplots(), series, labels, levels, log)
-        figure.suptitle(title)
-    return figure
+    with canvas(6.4, 4) as sheet:
+        plot_lines(sheet.panels()[0], series, labels, levels, log)
+        sheet.title(title)
+    return sheet.figure
 
 
 def plot_lines(
@@ -36,7 +36,7 @@ def plot_lines(
     levels: Mapping[str, float] | None = None,
     log: bool | None = None,
 ) -> None:
-    styles = itertools.cycle(itertools.product(("-", "--", ":"), SERIES))
+    styles = itertools.cycle(itertools.product(("-", "--", ":"), series_colours(len(series))))
     lines, names = [], [*series, *(levels or {})]
     for array, (style, colour) in zip(series.values(), styles, strict=False):
         x, y = array[array.dims[0]].to_numpy(), array.to_numpy()
@@ -53,7 +53,9 @@ def plot_lines(
     elif x.dtype.kind == "i":
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set(xlabel=labels[0], ylabel=labels[1])
-    axes.legend(lines, [label(name) for name in names], fontsize=8)
+    limit_values(axes)
+    if any(names):
+        axes.legend(lines, [label(name) for name in names], fontsize="small")
 
 
 def draw_against(
@@ -61,29 +63,30 @@ def draw_against(
 ) -> Picture:
     """A scatter around the line y = x, with the outermost points named."""
     x, y = np.asarray(x), np.asarray(y)
-    with canvas(6.2, 5) as figure:
-        axes = figure.subplots()
+    with canvas(6.2, 5) as sheet:
+        axes = sheet.panels()[0]
         axes.axline((0, 0), slope=1, color=NEUTRAL, linewidth=0.8, linestyle="--", label="equal")
-        axes.scatter(x, y, s=14, color=SERIES[0])
+        axes.scatter(x, y, s=14, color=series_colours(1)[0])
         for index in np.argsort(-np.hypot(x, y))[:8]:
-            place = {"xytext": (4, 3), "textcoords": "offset points", "size": 8}
-            axes.annotate(label(names[index]), (x[index], y[index]), **place)  # type: ignore[arg-type]
+            place = {"xytext": (4, 3), "textcoords": "offset points", "size": "small"}
+            axes.annotate(label(names[index]), (x[index], y[index]), **place)
         axes.set(xlabel=labels[0], ylabel=labels[1])
+        limit_values(axes)
         axes.legend()
-        figure.suptitle(title)
-    return figure
+        sheet.title(title)
+    return sheet.figure
 
 
-def draw_history(history: pd.DataFrame, title: str, limits: Mapping[str, float | None]) -> Picture:
+def draw_history(history: pd.DataFrame, title: str, allowed: Mapping[str, float | None]) -> Picture:
     """A panel for each column of a training history, smoothed, with any limit on it."""
     columns = [name for name in history if name != "step"]
-    with canvas(3 * max(2, len(columns)), 2.9) as figure:
-        for axes, name in zip(
-            figure.subplots(1, max(1, len(columns)), squeeze=False)[0], columns, strict=False
-        ):
-            axes.plot(history[name], color=SERIES[0], alpha=0.25, linewidth=0.6)
-            axes.plot(history[name].rolling(1 + len(history) // 20, 1).mean(), color=SERIES[0])
-            if (limit := limits.get(name)) is not None:
+    with canvas(3 * max(2, len(columns)), 2.9) as sheet:
+        for axes, name in zip(sheet.panels(1, max(1, len(columns))), columns, strict=False):
+            axes.plot(history[name], color=series_colours(1)[0], alpha=0.25, linewidth=0.6)
+            axes.plot(
+                history[name].rolling(1 + len(history) // 20, 1).mean(), color=series_colours(1)[0]
+            )
+            if (limit := allowed.get(name)) is not None:
                 axes.axhline(limit, color=NEUTRAL, linestyle="--", label="allowed")
                 axes.legend()
             if name in ("multiplier", "cells"):
@@ -91,5 +94,7 @@ def draw_history(history: pd.DataFrame, title: str, limits: Mapping[str, float |
                 axes.yaxis.set_major_formatter(lambda value, _: f"{value:g}")
                 axes.yaxis.set_minor_formatter(lambda value, _: "")
             axes.set(xlabel="step", ylabel=name)
-        figure.suptitle(title)
-    return figure
+            if name == columns[0]:
+                limit_values(axes)
+        sheet.title(title)
+    return sheet.figure

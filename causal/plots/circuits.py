@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.lines import Line2D
 from matplotlib.patches import FancyArrowPatch
 
-from causal.plots.canvas import NEGATIVE, NEUTRAL, POSITIVE, Picture, canvas
+from causal.plots.canvas import NEUTRAL, Picture, canvas, limits, sign_colours
 
 _MOST_EDGES = 600
 _FILLS = {"head": "#fdf1d0", "mlp": "#dfe9df"}
@@ -40,15 +40,18 @@ def draw_circuit(graph: nx.MultiDiGraph, title: str, legend: list[str]) -> Pictu
         title, edges = f"{title} ({_MOST_EDGES} edges drawn)", edges[:_MOST_EDGES]
     at = places(graph.edge_subgraph(edge[:3] for edge in edges))
     xs, height = [x for x, _ in at.values()] or [0], max((y for _, y in at.values()), default=1)
-    largest = max((abs(data.get("score", 0)) for *_, data in edges), default=0) or 1
-    with canvas(max(6.4, 0.75 * np.ptp(xs) + 1.5), 0.36 * height + 2) as figure:
-        axes = figure.subplots()
+    (negative, positive), largest = (
+        sign_colours(),
+        limits([d.get("score", 0) for *_, d in edges])[1],
+    )
+    with canvas(max(6.4, 0.75 * np.ptp(xs) + 1.5), 0.36 * height + 2) as sheet:
+        axes = sheet.panels()[0]
         for sender, receiver, _, data in reversed(edges):
             score, bend = data.get("score"), {"q": 0.18, "k": -0.18}.get(data.get("input"), 0.06)
-            weight = 0.2 if score is None else (abs(score) / largest) ** 0.5
+            weight = 0.2 if score is None else min(1, abs(score) / largest) ** 0.5
             arrow = FancyArrowPatch(
                 at[sender], at[receiver], arrowstyle="-", connectionstyle=f"arc3,rad={bend}",
-                color=NEUTRAL if score is None else POSITIVE if score > 0 else NEGATIVE,
+                color=NEUTRAL if score is None else positive if score > 0 else negative,
                 linewidth=0.4 + 3 * weight, alpha=0.3 + 0.6 * weight,
                 linestyle=_STYLES.get(data.get("input"), "-"),
             )  # fmt: skip
@@ -59,12 +62,12 @@ def draw_circuit(graph: nx.MultiDiGraph, title: str, legend: list[str]) -> Pictu
                 "fc": _FILLS.get(graph.nodes[name]["kind"], "white"),
                 "lw": 0.6,
             }
-            axes.text(*place, name, ha="center", va="center", size=8, bbox=box)
+            axes.text(*place, name, ha="center", va="center", size="small", color="black", bbox=box)
         axes.set(xlim=(min(xs) - 1, max(xs) + 1), ylim=(-0.6, height + 0.6))
         axes.axis("off")
-        keys: dict[str, Any] = {legend[0]: (NEGATIVE, "-"), legend[1]: (POSITIVE, "-")}
+        keys: dict[str, Any] = {legend[0]: (negative, "-"), legend[1]: (positive, "-")}
         keys |= {"into a query": (NEUTRAL, _STYLES["q"]), "into a key": (NEUTRAL, _STYLES["k"])}
         lines = [Line2D([], [], color=colour, linestyle=style) for colour, style in keys.values()]
-        figure.legend(lines, list(keys), loc="outside lower center", ncols=2, fontsize=8)
-        figure.suptitle(title)
-    return figure
+        sheet.legend(lines, list(keys), 2)
+        sheet.title(title)
+    return sheet.figure

@@ -12,9 +12,21 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from causal import statistics
-from causal.plots.canvas import DIVERGING, NEGATIVE, POSITIVE, Picture, canvas, label
+from causal.plots.canvas import (
+    DIVERGING,
+    Picture,
+    canvas,
+    colour_map,
+    label,
+    limit_values,
+    limits,
+    sign_colours,
+)
+from causal.plots.charts import draw_lines
 
 _MOST_TICKS, _MOST_PANELS, _MOST_COLUMNS = 40, 16, 256
+# So many lines can be told apart, and so few targets make no line.
+_FEW = 7
 
 
 def draw_effects(
@@ -22,9 +34,19 @@ def draw_effects(
 ) -> Picture:
     """Bars for one axis, a heat map for two, and a panel of heat maps for more.
 
-    Effects beneath a noise `floor` are marked.
+    Effects beneath a noise `floor` are marked. Targets are drawn as lines beside one other axis,
+    and are averaged beside more.
     """
+    effect = effect.transpose(..., "example")
+    if "position" in effect.dims and effect.notnull().any():
+        effect = effect.dropna("position", how="all")
     swept = [dim for dim in effect.dims[:-1] if effect.sizes[dim] > 1]
+    if "target" in swept and len(swept) > 2:
+        return draw_effects(
+            effect.mean("target"), title, f"{quantity}, over targets", signed, floor
+        )
+    if "target" in swept and effect.sizes["target"] > _FEW and effect[..., 0, 0].size <= _FEW:
+        return _along_targets(effect, title, quantity)
     if len(swept) < 2:
         return _bars(effect, swept[0] if swept else None, title, quantity, floor)
     mean = effect.mean("example").squeeze()
@@ -47,10 +69,23 @@ def draw_effects(
     return heat_maps(panels, title, quantity, signed, floor)
 
 
+def _along_targets(effect: xr.DataArray, title: str, quantity: str) -> Picture:
+    effect = effect.transpose(..., "target", "example")
+    series = {
+        ", ".join(
+            f"{d} {effect[d].item(i)}".removeprefix("variant ")
+            for d, i in zip(effect.dims, at, strict=False)
+        ): effect[at]
+        for at in np.ndindex(*effect.shape[:-2])
+    }
+    return draw_lines(series, ("target", quantity), title, log=False)
+
+
 def draw_parts(
     parts: Mapping[str, xr.DataArray], title: str, quantity: str, floor: float = 0
 ) -> Picture:
     """Several effects of the same cells, on one scale."""
+    parts = {k: v.mean("target") if "target" in v.dims else v for k, v in parts.items()}
     joined = xr.concat(list(parts.values()), "part").assign_coords(part=list(parts))
     if sum(size > 1 for size in joined.shape[1:-1]) != 2:
         return draw_effects(joined, title, quantity, floor=floor)
@@ -65,6 +100,7 @@ def heat_maps(
     quantity: str,
     signed: bool = True,
     floor: float = 0,
+    square: bool = False,
 ) -> Picture:
     """Two-dimensional arrays side by side on one colour scale, centred on zero if signed."""
     first = next(iter(panels.values()))
@@ -73,18 +109,23 @@ def heat_maps(
     width = min(max(3.2, 0.28 * first.shape[1] + 1), 9 if columns == 1 else 4.5)
     height = min(max(2.4, 0.24 * first.shape[0] + 1), 8 if rows == 1 else 3.5)
     values = np.concatenate([panel.to_numpy().ravel() for panel in panels.values()])
-    limit = float(abs(values[np.isfinite(values)]).max(initial=0)) or 1
-    colours = matplotlib.colormaps[DIVERGING if signed else "Blues"].with_extremes(bad="#bbbbbb")
-    with canvas(max(columns * width + 1.4, 6.2), rows * height + 0.9) as figure:
-        grid = figure.subplots(rows, columns, squeeze=False).ravel()
+    if square:
+        width = height = min(max(2.4, 0.16 * max(first.shape) + 1), 8 if columns == 1 else 3.6)
+    (low, high), colours = (
+        limits(values, None if signed else 0),
+        colour_map(DIVERGING if signed else "Blues"),
+    )
+    with canvas(max(columns * width + 1.4, 6.2), rows * height + 0.9) as sheet:
+        grid = sheet.panels(rows, columns)
         for axes, (name, panel) in zip(grid, panels.items(), strict=False):
             image = axes.imshow(
-                _pooled(panel.to_numpy()), cmap=colours, vmin=-limit * signed, vmax=limit,
+                _pooled(panel.to_numpy()), cmap=colours, vmin=low, vmax=high,
                 aspect="auto", interpolation="nearest",
                 extent=(-0.5, panel.shape[1] - 0.5, panel.shape[0] - 0.5, -0.5),
             )  # fmt: skip
             if floor > 0:
                 _dot(axes, abs(_pooled(panel.to_numpy())) < floor, panel.shape)
+            axes.grid(False)
             _ticks(axes.yaxis, panel, panel.dims[0])
             _ticks(axes.xaxis, panel, panel.dims[1])
             if panel.shape[1] > _MOST_COLUMNS:
@@ -93,9 +134,9 @@ def heat_maps(
         for axes in grid[len(panels) :]:
             axes.set_visible(False)
         dots = f"\n(dots: below the noise floor, {floor:.2g})" * (floor > 0)
-        figure.colorbar(image, ax=list(grid), label=quantity + dots)
-        figure.suptitle(title)
-    return figure
+        sheet.colour_bar(image, grid, quantity + dots)
+        sheet.title(title)
+    return sheet.figure
 
 
 def _dot(axes: Axes, marked: np.ndarray, shape: tuple[int, ...]) -> None:
@@ -131,23 +172,24 @@ def _ticks(axis: Any, array: xr.DataArray, dim: Hashable) -> None:
 def _bars(effect: xr.DataArray, dim: Hashable, title: str, quantity: str, floor: float) -> Picture:
     values = effect.to_numpy().reshape(-1, effect.sizes["example"])
     mean, (low, high) = statistics.mean(values), statistics.bootstrap(values)
-    places, colours = np.arange(len(mean)), np.where(mean < 0, NEGATIVE, POSITIVE)
-    with canvas(min(max(6.2, 0.3 * len(mean)), 10), 4) as figure:
-        axes: Axes = figure.subplots()
+    places, colours = np.arange(len(mean)), np.where(mean < 0, *sign_colours())
+    with canvas(min(max(6.2, 0.3 * len(mean)), 10), 4) as sheet:
+        axes: Axes = sheet.panels()[0]
         if len(mean) > _MOST_COLUMNS:
             axes.vlines(places, 0, np.nan_to_num(mean), colors=colours.tolist(), linewidth=0.8)
         else:
             axes.bar(places, mean, color=colours)
-            axes.vlines(places, low, high, color="black", linewidth=1)
+            axes.vlines(places, low, high, color=matplotlib.rcParams["text.color"], linewidth=1)
         intervals = len(mean) <= _MOST_COLUMNS and values.shape[1] > 1
-        axes.axhline(0, color="black", linewidth=0.6)
+        axes.axhline(0, color=matplotlib.rcParams["text.color"], linewidth=0.6)
         if floor > 0:
             axes.axhspan(-floor, floor, color="grey", alpha=0.35, linewidth=0, label="noise floor")
             axes.legend(frameon=False)
         axes.set_ylabel(quantity + "\n(lines: 95% interval)" * intervals)
+        limit_values(axes)
         if dim is None:
             axes.set(xticks=[], xlim=(-2, 2))
         else:
             _ticks(axes.xaxis, effect, dim)
-        figure.suptitle(title)
-    return figure
+        sheet.title(title)
+    return sheet.figure

@@ -9,7 +9,7 @@ import matplotlib
 import numpy as np
 from PIL import Image
 
-from causal.plots.canvas import DIVERGING, Picture, canvas
+from causal.plots.canvas import Picture, canvas, colour_map, limits
 
 
 def draw_on_image(
@@ -21,11 +21,11 @@ def draw_on_image(
     columns = math.ceil(count / rows)
     side = 3.2 if columns < 4 and rows == 1 else 2.2
     values = np.concatenate([panel.ravel() for panel in panels.values()])
-    limit = float(abs(values[np.isfinite(values)]).max(initial=0)) or 1
+    low, limit = limits(values)
     extent, faded = (0, picture.width, picture.height, 0), np.asarray(picture.convert("L"))
     height = side * picture.height / picture.width + 0.3
-    with canvas(max(columns * side + 1.2, 6.2), rows * height + 0.6) as figure:
-        grid = figure.subplots(rows, columns, squeeze=False).ravel()
+    with canvas(max(columns * side + 1.2, 6.2), rows * height + 0.6) as sheet:
+        grid = sheet.panels(rows, columns)
         for axes in grid:
             axes.set_axis_off()
         for axes, (name, shown) in zip(grid, pictures.items(), strict=False):
@@ -35,11 +35,11 @@ def draw_on_image(
             axes.imshow(faded, cmap="gray", vmin=-60, vmax=255, extent=extent)
             opacity = 0.45 + 0.5 * np.nan_to_num(abs(panel) / limit).clip(0, 1)
             image = axes.imshow(
-                panel, cmap=matplotlib.colormaps[DIVERGING], vmin=-limit, vmax=limit,
+                panel, cmap=colour_map(), vmin=low, vmax=limit,
                 extent=extent, interpolation="nearest", alpha=opacity,
             )  # fmt: skip
             axes.set_title(name)
         scale = matplotlib.cm.ScalarMappable(image.norm, image.cmap)
-        figure.colorbar(scale, ax=list(grid), label=quantity, shrink=0.8)
-        figure.suptitle(title)
-    return figure
+        sheet.colour_bar(scale, grid, quantity, shrink=0.8)
+        sheet.title(title)
+    return sheet.figure

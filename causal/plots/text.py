@@ -9,14 +9,13 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
-import matplotlib
 import numpy as np
 import xarray as xr
 from matplotlib.backends.backend_agg import RendererAgg
 from matplotlib.colors import to_hex
 from matplotlib.font_manager import FontProperties
 
-from causal.plots.canvas import DIVERGING, Picture, canvas, label
+from causal.plots.canvas import Picture, canvas, colour_map, label, limits
 
 _WIDTH, _LINE = 8.0, 0.27
 _SIDE = "text-align:left;color:#555;background:#fff"
@@ -25,10 +24,9 @@ _TEXT = "text-align:start;white-space:pre-wrap;color:#000;background:#fff;line-h
 
 def _colours(scores: np.ndarray, limit: float | None) -> list[str]:
     """Pale enough for black text."""
-    shares = np.nan_to_num(scores / (limit or np.abs(np.nan_to_num(scores)).max(initial=0) or 1))
-    return [
-        to_hex(matplotlib.colormaps[DIVERGING](0.5 + 0.33 * share)) for share in shares.clip(-1, 1)
-    ]
+    low, high = limits(scores if limit is None else limit)
+    shares = (np.nan_to_num(scores).clip(low, high) - low) / (high - low)
+    return [to_hex(colour) for colour in colour_map()(0.17 + 0.66 * shares)]
 
 
 def coloured_html(
@@ -68,49 +66,65 @@ def _in_reading_order(pieces: Sequence[str]) -> list[int]:
 def draw_rows(
     rows: Sequence[Any], title: str, notes: Sequence[str], limit: float | None
 ) -> Picture:
-    with canvas(_WIDTH, 1) as figure:
-        axes, renderer, font = figure.subplots(), RendererAgg(1, 1, 72), FontProperties(size=10)
+    with canvas(_WIDTH, 1) as sheet:
+        axes, renderer, font = sheet.panels()[0], RendererAgg(1, 1, 72), FontProperties(size=10)
 
         def width(text: str) -> float:
             return float(renderer.get_text_width_height_descent(text, font, False)[0]) / 72
 
+        room = (
+            _WIDTH
+            if sheet.host is None
+            else axes.get_position().width * sheet.figure.get_figwidth()
+        )
         left, y, last_note = max(width(label(row.name, 48)) for row in rows) + 0.1, 0, None
         for name, pieces, scores, note in rows:
             if note and (note != last_note or name == rows[0].name):
-                axes.text(left, y, f"for {label(note, 90)}", va="center", size=8, color="#555555")
+                axes.text(
+                    left, y, f"for {label(note, 90)}", va="center", size="small", color="#555555"
+                )
                 y += 1
             axes.text(left - 0.1, y, label(name, 48), ha="right", va="center", color="#555555")
             x, last_note, colours = left, note, _colours(scores, limit)
             for index in _in_reading_order(pieces):
                 text = label(pieces[index].strip(" "), 60)
                 size, gap = width(text) + 0.04, 0.05 * pieces[index].startswith(" ")
-                if x + gap + size > _WIDTH - 0.2:
+                if x + gap + size > room - 0.2:
                     x, y = left, y + 1
                 axes.barh(y, size, 0.85, x + gap, color=colours[index])
-                axes.text(x + gap + size / 2, y, text, ha="center", va="center", size=10)
+                axes.text(
+                    x + gap + size / 2, y, text, ha="center", va="center", size=10, color="black"
+                )
                 x += gap + size
             y += 1
-        figure.set_size_inches(_WIDTH, _LINE * y + 0.9)
-        axes.set(xlim=(0, _WIDTH - 0.1), ylim=(y - 0.4, -0.6))
+        if sheet.host is None:
+            sheet.figure.set_size_inches(_WIDTH, _LINE * y + 0.9)
+            sheet.figure.supxlabel(" ".join(notes) * (sheet.options.cmap is None), size="small")
+        axes.set(xlim=(0, room - 0.1), ylim=(y - 0.4, -0.6))
         axes.axis("off")
-        figure.suptitle(title)
-        figure.supxlabel(" ".join(notes), size=8)
-    return figure
+        sheet.title(title)
+    return sheet.figure
 
 
 def draw_layers(dataset: xr.Dataset, title: str) -> Picture:
     """Token by layer, one panel for each example."""
     lengths, depth = dataset["length"].to_numpy(), dataset.sizes["layer"]
+    low, high = limits(1, 0)
     layers = ["embed" if layer < 0 else str(layer) for layer in dataset["layer"].to_numpy()]
     with canvas(
         min(14, max(6.2, 0.3 * lengths.max() + 2)), len(lengths) * (0.14 * depth + 1.1) + 0.6
-    ) as figure:
-        grid = figure.subplots(len(lengths), squeeze=False).ravel()
+    ) as sheet:
+        grid = sheet.panels(len(lengths))
         for example, (axes, length) in enumerate(zip(grid, lengths, strict=True)):
             row = dataset.isel(example=example, position=slice(length))
             step = math.ceil(length / 60)
             image = axes.imshow(
-                row["by_layer"], cmap="Blues", vmin=0, vmax=1, aspect="auto", origin="lower"
+                row["by_layer"],
+                colour_map("Blues"),
+                vmin=low,
+                vmax=high,
+                aspect="auto",
+                origin="lower",
             )
             names = [label(text.strip(), 14) for text in row["text"].to_numpy()[::step]]
             axes.set_xticks(
@@ -118,6 +132,6 @@ def draw_layers(dataset: xr.Dataset, title: str) -> Picture:
             )
             axes.set_yticks(range(0, depth, 1 + depth // 9), layers[:: 1 + depth // 9])
             axes.set_ylabel("layers passed")
-        figure.colorbar(image, ax=list(grid), label="probability that the token is kept")
-        figure.suptitle(title)
-    return figure
+        sheet.colour_bar(image, grid, "probability that the token is kept")
+        sheet.title(title)
+    return sheet.figure

@@ -15,6 +15,7 @@ from causal.data.pieces import word_numbers
 from causal.data.sequences import Array
 from causal.errors import CausalError, check_count
 from causal.results.base import Result
+from causal.results.columns import columns_of
 from causal.storage import objects
 
 if TYPE_CHECKING:
@@ -46,6 +47,8 @@ def grouped(
 class Attribution(Result, kind="attribution"):
     """Scores over `(example, position)`, NaN past a prompt's end. It shows as coloured text."""
 
+    _selectable = ("explainer",)
+
     @property
     def scores(self) -> xr.DataArray:
         """After `compare`, its first dim is `explainer`."""
@@ -73,6 +76,19 @@ class Attribution(Result, kind="attribution"):
             raise CausalError(f"{self.info['method']} {lack}.")
         return self.dataset[name]
 
+    def __sub__(self, other: Attribution) -> Attribution:
+        """Token by token, for the same prompts."""
+        if not isinstance(other, Attribution):
+            return NotImplemented
+        _require_same_tokens([self, other])
+        difference, info = self._less(other, self.dataset[["scores"]], other.dataset[["scores"]])
+        info.pop("probabilities", None)
+        info["untargeted"] = not self.dataset["target"].variable.equals(
+            other.dataset["target"].variable
+        )
+        labels = self.dataset[["tokens", "text", "special", "length", "target"]]
+        return Attribution(labels.assign(scores=difference["scores"].variable), info)
+
     def normalized(self) -> Attribution:
         """Each example's scores divided by the sum of their magnitudes."""
         total = abs(self.scores).sum("position")
@@ -85,7 +101,8 @@ class Attribution(Result, kind="attribution"):
 
     def words(self) -> Attribution:
         """Sub-tokens merged into words. Scores are summed, and keep probabilities averaged."""
-        data, merged = self.dataset.drop_vars("by_layer", errors="ignore"), []
+        columns = {name: self.dataset[name].variable for name in columns_of(self.dataset)}
+        data, merged = self.dataset.drop_vars(["by_layer", *columns], errors="ignore"), []
         for example, length in enumerate(data["length"].to_numpy()):
             row = data[["scores", "text", "special"]].isel(example=example, position=slice(length))
             numbers = word_numbers(
@@ -111,7 +128,9 @@ class Attribution(Result, kind="attribution"):
         )
         rest = data.drop_dims("position").drop_vars("length")
         return Attribution(
-            rest.merge(joined.assign(tokens=joined["text"]), compat="override"),
+            rest.merge(joined.assign(tokens=joined["text"]), compat="override").assign_coords(
+                columns
+            ),
             self.info | {"words": True},
         )
 
@@ -181,6 +200,13 @@ class Attribution(Result, kind="attribution"):
         return draw_rows(list(self._rows()), self._title(), self._notes(), self._limit())
 
 
+def _require_same_tokens(results: Sequence[Attribution]) -> None:
+    if not all(own.tokens.variable.equals(results[0].tokens.variable) for own in results):
+        raise CausalError(
+            "These attributions are of different tokens. Compare results for the same prompts."
+        )
+
+
 def compare(*results: Attribution, **named: Attribution) -> Attribution:
     """Attributions of the same tokens side by side, along a new dim `explainer`.
 
@@ -202,20 +228,16 @@ def compare(*results: Attribution, **named: Attribution) -> Attribution:
     ):
         raise CausalError("compare takes results of attribute, each as its own argument.")
     first = everything[0]
-    if not all(r.tokens.equals(first.tokens) for r in everything):
-        raise CausalError(
-            "These attributions are of different tokens. Compare results for the same prompts."
-        )
+    _require_same_tokens(everything)
     targeted = [r.dataset["target"] for r in everything if not r.info.get("untargeted")]
-    same_target = all(target.equals(targeted[0]) for target in targeted)
+    same_target = all(target.variable.equals(targeted[0].variable) for target in targeted)
     names = [
         r.info["method"] + ("" if same_target else f": {r.dataset['target'][0].item()}")
         for r in results
     ]
     names = made_distinct(names) + list(named)
-    scores = xr.concat([r.scores for r in everything], "explainer").assign_coords(
-        explainer=objects(names)
-    )
+    each = [first.scores.copy(data=r.scores.to_numpy()) for r in everything]
+    scores = xr.concat(each, "explainer").assign_coords(explainer=objects(names))
     dataset = first.dataset[["tokens", "text", "special", "length", "target"]].assign(scores=scores)
     info = {k: v for k, v in first.info.items() if k not in ("probabilities", "metric", "options")}
     about = {
@@ -224,4 +246,6 @@ def compare(*results: Attribution, **named: Attribution) -> Attribution:
         "noise_floor": None if any(r.noise_floor for r in everything) else 0.0,
         "untargeted": not same_target or not targeted,
     }
-    return Attribution(dataset.assign(target=targeted[0]) if targeted else dataset, info | about)
+    return Attribution(
+        dataset.assign(target=targeted[0].variable) if targeted else dataset, info | about
+    )

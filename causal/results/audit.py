@@ -33,6 +33,8 @@ class Audit(Result, kind="audit"):
     """Each method's result in each test. Lower is better for sufficiency, completeness error
     and randomization; higher for the rest."""
 
+    _pools_examples = True
+
     @property
     def agreement(self) -> pd.DataFrame:
         """The mean rank correlation between each two methods."""

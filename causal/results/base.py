@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import base64
+import copy
 import html
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypedDict
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
-from causal.errors import CausalError
+from causal.data.prompts import Indexer, chosen_rows
+from causal.errors import CausalError, check_choice, unknown
 from causal.hooks.interventions.grid import Grid
+from causal.results.columns import columns_of, shared_tokens
 from causal.storage import PathLike, atomic, read_netcdf, saved_as_table, write_netcdf
 
 if TYPE_CHECKING:
@@ -20,6 +24,16 @@ if TYPE_CHECKING:
 
 # What makes each kind of saved result from its dataset and info.
 READERS: dict[str, Callable[[xr.Dataset, dict[str, Any]], Any]] = {}
+
+
+class PlotOptions(TypedDict, total=False):
+    """Those of `Shown.plot`."""
+
+    ax: Any
+    title: str | None
+    cmap: Any
+    vmin: float | None
+    vmax: float | None
 
 
 class Shown:
@@ -40,9 +54,34 @@ class Shown:
     def _notes(self) -> list[str]:
         return []
 
-    def plot(self, path: PathLike | None = None) -> Picture:
-        """A matplotlib figure, also written to `path` if one is given."""
-        return written(self._draw(), path)
+    def plot(
+        self,
+        path: PathLike | None = None,
+        *,
+        ax: Any = None,
+        title: str | None = None,
+        cmap: Any = None,
+        vmin: float | None = None,
+        vmax: float | None = None,
+        example: int | None = None,
+    ) -> Picture:
+        """A matplotlib figure in your style, also written to `path` if one is given.
+
+        Args:
+            ax: Draw in these axes of your own figure, which is then what is returned.
+            title: In place of the usual one; `""` for none.
+            cmap: A matplotlib colour map, or its name.
+            vmin: The lower end of the colour scale, or of the axis of values.
+            vmax: The upper end. A scale that is centred on zero stays so unless `vmin` is given.
+            example: Draw this one alone.
+        """
+        shown = self if example is None else self._alone(example)
+        return drawn(
+            shown._draw, path, PlotOptions(ax=ax, title=title, cmap=cmap, vmin=vmin, vmax=vmax)
+        )
+
+    def _alone(self, example: int) -> Shown:
+        raise CausalError(f"A {type(self).__name__} has no examples to draw apart. Drop example=.")
 
     def __repr__(self) -> str:
         table = self._table().to_string(index=False, float_format="{:.4g}".format)
@@ -64,9 +103,13 @@ def notes_html(notes: list[str]) -> str:
     return "".join(f"<p>{html.escape(note)}</p>" for note in notes)
 
 
-def written(picture: Picture, path: PathLike | None) -> Picture:
+def drawn(draw: Callable[[], Picture], path: PathLike | None, options: PlotOptions) -> Picture:
+    from causal.plots.canvas import Options, drawing, render
+
+    with drawing(Options(**options)):
+        picture = draw()
     if path is not None:
-        content = picture.render(str(path).rpartition(".")[2])
+        content = render(picture, str(path).rpartition(".")[2])
         with atomic(path) as temporary:
             temporary.write_bytes(content)
     return picture
@@ -82,12 +125,119 @@ class Result(Shown):
     kind: ClassVar[str]
     # The grid of the sweep that made it, which still holds any autoencoder.
     _grid: Grid | None = None
+    # The dimensions besides `example` that `sel` takes, or `None` for all.
+    _selectable: ClassVar[tuple[str, ...] | None] = ()
+    # Whether a single label in `sel` drops its dimension. Some pictures need theirs.
+    _drops_axes = False
+    # Those that its dataset or table gains after the user's columns, which must not take them.
+    _later_names = ""
+    # Whether some of its numbers stand for all the examples together.
+    _pools_examples = False
+    # `result[i]` would otherwise make it iterable.
+    __iter__ = None
 
     def __init_subclass__(cls, kind: str) -> None:
         cls.kind, READERS[kind] = kind, cls
 
     def __init__(self, dataset: xr.Dataset, info: dict[str, Any]) -> None:
         self.dataset, self.info = dataset, info
+
+    def __getitem__(self, selection: Indexer) -> Self:
+        """Some of its examples, by place or by a boolean mask. They keep their numbers."""
+        if "example" not in self.dataset.dims or self._pools_examples:
+            raise CausalError(
+                f"{type(self).__name__} pools its examples. Slice the prompts instead."
+            )
+        return self._of_examples(chosen_rows(self.dataset.sizes["example"], selection))
+
+    def _of_examples(self, rows: list[int]) -> Self:
+        part = self._with(self.dataset.isel(example=rows))
+        part.info = self.info | {"sliced": True}
+        if (
+            "tokens" in part.dataset
+            and "token" in part.dataset.coords
+            and "position" in part.dataset.dims
+        ):
+            labels = shared_tokens(
+                part.dataset["tokens"].transpose("position", "example").to_numpy()
+            )
+            part.dataset = part.dataset.assign_coords(token=part.dataset["token"].copy(data=labels))
+        return part
+
+    def _with(self, dataset: xr.Dataset) -> Self:
+        other = copy.copy(self)
+        other.dataset = dataset
+        return other
+
+    def _alone(self, example: int) -> Self:
+        if example not in range(-(n := self.dataset.sizes.get("example", 1)), n):
+            raise CausalError(f"example={example!r}: use 0 to {n - 1}.")
+        return self[example]
+
+    def sel(self, **labels: Any) -> Self:
+        """The part with these labels, of its axes or of the prompts' columns.
+
+            effects.sel(layer=9, head=[6, 9], target=slice(32, None), group="nurses")
+
+        A slice includes its end, as in xarray.
+        """
+        part, columns = self, list(map(str, columns_of(self.dataset)))
+        axes = [
+            str(d)
+            for d in self.dataset.indexes
+            if self._selectable is None or d in (*self._selectable, "example")
+        ]
+        for name, wanted in labels.items():
+            name = f"data_{name}" if name not in axes and f"data_{name}" in columns else name
+            check_choice("axis or column", name, [*axes, *columns])
+            places = _places(
+                name, pd.Index(part.dataset[name].to_numpy(), tupleize_cols=False), wanted
+            )
+            if name == "example" or name in columns:
+                part = part[sorted(places) if name in columns else places]
+            else:
+                drops = self._drops_axes and not _is_several(wanted)
+                part = part._with(part.dataset.isel({name: places[0] if drops else places}))
+            if name != "example" and not _is_several(wanted):
+                part.info = part.info | {"title": f"{part.info['title']}, {name} {wanted}"}
+        return part
+
+    def _less(
+        self, other: Result, mine: xr.Dataset, theirs: xr.Dataset
+    ) -> tuple[xr.Dataset, dict[str, Any]]:
+        """The difference of some of two results' arrays, and its `info`."""
+        if self.info.get("metric") != other.info.get("metric"):
+            raise CausalError(
+                f"One result is in {self.info.get('metric')} and the other in "
+                f"{other.info.get('metric')}. Subtract results of one metric."
+            )
+        for axis in {*mine.dims, *theirs.dims}:
+            if (
+                axis not in mine.dims
+                or axis not in theirs.dims
+                or not mine[axis].variable.equals(theirs[axis].variable)
+            ):
+                fix = "For two groups, use compare." if axis == "example" else "Use sel first."
+                raise CausalError(
+                    f"The results differ along {axis!r}, so they do not pair up. {fix}"
+                )
+        floors = self.noise_floor + other.noise_floor
+        titles = dict.fromkeys(own.info["title"] for own in (self, other))
+        title = "\nless ".join(titles) + ": a difference" * (len(titles) == 1)
+        models = " less ".join(dict.fromkeys(own.info["model"] for own in (self, other)))
+        about = {
+            "title": title,
+            "model": models,
+            "noise_floor": None if math.isnan(floors) else floors,
+        }
+        # Labels that the two do not share are dropped.
+        same = [
+            n
+            for n in mine.coords
+            if n in theirs.coords and mine[n].variable.equals(theirs[n].variable)
+        ]
+        mine, theirs = (own.drop_vars(set(own.coords) - set(same)) for own in (mine, theirs))
+        return mine - theirs, self.info | about
 
     @property
     def precision(self) -> str:
@@ -114,7 +264,10 @@ class Result(Shown):
 
     def _title(self) -> str:
         n = self.dataset.sizes.get("example", self.info.get("examples"))
-        return f"{self.info['title']}\n{self.info['model']}, {n} example{'s' * (n != 1)}"
+        examples = f", {n} example{'s' * (n != 1)}" * (n is not None)
+        if n == 1 and self.info.get("sliced"):
+            examples = f", example {self.dataset['example'].item()}"
+        return f"{self.info['title']}\n{self.info['model']}{examples}"
 
     def to_frame(self) -> pd.DataFrame:
         """Every number, in long form."""
@@ -127,6 +280,27 @@ class Result(Shown):
         """
         if not saved_as_table(path, self.to_frame, ".nc"):
             write_netcdf(path, self.kind, self.dataset, self.info)
+
+
+def _is_several(wanted: object) -> bool:
+    return isinstance(wanted, slice | list | range | np.ndarray | pd.Index | pd.Series)
+
+
+def _places(name: str, labels: pd.Index, wanted: Any) -> list[int]:
+    if isinstance(wanted, slice):
+        low, high = (
+            -np.inf if wanted.start is None else wanted.start,
+            np.inf if wanted.stop is None else wanted.stop,
+        )
+        if not pd.api.types.is_numeric_dtype(labels):
+            raise CausalError(f"The labels of {name!r} are not numbers. List those that you want.")
+        found = [np.flatnonzero((labels >= low) & (labels <= high))[:: wanted.step]]
+    else:
+        wanted = list(wanted) if _is_several(wanted) else [wanted]
+        found = [np.flatnonzero([own == one for own in labels]) for one in wanted]
+    if not found or not all(map(len, found)):
+        raise unknown(f"label of {name!r}:", wanted, labels.unique().tolist())
+    return np.concatenate(found).tolist()
 
 
 def load_result(path: PathLike) -> Any:

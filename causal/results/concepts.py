@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 class Probes(Result, kind="probes"):
     """One linear probe for each layer. `info["majority"]` is the accuracy of always guessing."""
 
+    _selectable = ("layer",)
+
     @property
     def accuracy(self) -> xr.DataArray:
         """On the held-out examples."""
@@ -68,6 +70,8 @@ class Probes(Result, kind="probes"):
 
 class Amnesia(Effects, kind="amnesia"):
     """Effects over `(layer, condition, example)`. The coordinate `rank` counts what was removed."""
+
+    _drops_axes = False
 
     def _table(self) -> pd.DataFrame:
         table = pd.DataFrame(self.edited.mean("example").to_pandas()).rename_axis(columns=None)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import numpy as np
 import pandas as pd
@@ -12,22 +11,31 @@ import xarray as xr
 
 from causal import statistics
 from causal.data.sequences import Array, Ints
-from causal.errors import CausalError, check_count, warn
+from causal.errors import CausalError, check_choice, check_count, warn
 from causal.hooks.interventions.grid import Grid
-from causal.hooks.sites import Site, SpanToken, SparseAutoencoder, site_from_json, site_to_json
-from causal.results.base import Result, written
+from causal.hooks.sites import Site, SparseAutoencoder
+from causal.results import inference
+from causal.results.base import PlotOptions, Result, drawn
+from causal.results.grids import grid_from_json
 from causal.results.images import PICTURED, on_image
+from causal.results.inference import FEWEST, TOO_FEW, Labels, by_cell
 from causal.storage import PathLike
 
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
 
-FEWEST = 5
-_TOO_NARROW = f"An interval from fewer than {FEWEST} examples is far too narrow: add examples."
-
 
 class Effects(Result, kind="effects"):
-    """A metric for every cell of a sweep and every example."""
+    """A metric for every cell of a sweep and every example.
+
+    With `per_token=True` its arrays have the last dimension `target`, and each target of a cell
+    counts as a cell in statistics.
+    """
+
+    _selectable = None
+    _drops_axes = True
+    # Whether a cell of the grid is all that was edited for that cell of the result.
+    _cells_are_sites = True
 
     @property
     def edited(self) -> xr.DataArray:
@@ -48,37 +56,115 @@ class Effects(Result, kind="effects"):
 
     @property
     def by(self) -> tuple[str, ...]:
-        return tuple(map(str, self.edited.dims[:-1]))
+        return tuple(str(dim) for dim in self.edited.dims if dim not in ("example", "target"))
 
     @property
     def recovery(self) -> xr.DataArray:
         """Mean effect over mean (source run - baseline): 1 is the whole gap between the pair."""
+        effect, gap = self._recovered()
+        return (effect.mean("example") / gap.mean("example")).rename("recovery")
+
+    def _recovered(self) -> tuple[xr.DataArray, xr.DataArray]:
+        """Each example's effect and gap, in the cells that it has and whose mean gap is not 0."""
         if "source" not in self.dataset:
             raise CausalError("recovery compares the two prompts of a pair. Sweep over Pairs.")
-        gap = (self.dataset["source"] - self.baseline).where(self.edited.notnull()).mean("example")
-        flat = abs(gap) <= 1e-5 * float(abs(self.baseline).mean())
+        whole = self.dataset["source"] - self.baseline
+        gap = whole.where(self.edited.notnull()).transpose(*self.edited.dims)
+        flat = abs(gap.mean("example")) <= 1e-5 * float(abs(self.baseline).mean())
         if flat.any():
             warn(
                 "Clean and corrupt score the same, so there is no gap to recover: recovery is NaN."
             )
-        return ((self.edited - self.baseline).mean("example") / gap.where(~flat)).rename("recovery")
+        else:
+            inference.warn_of_small_gap(whole, self.info["metric"], self.noise_floor)
+        return (self.edited - self.baseline).where(~flat), gap.where(~flat)
 
-    def interval(self, level: float = 0.95, *, samples: int = 2000, seed: int = 0) -> xr.Dataset:
-        """The mean `effect` of each cell, with `low` and `high` from a bootstrap over examples."""
-        values = self._values()
-        counts = statistics.counts(values)
-        if values.shape[1] < 2:
-            warn("An interval over examples needs at least two of them, so it is NaN.")
-        elif (fewest := counts[counts > 0].min(initial=FEWEST)) < FEWEST:
-            warn(f"Some intervals rest on {fewest} example(s). {_TOO_NARROW}")
-        low, high = statistics.bootstrap(values, level, samples, seed)
-        columns = {"effect": statistics.mean(values), "low": low, "high": high}
-        return xr.Dataset({name: self._per_cell(column) for name, column in columns.items()})
+    def interval(
+        self,
+        level: float = 0.95,
+        *,
+        by: Labels | None = None,
+        cluster: Labels | None = None,
+        of: Literal["effect", "recovery"] = "effect",
+        samples: int = 2000,
+        seed: int = 0,
+    ) -> xr.Dataset:
+        """The mean `effect` of each cell, with `low` and `high` from a bootstrap over examples.
 
-    def p_values(self, *, correct: bool = True, samples: int = 2000, seed: int = 0) -> xr.DataArray:
+        Args:
+            by: A column of the prompts' `data`, or a label for each example. Each group gets its
+                own interval, along a new first dimension.
+            cluster: Likewise, for examples that are not independent, such as those of one
+                `"template"` or subject. Whole clusters are then resampled.
+            of: `"recovery"` gives that in place of `effect`.
+        """
+        check_choice("of=", of, ("effect", "recovery"))
+
+        def one(part: Effects, clusters: Labels | None) -> xr.Dataset:
+            values, over = part._recovered() if of == "recovery" else (part.effect, None)
+            return inference.interval(values.rename(of), over, clusters, level, samples, seed)
+
+        return one(self, cluster) if by is None else inference.by_group(self, one, by, cluster)
+
+    def p_values(
+        self,
+        *,
+        correct: bool = True,
+        cluster: Labels | None = None,
+        samples: int = 2000,
+        seed: int = 0,
+    ) -> xr.DataArray:
         """Permutation p-values for "the mean effect is zero", corrected for the number of cells."""
-        p = statistics.sign_flip_p(self._values(), correct, samples, seed)
-        return self._per_cell(p).rename("p")
+        return inference.p_values(self.effect, cluster, correct, samples, seed)
+
+    def compare(
+        self,
+        by: Labels,
+        groups: Sequence[Hashable] | None = None,
+        *,
+        level: float = 0.95,
+        cluster: Labels | None = None,
+        correct: bool = True,
+        samples: int = 2000,
+        seed: int = 0,
+    ) -> xr.Dataset:
+        """Each cell's `difference` in mean effect between two groups, with `low`, `high` and `p`.
+
+        `p` is corrected for the number of cells, and the interval is not.
+
+        Args:
+            by: A column of the prompts' `data`, or a label for each example.
+            groups: The two labels: the second's mean is taken from the first's. By default the
+                only two, sorted. The coordinate `groups` says which way round it is.
+            cluster: As for `interval`.
+        """
+        return inference.compare(self.effect, by, groups, cluster, level, correct, samples, seed)
+
+    def mean(self, axis: str) -> Effects:
+        """The mean over one axis, such as `"target"`, for each example."""
+        check_choice("axis to average", axis, inference.cell_axes(self.edited))
+        names = [name for name in ("edited", "baseline", "source") if name in self.dataset]
+        dataset = self.dataset[names].assign(effect=self.effect).mean(axis)
+        info = self.info | {"title": f"{self.info['title']}, mean over {axis}s"}
+        return self._as_effects(dataset, info, has_grid=axis == "target")
+
+    def __sub__(self, other: Effects) -> Effects:
+        """Cell by cell and example by example, so that its statistics are paired."""
+        if not isinstance(other, Effects):
+            return NotImplemented
+        mine, theirs = (
+            own.dataset[["edited", "baseline"]].assign(effect=own.effect) for own in (self, other)
+        )
+        dataset, info = self._less(other, mine, theirs)
+        grid = self.info.get("grid", {"parts": {}})
+        same_cells = grid == other.info.get("grid") and set(grid["parts"]) <= set(dataset.coords)
+        return self._as_effects(dataset, info, same_cells)
+
+    def _as_effects(self, dataset: xr.Dataset, info: dict[str, Any], has_grid: bool) -> Effects:
+        has_grid &= self._cells_are_sites
+        effects = Effects(dataset, {k: v for k, v in info.items() if has_grid or k != "grid"})
+        effects._grid = self._grid if has_grid else None
+        return effects
 
     def top(self, k: int = 10) -> pd.DataFrame:
         """The `k` cells of largest mean effect, by magnitude: a column per axis, and `effect`.
@@ -92,40 +178,51 @@ class Effects(Result, kind="effects"):
         return top
 
     def _notes(self) -> list[str]:
-        return self._noise_notes() + [_TOO_NARROW] * (1 < self.dataset.sizes["example"] < FEWEST)
+        return self._noise_notes() + [TOO_FEW] * (1 < self.dataset.sizes["example"] < FEWEST)
 
     def _top(self, k: int) -> pd.DataFrame:
         cells = self._ranked(k)
-        at = np.unravel_index(cells, self.edited.shape[:-1]) if self.by else ()
-        columns = {
-            axis: self.dataset[axis].to_numpy()[i] for axis, i in zip(self.by, at, strict=True)
-        }
+        columns = self._labels_of(cells)
         values = self._values()
         counts, columns["effect"] = statistics.counts(values), statistics.mean(values[cells])
         uneven = (counts[counts > 0] < values.shape[1]).any()
         return pd.DataFrame(columns | ({"n": counts[cells]} if uneven else {}))
 
+    def _labels_of(self, cells: Ints) -> dict[str, Array]:
+        axes = inference.cell_axes(self.edited)
+        at = np.unravel_index(cells, [self.dataset.sizes[axis] for axis in axes]) if axes else ()
+        return {axis: self.dataset[axis].to_numpy()[i] for axis, i in zip(axes, at, strict=True)}
+
     def sites(self, k: int = 10, *, features: SparseAutoencoder | None = None) -> list[Site]:
-        """The cells of `top(k)` as sites. A loaded result needs its autoencoder as `features`."""
-        return self._sites_of(self._ranked(k), features)
+        """The cells of `top(k)` as sites; per token, by their mean over the targets.
+
+        A loaded result needs its autoencoder as `features`.
+        """
+        grid = self._grid_with(features)
+        ranking = self.mean("target") if "target" in self.dataset.dims else self
+        labels = ranking._labels_of(cells := ranking._ranked(k))
+        numbers = np.zeros(len(cells), np.int64)
+        # After `sel`, the result has only some of the grid's cells.
+        for axis, known in grid.coords.items():
+            own = (
+                labels[axis] if axis in labels else self.dataset[axis].to_numpy().repeat(len(cells))
+            )
+            numbers = numbers * len(known) + pd.Index(known).get_indexer(pd.Index(own))
+        return [site for cell in numbers.tolist() for site in grid.cell(cell, public=True)]
 
     def to_frame(self) -> pd.DataFrame:
         """One row per cell and example, with `edited`, `baseline` and `effect`."""
-        return long_form(self.dataset.assign(effect=self.effect), [*self.by, "example"])
+        return long_form(self.dataset.assign(effect=self.effect), self.edited.dims)
 
-    def _sites_of(self, cells: Ints, features: SparseAutoencoder | None = None) -> list[Site]:
+    def _grid_with(self, features: SparseAutoencoder | None) -> Grid:
         if "grid" not in self.info:
-            raise CausalError("These variants are lists of edits, not sites. Use top() for labels.")
-        grid = self._grid or grid_from_json(self.info["grid"], features)
-        return [site for cell in cells.tolist() for site in grid.cell(cell, public=True)]
+            raise CausalError(
+                "These variants are lists of edits, or means, not sites. Use top() for labels."
+            )
+        return self._grid or grid_from_json(self.info["grid"], features)
 
     def _values(self) -> Array:
-        return self.effect.to_numpy().reshape(-1, self.dataset.sizes["example"])
-
-    def _per_cell(self, values: Array) -> xr.DataArray:
-        return self.edited.isel(example=0, drop=True).copy(
-            data=values.reshape(self.edited.shape[:-1])
-        )
+        return by_cell(self.effect)
 
     def _ranked(self, k: int) -> Ints:
         check_count("k", k)
@@ -147,23 +244,35 @@ class Effects(Result, kind="effects"):
     def _quantity(self) -> str:
         return str(self.info.get("quantity") or f"mean change in {self.info['metric']}")
 
-    def on_image(self, example: int = 0, path: PathLike | None = None) -> Picture:
-        """One example's effects over its image, also written to `path` if one is given."""
-        images = self.info.get("images", [])
-        if example not in range(len(images)) or images[example] is None:
+    def on_image(
+        self, example: int = 0, path: PathLike | None = None, **options: Unpack[PlotOptions]
+    ) -> Picture:
+        """One example's effects over its image. The other arguments are those of `plot`."""
+        if self._image(example) is None:
             raise CausalError(
                 f"Example {example} has no picture. The first {PICTURED} of a sweep by position "
                 "have one, if the image's patches form one grid: turn off the processor's tiling."
             )
-        title = f"{self.info['title']}\n{self.info['model']}, example {example}"
+        return drawn(lambda: self._draw_on_image(example), path, options)
+
+    def _image(self, example: int) -> dict[str, Any] | None:
+        if example not in range(self.dataset.sizes["example"]) or "position" not in self.by:
+            return None
+        return dict(enumerate(self.info.get("images", []))).get(
+            self.dataset["example"].item(example)
+        )
+
+    def _draw_on_image(self, example: int) -> Picture:
+        number = self.dataset["example"].item(example)
+        title = f"{self.info['title']}\n{self.info['model']}, example {number}"
         effect, quantity = self.effect.isel(example=example), self._quantity().removeprefix("mean ")
-        return written(on_image(effect, images[example], title, quantity), path)
+        return on_image(effect, self._image(example) or {}, title, quantity)
 
     def _draw(self) -> Picture:
         from causal.plots.effects import draw_effects
 
-        if self.info.get("images", [None])[0] is not None:
-            return self.on_image()
+        if self._image(0) is not None:
+            return self._draw_on_image(0)
         return draw_effects(self.effect, self._title(), self._quantity(), floor=self.noise_floor)
 
 
@@ -172,34 +281,3 @@ def long_form(dataset: xr.Dataset, dims: Sequence[Hashable]) -> pd.DataFrame:
     if "tokens" in dataset:
         dataset = dataset.drop_vars("token").rename(tokens="token")
     return dataset.to_dataframe(dims).reset_index()
-
-
-def grid_to_json(grid: Grid) -> dict[str, Any]:
-    def stored(parts: Iterable[object]) -> list[object]:
-        return [asdict(part) if isinstance(part, SpanToken) else part for part in parts]
-
-    return {
-        "sites": [site_to_json(site) for site in grid.sites],
-        "parts": {axis: stored(parts) for axis, parts in grid.parts.items()},
-        # Listed only where a site covers less than the whole axis.
-        "has": [
-            {
-                a: stored(sorted(has[a], key=str))
-                for a, n in zip(grid.by, grid.shape, strict=True)
-                if len(has[a]) < n
-            }
-            for has in grid.has
-        ],
-    }
-
-
-def grid_from_json(stored: dict[str, Any], features: SparseAutoencoder | None) -> Grid:
-    def parts(axes: dict[str, Any]) -> dict[str, list[Any]]:
-        return {
-            axis: [SpanToken(**part) if isinstance(part, dict) else part for part in values]
-            for axis, values in axes.items()
-        }
-
-    whole = parts(stored["parts"])
-    sites = [site_from_json(site, features) for site in stored["sites"]]
-    return Grid(sites, whole, [whole | parts(has) for has in stored["has"]])

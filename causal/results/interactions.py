@@ -32,10 +32,11 @@ class Interactions(Result, kind="interactions"):
     def to_frame(self) -> pd.DataFrame:
         """One row per pair, strongest first."""
         data = self.dataset[["alone", "in_context"]].assign(strength=self.strength)
-        text = self.dataset["text"].to_numpy()
-        frame = data.to_dataframe().dropna().reset_index().query("position < other")
-        frame.insert(3, "token", text[frame["example"], frame["position"]])
-        frame.insert(4, "other token", text[frame["example"], frame["other"]])
+        text = self.dataset["text"]
+        other = text.rename(position="other").variable
+        data = xr.Dataset({"token": text, "other token": other}).assign(data)
+        frame = data.to_dataframe(self.strength.dims).dropna(subset=["strength"]).reset_index()
+        frame = frame.query("position < other")
         return frame.sort_values("strength", ascending=False, ignore_index=True)
 
     def top(self, k: int = 10) -> pd.DataFrame:
@@ -46,7 +47,7 @@ class Interactions(Result, kind="interactions"):
     def groups(self, k: int = 3, example: int = 0) -> list[list[int]]:
         """The positions of one example's `k` strongest pairs, merged where they overlap."""
         frame = self.to_frame()
-        pairs = frame[frame["example"] == example].head(k)
+        pairs = frame[frame["example"] == self.dataset["example"].item(example)].head(k)
         return sorted(
             map(
                 sorted, nx.connected_components(nx.from_pandas_edgelist(pairs, "position", "other"))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pandas as pd
 import xarray as xr
 
@@ -14,6 +13,7 @@ from causal.errors import CausalError, check_count, warn
 from causal.hooks.sites import Site, SparseAutoencoder
 from causal.results.base import Result
 from causal.results.effects import Effects, long_form
+from causal.results.inference import by_cell
 
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
@@ -39,6 +39,9 @@ class _Parts(Result, kind=""):
     """Several effects of the same cells, of which the first ranks them."""
 
     _names: tuple[str, ...]
+    _selectable = None
+    _later_names = "held source total direct indirect interaction repair"
+    _drops_axes = True
 
     def _part(self, name: str, edited: xr.DataArray) -> Effects:
         data, relative = self.dataset, self.info.get("scale") == "relative"
@@ -50,7 +53,7 @@ class _Parts(Result, kind=""):
         info = self.info | {"title": f"{self.info['title']}: {name}", "quantity": quantity}
         if relative and self.noise_floor > 0:
             info["noise_floor"] = self.noise_floor / float(abs(data["baseline"]).mean())
-        if edited.ndim < data["edited"].ndim:
+        if edited.name == "source":
             del info["grid"]
         elif "tokens" in data:
             dataset["tokens"] = data["tokens"]
@@ -66,8 +69,7 @@ class _Parts(Result, kind=""):
         lead: Effects = getattr(self, self._names[0])
         table, cells = lead._top(k).drop(columns="effect"), lead._ranked(k)
         for name, effect in self._effects().items():
-            values = effect.to_numpy().reshape(-1, effect.sizes["example"])
-            table[name] = statistics.mean(values[cells])
+            table[name] = statistics.mean(by_cell(effect)[cells])
         table = table.assign(n=table.pop("n")) if "n" in table else table
         return lead._marked(table, self._names[0])
 
@@ -150,7 +152,8 @@ class SelfRepair(_Parts, kind="self_repair"):
     def _draw(self) -> Picture:
         from causal.plots.charts import draw_against
 
-        table = self.top(self.dataset["edited"].size)
+        whole = self._with(self.dataset.mean("target")) if "target" in self.dataset.dims else self
+        table = whole.top(self.dataset["edited"].size)
         names = [".".join(map(str, row)) for row in table[list(self.direct.by)].to_numpy().tolist()]
         metric = self.info["metric"]
         labels = (f"direct effect on {metric}", f"total effect on {metric}")
@@ -159,6 +162,8 @@ class SelfRepair(_Parts, kind="self_repair"):
 
 class Selection(Effects, kind="selection"):
     """The joint indirect effect of a growing set of mediators, over `("size", "example")`."""
+
+    _drops_axes = _cells_are_sites = False
 
     @property
     def effect(self) -> xr.DataArray:
@@ -169,7 +174,8 @@ class Selection(Effects, kind="selection"):
     def sites(self, k: int = 10, *, features: SparseAutoencoder | None = None) -> list[Site]:
         """The first `k` mediators chosen."""
         check_count("k", k)
-        return self._sites_of(np.array(self.info["order"][:k]), features)
+        grid = self._grid_with(features)
+        return [site for cell in self.info["order"][:k] for site in grid.cell(cell, public=True)]
 
     def _table(self) -> pd.DataFrame:
         return self.effect.mean("example").to_dataframe().reset_index().head(12)

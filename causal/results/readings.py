@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 class Contributions(Effects, kind="contributions"):
     """`effect` is what each cell adds to the logit `baseline`, and `edited` the rest of it."""
 
+    _later_names = "remainder"
+
     @property
     def effect(self) -> xr.DataArray:
         """`baseline - edited`, for each example."""
@@ -30,7 +32,7 @@ class Contributions(Effects, kind="contributions"):
     def to_frame(self) -> pd.DataFrame:
         """One row per cell and example, with that example's `remainder`."""
         dataset = self.dataset.assign(effect=self.effect, remainder=self.remainder)
-        return long_form(dataset, [*self.by, "example"])
+        return long_form(dataset, self.edited.dims)
 
     def _notes(self) -> list[str]:
         whole, rest = float(self.baseline.mean()), float(self.remainder.mean())
@@ -43,6 +45,8 @@ class Contributions(Effects, kind="contributions"):
 
 class Lens(Result, kind="lens"):
     """The readout of each layer's stream."""
+
+    _selectable = ("layer",)
 
     @property
     def scores(self) -> xr.DataArray:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Unpack
 
 import pandas as pd
 import xarray as xr
 
-from causal.errors import CausalError
-from causal.results.base import Result, written
+from causal.results.base import PlotOptions, Result
 from causal.storage import PathLike
 
 if TYPE_CHECKING:
@@ -17,6 +16,8 @@ if TYPE_CHECKING:
 
 class Routing(Result, kind="routing"):
     """The route of every token through each mixture of experts."""
+
+    _selectable = ("layer",)
 
     @property
     def share(self) -> xr.DataArray:
@@ -39,18 +40,18 @@ class Routing(Result, kind="routing"):
         frame = self.dataset.rename(tokens="token").to_dataframe(order).reset_index()
         return frame[frame["share"] > 0].reset_index(drop=True)
 
-    def plot(self, path: PathLike | None = None, *, example: int = 0) -> Picture:
-        """One example's routes, also written to `path` if one is given."""
-        if example not in range(self.dataset.sizes["example"]):
-            raise CausalError(f"example={example!r}: use 0 to {self.dataset.sizes['example'] - 1}.")
-        return written(self._draw(example), path)
+    def plot(  # type: ignore[override]
+        self, path: PathLike | None = None, *, example: int = 0, **options: Unpack[PlotOptions]
+    ) -> Picture:
+        """One example's routes. The other arguments are those of any result's `plot`."""
+        return super().plot(path, example=example, **options)
 
     def _table(self) -> pd.DataFrame:
         return self.load.to_dataframe().reset_index().nlargest(8, "load")
 
-    def _draw(self, example: int = 0) -> Picture:
+    def _draw(self) -> Picture:
         from causal.plots.routing import draw_routing
 
-        own = self.dataset.isel(example=example).dropna("position", how="all", subset=["share"])
-        title = f"{self.info['title']}\n{self.info['model']}, example {example}"
+        own = self.dataset.isel(example=0).dropna("position", how="all", subset=["share"])
+        title = f"{self.info['title']}\n{self.info['model']}, example {own['example'].item()}"
         return draw_routing(own["share"], own["tokens"].to_numpy().tolist(), title)

@@ -1,10 +1,12 @@
 """What `screen` returns."""
 
+from typing import Self
+
 import numpy as np
 import xarray as xr
 
 from causal.data.sequences import Ints
-from causal.errors import check_count, warn
+from causal.errors import CausalError, check_count, warn
 from causal.results.effects import Effects
 
 
@@ -13,6 +15,8 @@ class Screen(Effects, kind="screen"):
 
     `top` lists only the former.
     """
+
+    _later_names = "exact estimate score"
 
     @property
     def exact(self) -> xr.DataArray:
@@ -23,6 +27,15 @@ class Screen(Effects, kind="screen"):
     def estimate(self) -> xr.DataArray:
         """The gradient's estimate of each cell's mean effect, exact cells included."""
         return self.dataset["estimate"]
+
+    def _of_examples(self, rows: list[int]) -> Self:
+        part = super()._of_examples(rows)
+        # Only their means over all the examples were kept.
+        means = {name: part.dataset[name] * np.nan for name in ("estimate", "score")}
+        return part._with(part.dataset.assign(means))
+
+    def mean(self, axis: str) -> Effects:
+        raise CausalError("A mean would mix exact cells with estimates. Use patch for that.")
 
     def _ranked(self, k: int) -> Ints:
         check_count("k", k)

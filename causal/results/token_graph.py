@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import networkx as nx
@@ -36,11 +36,33 @@ class TokenGraph(Shown, nx.DiGraph):
             graph.add_edge(
                 (layer, key), (layer + 1, query), weight=float(weights[layer, query, key])
             )
-        for (layer, position), data in graph.nodes(data=True):
-            data.update(layer=layer, position=position, token=tokens[position])
-            if layer and not np.isnan(mlp[layer - 1, position]):
-                data["mlp"] = float(mlp[layer - 1, position])
+        graph._add_nodes(list(graph), mlp)
         return graph
+
+    @classmethod
+    def _of_heavy(
+        cls,
+        weights: Array,
+        mlp: Array,
+        tokens: Sequence[str],
+        info: dict[str, Any],
+        threshold: float,
+    ) -> TokenGraph:
+        """`of(...).pruned(threshold)`, without ever making the edges that would go."""
+        reached = np.arange(len(tokens)) == info["readout"]
+        for layer in weights[::-1]:
+            layer[(layer < threshold) | ~reached[:, None]] = 0
+            reached = layer.any(0)
+        graph = cls.of(weights, mlp, tokens, info)
+        graph._add_nodes([(len(weights), info["readout"])], mlp)
+        return graph
+
+    def _add_nodes(self, nodes: Iterable[Node], mlp: Array) -> None:
+        for layer, position in nodes:
+            token = self.graph["tokens"][position]
+            self.add_node((layer, position), layer=layer, position=position, token=token)
+            if layer and not np.isnan(mlp[layer - 1, position]):
+                self.nodes[layer, position]["mlp"] = float(mlp[layer - 1, position])
 
     @property
     def info(self) -> dict[str, Any]:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, cast
 
 import xarray as xr
 
-from causal.data.sequences import Ints
 from causal.errors import CausalError
 from causal.hooks.sites import Site, SparseAutoencoder
 from causal.results.effects import Effects
@@ -39,6 +38,9 @@ def widened(site: Site, window: int, depth: int, gaps: Mapping[str, Sequence[int
 class Trace(Effects, kind="trace"):
     """`baseline` is the noised run and `edited` the restored one, each a mean over the draws."""
 
+    _drops_axes = _cells_are_sites = False
+    _later_names = "first last length role"
+
     @property
     def total(self) -> xr.DataArray:
         """The clean run's metric less the noised run's, for each example."""
@@ -52,7 +54,8 @@ class Trace(Effects, kind="trace"):
         data, span = self.dataset, self.info["span"]
         if "first" not in data or data["position"].dtype.kind != "i":
             raise CausalError("Roles need the span's own stack, swept over its tokens by index.")
-        at, first, last = data["position"] % data["length"], data["first"], data["last"]
+        at = data["position"] + data["length"] * (data["position"] < 0)
+        first, last = data["first"], data["last"]
         end = data["length"] - 1
         roles = {
             f"first {span} token": at == first,
@@ -65,17 +68,33 @@ class Trace(Effects, kind="trace"):
         edited = xr.concat(
             [self.edited.where(role).mean("position") for role in roles.values()], "role"
         )
-        edited = edited.assign_coords(role=objects(roles)).transpose("layer", "role", "example")
+        edited = edited.assign_coords(role=objects(roles)).transpose(
+            "layer", "role", "example", ...
+        )
         info = {name: value for name, value in self.info.items() if name != "grid"}
         return Effects(data[["baseline", "source"]].assign(edited=edited), info)
 
-    def _sites_of(self, cells: Ints, features: SparseAutoencoder | None = None) -> list[Site]:
-        sites = super()._sites_of(cells, features)
+    def sites(self, k: int = 10, *, features: SparseAutoencoder | None = None) -> list[Site]:
+        """The cells of `top(k)` as sites, each over its window of layers."""
         extent = (self.info["window"], self.info["depth"], self.info.get("gaps", {}))
-        return [widened(site, *extent) for site in sites]
+        return [widened(site, *extent) for site in super().sites(k, features=features)]
 
     def _draw(self) -> Picture:
-        several = self.dataset.sizes["example"] > 1 and "first" in self.dataset
-        if several and self.dataset["position"].dtype.kind == "i":
-            return self.by_role()._draw()
-        return super()._draw()
+        from causal.plots.tracing import draw_trace
+
+        data = self.dataset
+        if "first" not in data or data["position"].dtype.kind != "i" or "target" in data.dims:
+            return super()._draw()
+        if data.sizes["example"] > 1:
+            restored = self.by_role().effect.mean("example").dropna("role", how="all")
+            names = restored["role"].to_numpy().tolist()
+            noised = [self.info["span"] in name for name in names]
+            start, quantity = 0.0, self._quantity()
+        else:
+            one = data.isel(example=0).dropna("position", how="all", subset=["edited"])
+            at = one["position"] + one["length"] * (one["position"] < 0)
+            restored, names = one["edited"], one["tokens"].to_numpy().tolist()
+            noised = ((at >= one["first"]) & (at <= one["last"])).to_numpy().tolist()
+            start, quantity = float(one["baseline"]), f"{self.info['metric']} once restored"
+        kind, window = self.info["grid"]["sites"][0]["kind"], self.info["window"]
+        return draw_trace(restored, names, noised, start, kind, window, self._title(), quantity)

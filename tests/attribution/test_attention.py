@@ -120,3 +120,12 @@ def test_an_mlps_share_of_a_route_follows_its_formula():
     stream, mlp = (own[0, 4] for own in model.run(IDS, record=kinds)[kinds])
     near = [max(0, (stream + mlp).abs().sum() - other.abs().sum()) for other in (stream, mlp)]
     close(causal.attention_graph(model, IDS, kind="routes").nodes[2, 4]["mlp"], near[0] / sum(near))
+
+
+@pytest.mark.parametrize("threshold", [0, 0.08, 2])
+def test_a_graph_that_is_pruned_as_it_is_built_is_the_pruned_graph(threshold):
+    model, ids = tiny("gpt2"), tokens(9)
+    got = causal.attention_graph(model, ids, kind="routes", threshold=threshold)
+    whole = causal.attention_graph(model, ids, kind="routes")
+    expected = whole.pruned(threshold)
+    assert dict(got.nodes) == dict(expected.nodes) and dict(got.edges) == dict(expected.edges)

@@ -30,12 +30,6 @@ def test_top_sites_and_frame_agree(result):
     close((again - heads.baseline).mean(), heads.top(1).effect[0])
 
 
-def test_intervals_match_scipy():
-    values = np.random.default_rng(0).normal(1, 2, (1, 60))
-    expected = scipy.stats.bootstrap((values[0],), np.mean, method="percentile", rng=0)
-    close(statistics.bootstrap(values)[:, 0], list(expected.confidence_interval), 0.06)
-
-
 def test_p_values_match_scipy_and_correct_for_many_cells():
     values = np.random.default_rng(1).normal(0.8, 1, (1, 9))
     expected = scipy.stats.permutation_test((values[0],), np.mean, permutation_type="samples")

@@ -39,6 +39,9 @@ from causal.hooks.lowlevel.tensors import StopForward, at, first_tensor, to_devi
 from causal.hooks.runtime.activation_hooks import ActivationHooks, split_experts
 from causal.hooks.runtime.hooked_model import HookedModel
 
+# Up to so many reads of a sequence go through the last block alone, each with a copy of the keys.
+FEW_READS = 4
+
 
 @dataclass
 class _Group:
@@ -254,7 +257,8 @@ class CachedPrefixRunner(PlainRunner):
 
         if attends:
             attention = CachedAttention(self.hooks, index, self.attentions[index], group.rows)
-        if not last or mixes or not attends:
+        read = self._read_rows(group.rows)
+        if not last or mixes or not attends or len(read) > FEW_READS * group.rows.begins.sum():
             done = self._call(index, group, join, attention.attend if attends else known)
             return done[self._read_rows(done.rows)] if last else done
 
@@ -263,7 +267,6 @@ class CachedPrefixRunner(PlainRunner):
             raise StopForward
 
         # In the last block, rows that are not read matter only for their keys and values.
-        read = self._read_rows(group.rows)
         if not len(read):
             return group[read]
         with suppress(StopForward):

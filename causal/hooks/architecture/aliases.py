@@ -22,7 +22,7 @@ def misnamed(arch: Architecture, trace: Trace) -> Iterator[tuple[tuple[HookPoint
             reason = "in a post-norm block the bridge puts it on the other side of the norm"
             yield (point, "hook_resid_mid"), reason
             yield (point._replace(kind="attn_out"), "hook_attn_out"), reason
-        if point.kind in _NORMS and arch.layer_of(point).inputs[point.kind].norm is None:
+        if point.kind in _NORMS and arch.layer_of(point).branches[point.kind].norm is None:
             yield (point, _NORMS[point.kind]), "no norm of its own comes before this branch"
         if point.kind == "embed" and not _enters_as_it_is(arch, trace, location):
             reason = "the embedding is scaled or normalised before the first block"

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from torch import nn
+
 from causal.hooks.architecture.dataflow import Node, Summand
 from causal.hooks.architecture.forward_trace import ModuleCall, same
-from causal.hooks.architecture.hook_points import BranchInput, Location
+from causal.hooks.architecture.hook_points import Branch, Location
 from causal.hooks.architecture.traced_block import TracedBlock, multiplier
 
 _ACTIVATIONS = ("gelu", "silu", "relu")
@@ -32,7 +34,19 @@ def read_input(block: TracedBlock, kind: str, branch: Summand) -> None:
         return
     block.found(kind, location)
     modules = tuple(call.module for call in readers)
-    block.layer.inputs[kind] = BranchInput(modules, norm and norm.module)
+    block.layer.branches[kind] = Branch(
+        modules, norm.module if norm else None, *_way_out(block, branch)
+    )
+
+
+def _way_out(block: TracedBlock, branch: Summand) -> tuple[nn.Module | None, float | None]:
+    """The norm after its last linear layer, and the multiplier; `None` if there is more to it."""
+    for last in block.linears_behind(branch.node)[-1:]:
+        later = (call for call in block.calls_behind(branch.node) if call.start > last.end)
+        norms = (c for c in later if same(c.input, last.output) and not same(c.input, c.output))
+        norm = next(norms, None)
+        return norm.module if norm else None, multiplier(branch.value, (norm or last).output)
+    return None, None
 
 
 def _norm_before(block: TracedBlock, branch: Summand, readers: list[Node]) -> ModuleCall | None:
@@ -62,4 +76,4 @@ def before_activation(block: TracedBlock, neurons: Location) -> Location | None:
                     return Location(call.module, "input", call.start, neurons.width)
     named = (n for n in upstream if n.name in _ACTIVATIONS and n.shape[-1:] == (neurons.width,))
     node = min(named, key=lambda node: node.time, default=None)
-    return node and block.at_operation(node, 0, neurons.width)
+    return None if node is None else block.at_operation(node, 0, neurons.width)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from torch import nn
@@ -109,11 +109,19 @@ class Mixer:
 
 
 @dataclass(frozen=True)
-class BranchInput:
-    """The linear layers that read the stream for one branch, and the norm before them, if any."""
+class Branch:
+    """How one branch of a block meets the stream.
+
+    Attributes:
+        readers: The linear layers that read the stream.
+        norm, post_norm: Those before them, and after the branch's last linear layer.
+        scale: What the branch is multiplied by after that.
+    """
 
     readers: tuple[nn.Module, ...]
     norm: nn.Module | None
+    post_norm: nn.Module | None
+    scale: float | None
 
 
 @dataclass
@@ -141,7 +149,7 @@ class Layer:
     only_heads: bool = True
     runs: bool = True
     # Under "attn_in" and "mlp_in".
-    inputs: dict[str, BranchInput] = field(default_factory=dict)
+    branches: dict[str, Branch] = field(default_factory=dict)
 
 
 @dataclass
@@ -155,6 +163,10 @@ class Stack:
     owner: nn.Module
     layers: list[Layer]
     tokens: tuple[int, ...] = ()
+
+
+def _no_tower(medium: Medium) -> None:
+    pass
 
 
 @dataclass
@@ -174,10 +186,29 @@ class Architecture:
     missing: dict[HookPoint, str] = field(default_factory=dict)
     absent: set[HookPoint] = field(default_factory=set)
     tower: Stack | None = None
-    find_tower: Callable[[Medium], None] = lambda medium: None
+    find_tower: Callable[[Medium], None] = _no_tower
     causal: bool = False
     selects_keys: bool = False
     misnamed: dict[tuple[HookPoint, str], str] = field(default_factory=dict)
+    _outline: Architecture | None = field(default=None, repr=False)
+
+    def outline(self) -> Architecture:
+        """A copy that resolves sites alike but holds no module, so that it keeps no model alive."""
+        if self._outline is None or self._outline.locations.keys() != self.locations.keys():
+            blank = nn.Identity()
+
+            def emptied(stack: Stack) -> Stack:
+                return Stack(stack.name, blank, [Layer(blank, 0, 0, 0) for _ in stack.layers])
+
+            self._outline = replace(
+                self, stacks=list(map(emptied, self.stacks)), _outline=None,
+                tower=self.tower and emptied(self.tower), find_tower=_no_tower,
+                locations={
+                    point: replace(at, module=blank, within=None, operation=None)
+                    for point, at in self.locations.items()
+                },
+            )  # fmt: skip
+        return self._outline
 
     @property
     def layers(self) -> list[Layer]:

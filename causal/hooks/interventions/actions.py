@@ -199,7 +199,7 @@ class Recorder(Action):
             return
         rows, device = activation.rows[mine[hits]], activation.values.device
         index, hidden = to_device(mine[hits], device), 0.0
-        values = activation.values[index]
+        values = activation.values.index_select(0, index)
         if self.point.kind == "scores":  # Edits see 0 for a hidden key, and records the mask.
             assert activation.rows.scores is not None
             hidden = torch.finfo(values.dtype).min
@@ -207,10 +207,13 @@ class Recorder(Action):
         values = region.take(region.encode(values), rows, hidden)
         if self.project and region.subspace is not None:
             values = region.subspace.project(values)
+        self.filled[rows.seq, slots] = True
+        if np.array_equal(rows.seq * region.shape[0] + slots, np.arange(self.filled.size)):
+            self._values = values.unflatten(0, self.filled.shape)  # It is a copy already.
+            return
         if self._values is None:
             self._values = values.new_zeros(len(self.filled), *region.shape)
         self._values[to_device(rows.seq, values.device), to_device(slots, values.device)] = values
-        self.filled[rows.seq, slots] = True
 
 
 class Routes(Action):

@@ -44,6 +44,14 @@ class Positions:
         repeats = np.take_along_axis(repeats, order.argsort(axis=1), 1)
         return Positions(np.where(repeats, -1, self.table), self.single)
 
+    def slots_of(self, other: Positions) -> Ints | None:
+        """For each of the other's slots this one's, or -1. `None` if a position is not here."""
+        inverse = np.full((len(self.table), max(self.table.max(), other.table.max()) + 2), -1)
+        np.put_along_axis(inverse, self.table, np.arange(self.width), 1)
+        inverse[:, -1] = -1
+        slots = np.take_along_axis(inverse, other.table, 1)
+        return None if ((slots < 0) & (other.table >= 0)).any() else slots
+
     def within(self, part: Positions) -> Positions:
         """The positions that `part` also picks, in their own slots."""
         shared = (self.table[:, :, None] == part.table[:, None, :]).any(axis=2)

@@ -37,6 +37,12 @@ class SiteResolver:
         self._subspaces: dict[int, tuple[Tensor, Subspace]] = {}
         self._autoencoders: dict[Hashable, tuple[Autoencoder, int]] = {}
 
+    def detached(self) -> SiteResolver:
+        """A copy for a result to keep, which holds no module of the model."""
+        twin = SiteResolver(self.arch.outline(), self.seqs, self.lenient)
+        twin._positions, twin._autoencoders = self._positions, self._autoencoders
+        return twin
+
     def positions(self, selector: Selector, input_index: int, lenient: bool = False) -> Positions:
         key = (selector, input_index, lenient)
         if key not in self._positions:

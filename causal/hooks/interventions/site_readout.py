@@ -31,8 +31,14 @@ class SiteReadout:
         return point
 
 
-# What a pass gives for each read: all logits, those of some tokens, or one number from a site.
-Outputs: TypeAlias = Ints | SiteReadout | None
+class FinalStream:
+    """Stands for the last block's output, from which `ForwardRunner.read` makes the logits."""
+
+
+FINAL_STREAM = FinalStream()
+# What a pass gives for each read: all logits, those of some tokens, one number from a site, or
+# the stream.
+Outputs: TypeAlias = Ints | SiteReadout | FinalStream | None
 
 
 class SiteReader(Action):

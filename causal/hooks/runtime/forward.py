@@ -27,7 +27,7 @@ from causal.hooks.architecture.hook_points import Architecture, HookPoint, Layer
 from causal.hooks.interventions.actions import Action, Program
 from causal.hooks.interventions.regions import Rows
 from causal.hooks.interventions.resolver import SiteResolver
-from causal.hooks.interventions.site_readout import Outputs, SiteReader, SiteReadout
+from causal.hooks.interventions.site_readout import FinalStream, Outputs, SiteReader, SiteReadout
 from causal.hooks.lowlevel import deferred
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.float32 import HALVES, as_stored, is_widening
@@ -231,7 +231,10 @@ class ForwardRunner:
             one_sequence_at_a_time(changes, self.int8_layers, len(chosen))
             try:
                 with around(hooks):
-                    logits = self._logits(inputs, where, outputs)
+                    if isinstance(outputs, FinalStream):
+                        logits = self._final_stream(inputs, where)
+                    else:
+                        logits = self._logits(inputs, where, outputs)
             except StopForward as stop:
                 if stop.args and program.stop is not None:
                     self.watch_for_nan(stop.args[0])
@@ -262,8 +265,10 @@ class ForwardRunner:
             rows[TOWER] = rows_of(towers, media.tower_rows, chosen, owners)
         return inputs, rows
 
-    def read(self, stream: Tensor, outputs: Ints | None = None) -> Tensor:
+    def read(self, stream: Tensor, outputs: Ints | FinalStream | None = None) -> Tensor:
         """The logits for rows of the final stream, by the model's own norm, head and cap."""
+        if isinstance(outputs, FinalStream):
+            return stream
         ids = torch.full((len(stream), 1), self.encoder.blank, device=self.device)
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         if self.encoder.medium is not None:
@@ -307,6 +312,20 @@ class ForwardRunner:
         logits = logits.masked_fill(inputs["attention_mask"][:, None] == 0, -torch.inf)
         room = max(self.encoder.context or 4096, logits.shape[2]) - logits.shape[2]
         return nn.functional.pad(logits, (0, room), value=-torch.inf)
+
+    def _final_stream(self, inputs: dict[str, Any], where: tuple[Ints, Ints]) -> Tensor:
+        found: list[Tensor] = []
+
+        def stop(module: nn.Module, args: Any, output: Any) -> None:
+            found.append(at(cast("Tensor", first_tensor(output)), *where))
+            raise StopForward
+
+        with Changes() as changes, suppress(StopForward):
+            changes.after(self.arch.layers[-1].module, stop)
+            call_model(self.hf, inputs)
+        if not found:  # The program stopped it earlier.
+            raise StopForward
+        return found[0]
 
     def _logits(
         self, inputs: dict[str, Any], where: tuple[Ints, Ints], outputs: Ints | None

@@ -1,0 +1,27 @@
+"""Attention patterns, head by head."""
+
+from __future__ import annotations
+
+import xarray as xr
+
+from causal.plots.canvas import Picture
+from causal.plots.effects import heat_maps
+
+_MOST_HEADS = 16
+
+
+def draw_patterns(weights: xr.DataArray, title: str) -> Picture:
+    """`weights` is one example's, `[layer, head, position, key]`."""
+    weights = weights.dropna("position", how="all").dropna("key", how="all")
+    tokens = {"query": weights["token"].to_numpy(), "key": weights["key_token"].to_numpy()}
+    heads = weights.stack(panel=("layer", "head")).transpose("panel", ...)
+    if heads.sizes["panel"] > _MOST_HEADS:
+        # A head with nothing to do rests on the first token.
+        busy = heads.isel(key=slice(1, None)).max("key").mean("position").to_numpy()
+        title += f" (the {_MOST_HEADS} of {len(busy)} heads that attend most past the first token)"
+        heads = heads.isel(panel=sorted(busy.argsort()[-_MOST_HEADS:]))
+    panels = {
+        f"head {layer}.{head}": xr.DataArray(values, tokens)
+        for (layer, head), values in zip(heads["panel"].to_numpy(), heads.to_numpy(), strict=True)
+    }
+    return heat_maps(panels, title, "attention weight", signed=False, square=True)
