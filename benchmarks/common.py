@@ -77,11 +77,13 @@ def seconds(call, repeats=3):
 
 def in_turns(calls, repeats):
     """Each call's median time and last result. Taking turns shares out a machine's slow spells."""
-    rounds = [[seconds(call, 1) for call in calls] for _ in range(repeats)]
-    return [
-        (statistics.median(time for time, _ in own), own[-1][1])
-        for own in zip(*rounds, strict=True)
-    ]
+    times, results = [[] for _ in calls], [None] * len(calls)
+    for _ in range(repeats):
+        for number, call in enumerate(calls):
+            results[number] = None  # A large result would otherwise take the next call's memory.
+            time, results[number] = seconds(call, 1)
+            times[number].append(time)
+    return list(zip(map(statistics.median, times), results, strict=True))
 
 
 def _wait():

@@ -22,13 +22,14 @@ from causal.hooks.architecture import adapters
 from causal.hooks.architecture.description import describe
 from causal.hooks.architecture.loading import load_by_name, processor_of
 from causal.hooks.edits import EditsLike, as_edits
-from causal.hooks.interventions.recording import every_site, recorders_for
+from causal.hooks.interventions.recording import recorders_for
 from causal.hooks.lowlevel.tensors import to_device
 from causal.hooks.runtime.edit_context import editing
 from causal.hooks.runtime.generation import generate
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.ineffective_edits import warn_if_ineffective
 from causal.hooks.runtime.prepared_run import CallContext
+from causal.hooks.runtime.record_all import record_all
 from causal.hooks.sites import Site, SiteLike, as_sites
 from causal.hooks.weights.decoding import promoted_tokens
 from causal.hooks.weights.matrices import weights
@@ -178,12 +179,13 @@ class Model:
             reads = Reads.everywhere(seqs) if logits == "all" else Reads(seqs, only_first=True)
             if not record:
                 warn_if_ineffective(run, [actions], reads)
-            everything = isinstance(record, str) and record == "all"
-            recorders = recorders_for(
-                run.resolver, every_site(run.resolver) if everything else record
-            )
             run.prefetch()
-            found = run.execute([*actions, *(r for own in recorders.values() for r in own)], reads)
+            if isinstance(record, str) and record == "all":
+                found, recorders = record_all(run, actions, reads)
+            else:
+                recorders = recorders_for(run.resolver, record)
+                recording = (recorder for layers in recorders.values() for recorder in layers)
+                found = run.execute([*actions, *recording], reads)
         if logits == "all":
             found = _by_position(found, run.resolver.positions(None, -1).table >= 0)
         return Run(found, recorders, run.resolver, self.encoder, prompts, self._name)

@@ -57,6 +57,7 @@ class Run(Recording):
         # Neither holds the model, so a run keeps none alive, and can be pickled.
         self._resolver = resolver.detached()
         self._encoder = replace(encoder, processing=Processing(type(None)))
+        self._borrowed = any(layers[0].borrows for layers in recorders.values())
         self._recorded: dict[HookPoint, list[Recorded]] = defaultdict(list)
         for site, layers in recorders.items():
             whole = self._values[site].reshape(
@@ -66,9 +67,12 @@ class Run(Recording):
                 self._recorded[layer.point].append(Recorded(layer.region, values))
 
     def _value(self, wanted: Site) -> Tensor:
-        if wanted in self._values:
-            return self._values[wanted]
-        return stacked([self._part(region) for region in self._regions(wanted)])
+        value = self._values.get(wanted)
+        value = (
+            stacked([self._part(own) for own in self._regions(wanted)]) if value is None else value
+        )
+        # Two sites may be one tensor of the model's, so a change to one would show in the other.
+        return value.clone(memory_format=torch.contiguous_format) if self._borrowed else value
 
     def _regions(self, site: Site) -> list[Region]:
         points, features = self._resolver.arch.points(site), site.features

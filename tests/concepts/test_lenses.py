@@ -69,3 +69,20 @@ def test_which_heads_write_a_direction():
     close(found.effect[:2], (run[Site("head_out", [0, 1], position=1)] @ unit).permute(1, 2, 0))
     close(found.baseline, run[Site("resid_pre", 2, position=1)] @ unit)
     assert not found.effect[2].any()
+
+
+@pytest.mark.full
+def test_gpt2s_tuned_lens_beats_the_logit_lens_on_the_treebanks_test_set(gpt2, data):
+    def passages(part, count):
+        lines = (data / f"ud-english-ewt/en_ewt-ud-{part}.conllu").read_text().splitlines()
+        rows = [line.removeprefix("# text = ") for line in lines if line.startswith("# text = ")]
+        return [" ".join(rows[3 * i : 3 * i + 3])[:260] for i in range(count)]
+
+    lens = concepts.tuned_lens(gpt2, passages("dev", 600), steps=40, tokens=64, seed=1)
+    cuts = np.random.default_rng(0).integers(2, 16, 96)
+    others = [
+        gpt2.tokenizer(t).input_ids[:n] for t, n in zip(passages("test", 96), cuts, strict=True)
+    ]
+    kl = [causal.logit_lens(gpt2, others, lens=own).scores.mean("example") for own in (None, lens)]
+    print(np.round(kl, 2))
+    assert (kl[1] < kl[0])[:-1].all()

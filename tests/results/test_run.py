@@ -153,3 +153,16 @@ def test_the_gradient_of_a_loss_and_of_a_half_precision_model():
     )
     with pytest.raises(CausalError, match="answer"):
         causal.load(hf).gradient(ids, "embed")
+
+
+def test_everything_is_recorded_as_it_was_before_a_change_in_place():
+    hf, ids = build("opt"), tokens(6)
+    for layer in hf.model.decoder.layers:
+        layer.activation_fn.inplace = True
+    model, middle = causal.load(hf), causal.Add(Site("resid_mid", 1), 1.0)
+    run = model.run(ids, middle, record="all")
+    for kind in ("neuron_pre", "resid_pre", "attn_out", "resid_mid"):
+        close(run[kind], model.run(ids, middle, record=kind)[kind])
+    assert run["neuron_pre"].min() < 0
+    run[Site("resid_post", 0)].zero_()
+    assert run[Site("resid_pre", 1)].any()

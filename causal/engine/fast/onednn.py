@@ -17,11 +17,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from causal.engine.fast.activations import recognised
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.experts import Experts, expert_output, neurons_of, replace_experts
 from causal.hooks.lowlevel.float32 import HALVES, as_stored, is_widening
 from causal.hooks.lowlevel.tensors import fingerprint, plain_weight
+from causal.hooks.runtime.activations import recognised
 from causal.hooks.runtime.hooked_model import HookedModel
 
 # Smaller matrices gain less than the call costs.

@@ -20,7 +20,7 @@ from causal.hooks.interventions.positions import NEVER
 from causal.hooks.interventions.regions import Region, Rows
 from causal.hooks.lowlevel.attention import visible
 from causal.hooks.lowlevel.deferred import check_later
-from causal.hooks.lowlevel.tensors import StopForward, at_least_float32, cast_like, to_device
+from causal.hooks.lowlevel.tensors import StopForward, at, at_least_float32, cast_like, to_device
 
 # (the selected values, their rows, their slots) -> the new values
 Rule = Callable[[Tensor, Rows, Ints], Tensor]
@@ -171,9 +171,13 @@ class Mask(Write):
 
 
 class Recorder(Action):
-    """Copies a region into `values`, `[seq, slot, head, unit]`, and holds on to nothing else."""
+    """Copies a region into `values`, `[seq, slot, head, unit]`, and holds on to nothing else.
 
-    triggers = False
+    If it `borrows`, it keeps a whole tensor itself, which may be `overwritten` afterwards.
+    """
+
+    triggers = borrows = False
+    _version: int | None = None
 
     def __init__(self, region: Region, project: bool = False) -> None:
         self.region, self.point, self.project = region, region.point, project
@@ -187,33 +191,40 @@ class Recorder(Action):
         return self._values
 
     @property
+    def overwritten(self) -> bool:
+        return self._version is not None and self.values._version != self._version
+
+    @property
     def first(self) -> Ints:
         return np.full(len(self.filled), NEVER)
 
     def apply(self, activation: Activation, mine: Ints) -> None:
-        region = self.region
-        hits, slots = region.positions.locate(
-            activation.rows.seq[mine], activation.rows.position[mine]
-        )
-        if not len(hits):
-            return
-        rows, device = activation.rows[mine[hits]], activation.values.device
-        index, hidden = to_device(mine[hits], device), 0.0
-        values = activation.values.index_select(0, index)
-        if self.point.kind == "scores":  # Edits see 0 for a hidden key, and records the mask.
-            assert activation.rows.scores is not None
-            hidden = torch.finfo(values.dtype).min
-            values = values.masked_fill(~visible(activation.rows.scores[index]), hidden)
+        region, rows, values = self.region, activation.rows, activation.values
+        whole = len(mine) == len(rows) and region.positions.are(rows.seq, rows.position)
+        scores = rows.scores if self.point.kind == "scores" else None
+        if not whole:
+            hits, slots = region.positions.locate(rows.seq[mine], rows.position[mine])
+            if not len(hits):
+                return
+            rows, values = rows[mine[hits]], at(values, mine[hits])
+            scores = None if scores is None else at(scores, mine[hits])
+        # Edits see 0 for a key that is hidden, and records the mask.
+        hidden = 0.0 if scores is None else torch.finfo(values.dtype).min
+        values = values if scores is None else torch.where(visible(scores), values, hidden)
         values = region.take(region.encode(values), rows, hidden)
         if self.project and region.subspace is not None:
             values = region.subspace.project(values)
-        self.filled[rows.seq, slots] = True
-        if np.array_equal(rows.seq * region.shape[0] + slots, np.arange(self.filled.size)):
-            self._values = values.unflatten(0, self.filled.shape)  # It is a copy already.
+        if whole:
+            if self.borrows and not values.is_inference():
+                self._version = values._version
+            elif values is activation.values or region.autoencoder:
+                values = values.clone(memory_format=torch.contiguous_format)
+            self._values, self.filled[:] = values.unflatten(0, self.filled.shape), True
             return
         if self._values is None:
             self._values = values.new_zeros(len(self.filled), *region.shape)
         self._values[to_device(rows.seq, values.device), to_device(slots, values.device)] = values
+        self.filled[rows.seq, slots] = True
 
 
 class Routes(Action):

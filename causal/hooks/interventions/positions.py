@@ -31,8 +31,26 @@ class Positions:
         self.first = np.where(table >= 0, table, NEVER).min(axis=1)
         self.present = self.first < NEVER
 
+    @cached_property
+    def in_order(self) -> bool:
+        """Whether each position is in the slot of that number."""
+        return bool(((self.table == np.arange(self.width)) | (self.table < 0)).all())
+
+    @cached_property
+    def _rows(self) -> tuple[bytes, bytes] | None:
+        seq = np.arange(len(self.table)).repeat(self.width)
+        return (seq.tobytes(), self.table.tobytes()) if (self.table >= 0).all() else None
+
+    def are(self, seq: Ints, position: Ints) -> bool:
+        """Whether these rows are exactly its slots, in order."""
+        return len(seq) == self.table.size and self._rows == (seq.tobytes(), position.tobytes())
+
     def locate(self, seq: Ints, position: Ints) -> tuple[Ints, Ints]:
         """Which of these rows are picked, and each one's slot."""
+        if self.in_order and self.width > 1:
+            found = self.table[seq, position.clip(0, self.width - 1)] == position
+            rows = np.flatnonzero(found & (position >= 0))
+            return rows, position[rows]
         rows, slots = np.nonzero((self.table[seq] == position[:, None]) & (position[:, None] >= 0))
         return rows, slots
 

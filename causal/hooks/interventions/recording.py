@@ -31,13 +31,6 @@ def recorders_for(resolver: SiteResolver, record: SiteLike) -> dict[Site, list[R
     return {site: resolver.recorders(site, project=True) for site in sites}
 
 
-def every_site(resolver: SiteResolver) -> list[Site]:
-    """For `record="all"`: each layer's, but for a tower's, and an embedding that media replace."""
-    points = (point for point in resolver.arch.main_points if point.kind != "module")
-    media = resolver.seqs[0].media is not None
-    return [p.site for p in points if not (media and p.kind == "embed" and p.stack != "decoder")]
-
-
 class Recorded(NamedTuple):
     """A region's values, `[example, slot, head, unit]`."""
 

@@ -132,6 +132,9 @@ class Region:
         values = self.pick(values)
         if self.keys is None:
             return values
+        if rows.key_offset is None and self.keys.width == values.shape[2] and self.keys.in_order:
+            if (self.keys.table >= 0).all():
+                return values
         padded = torch.nn.functional.pad(values, (0, 1), value=fill)
         return padded.gather(2, self._columns(values, rows))
 

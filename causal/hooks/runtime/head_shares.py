@@ -22,12 +22,16 @@ def head_shares(location: Location, mixed: Tensor, heads: Ints | None = None) ->
         if heads is not None:
             index = to_device(heads, mixed.device)
             mixed, by_head = mixed.index_select(1, index), by_head.index_select(0, index)
-        return torch.bmm(mixed.transpose(0, 1), by_head).transpose(0, 1)
+        if torch.is_grad_enabled() and mixed.requires_grad or by_head.dtype != mixed.dtype:
+            return torch.einsum("nhu,hud->nhd", mixed, by_head).contiguous()
+        shares = mixed.new_empty(*mixed.shape[:2], location.width)
+        torch.bmm(mixed.transpose(0, 1), by_head.detach(), out=shares.transpose(0, 1))
+        return shares
     # A quantised, adapted or offloaded layer is given one head at a time.
     forward, only = own_forward(location.module), torch.eye(location.heads).to(mixed)
     bias = _bias(location, mixed)
-    shares = [forward((mixed * only[head, :, None]).flatten(1)) - bias for head in chosen.tolist()]
-    return torch.stack(shares, 1)
+    alone = ((mixed * only[head, :, None]).flatten(1) for head in chosen.tolist())
+    return torch.stack([forward(rows) - bias for rows in alone], 1)
 
 
 def with_edited_shares(
@@ -36,6 +40,8 @@ def with_edited_shares(
     """The layer's output `[row, d_model]`, moved as far as the program moves the shares."""
     program.visited.add(point)
     result = total
+    if not program.concerns(point, rows):
+        return total
     # All heads' shares are large, so each variant gets just those that it edits.
     for start, stop in program.row_ranges(point, rows):
         index = np.arange(start, stop)

@@ -168,8 +168,12 @@ class PreparedRun(EditCompiler):
 
         def rule(old: Tensor, rows: Rows, slots: Ints) -> Tensor:
             partner = source_run.partner(point.input_index, rows.seq, rows.position[:, None])
-            new = at(source_run.values[point], rows.seq, partner[:, 0].clip(0))
-            new = region.pick(region.encode(new))
+            values, places = source_run.values[point], (rows.seq, partner[:, 0].clip(0))
+            if region.heads is None or region.autoencoder is not None:
+                new = region.pick(region.encode(at(values, *places)))
+            else:  # The other heads are not copied.
+                new = at(values, places[0][:, None], places[1][:, None], region.heads)
+                new = replace(region, heads=None).pick(new)
             paired = partner >= 0
             if region.keys is not None:
                 columns = source_run.partner(

@@ -36,7 +36,7 @@ def recognised(activation: nn.Module | None) -> tuple[str, str] | None:
 
 
 def _tanh_gelu(rows: Tensor) -> Tensor:
-    if rows.device.type != "cpu":
+    if rows.device.type != "cpu" or rows.requires_grad:
         return nn.functional.gelu(rows, approximate="tanh")
     # (1 + tanh(u)) / 2 is sigmoid(2u), which a CPU computes in half the time.
     slope = math.sqrt(8 / math.pi)
@@ -46,7 +46,7 @@ def _tanh_gelu(rows: Tensor) -> Tensor:
 
 @contextmanager
 def quickened(hooked: HookedModel) -> Iterator[None]:
-    """transformers spells the tanh GELU out in eight operations. Not for a backward pass."""
+    """transformers spells the tanh GELU out in eight operations."""
     found = {p.activation for layer in hooked.arch.all_layers for p in layer.projections}
     with Changes() as changes:
         for activation in found if hooked.dtype == torch.float32 else ():

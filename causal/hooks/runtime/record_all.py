@@ -1,0 +1,38 @@
+"""`record="all"`, which keeps the model's own tensors unless the model goes on to change them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from causal.data.sequences import Reads
+from causal.hooks.interventions.actions import Action, Recorder
+from causal.hooks.runtime.activations import quickened
+from causal.hooks.runtime.prepared_run import PreparedRun
+from causal.hooks.sites import Site
+
+
+def record_all(
+    run: PreparedRun, actions: Sequence[Action], reads: Reads
+) -> tuple[Tensor, dict[Site, list[Recorder]]]:
+    """The logits, and each layer's sites but for a tower's and an embedding that media replace."""
+    hooked, resolver = run.hooked, run.resolver
+    media = resolver.seqs[0].media is not None
+    points = [
+        point
+        for point in sorted(hooked.arch.main_points, key=hooked.arch.order)
+        if point.kind != "module"
+        and not (media and point.kind == "embed" and point.stack != "decoder")
+    ]
+    overwritten = hooked.verified.setdefault("overwritten", set())
+    while True:
+        recorders = [Recorder(resolver.region(point.site, point)) for point in points]
+        for recorder in recorders:
+            # The user's hooks may hold a tensor too, and change it at any time.
+            recorder.borrows = recorder.point not in overwritten and not hooked.user_hooks
+        with quickened(hooked):
+            logits = run.execute([*actions, *recorders], reads)
+        if not (spoilt := {recorder.point for recorder in recorders if recorder.overwritten}):
+            return logits, {recorder.point.site: [recorder] for recorder in recorders}
+        overwritten |= spoilt
