@@ -9,6 +9,8 @@ nav:
   - Basics:
       - Prompts and metrics: prompts.md
       - Sites and edits: sites.md
+      - Looking inside: inside.md
+      - Results, statistics and figures: results.md
       - Models: models.md
       - Model families: families.md
       - Hybrids and experts: experts.md

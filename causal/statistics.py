@@ -13,6 +13,8 @@ import numpy as np
 from causal.data.sequences import Array, Ints
 from causal.errors import CausalError, check_count
 
+# With fewer examples, an interval says little.
+FEWEST = 5
 _CELLS_AT_ONCE = 1024
 # A resample of a few alike values has next to no spread, which would make its t boundless.
 _LEAST_SPREAD = 0.3

@@ -17,7 +17,10 @@ FUNCTIONS = {
     for name in module.__all__
     if inspect.isfunction(getattr(module, name))
 }
-METHODS = {name: getattr(causal.Model, name) for name in ("run", "generate", "edit")}
+METHODS = {
+    name: getattr(causal.Model, name)
+    for name in "run generate edit gradient weights ov qk decode".split()
+}
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

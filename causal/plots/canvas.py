@@ -172,8 +172,11 @@ class Sheet:
             return self.figure.add_gridspec(rows, columns, **ratios)
         if (place := self.host.get_subplotspec()) is None:
             raise CausalError("This picture has several panels. Give it an ax from subplots().")
+        # The user's axes shrink to a strip on top, which carries the title.
+        strip, rest = place.subgridspec(2, 1, height_ratios=(1, 200))
+        self.host.set_subplotspec(strip)
         self.host.set_axis_off()
-        return place.subgridspec(rows, columns, **ratios)
+        return rest.subgridspec(rows, columns, **ratios)
 
     def panels(
         self, rows: int = 1, columns: int = 1, grid: Any = None, sharey: bool = False
@@ -213,9 +216,7 @@ class Sheet:
             return
         inches = self.host.get_position().width * self.figure.get_figwidth()
         lines = (textwrap.fill(line, max(20, int(13 * inches))) for line in usual.split("\n"))
-        # The panels inside have titles of their own.
-        pad = None if self.host in self.axes else 22
-        self.host.set_title("\n".join(lines) if text is None else text, pad=pad, size="medium")
+        self.host.set_title("\n".join(lines) if text is None else text, size="medium")
 
     def keep_text_plain(self) -> None:
         """The user's axes were made under settings that would take a token for mathematics."""

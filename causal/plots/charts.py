@@ -15,6 +15,12 @@ from causal import statistics
 from causal.plots.canvas import NEUTRAL, Picture, canvas, label, limit_values, series_colours
 
 
+def interval(values: np.ndarray) -> np.ndarray:
+    """None for a cell with few examples, as it would be wide enough to flatten all the means."""
+    enough = statistics.counts(values) >= statistics.FEWEST
+    return np.where(enough, statistics.bootstrap(values), np.nan)
+
+
 def draw_lines(
     series: Mapping[str, xr.DataArray],
     labels: tuple[str, str],
@@ -41,7 +47,7 @@ def plot_lines(
     for array, (style, colour) in zip(series.values(), styles, strict=False):
         x, y = array[array.dims[0]].to_numpy(), array.to_numpy()
         if y.ndim == 2:
-            axes.fill_between(x, *statistics.bootstrap(y), color=colour, alpha=0.15, linewidth=0)
+            axes.fill_between(x, *interval(y), color=colour, alpha=0.15, linewidth=0)
             y = statistics.mean(y)
         lines += axes.plot(x, y, style, color=colour, marker="o" * (len(x) < 40), markersize=3)
     for level, style in zip((levels or {}).values(), ("--", ":", "-."), strict=False):

@@ -22,7 +22,7 @@ from causal.plots.canvas import (
     limits,
     sign_colours,
 )
-from causal.plots.charts import draw_lines
+from causal.plots.charts import draw_lines, interval
 
 _MOST_TICKS, _MOST_PANELS, _MOST_COLUMNS = 40, 16, 256
 # So many lines can be told apart, and so few targets make no line.
@@ -110,7 +110,9 @@ def heat_maps(
     height = min(max(2.4, 0.24 * first.shape[0] + 1), 8 if rows == 1 else 3.5)
     values = np.concatenate([panel.to_numpy().ravel() for panel in panels.values()])
     if square:
-        width = height = min(max(2.4, 0.16 * max(first.shape) + 1), 8 if columns == 1 else 3.6)
+        width = height = min(
+            max(2.4, 0.16 * max(first.shape) + 1), 8 if columns == 1 else 9.6 / columns + 1
+        )
     (low, high), colours = (
         limits(values, None if signed else 0),
         colour_map(DIVERGING if signed else "Blues"),
@@ -130,6 +132,8 @@ def heat_maps(
             _ticks(axes.xaxis, panel, panel.dims[1])
             if panel.shape[1] > _MOST_COLUMNS:
                 axes.set_xlabel(f"{axes.get_xlabel()} (largest of each bin)")
+            if square:
+                _fit_tokens(axes, panel.shape, height, first=grid.index(axes) % columns == 0)
             axes.set_title(name)
         for axes in grid[len(panels) :]:
             axes.set_visible(False)
@@ -137,6 +141,15 @@ def heat_maps(
         sheet.colour_bar(image, grid, quantity + dots)
         sheet.title(title)
     return sheet.figure
+
+
+def _fit_tokens(axes: Axes, shape: tuple[int, ...], inches: float, first: bool) -> None:
+    """Every panel has the same tokens, so only the first of a row names its queries."""
+    size = min(matplotlib.rcParams["font.size"], 50 * inches / min(max(shape), _MOST_TICKS))
+    axes.tick_params(labelsize=size, labelleft=first, length=2)
+    axes.set_ylabel(axes.get_ylabel() * first)
+    for text in axes.get_xticklabels():
+        text.set(rotation=90, ha="right", va="center", rotation_mode="anchor")
 
 
 def _dot(axes: Axes, marked: np.ndarray, shape: tuple[int, ...]) -> None:
@@ -171,7 +184,7 @@ def _ticks(axis: Any, array: xr.DataArray, dim: Hashable) -> None:
 
 def _bars(effect: xr.DataArray, dim: Hashable, title: str, quantity: str, floor: float) -> Picture:
     values = effect.to_numpy().reshape(-1, effect.sizes["example"])
-    mean, (low, high) = statistics.mean(values), statistics.bootstrap(values)
+    mean, (low, high) = statistics.mean(values), interval(values)
     places, colours = np.arange(len(mean)), np.where(mean < 0, *sign_colours())
     with canvas(min(max(6.2, 0.3 * len(mean)), 10), 4) as sheet:
         axes: Axes = sheet.panels()[0]
@@ -180,7 +193,7 @@ def _bars(effect: xr.DataArray, dim: Hashable, title: str, quantity: str, floor:
         else:
             axes.bar(places, mean, color=colours)
             axes.vlines(places, low, high, color=matplotlib.rcParams["text.color"], linewidth=1)
-        intervals = len(mean) <= _MOST_COLUMNS and values.shape[1] > 1
+        intervals = len(mean) <= _MOST_COLUMNS and bool(np.isfinite(low).any())
         axes.axhline(0, color=matplotlib.rcParams["text.color"], linewidth=0.6)
         if floor > 0:
             axes.axhspan(-floor, floor, color="grey", alpha=0.35, linewidth=0, label="noise floor")

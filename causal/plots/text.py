@@ -100,6 +100,8 @@ def draw_rows(
         if sheet.host is None:
             sheet.figure.set_size_inches(_WIDTH, _LINE * y + 0.9)
             sheet.figure.supxlabel(" ".join(notes) * (sheet.options.cmap is None), size="small")
+        else:
+            y = max(y, round(axes.get_position().height * sheet.figure.get_figheight() / _LINE))
         axes.set(xlim=(0, room - 0.1), ylim=(y - 0.4, -0.6))
         axes.axis("off")
         sheet.title(title)

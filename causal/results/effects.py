@@ -18,7 +18,8 @@ from causal.results import inference
 from causal.results.base import PlotOptions, Result, drawn
 from causal.results.grids import grid_from_json
 from causal.results.images import PICTURED, on_image
-from causal.results.inference import FEWEST, TOO_FEW, Labels, by_cell
+from causal.results.inference import TOO_FEW, Labels, by_cell
+from causal.statistics import FEWEST
 from causal.storage import PathLike
 
 if TYPE_CHECKING:

@@ -14,11 +14,11 @@ from causal.data.sequences import Array, Ints
 from causal.errors import CausalError, check_choice, warn
 from causal.results.base import Result
 from causal.results.columns import grouping
+from causal.statistics import FEWEST
 
 R = TypeVar("R", bound=Result)
 # The name of a column, or a label for each example.
 Labels: TypeAlias = str | ArrayLike
-FEWEST = 5
 TOO_FEW = f"An interval from fewer than {FEWEST} examples may be far too narrow: add examples."
 # A gap between twins that is smaller than this is none to speak of: a point of probability, or a
 # tenth of a nat.

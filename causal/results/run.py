@@ -60,10 +60,12 @@ class Run(Recording):
         self._borrowed = any(layers[0].borrows for layers in recorders.values())
         self._recorded: dict[HookPoint, list[Recorded]] = defaultdict(list)
         for site, layers in recorders.items():
-            whole = self._values[site].reshape(
-                len(prompts), len(layers), *layers[0].values.shape[1:]
-            )
-            for layer, values in zip(layers, whole.unbind(1), strict=True):
+            parts = [layers[0].values]
+            if len(layers) > 1:  # Views of the stack, so that no value is held twice.
+                parts = list(
+                    self._values[site].reshape(-1, len(layers), *parts[0].shape[1:]).unbind(1)
+                )
+            for layer, values in zip(layers, parts, strict=True):
                 self._recorded[layer.point].append(Recorded(layer.region, values))
 
     def _value(self, wanted: Site) -> Tensor:

@@ -21,6 +21,7 @@ _MASK, _READ = 3, 5
 _CLEAN = [[17, 40, 23, 61, 35, 52, 19, 77, 28, 44, 90, 13], [55, 21, 83, 30, 66, 47, 15]]
 _CHANGED = {1: 70, 3: 9}
 _NO_SUCH_PART = -1
+_INNER = ("attn_in", "scores", "head_out", "mlp_in", "neuron_pre")
 
 
 class Wrong(Exception):
@@ -185,6 +186,40 @@ class Family:
     def mlp_sweep(self):
         return self._branch_sweep("mlp_out", "mlp")
 
+    def inner_sites(self):
+        """In the last layer of the first stack that has each."""
+        stack, twins = self.stacks[0], list(zip(self.corrupt, self.clean, strict=True))
+        table, blocks = self.model.describe(stack)["layers"], self.plain.blocks(stack)
+        has = [Site(k, table[k][-1], stack=stack) for k in _INNER if table[k]]
+        for site in has:
+            block, got = blocks[site.layer], self._swept(site, ())
+            if site.kind in ("attn_in", "mlp_in"):
+                parts = self.plain.branch(block, "mixer" if site.kind == "attn_in" else "mlp")
+                # A layer that shares an earlier one's keys reads more than its own input.
+                if not self.model._hooked.arch.layer_of(
+                    self.model._hooked.arch.points(site)[0]
+                ).shares_state:
+                    same(got, [self.plain.patched_together(*twin, parts) for twin in twins], site)
+            elif site.kind == "head_out":
+                same(got, self._patched(before, self._projection(block, "head")), site)
+            elif site.kind == "scores":
+                same(got, self._swept(site._narrow(kind="pattern"), ()), site)
+            else:
+                self._gate_is_a_matrix(site)
+        if not has:
+            raise CausalError("none of these sites")
+        return len(has) / len(_INNER)
+
+    def _gate_is_a_matrix(self, site):
+        reads, own = site._narrow(kind="mlp_in"), {"layer": site.layer, "stack": site.stack}
+        with contextlib.suppress(CausalError):
+            try:
+                weight = self.model.weights("gate", **own)
+            except CausalError:
+                weight = self.model.weights("in", **own)
+            run = self.model.run(self.pairs[0], record=[reads, site])
+            same(run[site][0].diff(dim=0), run[reads][0].diff(dim=0) @ weight, "the MLP's weights")
+
     def stream_sweep(self):
         def check(site, block):
             got = self._swept(site, "position")
@@ -269,7 +304,7 @@ class Family:
 
 CELLS = (
     "logits", "head", "neuron", "head_sweep", "mixer_sweep", "mlp_sweep", "stream_sweep",
-    "experts", "erasure", "edges", "logit_lens", "gradient", "generation",
+    "inner_sites", "experts", "erasure", "edges", "logit_lens", "gradient", "generation",
 )  # fmt: skip
 FAULTS = ("wrong", "crash")
 

@@ -28,6 +28,8 @@ No cell is wrong, and none crashes. A real checkpoint may be configured otherwis
 | logits | With the untouched model's |
 | head, neuron | The recorded tensors, in every layer |
 | head, mixer, MLP and stream sweep | Patched logit differences, in every layer that has the part |
+| inner sites | `attn_in`, `mlp_in` and `head_out` patched, `scores` with `pattern`, \
+and `neuron_pre` with the weights; ◐ if the model has only some of them |
 | experts | Each expert's share patched, and the router's logits |
 | erasure | `attribute`'s default; swapping the removed token must also change nothing |
 | edges | Exact edge scores, and a circuit's faithfulness |

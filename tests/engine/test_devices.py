@@ -66,6 +66,22 @@ def attribution(method, **options):
 # Each takes the model. Results that hang on a choice among near ties are read by their first step.
 VERBS = {
     "run": lambda m: [(run := m.run(PAIRS, EDITS, HEADS)).logits, run[HEADS], run.mask],
+    "run, all": lambda m: [
+        (run := m.run(PAIRS, record="all", logits="all")).logits,
+        run.labelled(HEADS),
+        run["scores"].exp(),
+        run.top_tokens()["logit"],
+    ],
+    "gradient": lambda m: m.gradient(PAIRS, "head_out"),
+    "weights": lambda m: [m.weights(name, fold=True) for name in ("k", "o", "gate", "unembed")],
+    "decode": lambda m: m.decode(VECTORS[0]),
+    "composition": lambda m: causal.composition(m),
+    "ablate, per token": lambda m: causal.ablate(
+        m, IDS[:2].repeat(3, 1), "head_out", metric="loss", per_token=True
+    ),
+    "tuned_lens": lambda m: (
+        causal.logit_lens(m, PROMPTS, lens=concepts.tuned_lens(m, IDS, steps=2)).scores
+    ),
     "generate": lambda m: m.generate(PAIRS, EDITS[3], max_new_tokens=3, eos_token_id=None),
     "edit": edited_by_hand,
     "score": lambda m: causal.score(m, PROMPTS.replace(data={"weight": 0.5}), metric=by_column),
@@ -73,7 +89,9 @@ VERBS = {
     "sweep, plain": lambda m: causal.sweep(
         m, SHORT, dict(enumerate(EDITS)), engine="plain", metric="kl"
     ),
-    "patch": lambda m: [causal.patch(m, PAIRS, kind) for kind in ("head", "resid_pre", "pattern")],
+    "patch": lambda m: [
+        causal.patch(m, PAIRS, kind) for kind in ("head", "resid_pre", "pattern", "scores")
+    ],
     "ablate": lambda m: [causal.ablate(m, PAIRS, HEADS, to=to) for to in ("mean", "resample")],
     "patch, any of": lambda m: causal.patch(
         m, causal.Pairs(SHORT.clean, SHORT.corrupt, AnyOf([5, [6, 7]]), 9), HEADS
@@ -186,7 +204,15 @@ def test_every_verb_is_tried():
         for n in own.__all__
         if n.islower() and callable(getattr(own, n))
     }
-    without_a_model = {"compare", "complement", "load", "load_result", "read_conllu", "save"}
+    without_a_model = {
+        "compare",
+        "complement",
+        "load",
+        "load_result",
+        "plot",
+        "read_conllu",
+        "save",
+    }
     assert verbs - without_a_model <= {name.partition(",")[0] for name in CALLS}
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
@@ -43,11 +44,7 @@ class HookPoint(NamedTuple):
     @property
     def site(self) -> Site:
         """The site that selects all of it."""
-        if isinstance(self.layer, str):
-            return Site(self.kind, path=self.layer, stack=self.stack)
-        if self.kind.startswith(SHARED):
-            return Site(self.site_kind, self.layer, expert="shared", stack=self.stack)
-        return Site(self.kind, self.layer, stack=self.stack)
+        return _site_of(self)
 
     @property
     def site_kind(self) -> str:
@@ -56,6 +53,14 @@ class HookPoint(NamedTuple):
     @property
     def has_keys(self) -> bool:
         return KINDS[self.site_kind].keys
+
+
+@functools.cache
+def _site_of(point: HookPoint) -> Site:
+    if isinstance(point.layer, str):
+        return Site(point.kind, path=point.layer, stack=point.stack)
+    expert: Any = "shared" if point.kind.startswith(SHARED) else None
+    return Site(point.site_kind, point.layer, expert=expert, stack=point.stack)
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ def quickened(hooked: HookedModel) -> Iterator[None]:
     """transformers spells the tanh GELU out in eight operations."""
     found = {p.activation for layer in hooked.arch.all_layers for p in layer.projections}
     with Changes() as changes:
-        for activation in found if hooked.dtype == torch.float32 else ():
-            if activation is not None and recognised(activation) == TANH_GELU:
+        for activation in filter(None, found) if hooked.dtype == torch.float32 else ():
+            if recognised(activation) == TANH_GELU:
                 changes.override(activation, _tanh_gelu)
         yield
