@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,7 +11,7 @@ from torch import Tensor
 from causal.data.batches import BatchSize, by_example, in_batches
 from causal.data.prompts import Prompts
 from causal.data.sequences import Ints, TokenSequence
-from causal.errors import CausalError
+from causal.errors import CausalError, warn
 from causal.hooks.edits import Edit
 from causal.hooks.interventions.actions import Part, Program, Write
 from causal.hooks.interventions.recording import Recorded, stacked
@@ -61,6 +63,13 @@ def gradient_at(
             _adding(layer, run.resolver.region(site, layer.region.point), seqs) for layer in layers
         ]
         run.compile(metric.checks)
+        region = added[0].parts[0].region
+        if (region.positions.table.max(1) >= _shared_lengths(seqs, region.point.input_index)).any():
+            warn(
+                f"{site} includes tokens of a foil that its answer lacks. run[site] has no place "
+                "for those, so their part of the gradient is left out, though an edit would reach "
+                "them. Select position='prompt', or use metric='logprob' on each apart."
+            )
         actions = [*run.model_edits, *run.compile(edits), *added]
         with torch.no_grad():
             run.prefetch()
@@ -81,11 +90,16 @@ def gradient_at(
     return stacked([Recorded(layer.region, own) for layer, own in zip(layers, totals, strict=True)])
 
 
+def _shared_lengths(seqs: list[TokenSequence], input_index: int) -> Ints:
+    """How far each has its answer's tokens. From there on, a foil has activations of its own."""
+    answers = {seq.example: seq.input(input_index).ids for seq in seqs if not seq.foil_only}
+    both = ([answers[seq.example], seq.input(input_index).ids] for seq in seqs)
+    return np.array([len(os.path.commonprefix(pair)) for pair in both])
+
+
 def _adding(zeros: Recorded, region: Region, seqs: list[TokenSequence]) -> Write:
-    """A foil's own sequence shares its prompt with the answer's, and nothing after that."""
     examples = np.array([seq.example for seq in seqs])
-    inputs = [(seq.input(region.point.input_index), seq.foil_only) for seq in seqs]
-    ends = np.array([own.prompt if foil_only else len(own.ids) for own, foil_only in inputs])
+    ends = _shared_lengths(seqs, region.point.input_index)
 
     def rule(old: Tensor, rows: Rows, _: Ints) -> Tensor:
         shared = np.where(rows.position < ends[rows.seq], rows.position, -1)

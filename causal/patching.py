@@ -16,13 +16,13 @@ from causal.engine.options import EngineName, ExecutorLike, Folder, Memory, Reso
 from causal.engine.precision import Precision
 from causal.engine.sweep import baseline_of, measure
 from causal.engine.variants import Cells, Listed, Sweep
-from causal.errors import CausalError, check_choice
+from causal.errors import CausalError, check_choice, warn
 from causal.hooks.edits import Edit, EditsLike, Mean, Patch, Zero, as_edits
 from causal.hooks.interventions.grid import Axes
 from causal.hooks.sites import SiteLike
 from causal.metrics import MetricLike
 from causal.model import Model
-from causal.results.columns import with_columns
+from causal.results.columns import example_keys, with_columns
 from causal.results.effects import Effects
 from causal.storage import objects
 from causal.sweeps import Layout, to_dataset
@@ -61,6 +61,8 @@ def score(
     call = Call(model, progress, memory, checkpoint, executor, precision=precision)
     prompts = as_prompts(prompts)
     measured = baseline_of(call, prompts, metric, edits, per_token=per_token)
+    if per_token and measured.info["metric"] == "kl" and not as_edits(edits):
+        warn("With no edits, KL compares the run with itself and is zero. Pass metric='loss'.")
     values = to_dataset(measured, ["variant"], {"variant": []})["baseline"]
     return with_columns(values, prompts).rename(measured.info["metric"])
 
@@ -103,7 +105,7 @@ def sweep(
     dataset = to_dataset(measured, ["variant"], {"variant": labels if numeric else objects(labels)})
     described = [list(map(repr, variant)) for variant in listed.variants]
     info = measured.info | {"title": "Edited variants", "variants": described}
-    return Effects(with_columns(dataset, run), info)
+    return Effects(with_columns(dataset, run), info | {"prompts": example_keys(run)})
 
 
 @verb

@@ -116,7 +116,7 @@ def write_netcdf(path: PathLike, kind: str, dataset: xr.Dataset, info: dict[str,
 
 def read_netcdf(path: PathLike) -> tuple[str, xr.Dataset, dict[str, Any]]:
     try:
-        dataset = xr.load_dataset(Path(path).expanduser(), engine="h5netcdf", decode_times=False)
+        dataset = xr.load_dataset(Path(path).expanduser(), engine="h5netcdf", decode_timedelta=True)
     except (OSError, ValueError) as error:
         raise CausalError(
             f"Cannot read {path} as a saved result ({error}). Give a file written by .save(). "

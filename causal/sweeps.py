@@ -17,7 +17,7 @@ from causal.hooks.interventions.grid import Axes, Grid
 from causal.hooks.interventions.resolver import SiteResolver
 from causal.hooks.sites import Site, SiteLike, as_sites
 from causal.results.base import Result
-from causal.results.columns import VARIES, shared_tokens, with_columns
+from causal.results.columns import VARIES, example_keys, shared_tokens, with_columns
 from causal.results.grids import grid_to_json
 from causal.results.images import PICTURED, stored, with_source
 from causal.storage import objects
@@ -70,6 +70,7 @@ class Layout:
 
     def result(self, cls: type[R], measured: Measured, **info: object) -> R:
         info |= {"site": [repr(site) for site in self.sites], "grid": grid_to_json(self.grid)}
+        info["prompts"] = example_keys(self.prompts)
         dataset = to_dataset(measured, self.grid.by, dict(self.grid.coords))
         if "position" in self.grid.by:
             dataset = self._with_tokens(dataset, aligns=info.get("method") != "trace")

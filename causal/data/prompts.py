@@ -35,6 +35,9 @@ _COLUMNS = ("text", "answer", "foil", "prefix", "text_pair", "readout", "images"
 
 def chosen_rows(n: int, selection: Indexer) -> list[int]:
     """An index, a slice, a list of indices, or a boolean mask of any array library."""
+    if isinstance(selection, xr.DataArray) and selection.dtype == bool:
+        if sorted(selection.indexes.get("example", ())) == list(range(n)):
+            selection = selection.sortby("example")
     index: Any = selection if isinstance(selection, slice) else np.array(fields.plain(selection))
     if not isinstance(index, slice) and index.size:
         if (

@@ -14,9 +14,9 @@ import pandas as pd
 import xarray as xr
 
 from causal.data.prompts import Indexer, chosen_rows
-from causal.errors import CausalError, check_choice, unknown
+from causal.errors import CausalError, check_choice, unknown, warn
 from causal.hooks.interventions.grid import Grid
-from causal.results.columns import columns_of, shared_tokens
+from causal.results.columns import columns_of, lined_up, shared_tokens
 from causal.storage import PathLike, atomic, read_netcdf, saved_as_table, write_netcdf
 
 if TYPE_CHECKING:
@@ -148,6 +148,8 @@ class Result(Shown):
             raise CausalError(
                 f"{type(self).__name__} pools its examples. Slice the prompts instead."
             )
+        if isinstance(selection, xr.DataArray) and selection.dtype == bool:
+            selection = lined_up(selection, self.dataset).to_numpy()
         return self._of_examples(chosen_rows(self.dataset.sizes["example"], selection))
 
     def _of_examples(self, rows: list[int]) -> Self:
@@ -188,7 +190,11 @@ class Result(Shown):
             if self._selectable is None or d in (*self._selectable, "example")
         ]
         for name, wanted in labels.items():
-            name = f"data_{name}" if name not in axes and f"data_{name}" in columns else name
+            name = (
+                f"data_{name}"
+                if name not in self.dataset.coords and f"data_{name}" in columns
+                else name
+            )
             check_choice("axis or column", name, [*axes, *columns])
             places = _places(
                 name, pd.Index(part.dataset[name].to_numpy(), tupleize_cols=False), wanted
@@ -202,15 +208,21 @@ class Result(Shown):
                 part.info = part.info | {"title": f"{part.info['title']}, {name} {wanted}"}
         return part
 
+    def __sub__(self, other: Any) -> Any:
+        raise CausalError(
+            f"A {type(self).__name__} holds more than one quantity. Subtract one of its parts or "
+            "arrays, such as a.indirect - b.indirect, or a.scores - b.scores."
+        )
+
     def _less(
         self, other: Result, mine: xr.Dataset, theirs: xr.Dataset
     ) -> tuple[xr.Dataset, dict[str, Any]]:
         """The difference of some of two results' arrays, and its `info`."""
-        if self.info.get("metric") != other.info.get("metric"):
-            raise CausalError(
-                f"One result is in {self.info.get('metric')} and the other in "
-                f"{other.info.get('metric')}. Subtract results of one metric."
-            )
+        for name, usual in (("metric", None), ("scale", "difference")):
+            if (one := self.info.get(name, usual)) != (two := other.info.get(name, usual)):
+                raise CausalError(
+                    f"The results are in {one} and {two}. Subtract those of one {name}."
+                )
         for axis in {*mine.dims, *theirs.dims}:
             if (
                 axis not in mine.dims
@@ -220,6 +232,14 @@ class Result(Shown):
                 fix = "For two groups, use compare." if axis == "example" else "Use sel first."
                 raise CausalError(
                     f"The results differ along {axis!r}, so they do not pair up. {fix}"
+                )
+        if "prompts" in self.info and "prompts" in other.info:
+            keys = (np.take(own.info["prompts"], mine["example"]) for own in (self, other))
+            if (differs := np.not_equal(*keys)).any():
+                warn(
+                    f"Example {mine['example'].item(differs.argmax())} is another prompt in each "
+                    "result, yet the two are paired by their place. If they are separate groups, "
+                    "run them together and use compare."
                 )
         floors = self.noise_floor + other.noise_floor
         titles = dict.fromkeys(own.info["title"] for own in (self, other))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Hashable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -48,6 +49,27 @@ def columns_of(labelled: xr.Dataset | xr.DataArray) -> list[Hashable]:
     return [name for name in along if name != "example"]
 
 
+def lined_up(values: Any, dataset: xr.Dataset | xr.DataArray) -> Any:
+    """An array that numbers its examples, in the order of the result's. Others go by place."""
+    if not isinstance(values, xr.DataArray) or "example" not in values.indexes:
+        return values
+    given, wanted = values.indexes["example"], dataset.indexes["example"]
+    if given.equals(wanted):
+        return values
+    if not given.is_unique or not wanted.isin(given).all():
+        raise CausalError(
+            f"The labels are of the examples {given[:6].tolist()}..., and the result has "
+            f"{wanted[:6].tolist()}.... Take them from this result, or pass .values to go by place."
+        )
+    return values.sel(example=wanted)
+
+
+def example_keys(prompts: Prompts) -> list[int]:
+    """A checksum of each one's clean prompt, by which two results know if they are of the same."""
+    texts = [text for text, _ in prompts._twins] if prompts._twins else prompts.text
+    return [zlib.crc32(ascii(text).encode()) for text in texts]
+
+
 def grouping(
     dataset: xr.Dataset | xr.DataArray, column: str | ArrayLike, what: str
 ) -> tuple[Ints, pd.Index]:
@@ -60,7 +82,7 @@ def grouping(
                 f"{what} also takes one label for each example."
             )
         column = dataset[name].to_numpy()
-    labels = np.asarray(column, object)
+    labels = np.asarray(lined_up(column, dataset), object)
     if labels.shape != (dataset.sizes["example"],):
         raise CausalError(
             f"{what} has the shape {list(labels.shape)}. Give a column's name, or one label for "

@@ -68,7 +68,10 @@ class Effects(Result, kind="effects"):
     def _recovered(self) -> tuple[xr.DataArray, xr.DataArray]:
         """Each example's effect and gap, in the cells that it has and whose mean gap is not 0."""
         if "source" not in self.dataset:
-            raise CausalError("recovery compares the two prompts of a pair. Sweep over Pairs.")
+            raise CausalError(
+                "recovery needs the score of each pair's other twin, which this result lacks. "
+                "Take it from a sweep over Pairs."
+            )
         whole = self.dataset["source"] - self.baseline
         gap = whole.where(self.edited.notnull()).transpose(*self.edited.dims)
         flat = abs(gap.mean("example")) <= 1e-5 * float(abs(self.baseline).mean())

@@ -23,7 +23,7 @@ TOO_FEW = f"An interval from fewer than {FEWEST} examples may be far too narrow:
 # A gap between twins that is smaller than this is none to speak of: a point of probability, or a
 # tenth of a nat.
 _SMALL_GAPS = dict.fromkeys(("prob", "prob_diff", "prob_share", "kl"), 0.01)
-_SMALL_GAPS |= dict.fromkeys(("logit_diff", "logprob", "logit"), 0.1)
+_SMALL_GAPS |= dict.fromkeys(("logit_diff", "logprob", "logit", "loss"), 0.1)
 
 
 def cell_axes(array: xr.DataArray) -> list[str]:

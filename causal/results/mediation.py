@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import pandas as pd
 import xarray as xr
 
 from causal import statistics
 from causal.data.sequences import Array
-from causal.errors import CausalError, check_count, warn
+from causal.errors import CausalError, check_choice, check_count, warn
 from causal.hooks.sites import Site, SparseAutoencoder
 from causal.results.base import Result
 from causal.results.effects import Effects, long_form
-from causal.results.inference import by_cell
+from causal.results.inference import by_cell, cell_axes
 
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
@@ -54,7 +54,7 @@ class _Parts(Result, kind=""):
         if relative and self.noise_floor > 0:
             info["noise_floor"] = self.noise_floor / float(abs(data["baseline"]).mean())
         if edited.name == "source":
-            del info["grid"]
+            info.pop("grid", None)
         elif "tokens" in data:
             dataset["tokens"] = data["tokens"]
         effects = Effects(dataset, info)
@@ -72,6 +72,15 @@ class _Parts(Result, kind=""):
             table[name] = statistics.mean(by_cell(effect)[cells])
         table = table.assign(n=table.pop("n")) if "n" in table else table
         return lead._marked(table, self._names[0])
+
+    def mean(self, axis: str) -> Self:
+        """The mean over one axis, such as `"target"`, for each example."""
+        check_choice("axis to average", axis, cell_axes(self.dataset["edited"]))
+        if axis == "target" and self.info.get("scale") == "relative":
+            raise CausalError("A mean of ratios is no ratio of means. Average one part instead.")
+        averaged = self._with(self.dataset.mean(axis))
+        averaged.info = {k: v for k, v in self.info.items() if k != "grid" or axis == "target"}
+        return averaged
 
     def _effects(self) -> xr.Dataset:
         """Each kind of effect in every cell, for the examples that have the cell."""
@@ -152,7 +161,7 @@ class SelfRepair(_Parts, kind="self_repair"):
     def _draw(self) -> Picture:
         from causal.plots.charts import draw_against
 
-        whole = self._with(self.dataset.mean("target")) if "target" in self.dataset.dims else self
+        whole = self.mean("target") if "target" in self.dataset.dims else self
         table = whole.top(self.dataset["edited"].size)
         names = [".".join(map(str, row)) for row in table[list(self.direct.by)].to_numpy().tolist()]
         metric = self.info["metric"]

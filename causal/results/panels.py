@@ -21,6 +21,7 @@ def plot(
     path: PathLike | None = None,
     *,
     columns: int = 3,
+    example: int | None = None,
     **options: Unpack[PlotOptions],
 ) -> Picture:
     """Draw results side by side, on one colour scale or one axis of values.
@@ -29,7 +30,8 @@ def plot(
         results: A list, or a dict by the panels' titles.
         path: A file to write it to as well.
         columns: The most panels in a row.
-        **options: Those of a result's own `plot`.
+        example: Draw this one of each alone.
+        **options: The others of a result's own `plot`.
 
     Returns:
         A matplotlib figure.
@@ -48,5 +50,6 @@ def plot(
     if not isinstance(shown, Sequence) or not shown or not all(isinstance(r, Shown) for r in shown):
         raise CausalError("plot takes a list or a dict of results. One alone has its own .plot().")
     titles = [str(name) if named else None for name in results]
+    shown = shown if example is None else [result._alone(example) for result in shown]
     draws, columns = [result._draw for result in shown], min(columns, len(shown))
     return drawn(partial(draw_panels, draws, titles, columns, Options(**options)), path, options)

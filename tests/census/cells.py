@@ -195,20 +195,29 @@ class Family:
             block, got = blocks[site.layer], self._swept(site, ())
             if site.kind in ("attn_in", "mlp_in"):
                 parts = self.plain.branch(block, "mixer" if site.kind == "attn_in" else "mlp")
-                # A layer that shares an earlier one's keys reads more than its own input.
-                if not self.model._hooked.arch.layer_of(
-                    self.model._hooked.arch.points(site)[0]
-                ).shares_state:
+                # Shared keys, or values looked up by token, do not come through the input.
+                layer = self.model._hooked.arch.stacks[0].layers[site.layer]
+                if not layer.shares_state and self.hf.config.model_type != "neomme":
                     same(got, [self.plain.patched_together(*twin, parts) for twin in twins], site)
             elif site.kind == "head_out":
                 same(got, self._patched(before, self._projection(block, "head")), site)
             elif site.kind == "scores":
-                same(got, self._swept(site._narrow(kind="pattern"), ()), site)
+                self._scores_weigh_the_pattern(site)
             else:
                 self._gate_is_a_matrix(site)
         if not has:
             raise CausalError("none of these sites")
         return len(has) / len(_INNER)
+
+    def _scores_weigh_the_pattern(self, site):
+        def doubled(rows, where):
+            rows = rows / (1 + rows[..., 1:2])
+            rows[..., 1] *= 2
+            return rows
+
+        pattern = causal.Apply(site._narrow(kind="pattern"), doubled)
+        variants = {"scores": Add(site.replace(key=1), np.log(2)), "pattern": pattern}
+        same(*causal.sweep(self.model, self.pairs, variants).edited, site)
 
     def _gate_is_a_matrix(self, site):
         reads, own = site._narrow(kind="mlp_in"), {"layer": site.layer, "stack": site.stack}
@@ -217,6 +226,7 @@ class Family:
                 weight = self.model.weights("gate", **own)
             except CausalError:
                 weight = self.model.weights("in", **own)
+            self.model.weights("in", fold=True, **own)  # Refused if its input is mixed first.
             run = self.model.run(self.pairs[0], record=[reads, site])
             same(run[site][0].diff(dim=0), run[reads][0].diff(dim=0) @ weight, "the MLP's weights")
 

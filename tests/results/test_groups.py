@@ -172,3 +172,38 @@ def test_a_fact_that_the_model_does_not_know_warns(gpt2):
     assert recovery(" Paris").notnull().all()
     with pytest.warns(CausalWarning, match="may not know"):
         recovery(" Lima")
+
+
+def test_a_labelled_mask_goes_by_its_numbers(heads):
+    mask, order = heads.baseline > heads.baseline.median(), np.argsort(heads.baseline.values)
+    wanted = np.flatnonzero(mask).tolist()
+    assert sorted(heads[order][mask].dataset["example"]) == wanted
+    assert PAIRS[mask[order]].data["layer"] == wanted
+    close(heads[order].compare(mask)["difference"], heads.compare(mask)["difference"])
+    with pytest.raises(CausalError, match="by place"):
+        heads[:6][mask[6:]]
+
+
+def test_a_difference_of_other_prompts_warns_and_of_other_scales_is_refused():
+    model, site = tiny("gpt2"), Site("head", 0)
+    with pytest.warns(CausalWarning, match="another prompt"):
+        causal.patch(model, PAIRS[:3], site) - causal.patch(model, PAIRS[3:6], site)
+    one, other = (
+        causal.mediate(model, PAIRS, site, metric="prob", scale=s)
+        for s in ("relative", "difference")
+    )
+    for fault, said in (
+        (lambda: one.indirect - other.indirect, "one scale"),
+        (lambda: one - other, "a.indirect"),
+    ):
+        with pytest.raises(CausalError, match=said):
+            fault()
+    close(other.mean("head").direct.effect, other.direct.effect.mean("head"))
+
+
+def test_dates_are_saved_as_dates(tmp_path):
+    dates = list(pd.to_datetime(["2020-03-01", "2021-07-04"]))
+    causal.ablate(tiny("gpt2"), PAIRS.clean[:2].replace(data={"on": dates}), "head").save(
+        tmp_path / "a.nc"
+    )
+    assert list(causal.load_result(tmp_path / "a.nc").dataset["on"].to_series()) == dates

@@ -104,7 +104,8 @@ def test_a_run_keeps_no_model_alive_and_can_be_pickled():
 @pytest.mark.parametrize("kind", ["resid_pre", "k", "scores", "pattern", "head_out", "neuron_pre"])
 def test_a_gradient_is_autograds(kind):
     model, pairs = tiny("llama"), random_pairs((6, 4), answer_lengths=(2, 3))
-    got = model.gradient(pairs, Site(kind, 1))
+    with pytest.warns(causal.CausalWarning, match="tokens of a foil"):
+        got = model.gradient(pairs, Site(kind, 1))
     assert got.shape == model.run(pairs, record=Site(kind, 1))[Site(kind, 1)].shape
     for example, ids in enumerate(pairs.clean.text):
         slopes = []
@@ -155,10 +156,15 @@ def test_the_gradient_of_a_loss_and_of_a_half_precision_model():
         causal.load(hf).gradient(ids, "embed")
 
 
+class InPlace(torch.nn.Module):
+    def forward(self, rows):
+        return rows.relu_()
+
+
 def test_everything_is_recorded_as_it_was_before_a_change_in_place():
     hf, ids = build("opt"), tokens(6)
     for layer in hf.model.decoder.layers:
-        layer.activation_fn.inplace = True
+        layer.activation_fn = InPlace()
     model, middle = causal.load(hf), causal.Add(Site("resid_mid", 1), 1.0)
     run = model.run(ids, middle, record="all")
     for kind in ("neuron_pre", "resid_pre", "attn_out", "resid_mid"):
@@ -166,3 +172,10 @@ def test_everything_is_recorded_as_it_was_before_a_change_in_place():
     assert run["neuron_pre"].min() < 0
     run[Site("resid_post", 0)].zero_()
     assert run[Site("resid_pre", 1)].any()
+
+
+def test_a_token_that_answer_and_foil_share_counts_for_both():
+    model, site = causal.load(build("gpt2").double()), Site("mlp_out", 0, position=4, unit=3)
+    prompts = Prompts([tokens(4)], [[5, 6, 7]], [[5, 11, 12]])
+    up, down = (causal.score(model, prompts, causal.Add(site, step)) for step in (1e-5, -1e-5))
+    close(model.gradient(prompts, site), (up - down) / 2e-5)

@@ -34,9 +34,10 @@ def read_input(block: TracedBlock, kind: str, branch: Summand) -> None:
         return
     block.found(kind, location)
     modules = tuple(call.module for call in readers)
-    block.layer.branches[kind] = Branch(
-        modules, norm.module if norm else None, *_way_out(block, branch)
-    )
+    stream = norm.output if norm else holder.input if holder else None
+    direct = all(same(call.input, stream) for call in readers)
+    before = norm.module if norm else None
+    block.layer.branches[kind] = Branch(modules, before, direct, *_way_out(block, branch))
 
 
 def _way_out(block: TracedBlock, branch: Summand) -> tuple[nn.Module | None, float | None]:

@@ -120,11 +120,13 @@ class Branch:
     Attributes:
         readers: The linear layers that read the stream.
         norm, post_norm: Those before them, and after the branch's last linear layer.
+        direct: Whether the readers get the norm's output as it is.
         scale: What the branch is multiplied by after that.
     """
 
     readers: tuple[nn.Module, ...]
     norm: nn.Module | None
+    direct: bool
     post_norm: nn.Module | None
     scale: float | None
 

@@ -25,6 +25,7 @@ from causal.hooks.runtime.head_shares import head_shares
 from causal.hooks.runtime.model_checks import Comparison
 
 _ENDS = {"head": "attn_out", "neuron": "mlp_out", "shared_neuron": "shared_expert"}
+_STREAMS = ("resid_pre", "resid_post")
 _FEEDS = {"attn_in": "attn_out", "mlp_in": "mlp_out", "neuron_pre": "neuron"}
 
 
@@ -156,40 +157,44 @@ def _confirm_middles(hooked: ForwardRunner, seq: TokenSequence, points: list[Hoo
 
 
 def _confirm_readers(hooked: ForwardRunner, seq: TokenSequence, points: list[HookPoint]) -> None:
-    """Three copies of a sequence run together, and the first is left alone.
+    """Four copies of a sequence run together, and the first is left alone.
 
     The second has another stream but the first's `attn_in` and `mlp_in`, so its branches must give
     what the first's do. The third has other values in half of `neuron_pre`, so just that half of
-    its neurons may differ.
+    its neurons may differ. The fourth has other values at `attn_in` and `mlp_in`, but its branches
+    give the first's, so its block must too.
     """
     arch, actions, kept = hooked.arch, list[Action](), dict[HookPoint, Capture]()
     for point in (point for point in points if point.kind in _FEEDS):
-        stream, end = (point._replace(kind=kind) for kind in ("resid_pre", _FEEDS[point.kind]))
-        if stream in arch.locations and end in arch.locations:
-            kept[point] = Capture(end)
-            actions.append(Transform(point, _half_moved if end.kind == "neuron" else _as_the_first))
-        else:
-            arch.refuse(point, f"it cannot be confirmed without {end.kind} and resid_pre")
-    streams = {point._replace(kind="resid_pre") for point in kept}
-    actions += [*kept.values(), *(Transform(point, _second_moved) for point in streams)]
-    if kept:
-        _run(hooked, seq, actions, copies=3)
-    for point, keep in kept.items():
-        first, second, third = keep.value
+        end, *streams = (point._replace(kind=k) for k in (_FEEDS[point.kind], *_STREAMS))
+        if not all(own in arch.locations for own in (end, *streams)):
+            arch.refuse(point, f"it cannot be confirmed without {end.kind} and the stream")
+            continue
+        kept |= {own: Capture(own) for own in (end, streams[1])}
         if point.kind == "neuron_pre":
-            got, expected = third[..., 1::2], first[..., 1::2]
+            actions.append(Transform(point, _half_moved))
         else:
-            got, expected = second, first
-        if relative_error(got, expected) > _rounding(hooked):
-            arch.refuse(point, f"{keep.point.kind} does not follow from the likeliest tensor")
+            actions += [Transform(point, partial(_moved, 3)), Transform(end, _fourth_as_first)]
+    blocks = [point._replace(kind="resid_pre") for point in kept if point.kind == "resid_post"]
+    actions += [*kept.values(), *(Transform(point, partial(_moved, 1)) for point in blocks)]
+    if kept:
+        _run(hooked, seq, actions, copies=4)
+    for point in (point for point in points if point.kind in _FEEDS and point in arch.locations):
+        end, after = (
+            kept[point._replace(kind=k)].value for k in (_FEEDS[point.kind], "resid_post")
+        )
+        pairs = [end[[2, 0], ..., 1::2]] if point.kind == "neuron_pre" else [end[:2], after[::3]]
+        if max(relative_error(*pair) for pair in pairs) > _rounding(hooked):
+            arch.refuse(point, f"the likeliest tensor is not just what {_FEEDS[point.kind]} reads")
 
 
-def _as_the_first(values: Tensor) -> Tensor:
-    return values[:1].expand_as(values)
+def _moved(copy: int, values: Tensor) -> Tensor:
+    """All copies as the first, but for one."""
+    return torch.stack([_reversed(values[0]) if i == copy else values[0] for i in range(4)])
 
 
-def _second_moved(values: Tensor) -> Tensor:
-    return torch.stack([values[0], _reversed(values[0]), values[0]])
+def _fourth_as_first(values: Tensor) -> Tensor:
+    return torch.cat([values[:3], values[:1]])
 
 
 def _half_moved(values: Tensor) -> Tensor:

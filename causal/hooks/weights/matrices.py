@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from causal.errors import CausalError, check_choice
 from causal.hooks.architecture.hook_points import Branch, HookPoint, Location, indices
+from causal.hooks.architecture.traced_block import multiplier
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.tensors import affine, at, at_least_float32, plain_weight
 from causal.hooks.runtime.hooked_model import HookedModel
@@ -85,14 +86,16 @@ class _Reader:
 
         def given_to_the_head(rows: Tensor) -> Tensor:
             with Changes() as changes:
-                changes.before(head, lambda _, args, kwargs: seen.append(args[0]))
-                hooked.read(rows)
-            return seen[-1].reshape(len(rows), -1)
+                changes.after(head, lambda _, args, output: seen.extend([args[0], output.clone()]))
+                seen.append(hooked.read(rows))
+            return seen[-3].reshape(len(rows), -1)
 
-        matrix = self._matrix(head, given_to_the_head(self.like.new_ones(1, self.width)).shape[1])
-        if self.fold:
-            return Norm.of(given_to_the_head, self.width, self.like, "'unembed'").before(matrix)
-        return matrix
+        width = given_to_the_head(torch.arange(self.width).cos()[None].to(self.like)).shape[1]
+        matrix = self._matrix(head, width)
+        if not self.fold:
+            return matrix
+        scale = multiplier(seen[-1], seen[-2].to(seen[-1].device)) or 1
+        return scale * Norm.of(given_to_the_head, self.width, self.like, "'unembed'").before(matrix)
 
     def of_block(self, site: Site, point: HookPoint) -> Tensor:
         location, writes = self.arch.locations[point], self.name in ("o", "out")
@@ -113,7 +116,9 @@ class _Reader:
     def _folded(
         self, matrix: Tensor, branch: Branch | None, writes: bool, location: Location
     ) -> Tensor:
-        if branch is None or (writes and (branch.scale is None or location.routed)):
+        if branch is None or (
+            branch.scale is None or location.routed if writes else not branch.direct
+        ):
             raise CausalError(
                 f"On {self.arch.name}, more than a norm lies between {self.name!r} and the stream. "
                 "Drop fold=."

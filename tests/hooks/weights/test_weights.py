@@ -125,8 +125,9 @@ def test_folded_weights_act_on_the_stream(family):
         close(torch.cosine_similarity(written, run[Site("mlp_out", 1)], -1), torch.ones(2, 6))
     if family == "granite":
         close(written, run[Site("mlp_out", 1)])
-        logits = run[Site("resid_post", -1, position=-1)] @ model.weights("unembed", fold=True)
-        close(torch.cosine_similarity(logits, run.logits), torch.ones(2))
+        final = run[Site("resid_post", -1, position=-1)]
+        final = final * final.square().mean(1, True).rsqrt()
+        close(final @ model.weights("unembed", fold=True), run.logits)
 
 
 def test_they_are_copies_with_an_adapter_in_them():
