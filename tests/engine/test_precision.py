@@ -16,7 +16,7 @@ from tests.families import build, random_pairs
 
 PAIRS = random_pairs((7, 5, 9, 7))
 # They show what the model itself does.
-AS_STORED = ("run", "generate", "edit")
+AS_STORED = ("run, all", "run", "generate", "edit")
 
 
 @functools.cache

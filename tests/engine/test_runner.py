@@ -197,6 +197,9 @@ def test_every_verb_has_the_running_options():
     """Training has no executor, as each step needs the last. A graph is of one prompt."""
     lacking = {"attention_graph": {"memory", "checkpoint", "executor", "progress"}}
     lacking |= dict.fromkeys(("learn_mask", "align"), {"executor"})
+    # These two are of the unedited model, and the second runs no prompts.
+    lacking["tuned_lens"] = {"executor", "edits"}
+    lacking["composition"] = {"edits", "memory", "checkpoint", "executor", "progress"}
     lacking |= dict.fromkeys(("score_edges", "find_circuit"), {"edits"})
     for verb in (getattr(m, name) for m in (causal, concepts) for name in m.__all__):
         names = set(inspect.signature(verb).parameters) if inspect.isfunction(verb) else set()
@@ -214,6 +217,7 @@ def test_methods_neither_cut_batches_nor_touch_the_hooked_model():
         "data/",
         "errors.py",
         "model.py",
+        "gradient.py",
         "circuits/runner",
         "circuits/layout",
         "circuits/rerouting",

@@ -30,7 +30,7 @@ class Norm:
         rows = torch.stack([0 * even, even - even.mean(), other]).to(like)
         outputs = attempt(lambda: norm(rows))
         if isinstance(outputs, Tensor) and outputs.shape == rows.shape:
-            (_, even, other), outputs = at_least_float32(rows), at_least_float32(outputs)
+            (_, even, other), outputs = (at_least_float32(t.cpu()) for t in (rows, outputs))
             bias, gain = outputs[0], (outputs[1] - outputs[0]) / _unit(even)
             for centres in (False, True):
                 expected = gain * _unit(other - centres * other.mean())
