@@ -11,7 +11,7 @@ import causal
 from causal import tasks
 from causal.checking import check_engines
 from causal.errors import CausalError
-from causal.results.base import Shown
+from causal.results.shown import Shown
 
 _TASKS: dict[str, Callable[[int, int], causal.Pairs]] = {
     task.__name__: task

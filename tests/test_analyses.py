@@ -99,6 +99,7 @@ def test_concept_studies(data):
     assert kl["erased"][11] > kl["random"][11]
 
 
+@pytest.mark.full
 def test_vit_keeps_the_class_in_its_patches():
     recovery = images.handover()["recovery"]
     # The class token enters the first layer the same for any image.

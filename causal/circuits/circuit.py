@@ -25,7 +25,7 @@ from causal.errors import CausalError, check_count
 from causal.hooks.sites import Site
 from causal.metrics import MetricLike
 from causal.model import Model, require_model
-from causal.results.base import Shown
+from causal.results.shown import Shown
 from causal.storage import PathLike, atomic, check_version, saved_as_table, to_json
 from causal.verbs import verb
 

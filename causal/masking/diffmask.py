@@ -29,7 +29,7 @@ from causal.masking.targets import CleanRun, ModelTarget, ModuleTarget
 from causal.metrics import divergence
 from causal.model import Model
 from causal.results.attribution import Attribution
-from causal.results.base import Shown
+from causal.results.shown import Shown
 from causal.storage import PathLike, read_tensors, write_tensors
 from causal.verbs import verb
 

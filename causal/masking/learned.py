@@ -16,8 +16,8 @@ from causal.errors import CausalError
 from causal.hooks.edits import Edit, Mean, Patch, Set, Zero
 from causal.hooks.interventions.grid import Grid
 from causal.hooks.sites import Site, SparseAutoencoder, complement
-from causal.results.base import PlotOptions, Shown, drawn
 from causal.results.grids import grid_from_json
+from causal.results.shown import PlotOptions, Shown, drawn
 from causal.storage import PathLike, read_tensors, saved_as_table, write_tensors
 
 if TYPE_CHECKING:

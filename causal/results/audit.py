@@ -12,7 +12,8 @@ import xarray as xr
 from causal import statistics
 from causal.data.sequences import Array
 from causal.errors import check_choice
-from causal.results.base import Result, notes_html
+from causal.results.base import Result
+from causal.results.shown import notes_html
 
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture

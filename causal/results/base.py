@@ -1,118 +1,25 @@
-"""What every result has: a dataset, a record of how it was made, a picture and a file."""
+"""What every result has: a dataset, a record of how it was made, its parts and a file."""
 
 from __future__ import annotations
 
-import base64
 import copy
-import html
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypedDict
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from causal.data.prompts import Indexer, chosen_rows
-from causal.errors import CausalError, check_choice, unknown, warn
+from causal.errors import CausalError, check_choice, warn
 from causal.hooks.interventions.grid import Grid
-from causal.results.columns import columns_of, lined_up, shared_tokens
-from causal.storage import PathLike, atomic, read_netcdf, saved_as_table, write_netcdf
-
-if TYPE_CHECKING:
-    from causal.plots.canvas import Picture
+from causal.results.columns import columns_of, is_several, lined_up, places_of, shared_tokens
+from causal.results.shown import Shown
+from causal.storage import PathLike, read_netcdf, saved_as_table, write_netcdf
 
 # What makes each kind of saved result from its dataset and info.
 READERS: dict[str, Callable[[xr.Dataset, dict[str, Any]], Any]] = {}
-
-
-class PlotOptions(TypedDict, total=False):
-    """Those of `Shown.plot`."""
-
-    ax: Any
-    title: str | None
-    cmap: Any
-    vmin: float | None
-    vmax: float | None
-
-
-class Shown:
-    """Anything that has a picture and a table, and shows both in a notebook."""
-
-    def to_frame(self) -> pd.DataFrame:
-        raise NotImplementedError
-
-    def _draw(self) -> Picture:
-        raise NotImplementedError
-
-    def _table(self) -> pd.DataFrame:
-        return self.to_frame().head(10)
-
-    def _title(self) -> str:
-        return type(self).__name__
-
-    def _notes(self) -> list[str]:
-        return []
-
-    def plot(
-        self,
-        path: PathLike | None = None,
-        *,
-        ax: Any = None,
-        title: str | None = None,
-        cmap: Any = None,
-        vmin: float | None = None,
-        vmax: float | None = None,
-        example: int | None = None,
-    ) -> Picture:
-        """A matplotlib figure in your style, also written to `path` if one is given.
-
-        Args:
-            ax: Draw in these axes of your own figure, which is then what is returned.
-            title: In place of the usual one; `""` for none.
-            cmap: A matplotlib colour map, or its name.
-            vmin: The lower end of the colour scale, or of the axis of values.
-            vmax: The upper end. A scale that is centred on zero stays so unless `vmin` is given.
-            example: Draw this one alone.
-        """
-        shown = self if example is None else self._alone(example)
-        return drawn(
-            shown._draw, path, PlotOptions(ax=ax, title=title, cmap=cmap, vmin=vmin, vmax=vmax)
-        )
-
-    def _alone(self, example: int) -> Shown:
-        raise CausalError(f"A {type(self).__name__} has no examples to draw apart. Drop example=.")
-
-    def __repr__(self) -> str:
-        table = self._table().to_string(index=False, float_format="{:.4g}".format)
-        return "\n".join([self._title(), table, *self._notes()])
-
-    def _repr_html_(self) -> str:
-        picture = base64.b64encode(self._draw()._repr_png_()).decode()
-        table = self._table().to_html(index=False, border=0, float_format="{:.4g}".format)
-        notes = notes_html(self._notes())
-        return (
-            '<div class="tex2jax_ignore mathjax_ignore"><div style="display:flex;flex-wrap:wrap;'
-            f'gap:1.5em;align-items:center"><img alt="{html.escape(self._title())}" '
-            'style="max-width:100%" '
-            f'src="data:image/png;base64,{picture}">{table}</div>{notes}</div>'
-        )
-
-
-def notes_html(notes: list[str]) -> str:
-    return "".join(f"<p>{html.escape(note)}</p>" for note in notes)
-
-
-def drawn(draw: Callable[[], Picture], path: PathLike | None, options: PlotOptions) -> Picture:
-    from causal.plots.canvas import Options, drawing, render
-
-    with drawing(Options(**options)):
-        picture = draw()
-    if path is not None:
-        content = render(picture, str(path).rpartition(".")[2])
-        with atomic(path) as temporary:
-            temporary.write_bytes(content)
-    return picture
 
 
 class Result(Shown):
@@ -196,15 +103,15 @@ class Result(Shown):
                 else name
             )
             check_choice("axis or column", name, [*axes, *columns])
-            places = _places(
+            places = places_of(
                 name, pd.Index(part.dataset[name].to_numpy(), tupleize_cols=False), wanted
             )
             if name == "example" or name in columns:
                 part = part[sorted(places) if name in columns else places]
             else:
-                drops = self._drops_axes and not _is_several(wanted)
+                drops = self._drops_axes and not is_several(wanted)
                 part = part._with(part.dataset.isel({name: places[0] if drops else places}))
-            if name != "example" and not _is_several(wanted):
+            if name != "example" and not is_several(wanted):
                 part.info = part.info | {"title": f"{part.info['title']}, {name} {wanted}"}
         return part
 
@@ -300,27 +207,6 @@ class Result(Shown):
         """
         if not saved_as_table(path, self.to_frame, ".nc"):
             write_netcdf(path, self.kind, self.dataset, self.info)
-
-
-def _is_several(wanted: object) -> bool:
-    return isinstance(wanted, slice | list | range | np.ndarray | pd.Index | pd.Series)
-
-
-def _places(name: str, labels: pd.Index, wanted: Any) -> list[int]:
-    if isinstance(wanted, slice):
-        low, high = (
-            -np.inf if wanted.start is None else wanted.start,
-            np.inf if wanted.stop is None else wanted.stop,
-        )
-        if not pd.api.types.is_numeric_dtype(labels):
-            raise CausalError(f"The labels of {name!r} are not numbers. List those that you want.")
-        found = [np.flatnonzero((labels >= low) & (labels <= high))[:: wanted.step]]
-    else:
-        wanted = list(wanted) if _is_several(wanted) else [wanted]
-        found = [np.flatnonzero([own == one for own in labels]) for one in wanted]
-    if not found or not all(map(len, found)):
-        raise unknown(f"label of {name!r}:", wanted, labels.unique().tolist())
-    return np.concatenate(found).tolist()
 
 
 def load_result(path: PathLike) -> Any:

@@ -1,4 +1,4 @@
-"""The user's columns of `data`, as coordinates of a result's examples."""
+"""The user's columns of `data`, as coordinates of a result's examples; and finding labels."""
 
 from __future__ import annotations
 
@@ -103,3 +103,24 @@ def shared_tokens(tokens: Array) -> Array:
     """For each row of `[position, example]`, the token of all the examples that have one."""
     distinct = (set(row.tolist()) - {""} for row in tokens)
     return objects([VARIES if len(seen) > 1 else "".join(seen) for seen in distinct])
+
+
+def is_several(wanted: object) -> bool:
+    return isinstance(wanted, slice | list | range | np.ndarray | pd.Index | pd.Series)
+
+
+def places_of(name: str, labels: pd.Index, wanted: Any) -> list[int]:
+    if isinstance(wanted, slice):
+        low, high = (
+            -np.inf if wanted.start is None else wanted.start,
+            np.inf if wanted.stop is None else wanted.stop,
+        )
+        if not pd.api.types.is_numeric_dtype(labels):
+            raise CausalError(f"The labels of {name!r} are not numbers. List those that you want.")
+        found = [np.flatnonzero((labels >= low) & (labels <= high))[:: wanted.step]]
+    else:
+        wanted = list(wanted) if is_several(wanted) else [wanted]
+        found = [np.flatnonzero([own == one for own in labels]) for one in wanted]
+    if not found or not all(map(len, found)):
+        raise unknown(f"label of {name!r}:", wanted, labels.unique().tolist())
+    return np.concatenate(found).tolist()

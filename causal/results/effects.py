@@ -15,10 +15,11 @@ from causal.errors import CausalError, check_choice, check_count, warn
 from causal.hooks.interventions.grid import Grid
 from causal.hooks.sites import Site, SparseAutoencoder
 from causal.results import inference
-from causal.results.base import PlotOptions, Result, drawn
+from causal.results.base import Result
 from causal.results.grids import grid_from_json
 from causal.results.images import PICTURED, on_image
 from causal.results.inference import TOO_FEW, Labels, by_cell
+from causal.results.shown import PlotOptions, drawn
 from causal.statistics import FEWEST
 from causal.storage import PathLike
 

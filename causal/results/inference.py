@@ -137,8 +137,10 @@ def warn_of_small_gap(gap: xr.DataArray, metric: str, noise_floor: float) -> Non
     small = abs(mean) < np.fmax(np.fmax(2 * errors, _SMALL_GAPS.get(metric, 0)), noise_floor)
     if small.any():
         where = f" at {small.sum()} of the targets" * (len(small) > 1)
+        first = small.argmax()
+        unsure = f", give or take {2 * errors[first]:.2g}" * bool(errors[first])
         warn(
             f"recovery is divided by a total effect that is near zero{where}: the twins' mean "
-            f"{metric} differs by {mean[small.argmax()]:.2g}. The model may not know the answer. "
+            f"{metric} differs by {mean[first]:.2g}{unsure}. The model may not know the answer. "
             "Read `effect` instead, or keep the examples that it gets right with result[mask]."
         )

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Unpack
 
 from causal.errors import CausalError, check_count
-from causal.results.base import PlotOptions, Shown, drawn
+from causal.results.shown import PlotOptions, Shown, drawn
 from causal.storage import PathLike
 from causal.verbs import documented
 

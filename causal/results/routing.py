@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Unpack
 import pandas as pd
 import xarray as xr
 
-from causal.results.base import PlotOptions, Result
+from causal.results.base import Result
+from causal.results.shown import PlotOptions
 from causal.storage import PathLike
 
 if TYPE_CHECKING:

@@ -14,7 +14,8 @@ from causal.data.sequences import Array
 from causal.errors import CausalError
 from causal.hooks.edits import Block
 from causal.hooks.sites import Site
-from causal.results.base import READERS, Shown
+from causal.results.base import READERS
+from causal.results.shown import Shown
 from causal.storage import PathLike, objects, write_netcdf
 
 if TYPE_CHECKING:

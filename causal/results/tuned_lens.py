@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 from torch import Tensor
 
-from causal.results.base import Shown
+from causal.results.shown import Shown
 from causal.storage import PathLike, write_tensors
 
 if TYPE_CHECKING:

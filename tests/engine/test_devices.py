@@ -151,7 +151,12 @@ OTHERS = {
     "patch, two stacks": ("t5", lambda m: causal.patch(m, PAIRS, Site("head", stack="cross"))),
 }
 CALLS = {name: ("llama", verb) for name, verb in VERBS.items()} | OTHERS
-PLACES = ("split", *(pytest.param(place, marks=pytest.mark.slow) for place in ("cuda", "mps")))
+# Two CUDA devices refuse all that one does.
+PLACES = (
+    "split",
+    pytest.param("mps", marks=pytest.mark.slow),
+    pytest.param("cuda", marks=pytest.mark.full),
+)
 # What runs on the second of two devices.
 _LATER = ("layers.1", "layer.1", "block.1", "norm", "pooler", "classifier", "lm_head")
 

@@ -44,7 +44,7 @@ def test_threads_and_processes_give_the_same_numbers(tmp_path):
                 others = other_verbs(model, executor=pool)
             close(got.edited, expected.edited)
             close(numbers(others), others_expected, 1e-3)
-            close(got.recovery, expected.recovery, 1e-3)
+            close(got.dataset["source"], expected.dataset["source"])
         # A pool that is shut down takes no task, so nothing was left to do.
         close(
             sweep(model, executor=pool, checkpoint=tmp_path / "1", **options).edited,

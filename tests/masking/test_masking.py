@@ -35,7 +35,7 @@ def test_input_masks_keep_the_planted_token(n, tmp_path):
         DiffMask.load(tmp_path / "mask.safetensors", tiny("bert"))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_hidden_masks_follow_the_class_to_the_first_token():
     unseen, labels, places = keyed(50, 1)
     kept = (

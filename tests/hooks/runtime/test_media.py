@@ -292,7 +292,7 @@ def test_todays_multimodal_checkpoints_run_on_text_by_name(family, tmp_path):
     assert causal.ablate(model, ids, "attn_out", by="layer").info["engine"] == "fast"
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_real_whisper():
     model, tone = real("openai/whisper-tiny"), np.sin(np.arange(16000) / 5).astype(np.float32)
     pairs = Pairs(
