@@ -180,10 +180,10 @@ def _confirm_readers(hooked: ForwardRunner, seq: TokenSequence, points: list[Hoo
     if kept:
         _run(hooked, seq, actions, copies=4)
     for point in (point for point in points if point.kind in _FEEDS and point in arch.locations):
-        end, after = (
+        ends, after = (
             kept[point._replace(kind=k)].value for k in (_FEEDS[point.kind], "resid_post")
         )
-        pairs = [end[[2, 0], ..., 1::2]] if point.kind == "neuron_pre" else [end[:2], after[::3]]
+        pairs = [ends[[2, 0], ..., 1::2]] if point.kind == "neuron_pre" else [ends[:2], after[::3]]
         if max(relative_error(*pair) for pair in pairs) > _rounding(hooked):
             arch.refuse(point, f"the likeliest tensor is not just what {_FEEDS[point.kind]} reads")
 

@@ -6,6 +6,7 @@ our own, and a gradient shows which of its columns a head or a neuron depends on
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -37,7 +38,10 @@ def columns_of(hooked: ForwardRunner, stack: str | None) -> dict[tuple[str, int]
     """By name and layer, for those that could be confirmed. Call it while the model is borrowed."""
     if ("columns", stack) not in hooked.verified:
         with hooked.unhooked(), in_float32_if_able(hooked), torch.enable_grad():
-            hooked.verified["columns", stack] = dict(_Probe(hooked, stack).columns())
+            claims = list(_Probe(hooked, stack).columns())
+        # Two layers that both fit, as a gate does whose activation was not found, are no answer.
+        counts = Counter(key for key, _ in claims)
+        hooked.verified["columns", stack] = {key: own for key, own in claims if counts[key] == 1}
     found: dict[tuple[str, int], Columns] = hooked.verified["columns", stack]
     return found
 

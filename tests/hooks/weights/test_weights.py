@@ -167,3 +167,12 @@ def test_head_4_11_leads_the_key_composition_into_gpt2s_induction_heads(gpt2):
     assert found.sites(1) == [Site("head", 4, head=11)]
     best = found.to_frame().groupby(["to_layer", "to_head"]).first()
     assert (best["layer"] == 4).all() and (best["head"] == 11).all()
+
+
+def test_a_gate_that_cannot_be_told_from_its_twin_is_refused():
+    hf = build("llama")
+    for block in hf.model.layers:
+        del block.mlp.act_fn
+        block.mlp.act_fn = torch.sin
+    with pytest.raises(CausalError, match="no one matrix"):
+        causal.load(hf).weights("in", 0)
