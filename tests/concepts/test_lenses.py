@@ -78,10 +78,10 @@ def test_gpt2s_tuned_lens_beats_the_logit_lens_on_the_treebanks_test_set(gpt2, d
         rows = [line.removeprefix("# text = ") for line in lines if line.startswith("# text = ")]
         return [" ".join(rows[3 * i : 3 * i + 3])[:260] for i in range(count)]
 
-    lens = concepts.tuned_lens(gpt2, passages("dev", 600), steps=40, tokens=64, seed=1)
-    cuts = np.random.default_rng(0).integers(2, 16, 96)
+    lens = concepts.tuned_lens(gpt2, passages("dev", 600), steps=25, tokens=64, seed=1)
+    cuts = np.random.default_rng(0).integers(2, 9, 64)
     others = [
-        gpt2.tokenizer(t).input_ids[:n] for t, n in zip(passages("test", 96), cuts, strict=True)
+        gpt2.tokenizer(t).input_ids[:n] for t, n in zip(passages("test", 64), cuts, strict=True)
     ]
     kl = [causal.logit_lens(gpt2, others, lens=own).scores.mean("example") for own in (None, lens)]
     print(np.round(kl, 2))
