@@ -59,12 +59,14 @@ def gradient_at(
             )
             for own in (shown.region(site, point) for point in hooked.arch.points(site))
         ]
+        regions = [run.resolver.region(site, layer.region.point) for layer in layers]
+        ends = _shared_lengths(seqs, regions[0].point.input_index)
         added = [
-            _adding(layer, run.resolver.region(site, layer.region.point), seqs) for layer in layers
+            _adding(layer, region, run.resolver.examples, ends)
+            for layer, region in zip(layers, regions, strict=True)
         ]
         run.compile(metric.checks)
-        region = added[0].parts[0].region
-        if (region.positions.table.max(1) >= _shared_lengths(seqs, region.point.input_index)).any():
+        if (regions[0].positions.table.max(1) >= ends).any():
             warn(
                 f"{site} includes tokens of a foil that its answer lacks. run[site] has no place "
                 "for those, so their part of the gradient is left out, though an edit would reach "
@@ -97,10 +99,7 @@ def _shared_lengths(seqs: list[TokenSequence], input_index: int) -> Ints:
     return np.array([len(os.path.commonprefix(pair)) for pair in both])
 
 
-def _adding(zeros: Recorded, region: Region, seqs: list[TokenSequence]) -> Write:
-    examples = np.array([seq.example for seq in seqs])
-    ends = _shared_lengths(seqs, region.point.input_index)
-
+def _adding(zeros: Recorded, region: Region, examples: Ints, ends: Ints) -> Write:
     def rule(old: Tensor, rows: Rows, _: Ints) -> Tensor:
         shared = np.where(rows.position < ends[rows.seq], rows.position, -1)
         hits, slots = zeros.region.positions.distinct.locate(examples[rows.seq], shared)

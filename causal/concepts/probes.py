@@ -155,12 +155,9 @@ def direction(
         raise CausalError("rank= belongs to method='pca'. Drop it, or use that method.")
     call = Call(model, progress, memory, checkpoint, executor, precision=precision).under(edits)
     site = plain_site(site, layers=True)
-    layers = [
-        site._narrow(layer=point.layer) if KINDS[site.kind].layers else site
-        for point in call.arch.points(site)
-    ]
     single = isinstance(site.layer, int) or not KINDS[site.kind].layers
-    layers = [vector_site(call, own) for own in ([site] if single else layers)]
+    each = [site] if single else [site._narrow(layer=p.layer) for p in call.arch.points(site)]
+    layers = [vector_site(call, own) for own in each]
     if labels is None and not isinstance(prompts, Pairs) or labels is not None and method == "pca":
         raise CausalError("Give prompts with labels=, or Pairs without; 'pca' needs the Pairs.")
     if labels is not None:

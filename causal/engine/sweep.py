@@ -100,8 +100,9 @@ class SweepJob(Job):
             sweep.metric, sweep.prompts, call.encoder, sweep.per_token, True
         )
         self.seqs = self.metric.sequences(call.encoder, sweep.prompts, sweep.targets)
-        for twins in filter(None, (sweep.source, sweep.clean)) if self.metric.on_text else ():
-            call.encoder.text_sequences(sweep.prompts, twins)  # They must be as long.
+        if self.metric.on_text:
+            for twins in dict.fromkeys(filter(None, (sweep.source, sweep.clean))):
+                call.encoder.text_sequences(sweep.prompts, twins)  # They must be as long.
         self.tokens = sum(sum(seq.lengths) for seq in self.seqs)
         # Bad sites and spans are refused now, whichever batch they are in.
         edits = [*sweep.held, *flattened(sweep.variants.cover)]

@@ -41,7 +41,7 @@ def _labelled(like: xr.DataArray, **columns: Array) -> xr.Dataset:
     return xr.Dataset({k: cells.copy(data=v.reshape(cells.shape)) for k, v in columns.items()})
 
 
-def _clusters(array: xr.DataArray, cluster: Labels | None) -> Ints | None:
+def _clusters(array: xr.DataArray | xr.Dataset, cluster: Labels | None) -> Ints | None:
     return None if cluster is None else grouping(array, cluster, "cluster=")[0]
 
 
@@ -75,7 +75,7 @@ def by_group(
     result: R, one: Callable[[R, Labels | None], xr.Dataset], by: Labels, cluster: Labels | None
 ) -> xr.Dataset:
     numbers, groups = grouping(result.dataset, by, "by=")
-    clusters = None if cluster is None else grouping(result.dataset, cluster, "cluster=")[0]
+    clusters = _clusters(result.dataset, cluster)
     masks = (numbers == number for number in range(len(groups)))
     found = [one(result[mask], None if clusters is None else clusters[mask]) for mask in masks]
     name = by if isinstance(by, str) else "group"

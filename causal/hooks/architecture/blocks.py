@@ -30,7 +30,7 @@ def read_block(block: TracedBlock, silenced: Trace, mixes: bool) -> None:
     layer.projections = [_projection(block, linear) for linear in block.linears]
     block.found("resid_pre", Location(call.module, "input", call.start, block.width))
     block.found("resid_post", Location(call.module, "output", call.end, block.width))
-    stacks = (block.stack, "cross") if block.stack == "decoder" else (block.stack,)
+    stacks = _stacks(block)
     for stack, kind in itertools.product(stacks, ("attn_in", "attn_out", "resid_mid", *_MLP)):
         block.missing(kind, _UNCONFIRMED, stack)
     for kind in EXPERT_KINDS:
@@ -42,6 +42,11 @@ def read_block(block: TracedBlock, silenced: Trace, mixes: bool) -> None:
         )
     if once and (found := _branches(block, len(stacks) * mixes)) is not None:
         _stream(block, stacks, *found)
+
+
+def _stacks(block: TracedBlock) -> Sequence[str | None]:
+    """Its own, and in a decoder that of its cross-attention."""
+    return (block.stack, "cross") if block.stack == "decoder" else (block.stack,)
 
 
 def _projection(block: TracedBlock, linear: ModuleCall) -> Projection:
@@ -109,7 +114,7 @@ def _inside_attention(
 
 def split_by_head(block: TracedBlock) -> None:
     """`head_out` is wherever `head` is, so call this once those are found."""
-    for stack in (block.stack, "cross") if block.stack == "decoder" else (block.stack,):
+    for stack in _stacks(block):
         point = block.point("head", stack)
         if (heads := block.arch.locations.get(point)) is None:
             block.missing("head_out", block.arch.why_missing(point), stack)

@@ -24,7 +24,7 @@ from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.runtime.forward import ForwardRunner
 from causal.hooks.runtime.model_checks import in_float32_if_able
 
-_WATCHED = ("q", "k", "v", "scores", "pattern", "head", "neuron_pre", "neuron")
+_WATCHED = ("q", "k", "v", "scores", "head", "neuron_pre", "neuron")
 
 
 class Columns(NamedTuple):
@@ -92,7 +92,7 @@ class _Probe:
         return dict(zip(self.leaves, reached, strict=True))
 
     def columns(self) -> Iterator[tuple[tuple[str, int], Columns]]:
-        reached = {kind: self._reached(kind) for kind in _WATCHED if kind != "pattern"}
+        reached = {kind: self._reached(kind) for kind in _WATCHED}
         for index, layer in enumerate(self.layers):
             for kind, branch in layer.branches.items():
                 find = self._attention if kind == "attn_in" else self._mlp

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from causal.errors import CausalError, check_choice
-from causal.hooks.architecture.hook_points import Branch, HookPoint, Location, indices
+from causal.hooks.architecture.hook_points import TOWERS, Branch, HookPoint, Location, indices
 from causal.hooks.architecture.traced_block import multiplier
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.tensors import affine, at, at_least_float32, plain_weight
@@ -39,7 +39,7 @@ def weights(
     with hooked.borrowed(), hooked.unhooked(), in_float32_if_able(hooked):
         stack = hooked.arch.stacks[-1].name if stack is None else stack
         site = Site(_SITES[name], layer, expert=expert, stack=stack)
-        if site.stack in ("cross", "vision", "audio") or site.expert == "shared":
+        if site.stack in ("cross", *TOWERS) or site.expert == "shared":
             raise CausalError(
                 "weights gives those of a text stack's own blocks and routed experts."
             )
