@@ -28,7 +28,7 @@ from torch import Tensor
 
 from causal.data.encoding import Encoder
 from causal.data.prompts import Prompts, require_one_answer
-from causal.data.sequences import TokenSequence
+from causal.data.sequences import TokenSequence, teacher_forced
 from causal.errors import CausalError, unknown
 from causal.hooks.edits import Edit, Zero
 from causal.hooks.interventions.site_readout import SiteReadout
@@ -99,16 +99,16 @@ class Metric:
         """Those that it is read on. A text is scored on the tokens of `targets`, if given."""
         if self.on_text:
             return encoder.text_sequences(prompts, targets)
-        seqs = encoder.sequences(prompts)
+        examples = encoder.examples(prompts)
         if self.per_token and self.name in NEED_FOIL:
-            for seq in encoder.examples(prompts, advise=False):
+            for seq in examples:
                 if len(seq.answer) != len(seq.foil):
                     raise CausalError(
                         f"Example {seq.example}'s answer has {len(seq.answer)} tokens and its foil "
                         f"{len(seq.foil)}, so {self.name} cannot pair them token by token. Use "
                         "metric='logprob', or drop per_token."
                     )
-        return seqs
+        return teacher_forced(examples, encoder.generates)
 
 
 @documented

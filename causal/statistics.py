@@ -62,6 +62,9 @@ class _Ratio:
         estimate = sums.sum(1) / weights.sum(1)
         return cls(estimate, sums - estimate[:, None] * weights, weights, present)
 
+    def __getitem__(self, cells: Ints) -> Self:
+        return type(self)(*(array[cells] for array in vars(self).values()))
+
     @property
     def count(self) -> Array:
         return np.asarray(self.present.sum(1))
@@ -112,7 +115,7 @@ def bootstrap(
     reach, n = np.stack([student, student]), ratio.weights.shape[1]
     times = np.random.default_rng(seed).multinomial(n, np.full(n, 1 / n), samples).T.astype(float)
     for cells in _chunks(np.flatnonzero(student > 0)):
-        part = _Ratio(*(array[cells] for array in vars(ratio).values()))
+        part = ratio[cells]
         error = np.linalg.norm(part.residuals, axis=1) / abs(part.weights.sum(1))
         shift, variance = part.resampled(times)
         t = np.nan_to_num(shift / np.maximum(np.sqrt(variance), _LEAST_SPREAD * error[:, None]))
@@ -162,7 +165,7 @@ def difference_p(
     labels[:, 0] = has_first
 
     def welch(cells: Ints) -> Array:
-        part, found = _Ratio(*(array[cells] for array in vars(pooled).values())), []
+        part, found = pooled[cells], []
         for times in (1.0 * labels, 1.0 * ~labels):
             (shift, variance), n = part.resampled(times), part.present @ times
             found.append((shift, variance * n / (n - 1)))

@@ -20,7 +20,6 @@ from causal.results.base import Result
 from causal.results.columns import VARIES, example_keys, shared_tokens, with_columns
 from causal.results.grids import grid_to_json
 from causal.results.images import PICTURED, stored, with_source
-from causal.storage import objects
 
 R = TypeVar("R", bound=Result)
 
@@ -104,17 +103,15 @@ class Layout:
     def _with_tokens(self, dataset: xr.Dataset, aligns: bool) -> xr.Dataset:
         """Each example's own `tokens`, and as the coordinate `token` what they all share."""
         input_index = self.resolver.arch.points(self.sites[0])[0].input_index
-        parts, encoder = self.grid.parts["position"], self.encoder
+        parts = self.grid.parts["position"]
         places = np.array(
             [self.resolver.positions(p, input_index, lenient=True).table[:, 0] for p in parts]
         )
-        seqs = [(row, seq) for row, seq in enumerate(self.resolver.seqs) if not seq.foil_only]
-        tokens = np.full((len(parts), len(seqs)), "", object)
-        for row, seq in seqs:
-            shown = [*encoder.show(seq.input(input_index).ids, target=input_index == -1), ""]
-            tokens[:, seq.example] = objects([shown[place] for place in places[:, row]])
+        rows = [row for row, seq in enumerate(self.resolver.seqs) if not seq.foil_only]
+        seqs = [self.resolver.seqs[row] for row in rows]
+        tokens = self.encoder.show_at(seqs, input_index, places.T[rows]).T
         labels = shared_tokens(tokens)
-        stack_inputs = [seq.input(input_index) for _, seq in seqs]
+        stack_inputs = [seq.input(input_index) for seq in seqs]
         shifted = len({(t.prompt, *t.spans.values()) for t in stack_inputs}) > 1
         counted = [isinstance(part, int) and part >= 0 for part in parts]
         if aligns and shifted and (mixed := np.flatnonzero((labels == VARIES) & counted)).size:

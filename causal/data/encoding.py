@@ -17,7 +17,7 @@ from causal.data.media import Medium
 from causal.data.processing import Processing
 from causal.data.prompts import Prompts
 from causal.data.segments import PairLayout
-from causal.data.sequences import PATCH, Array, StackInput, TokenSequence, teacher_forced
+from causal.data.sequences import PATCH, Array, Ints, StackInput, TokenSequence, teacher_forced
 from causal.data.tokenised import Tokenised
 from causal.errors import CausalError, unknown, warn
 
@@ -122,6 +122,14 @@ class Encoder:
         if self.tokenizer is None:
             return [str(token) for token in ids]
         return (display.each_alone if alone else display.in_sequence)(self.tokenizer, ids, target)
+
+    def show_at(self, seqs: Sequence[TokenSequence], input_index: int, table: Ints) -> Array:
+        """As text, the token at each position of `table[seq, slot]`; "" where that is -1."""
+        tokens = np.full(table.shape, "", object)
+        for row, positions, seq in zip(tokens, table, seqs, strict=True):
+            shown = [*self.show(seq.input(input_index).ids, target=input_index == -1), ""]
+            row[:] = [shown[position] for position in positions]
+        return tokens
 
     def outputs(self, ids: Sequence[int]) -> list[str]:
         """The name of each column of the logits: a token, a label or an extractor's position."""

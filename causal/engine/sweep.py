@@ -108,7 +108,7 @@ class SweepJob(Job):
         edits = [*sweep.held, *flattened(sweep.variants.cover)]
         call.context.prepare(self.seqs, len(sweep.prompts)).compile([*edits, *self.metric.checks])
 
-    @property
+    @cached_property
     def scored(self) -> Array:
         """`[(target,) example]`: where the metric has a value."""
         whole = np.ones(len(self.sweep.prompts), bool)

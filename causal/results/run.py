@@ -16,7 +16,7 @@ from torch import Tensor
 from causal.data.encoding import Encoder
 from causal.data.processing import Processing
 from causal.data.prompts import Prompts
-from causal.data.sequences import Array, Ints, Reads
+from causal.data.sequences import Array, Reads
 from causal.errors import CausalError, check_count
 from causal.hooks.architecture.hook_points import HookPoint
 from causal.hooks.interventions.actions import Recorder
@@ -129,15 +129,9 @@ class Run(Recording):
         )
         for dim, (positions, input_index, name) in along.items():
             array = array.where(xr.Variable(("example", dim), positions.table >= 0))
-            array.coords[name] = (("example", dim), self._tokens(positions.table, input_index))
+            tokens = self._encoder.show_at(self._resolver.seqs, input_index, positions.table)
+            array.coords[name] = (("example", dim), tokens)
         return with_columns(array, self._prompts)
-
-    def _tokens(self, table: Ints, input_index: int) -> Array:
-        tokens = np.full(table.shape, "", object)
-        for row, positions, seq in zip(tokens, table, self._resolver.seqs, strict=True):
-            shown = [*self._encoder.show(seq.input(input_index).ids, input_index == -1), ""]
-            row[:] = [shown[position] for position in positions]
-        return tokens
 
     def attention(self, site: Site | str | None = None) -> Patterns:
         """Recorded attention patterns, which draw themselves head by head with their tokens.
@@ -160,9 +154,13 @@ class Run(Recording):
     def top_tokens(self, k: int = 5) -> pd.DataFrame:
         """Each example's likeliest tokens or classes at the readout, a row for each."""
         check_count("k", k)
-        logits, encoder = self.logits.detach(), self._encoder
+        return self._top_tokens(k, len(self.mask))
+
+    def _top_tokens(self, k: int, examples: int) -> pd.DataFrame:
+        """Of the first so many examples."""
+        logits, encoder = self.logits[:examples].detach(), self._encoder
         if logits.ndim == 3:
-            reads = Reads(self._resolver.seqs, only_first=True)
+            reads = Reads(self._resolver.seqs[:examples], only_first=True)
             logits = at(logits, reads.seq, reads.position)
         logits = at_least_float32(logits.cpu())
         top, ids = logits.topk(min(k, logits.shape[1]))
@@ -182,8 +180,8 @@ class Run(Recording):
         return f"{len(self._values)} sites of the kinds {kinds}"
 
     def __repr__(self) -> str:
-        lines, top = [f"Run({self._summary()})"], self.top_tokens(3)
-        for example, rows in top[top["example"] < _MOST_SHOWN].groupby("example"):
+        lines, top = [f"Run({self._summary()})"], self._top_tokens(3, _MOST_SHOWN)
+        for example, rows in top.groupby("example"):
             values = rows["probability"].fillna(rows["logit"])
             tokens = (f"{token!r} {p:.3g}" for token, p in zip(rows["token"], values, strict=True))
             lines.append(f"  example {example}: {', '.join(tokens)}")

@@ -54,8 +54,7 @@ class Trace(Effects, kind="trace"):
         data, span = self.dataset, self.info["span"]
         if "first" not in data or data["position"].dtype.kind != "i":
             raise CausalError("Roles need the span's own stack, swept over its tokens by index.")
-        at = data["position"] + data["length"] * (data["position"] < 0)
-        first, last = data["first"], data["last"]
+        at, first, last = _from_start(data), data["first"], data["last"]
         end = data["length"] - 1
         roles = {
             f"first {span} token": at == first,
@@ -92,9 +91,14 @@ class Trace(Effects, kind="trace"):
             start, quantity = 0.0, self._quantity()
         else:
             one = data.isel(example=0).dropna("position", how="all", subset=["edited"])
-            at = one["position"] + one["length"] * (one["position"] < 0)
+            at = _from_start(one)
             restored, names = one["edited"], one["tokens"].to_numpy().tolist()
             noised = ((at >= one["first"]) & (at <= one["last"])).to_numpy().tolist()
             start, quantity = float(one["baseline"]), f"{self.info['metric']} once restored"
         kind, window = self.info["grid"]["sites"][0]["kind"], self.info["window"]
         return draw_trace(restored, names, noised, start, kind, window, self._title(), quantity)
+
+
+def _from_start(data: xr.Dataset) -> xr.DataArray:
+    """The swept positions, with negative ones counted from each example's start."""
+    return data["position"] + data["length"] * (data["position"] < 0)
