@@ -30,6 +30,7 @@ def other_verbs(model, **options):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:recovery is divided")
 def test_threads_and_processes_give_the_same_numbers(tmp_path):
     model = tiny("llama")
     options = {
@@ -45,6 +46,7 @@ def test_threads_and_processes_give_the_same_numbers(tmp_path):
             close(got.edited, expected.edited)
             close(numbers(others), others_expected, 1e-3)
             close(got.dataset["source"], expected.dataset["source"])
+            close(got.recovery, expected.recovery, 1e-3)
         # A pool that is shut down takes no task, so nothing was left to do.
         close(
             sweep(model, executor=pool, checkpoint=tmp_path / "1", **options).edited,
