@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
-from causal.data.fields import Answer, AnyOf, Text, locate_one
+from causal.data.fields import Answer, AnyOf, Plain, locate_one
 from causal.data.sequences import StackInput
 from causal.data.tokenised import Tokenised
 from causal.errors import CausalError, unknown
@@ -21,7 +21,7 @@ class Vocabulary(Protocol):
     task: Any
     labels: Mapping[int, str]
 
-    def piece(self, text: Text, target: bool = False) -> tuple[int, ...]: ...
+    def piece(self, text: Plain, target: bool = False) -> tuple[int, ...]: ...
 
     def show(self, ids: Sequence[int], target: bool = False, alone: bool = False) -> list[str]: ...
 

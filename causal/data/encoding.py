@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,9 @@ import numpy as np
 
 from causal.data import display
 from causal.data.answers import Answers
-from causal.data.fields import SEGMENTS, Position, Span, Text
+from causal.data.chat_templates import ChatTemplate
+from causal.data.conversations import Conversation
+from causal.data.fields import SEGMENTS, Plain, Position
 from causal.data.media import Medium
 from causal.data.processing import Processing
 from causal.data.prompts import Prompts
@@ -131,6 +134,15 @@ class Encoder:
             row[:] = [shown[position] for position in positions]
         return tokens
 
+    def continuation(self, prompt: tuple[int, ...], tokens: tuple[int, ...]) -> str | list[int]:
+        """Generated tokens as text; without a tokenizer, as a list."""
+        if self.tokenizer is None:
+            return list(tokens)
+        # Decoded after the prompt, a first token keeps its leading space.
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        before, whole = (self.tokenizer.decode(ids, **options) for ids in (prompt, prompt + tokens))
+        return str(whole)[len(os.path.commonprefix([before, whole])) :]
+
     def outputs(self, ids: Sequence[int]) -> list[str]:
         """The name of each column of the logits: a token, a label or an extractor's position."""
         if self.predicts_tokens:
@@ -163,8 +175,10 @@ class Encoder:
             return self._with_media(prompts, index)
         if isinstance(text, str) and prompts.text_pair is not None:
             tokens = self._pair(text, prompts.text_pair[index])
-        elif isinstance(text, str):
-            tokens = self._chat(text) if prompts.chat else self._call(text, special=True)
+        elif isinstance(text, str) and not prompts.chat:
+            tokens = self._call(text, special=True)
+        elif not isinstance(text, tuple):
+            tokens = self._chat(prompts, index)
         elif prompts.chat:
             raise CausalError("chat=True needs text, but the prompt is token ids.")
         else:
@@ -245,13 +259,16 @@ class Encoder:
             and (tokens.offsets is not None or prompts.text_pair is None or name not in SEGMENTS)
         }
         segments = self.segments(ids) if tokens.segments is None else tuple(tokens.segments)
+        segments *= any(segments) and tokens.media is None
+        turns = tokens.turn_ranges()
+        spans, only = (turns | spans, {}) if len(turns) > 1 else (spans, turns)
+        first = StackInput(ids, len(ids), (), spans, segments, tokens.media, only)
         if prompts.readout is None:
             readout = self.readout(ids, read)
         else:
-            readout = (_position(prompts.readout[index], len(ids), spans),)
+            readout = (_position(prompts.readout[index], first),)
             before = before if self.task == "decoder" and readout == (len(ids) - 1,) else None
-        segments *= any(segments) and tokens.media is None
-        return StackInput(ids, len(ids), readout, spans, segments, tokens.media), before
+        return replace(first, readout=readout), before
 
     def _check_forcing(self, prompt: StackInput) -> None:
         """An answer of several tokens is run after the prompt."""
@@ -288,7 +305,7 @@ class Encoder:
         tokens.segments = given or [0] * len(tokens.ids)
         return tokens
 
-    def piece(self, text: Text, target: bool = False) -> tuple[int, ...]:
+    def piece(self, text: Plain, target: bool = False) -> tuple[int, ...]:
         """An encoder-decoder's `target` may have a tokenizer and a vocabulary of its own."""
         if isinstance(text, str) and target and self.task == "seq2seq":
             text = self._encoded(text_target=text, add_special_tokens=False)["input_ids"]
@@ -309,35 +326,23 @@ class Encoder:
     def _with_media(self, prompts: Prompts, index: int) -> Tokenised:
         assert prompts._media is not None
         text, medium = prompts.text[index], prompts._medium
-        if not isinstance(text, str) or prompts.text_pair is not None or prompts.bos is not None:
+        if isinstance(text, tuple) or prompts.text_pair is not None or prompts.bos is not None:
             raise CausalError("its processor makes the tokens. Give one text, and no bos=.")
-        marked, moved = self.processing.with_marker(text, medium)
+        marked, moved = self.processing.with_marker(text if isinstance(text, str) else "", medium)
         self.tokenizer = self.tokenizer or self.processing.processor.tokenizer
-        tokens = (
-            self._chat(text, medium) if prompts.chat else self._call(marked, True).shifted(moved)
-        )
+        chat = prompts._is_chat(index)
+        tokens = self._chat(prompts, index) if chat else self._call(marked, True).shifted(moved)
         assert tokens.text is not None
-        source, special = prompts._media[index], not prompts.chat
-        return tokens.expanded(self.processing.with_text(tokens.text, source, special))
+        processed = self.processing.with_text(tokens.text, prompts._media[index], not chat)
+        return tokens.expanded(processed)
 
-    def _chat(self, text: str, medium: Medium | None = None) -> Tokenised:
-        templates = self.tokenizer if medium is None else self.processing.processor
-        if getattr(templates, "chat_template", None) is None:
-            raise CausalError("the tokenizer has no chat template. Drop chat=True.")
-
-        def render(content: str) -> str:
-            parts = [{"type": medium}, {"type": "text", "text": content}]
-            turn = [{"role": "user", "content": content if medium is None else parts}]
-            return str(
-                templates.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
-            )
-
-        rendered = render(text)
-        tokens = self._call(rendered, special=False)
-        # Templates may trim the turn, and their own words may repeat it.
-        start = rendered.find(text.strip(), render("\ue000").find("\ue000"))
-        shift = start - (len(text) - len(text.lstrip()))
-        return tokens.shifted(shift) if start >= 0 else replace(tokens, offsets=None)
+    def _chat(self, prompts: Prompts, index: int) -> Tokenised:
+        text, medium = prompts.text[index], prompts._medium if prompts._media else None
+        if not isinstance(text, Conversation):
+            text = Conversation.of([{"role": "user", "content": text}])
+        owner = self.tokenizer if medium is None else self.processing.processor
+        template = ChatTemplate(owner, prompts.chat, medium)
+        return template.tokenise(text, lambda rendered: self._call(rendered, special=False))
 
     def _settle_bos(self, tokens: Tokenised, bos: bool | None) -> None:
         if self.bos_id is None:
@@ -377,11 +382,13 @@ class Encoder:
         return (max(real, default=0) if self.causal else 0,)
 
 
-def _position(readout: Position, length: int, spans: Mapping[str, Span]) -> int:
+def _position(readout: Position, tokens: StackInput) -> int:
     name, index = readout if isinstance(readout, tuple) else (readout, 0)
-    if isinstance(name, str) and name not in spans:
-        raise unknown("span in readout=", name, spans)
-    places, index = (range(*spans[name]), index) if isinstance(name, str) else (range(length), name)
+    places, index = (
+        (tokens.span(name), index) if isinstance(name, str) else (range(tokens.prompt), name)
+    )
+    if places is None:
+        raise unknown("span in readout=", name, tokens.all_spans)
     if isinstance(readout, str) and len(places) > 1:
         raise CausalError(
             f"the span {name!r} has {len(places)} tokens. Read one, as in readout={(name, 0)}."

@@ -3,17 +3,17 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral
-from string import Formatter
 from typing import Any, cast
 
+from causal.data.conversations import Conversation, Span, is_conversation
 from causal.errors import CausalError
 
-Text = str | tuple[int, ...]
+Plain = str | tuple[int, ...]
+Text = Plain | Conversation
 # An index, a span's name, or one token of a span.
 Position = int | str | tuple[str, int]
-Span = tuple[int, int]
 
-RESERVED_POSITIONS = ("readout", "prompt", "generated")
+RESERVED_POSITIONS = ("readout", "prompt")
 SEGMENTS = ("first", "second")
 
 
@@ -70,17 +70,31 @@ class One:
 
 def texts(value: Any, may_be_empty: bool = False) -> list[Text] | One:
     value = plain(value)
-    single = not isinstance(value, list | tuple) or _is_ids(value)
+    single = not isinstance(value, list | tuple) or _is_ids(value) or is_conversation(value)
     checked: list[Text] = []
-    for index, text in enumerate([value] if single else value):
-        if not isinstance(text, str) and not _is_ids(text):
+    for index, given in enumerate([value] if single else value):
+        text = as_conversation(f"Example {index}", given) if is_conversation(given) else given
+        if not isinstance(text, str | Conversation) and not _is_ids(text):
             raise CausalError(
-                f"Example {index}: a prompt is a string or a list of token ids, not {text!r:.80}."
+                f"Example {index}: a prompt is a string, a list of token ids or a list of "
+                f"messages, not {text!r:.80}."
             )
         if len(text) == 0 and not may_be_empty:
             raise CausalError(f"Example {index} is an empty prompt. Give it text, or remove it.")
-        checked.append(text if isinstance(text, str) else tuple(map(int, text)))
+        checked.append(text if isinstance(text, str | Conversation) else tuple(map(int, text)))
     return One(checked[0]) if single else checked
+
+
+def as_conversation(where: str, messages: Iterable[object]) -> Conversation:
+    try:
+        return Conversation.of(messages)
+    except CausalError as error:
+        raise CausalError(f"{where}: {error}") from None
+
+
+def typed(text: Text) -> Plain:
+    """The characters or tokens that its spans count."""
+    return text.typed if isinstance(text, Conversation) else text
 
 
 def answers(name: str, column: list[Any] | None) -> list[Answer] | None:
@@ -152,7 +166,7 @@ def side_of(span: Any, side: str) -> Any:
     return span
 
 
-def locate(name: str, column: list[Any], prompts: list[Text]) -> list[Span | None]:
+def locate(name: str, column: list[Any], prompts: list[Plain]) -> list[Span | None]:
     """Each example's span as a range of its prompt."""
     return [
         None if span is None else locate_one(f"Example {index}: span {name!r}", span, text)
@@ -160,7 +174,7 @@ def locate(name: str, column: list[Any], prompts: list[Text]) -> list[Span | Non
     ]
 
 
-def locate_one(where: str, span: Any, text: Text) -> Span:
+def locate_one(where: str, span: Any, text: Plain) -> Span:
     if isinstance(span, str):
         if not isinstance(text, str):
             raise CausalError(f"{where} is text, but the prompt is token ids. Give (start, stop).")
@@ -182,44 +196,6 @@ def locate_one(where: str, span: Any, text: Text) -> Span:
             f"{where} is {span!r}. Give a substring, or (start, stop) within 0..{len(text)}."
         )
     return int(bounds[0]), int(bounds[1])
-
-
-def names(template: Any) -> list[str]:
-    """The fields of one template or several."""
-    templates = [template] if isinstance(template, str) else dict.fromkeys(template)
-    found = (name for text in templates for _, name, _, _ in Formatter().parse(text))
-    return [name for name in dict.fromkeys(found) if name is not None]
-
-
-def fill(template: Any, values: Mapping[str, Any]) -> tuple[list[str], Any, dict[str, Any]]:
-    """Templates, filled texts and spans. A field's second use is the span `name2`, and so on."""
-    wanted = names(template)
-    if set(wanted) != set(values):
-        raise CausalError(
-            f"The template has the fields {wanted}, but values came for {list(values)}. "
-            "Name every field, as in '{subject}', and give each a value."
-        )
-    full = broadcast({"": template, **values})
-    filled: list[str] = []
-    found: dict[str, list[Span | None]] = {}
-    for index, pattern in enumerate(full[""]):
-        text, uses = "", dict.fromkeys(wanted, 0)
-        for literal, name, spec, _ in Formatter().parse(pattern):
-            text += literal
-            if name is None:
-                continue
-            piece = format(full[name][index], spec or "")
-            uses[name] += 1
-            label = name if uses[name] == 1 else f"{name}{uses[name]}"
-            if label != name and label in wanted:
-                raise CausalError(f"The repeat of {name!r} clashes with {label!r}. Rename one.")
-            column = found.setdefault(label, [None] * len(full[""]))
-            column[index] = (len(text), len(text) + len(piece)) if piece else None
-            text += piece
-        filled.append(text)
-    if len(filled) == 1:
-        return full[""], filled[0], {name: column[0] for name, column in found.items()}
-    return full[""], filled, found
 
 
 def made_distinct(names: list[str]) -> list[str]:

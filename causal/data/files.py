@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
 from causal.data import fields
+from causal.data.conversations import is_conversation
 from causal.data.headers import Table, blank, key, read_table
 from causal.errors import CausalError, unknown
 
@@ -33,6 +34,8 @@ def read_fields(
 
     def prepare(record: dict[str, Any]) -> dict[str, Any]:
         nested = pd.json_normalize(record).iloc[0] if any("." in name for name in renamed) else {}
+        if "text" in required and "text" not in (*map(role, record), *renamed.values()):
+            record = {_text_if_messages(name, cell): cell for name, cell in record.items()}
         return counterfact(record) | {k: v for k, v in nested.items() if key(k) in renamed} | record
 
     wanted = list(dict.fromkeys([*required, *renamed.values()]))
@@ -51,6 +54,8 @@ def read_fields(
             (corrupt_spans if match[1] else spans)[match[2]] = cells
         else:
             data[name] = values if table.typed else _numbers_if_lossless(values)
+    for side in required:
+        found[side] = list(_with_conversations(table, found[side]))
     for name, cells in corrupt_spans.items():
         both = zip(spans.get(name, [None] * len(cells)), cells, strict=True)
         spans[name] = [(clean, corrupt or clean) for clean, corrupt in both]
@@ -59,6 +64,16 @@ def read_fields(
     found["spans"] = spans | dict(options.pop("spans", None) or {})
     found["data"] = data | dict(options.pop("data", None) or {})
     return found | options
+
+
+def _text_if_messages(name: str, cell: object) -> str:
+    return "text" if key(name) == "messages" and not isinstance(cell, str) else name
+
+
+def _with_conversations(table: Table, cells: list[Any]) -> Iterator[Any]:
+    for number, cell in zip(table.cells.index, cells, strict=True):
+        where = f"{table.origin}, row {number}"
+        yield fields.as_conversation(where, cell) if is_conversation(cell) else cell
 
 
 def counterfact(record: dict[str, Any]) -> dict[str, Any]:
@@ -79,7 +94,8 @@ def _check_spans(table: Table, spans: Mapping[str, list[Any]], sides: Mapping[st
         for side, texts in sides.items():
             for number, cell, text in zip(table.cells.index, cells, texts, strict=True):
                 if (span := fields.side_of(cell, side)) is not None:
-                    fields.locate_one(f"{table.origin}, row {number}: span {name!r}", span, text)
+                    where = f"{table.origin}, row {number}: span {name!r}"
+                    fields.locate_one(where, span, fields.typed(text))
 
 
 def _numbers_if_lossless(values: list[Any]) -> list[Any]:

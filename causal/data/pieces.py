@@ -17,7 +17,7 @@ _IN_WORD = regex.compile(r"[\p{L}\p{N}\p{M}\u200c\u200d]")
 def pieces(encoder: Encoder, prompts: Prompts, index: int) -> list[str]:
     """One per token. Where several tokens make one character, the first has it and the rest ""."""
     text, tokens = prompts._typed(index), encoder.tokenise(prompts, index)
-    if not isinstance(text, str) or prompts.chat or tokens.offsets is None:
+    if not isinstance(text, str) or prompts._is_chat(index) or tokens.offsets is None:
         return encoder.show(tokens.ids)
     found, done = [], 0
     for shown, (_, stop) in zip(encoder.show(tokens.ids), tokens.offsets, strict=True):

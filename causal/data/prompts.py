@@ -13,9 +13,10 @@ import xarray as xr
 from PIL import Image
 from torch import Tensor
 
-from causal.data import fields, files, media
+from causal.data import fields, files, media, templates
 from causal.data.alignment import alignment_frame
-from causal.data.fields import Answer, AnyOf, Position, Span, Text
+from causal.data.conversations import Chat, Conversation
+from causal.data.fields import Answer, AnyOf, Plain, Position, Span, Text
 from causal.data.media import AudioLike, ImagesLike, Medium, Sound
 from causal.errors import CausalError, check_choice
 
@@ -55,6 +56,10 @@ def chosen_rows(n: int, selection: Indexer) -> list[int]:
     return list(chosen)
 
 
+def _as_given(texts: list[Text]) -> list[Any]:
+    return [list(text.messages) if isinstance(text, Conversation) else text for text in texts]
+
+
 class HasEncoder(Protocol):
     """In practice a `Model`, which this package cannot import."""
 
@@ -70,7 +75,8 @@ class Prompts:
     Each field takes one value, or a list with one per example.
 
     Args:
-        text: A string or a list of token ids. A model that reads images or sound alone takes none.
+        text: A string, a list of token ids, or a list of `{"role", "content"}` messages, whose
+            roles and turns are spans. A model that reads images or sound alone takes none.
         answer: A continuation, a token id, a classifier's label (name or index), the part of the
             prompt that a question-answering model should pick out, or `AnyOf` several.
         foil: The answer's rival.
@@ -78,7 +84,8 @@ class Prompts:
             `(start, stop)` range of characters (of tokens, if the prompt is token ids).
         data: Columns that follow slicing and reach a custom metric.
         bos: Force a leading BOS token on or off. By default the tokenizer decides.
-        chat: Send each prompt as a user's turn through the chat template.
+        chat: Send each string as a user's turn through the chat template. A dict does so too, and
+            gives the template's options: `{"enable_thinking": False}`.
         prefix: The text that an encoder-decoder's output starts with.
         text_pair: A second segment, joined to the text as the tokenizer joins a pair. The two
             are the spans `"first"` and `"second"`.
@@ -102,7 +109,7 @@ class Prompts:
         spans: Spans = None,
         data: Data = None,
         bos: bool | None = None,
-        chat: bool = False,
+        chat: Chat = False,
         prefix: Texts | None = None,
         text_pair: Texts | None = None,
         readout: Readouts = None,
@@ -118,6 +125,7 @@ class Prompts:
         if foil is not None and answer is None:
             raise CausalError("A foil needs an answer to be compared with. Pass answer= too.")
         check_choice("bos=", bos, (None, True, False))
+        chat = (dict(chat) or True) if isinstance(chat, Mapping) else chat
         given: dict[str, Any] = {
             "answer": answer,
             "foil": foil,
@@ -134,7 +142,7 @@ class Prompts:
         self.text: list[Text] = full["text"]
         self.answer: list[Answer] | None = fields.answers("answer", full["answer"])
         self.foil: list[Answer] | None = fields.answers("foil", full["foil"])
-        self.prefix: list[Text] | None = full["prefix"]
+        self.prefix: list[Plain] | None = full["prefix"]
         self.text_pair: list[str] | None = full["text_pair"]
         self.readout: list[Position] | None = full["readout"]
         self.images: list[Image.Image] | None = full["images"]
@@ -148,10 +156,12 @@ class Prompts:
         self.template: list[str] | None = None
         self.bos, self.chat = bos, chat
 
-    def _segments(self, spans: Collection[str], chat: bool) -> dict[str, list[Span | None]]:
+    def _segments(self, spans: Collection[str], chat: Chat) -> dict[str, list[Span | None]]:
         assert self.text_pair is not None
         if chat or not all(isinstance(t, str) for t in (*self.text, *self.text_pair)):
-            raise CausalError("text_pair= joins two plain texts. Drop token ids and chat=True.")
+            raise CausalError(
+                "text_pair= joins two plain texts. Drop token ids, messages and chat=True."
+            )
         if taken := [name for name in fields.SEGMENTS if name in spans]:
             raise CausalError(f"With text_pair=, the span {taken[0]!r} is a segment. Rename yours.")
         sizes = [(len(a), len(b)) for a, b in zip(self.text, self.text_pair, strict=True)]
@@ -160,15 +170,18 @@ class Prompts:
             "second": [(a + 1, a + 1 + b) for a, b in sizes],
         }
 
-    def _typed(self, index: int) -> Text:
+    def _typed(self, index: int) -> Plain:
         """The characters that spans count: the text, then a space and any second segment."""
-        text = self.text[index]
+        text = fields.typed(self.text[index])
         return text if self.text_pair is None else f"{text} {self.text_pair[index]}"
+
+    def _is_chat(self, index: int) -> bool:
+        return bool(self.chat) or isinstance(self.text[index], Conversation)
 
     @property
     def _keys(self) -> list[Text]:
         """Equal for copies of a prompt."""
-        typed = [self._typed(index) for index in range(len(self))]
+        typed = [self._typed(i) if self.text_pair else text for i, text in enumerate(self.text)]
         marks = map(media.checksum, self._media or ())
         return [f"{text} {mark}" for text, mark in zip(typed, marks, strict=False)] or typed
 
@@ -200,13 +213,14 @@ class Prompts:
 
             Prompts.from_template("The capital of {country} is", country=["France", "Peru"])
 
-        Fields come as keywords or in `values`. Other keywords go to `Prompts`.
+        A template may be a list of messages. Fields come as keywords or in `values`, and other
+        keywords go to `Prompts`.
         """
         values = dict(values or {})
-        values |= {name: options.pop(name) for name in fields.names(template) if name in options}
-        templates, texts, spans = fields.fill(template, values)
+        values |= {name: options.pop(name) for name in templates.names(template) if name in options}
+        used, texts, spans = templates.fill(template, values)
         prompts = cls(texts, spans=spans | dict(options.pop("spans", None) or {}), **options)
-        prompts.template = templates * (len(prompts) // len(templates))
+        prompts.template = used * (len(prompts) // len(used))
         return prompts
 
     @classmethod
@@ -215,9 +229,9 @@ class Prompts:
     ) -> Self:
         """Read a CSV, TSV, JSON or xlsx file, a DataFrame or a Hugging Face dataset.
 
-        The columns are `text` (or `prompt`) and optionally `answer`, `foil`, `prefix`,
-        `text_pair` and `span:NAME`; the others become `data`. `columns={"text": "sentence"}` names
-        yours, and `"outer.inner"` one in nested records.
+        The columns are `text` (or `prompt`, or `messages`) and optionally `answer`, `foil`,
+        `prefix`, `text_pair` and `span:NAME`; the others become `data`.
+        `columns={"text": "sentence"}` names yours, and `"outer.inner"` one in nested records.
         `sheet=` and `encoding=` describe the file; other keywords go to `Prompts`.
         """
         return cls(**files.read_fields(source, ("text",), columns, options))
@@ -254,7 +268,7 @@ class Prompts:
     def to_frame(self) -> pd.DataFrame:
         """One row per example."""
         names = ("text", "text_pair", "answer", "foil", "prefix", "readout")
-        columns = {name: getattr(self, name) for name in names}
+        columns = {name: getattr(self, name) for name in names} | {"text": _as_given(self.text)}
         present = {name: column for name, column in columns.items() if column is not None}
         return pd.DataFrame(present | {k: v for k, v in self.data.items() if k not in present})
 
@@ -285,7 +299,7 @@ class Pairs:
         spans: Spans = None,
         data: Data = None,
         bos: bool | None = None,
-        chat: bool = False,
+        chat: Chat = False,
         prefix: Texts | None = None,
         text_pair: Texts | None = None,
         corrupt_pair: Texts | None = None,
@@ -315,7 +329,7 @@ class Pairs:
             both = zip(sides, (mine, mine if theirs is None else theirs), strict=True)
             columns |= {f"{name} {field}": checked(own) for name, own in both if own is not None}
         given = {"answer": answer, "foil": foil, "data": data, "bos": bos, "prefix": prefix}
-        given |= {"readout": readout, "chat": chat or None}
+        given |= {"readout": readout, "chat": None if chat is False else chat}
         shared: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         columns = fields.broadcast(columns | {"answer": answer, "foil": foil})
 
@@ -342,13 +356,13 @@ class Pairs:
 
         Pairs.from_template("The {job} said that", {"job": ["nurse", "judge"]}, {"job": "man"})
         """
-        common = {name: options.pop(name) for name in fields.names(template) if name in options}
+        common = {name: options.pop(name) for name in templates.names(template) if name in options}
         both = {f"clean[{name!r}]": value for name, value in (common | dict(clean)).items()}
         both |= {f"corrupt[{name!r}]": value for name, value in corrupt.items()}
-        templates = fields.broadcast({"template": template, **both})["template"]
+        each = fields.broadcast({"template": templates.checked(template), **both})["template"]
         return cls(
-            Prompts.from_template(templates, {**common, **clean}),
-            Prompts.from_template(templates, {**common, **clean, **corrupt}),
+            Prompts.from_template(each, {**common, **clean}),
+            Prompts.from_template(each, {**common, **clean, **corrupt}),
             **options,
         )
 
@@ -393,7 +407,7 @@ class Pairs:
     def to_frame(self) -> pd.DataFrame:
         """One row per pair."""
         frame = self.clean.to_frame().rename(columns={"text": "clean"})
-        frame.insert(1, "corrupt", pd.Series(self.corrupt.text))
+        frame.insert(1, "corrupt", pd.Series(_as_given(self.corrupt.text)))
         if self.corrupt.text_pair is not None:
             frame.insert(min(3, frame.shape[1]), "corrupt_pair", pd.Series(self.corrupt.text_pair))
         return frame
@@ -413,6 +427,11 @@ def as_prompts(value: PromptsLike) -> Prompts:
     if isinstance(value, Pairs):
         return value.clean
     return value if isinstance(value, Prompts) else Prompts(value)
+
+
+def as_chat(value: PromptsLike, chat: Chat) -> Prompts:
+    """`as_prompts`, for a call that takes `chat=` itself."""
+    return as_prompts(value) if chat is False else as_prompts(value).replace(chat=chat)
 
 
 def part_of(examples: Examples, chosen: Indexer) -> Examples:

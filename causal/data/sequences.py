@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from causal.data.conversations import spans_named
 from causal.data.media import Media, checksum
 from causal.errors import CausalError
 
@@ -25,7 +26,9 @@ PATCH = -1
 class StackInput:
     """The tokens that one stack of blocks runs. The first `prompt` of them are the prompt.
 
-    `segments` are the token type ids, if the model takes them and any is not 0.
+    `segments` are the token type ids, if the model takes them and any is not 0. A conversation's
+    turns are among its `spans`, except for `only_turn`: that of a prompt with just one message,
+    which is thus aligned and checkpointed as the same tokens are without a name.
     """
 
     ids: tuple[int, ...]
@@ -34,6 +37,16 @@ class StackInput:
     spans: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     segments: tuple[int, ...] = ()
     media: Media | None = None
+    only_turn: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+
+    @property
+    def all_spans(self) -> dict[str, tuple[int, int]]:
+        return {**self.only_turn, **self.spans}
+
+    def span(self, name: str) -> list[int] | None:
+        """The positions of a span, a turn or a role. `None` if it has none of that name."""
+        found = spans_named(name, self.all_spans)
+        return [position for span in found for position in range(*span)] if found else None
 
     @cached_property
     def key(self) -> tuple[int, ...]:

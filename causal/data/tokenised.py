@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from causal.data.fields import Span, Text
+from causal.data.fields import Plain, Span
 from causal.data.media import Media
 from causal.data.processing import Processed
 from causal.errors import CausalError
@@ -17,6 +17,8 @@ class Tokenised:
     offsets: The characters of the user's text that each token covers.
     second: The character at which a second segment starts, or else 0.
     spans: Those that its media give it, in tokens.
+    turns: The characters of each message of a conversation.
+    rewritten: Those of them that the chat template changed, so that no part can be found.
     """
 
     ids: list[int]
@@ -26,11 +28,17 @@ class Tokenised:
     second: int = 0
     media: Media | None = None
     spans: dict[str, Span] = field(default_factory=dict)
+    turns: dict[str, Span] = field(default_factory=dict)
+    rewritten: list[Span] = field(default_factory=list)
 
-    def token_range(self, name: str, span: Span, text: Text) -> Span:
+    def token_range(self, name: str, span: Span, text: Plain) -> Span:
         if self.offsets is None:
             raise CausalError("spans need character offsets, which only a fast tokenizer gives.")
         start, stop = span
+        if any(a < start < b or a < stop < b for a, b in self.rewritten):
+            raise CausalError(
+                f"the chat template rewrites the turn that span {name!r} is in. Select that turn."
+            )
         if isinstance(text, str) and (piece := text[start:stop]).strip():
             # A space at the edge belongs to the neighbouring token.
             start, stop = stop - len(piece.lstrip()), start + len(piece.rstrip())
@@ -38,6 +46,14 @@ class Tokenised:
         if not inside:
             raise CausalError(f"span {name!r} covers no token. Widen it.")
         return inside[0], inside[-1] + 1
+
+    def turn_ranges(self) -> dict[str, Span]:
+        """In tokens. A turn that has none keeps its name, so that the others keep their numbers."""
+        found = {}
+        for name, (start, stop) in self.turns.items() if self.offsets else ():
+            inside = [i for i, (a, b) in enumerate(self.offsets or ()) if start <= a < b <= stop]
+            found[name] = (inside[0], inside[-1] + 1) if inside else (0, 0)
+        return found
 
     def shifted(self, by: int) -> Tokenised:
         """With offsets into a text that starts `by` characters later."""
@@ -56,7 +72,7 @@ class Tokenised:
             after = self.offsets[len(self.ids) - tail :]
             offsets = [*self.offsets[:head], *between, *after, *[(0, 0)] * end]
         spans: dict[str, Span] = {processed.media.medium: processed.span}
-        return Tokenised(ids, offsets, self.text, media=processed.media, spans=spans)
+        return replace(self, ids=ids, offsets=offsets, media=processed.media, spans=spans)
 
 
 def _shared(one: list[int], other: list[int]) -> int:

@@ -178,9 +178,10 @@ def _scored(
 
 def _rationales(explained: ExplainedPrompts, given: str | ArrayLike) -> list[Array]:
     if isinstance(given, str):
-        check_choice("span", given, explained.prompts.spans)
         tokens = [seq.inputs[0] for seq in explained.examples]
-        given = [np.isin(np.arange(t.prompt), range(*t.spans.get(given, (0, 0)))) for t in tokens]
+        if not any(own.span(given) for own in tokens):
+            check_choice("span", given, explained.prompts.spans)
+        given = [np.isin(np.arange(t.prompt), t.span(given) or []) for t in tokens]
     return [row > 0 for row in AuditedMethod("rationales", given).scores(explained, 0)]
 
 

@@ -113,7 +113,8 @@ def trace(
     prompts = as_prompts(prompts)
     check_count("window", window)
     check_count("samples", samples)
-    check_choice("span", span, prompts.spans)
+    if call.encoder.examples(prompts[0], read=False)[0].inputs[0].span(span) is None:
+        check_choice("span", span, prompts.spans)
     check_choice("sever", sever, (None, "mlp_out", "attn_out"))
     layout = Layout(call, prompts, site, ("layer", "position"), into_answers=per_token)
     arch, stack = layout.resolver.arch, layout.sites[0].stack
@@ -160,7 +161,10 @@ def trace(
 
 def _spread(call: Call, prompts: Prompts, span: str) -> float:
     ids: list[int] = []
-    for index, where in enumerate(prompts.spans[span]):
+    if span not in prompts.spans:
+        turns = (seq.inputs[0] for seq in call.encoder.examples(prompts, read=False))
+        ids = [own.ids[position] for own in turns for position in own.span(span) or ()]
+    for index, where in enumerate(prompts.spans.get(span, ())):
         assert where is not None
         ids += call.encoder.piece(prompts._typed(index)[slice(*where)])
     spread = float(call.embed(ids).float().std())

@@ -193,7 +193,8 @@ def _parts(resolver: SiteResolver, site: Site, axis: str, number: int) -> list[A
     selector, input_index = _whole(site), points[0].input_index
     items = selector if isinstance(selector, tuple) else (selector,)
     if axis == "span":
-        spans = [seq.input(input_index).spans for seq in resolver.seqs]
+        inputs = [seq.input(input_index) for seq in resolver.seqs]
+        spans = [own.spans or own.only_turn for own in inputs]
         shared = [name for name in spans[0] if all(name in named for named in spans)]
         names = shared if site.position is None else list(items)
         if not names or not all(isinstance(name, str) for name in names):

@@ -107,7 +107,7 @@ def _pick(
     if item == "prompt":
         return range(stack_input.prompt)
     if item == "generated":
-        return range(stack_input.prompt, len(stack_input.ids))
+        return [*(stack_input.span(item) or ()), *range(stack_input.prompt, len(stack_input.ids))]
     if item == "readout":
         if not stack_input.readout:
             raise CausalError("nothing is read from these tokens. Select by index or span.")
@@ -117,12 +117,11 @@ def _pick(
             raise CausalError(_too_short(item, stack_input.prompt))
         return (item if item >= 0 else max(stack_input.prompt + item, -1),)
     name = item.span if isinstance(item, SpanToken) else item
-    if name not in stack_input.spans:
+    if (span := stack_input.span(name)) is None:
         if lenient:
             return ()
-        error = unknown("span", name, [*stack_input.spans, "readout", "prompt", "generated"])
+        error = unknown("span", name, [*stack_input.all_spans, "readout", "prompt", "generated"])
         raise CausalError(f"{error} Name spans with Prompts(..., spans={{{name!r}: 'its text'}}).")
-    span = range(*stack_input.spans[name])
     if not isinstance(item, SpanToken):
         return span
     if -len(span) <= item.index < len(span):
@@ -143,7 +142,8 @@ def _check_reach(items: Sequence[object], seqs: Sequence[TokenSequence], input_i
     for example, length in longest.items():
         if furthest >= length:
             raise CausalError(f"Example {example}: {_too_short(furthest, length)}")
-    if "generated" in items and not any(seq.input(input_index).continuation for seq in seqs):
+    inputs = (seq.input(input_index) for seq in seqs)
+    if "generated" in items and not any(t.continuation or "generated" in t.spans for t in inputs):
         raise CausalError(
             "No token is run after the prompt, so position='generated' selects nothing. Use it "
             "with model.generate or an answer of several tokens; the last prompt token is -1."

@@ -1,0 +1,30 @@
+"""The prompts' `data`, as a metric or a judge gets it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from causal.errors import unknown
+
+
+class Columns(dict[str, Any]):
+    """Some rows of `data`: a tensor for a column of numbers, otherwise a list."""
+
+    def __init__(
+        self,
+        data: Mapping[str, Sequence[object]],
+        rows: list[int],
+        placed: Callable[[Tensor], Tensor] = lambda column: column,
+    ) -> None:
+        for name, column in data.items():
+            values = [column[row] for row in rows]
+            numeric = all(isinstance(value, Real) for value in values)
+            self[name] = placed(torch.tensor(values)) if numeric else values
+
+    def __missing__(self, name: str) -> Any:
+        raise unknown("data column", name, self)
