@@ -11,6 +11,7 @@
 | `prob_share` | p(answer) / (p(answer) + p(foil)) |
 | `foil_odds` | p(foil) / p(answer), each a geometric mean over its tokens |
 | `activation(site)` | a site's mean, or its projection on a direction |
+| `generated(judge)` | a judge's score of the text that the model goes on to write |
 
 Where the answer or the foil is `AnyOf` several, p is the sum of their probabilities. With
 `per_token=True`, a metric is read at each token of the answer or, with no answer, of the text.
@@ -29,16 +30,28 @@ from torch import Tensor
 from causal.data.encoding import Encoder
 from causal.data.prompts import Prompts, require_one_answer
 from causal.data.sequences import TokenSequence, teacher_forced
-from causal.errors import CausalError, unknown
+from causal.errors import CausalError, check_count, unknown
 from causal.hooks.edits import Edit, Zero
 from causal.hooks.interventions.site_readout import SiteReadout
 from causal.hooks.lowlevel.tensors import at_least_float32
 from causal.hooks.sites import Site, as_sites
+from causal.judging import Judge, check_judge
 from causal.verbs import documented
+
+
+@dataclass(frozen=True)
+class Generated:
+    """A metric on text. Make one with `generated`."""
+
+    judge: Judge
+    options: Mapping[str, Any]
+    n: int
+    seed: int
+
 
 # From logits `[n, vocab]` and the examples' columns of `data` to `[n]`.
 MetricFunction: TypeAlias = Callable[[Tensor, Mapping[str, Any]], Tensor | ArrayLike]
-MetricLike: TypeAlias = str | MetricFunction | SiteReadout | None
+MetricLike: TypeAlias = str | MetricFunction | SiteReadout | Generated | None
 # From the summed log-probabilities of answer and foil, and their numbers of tokens.
 FORMULAS: dict[str, Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]] = {
     "logit_diff": lambda answer, foil, n, m: answer - foil,
@@ -139,6 +152,32 @@ def activation(site: Site | str, direction: Tensor | ArrayLike | None = None) ->
     return SiteReadout(site)
 
 
+@documented
+def generated(judge: Judge, *, n: int = 1, seed: int = 0, **generate_options: Any) -> Generated:
+    """A metric that scores what the model goes on to write, for `score` and every exact sweep.
+
+    Args:
+        judge: `(texts, data) -> [n]`: a number for each text, or NaN or `None` for none. It is
+            first tried on three stand-in texts.
+        n: The samples whose scores are averaged. More than one needs `do_sample=True`.
+        **generate_options: As for `Model.sample`, but greedy unless they say otherwise.
+
+    Returns:
+        What `metric=` takes.
+
+    Examples:
+        >>> says_mary = causal.metrics.generated(
+        ...     lambda texts, data: ["Mary" in text for text in texts], max_new_tokens=2
+        ... )
+        >>> causal.patch(model, pair, Site("resid_pre", [2, 11], position=-1), metric=says_mary
+        ... ).effect.values.ravel()
+        array([0., 1.])
+    """
+    check_judge(judge)
+    check_count("n", n)
+    return Generated(judge, generate_options, n, seed)
+
+
 def divergence(reference: Tensor, logits: Tensor) -> Tensor:
     """KL(reference || logits) for each row, in float32 at least."""
     logits = at_least_float32(logits)
@@ -174,6 +213,11 @@ def choose_metric(
 
 
 def _checked(metric: MetricLike, prompts: Prompts, encoder: Encoder, on_text: bool) -> Metric:
+    if isinstance(metric, Generated):
+        raise CausalError(
+            "This method needs a metric on one pass, and text has none. Use 'logprob' of an "
+            "answer here, or score the text with patch, ablate, mediate or sweep."
+        )
     if isinstance(metric, SiteReadout):
         return Metric("activation", _only_output, {}, metric)
     if callable(metric):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -12,8 +13,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from causal.data.conversations import Chat
 from causal.data.encoding import Encoder
-from causal.data.prompts import PromptsLike, as_prompts
+from causal.data.prompts import PromptsLike, as_chat, as_prompts
 from causal.data.sequences import Array, Reads
 from causal.errors import CausalError, check_choice, check_count
 from causal.gradient import gradient_at
@@ -21,6 +23,7 @@ from causal.hooks import transformerlens
 from causal.hooks.architecture import adapters
 from causal.hooks.architecture.description import describe
 from causal.hooks.architecture.loading import load_by_name, processor_of
+from causal.hooks.decoding.options import DecodingOptions
 from causal.hooks.edits import EditsLike, as_edits
 from causal.hooks.interventions.recording import recorders_for
 from causal.hooks.lowlevel.tensors import to_device
@@ -28,6 +31,7 @@ from causal.hooks.runtime.edit_context import editing
 from causal.hooks.runtime.generation import generate
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.ineffective_edits import warn_if_ineffective
+from causal.hooks.runtime.model_checks import in_float32_if_able
 from causal.hooks.runtime.prepared_run import CallContext
 from causal.hooks.runtime.record_all import record_all
 from causal.hooks.sites import Site, SiteLike, as_sites
@@ -35,7 +39,9 @@ from causal.hooks.weights.decoding import promoted_tokens
 from causal.hooks.weights.matrices import weights
 from causal.interrupts import guarded
 from causal.metrics import MetricLike
+from causal.results.continuations import Continuations
 from causal.results.run import Run
+from causal.sampling import sample
 from causal.storage import PathLike
 from causal.verbs import documented, verb
 
@@ -131,12 +137,11 @@ class Model:
         return Model(HookedModel(twin, self.tokenizer, self._hooked.encoder.processing.load))
 
     def tokens(
-        self, text: PromptsLike, *, bos: bool | None = None, chat: bool = False
+        self, text: PromptsLike, *, bos: bool | None = None, chat: Chat = False
     ) -> list[str] | list[list[str]]:
         """A prompt's tokens as the model gets them; for several prompts, a list for each."""
-        prompts = as_prompts(text)
-        if bos is not None or chat:
-            prompts = prompts.replace(bos=bos, chat=chat)
+        prompts = as_chat(text, chat)
+        prompts = prompts if bos is None else prompts.replace(bos=bos)
         seqs = self.encoder.examples(prompts, read=False)
         shown = [self.encoder.show(seq.inputs[0].ids) for seq in seqs]
         return shown[0] if len(shown) == 1 else shown
@@ -322,7 +327,12 @@ class Model:
 
     @documented
     def generate(
-        self, prompts: PromptsLike, edits: EditsLike = (), **generate_options: Any
+        self,
+        prompts: PromptsLike,
+        edits: EditsLike = (),
+        *,
+        chat: Chat = False,
+        **generate_options: Any,
     ) -> list[str | list[int]]:
         """The continuations, greedy and 20 tokens long unless the options say otherwise.
 
@@ -337,22 +347,58 @@ class Model:
             >>> model.generate("One, two, three,", max_new_tokens=3)
             [' four, five']
         """
-        seqs = self.encoder.examples(as_prompts(prompts), read=False)
+        seqs = self.encoder.examples(as_chat(prompts, chat), read=False)
         self._hooked.lock.warn_if_left_out()
         found = generate(self._hooked, seqs, as_edits(edits), generate_options)
         return [
-            self._continuation(seq.inputs[-1].ids, tokens)
+            self.encoder.continuation(seq.inputs[-1].ids, tokens)
             for seq, sequences in zip(seqs, found, strict=True)
             for tokens in sequences
         ]
 
-    def _continuation(self, prompt: tuple[int, ...], tokens: tuple[int, ...]) -> str | list[int]:
-        if self.tokenizer is None:
-            return list(tokens)
-        # Decoded after the prompt, a first token keeps its leading space.
-        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        before, whole = (self.tokenizer.decode(ids, **options) for ids in (prompt, prompt + tokens))
-        return str(whole)[len(os.path.commonprefix([before, whole])) :]
+    @verb
+    def sample(
+        self,
+        prompts: PromptsLike,
+        edits: EditsLike = (),
+        *,
+        record: SiteLike = (),
+        n: int = 1,
+        seed: int = 0,
+        chat: Chat = False,
+        precision: Literal["auto", "full"] = "auto",
+        **generate_options: Any,
+    ) -> Continuations:
+        """Seeded samples under edits, with their log-probabilities and any recorded sites.
+
+        A prompt's samples depend on the seed and on that prompt, but not on the others.
+
+        Args:
+            edits: Applied at every step.
+            record: As for `run`, over each prompt and its new tokens.
+            n: Samples of each prompt.
+            precision: A half-precision model computes in float32, unless this is `"full"`.
+            **generate_options: Those of the model's own `generate` that pick one token at a time,
+                such as `temperature`, `top_p` and `stop_strings`. By default 20 tokens are
+                sampled, with the model's own settings; `do_sample=False` is greedy.
+
+        Returns:
+            The `text`, `logprobs`, `out[site]`, and `as_prompts()` for other verbs.
+
+        Examples:
+            >>> out = model.sample("One, two, three,", n=2, max_new_tokens=3, record="mlp_out")
+            >>> out.logprobs.shape, out[Site("mlp_out", 5, position="generated")].shape
+            (torch.Size([2, 3]), torch.Size([2, 3, 768]))
+        """
+        check_choice("precision", precision, ("auto", "full"))
+        prompts, hooked = as_chat(prompts, chat), self._hooked
+        hooked.lock.warn_if_left_out()
+        with hooked.borrowed(), torch.no_grad():
+            config = generate_options.get("generation_config")
+            usual = {"do_sample": getattr(config, "do_sample", None) is not False}
+            options = DecodingOptions(hooked, usual | generate_options, n, seed)
+            with in_float32_if_able(hooked) if precision == "auto" else nullcontext():
+                return sample(hooked, prompts, as_edits(edits), record, options, self._name)
 
     @guarded
     def edit(self, *edits: EditsLike) -> Iterator[None]:

@@ -227,7 +227,7 @@ def ablate(
     check_choice("to=", to, ("zero", "mean", "resample"))
     call = Call(model, progress, engine=engine, **resources)
     run, corrupt = as_prompts(prompts), prompts.corrupt if isinstance(prompts, Pairs) else None
-    layout = Layout(call, run, site, by, into_answers=per_token)
+    layout = Layout(call, run, site, by, into_answers=per_token, metric=metric)
     pool = corrupt if over is None else as_prompts(over)
     if to == "zero" and over is not None:
         raise CausalError("over= has no use with to='zero'. Pass to='mean' or to='resample'.")

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from numbers import Real
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from causal.data.columns import Columns
 from causal.data.sequences import Ints, Reads, TokenSequence, targets_of
-from causal.errors import CausalError, unknown
+from causal.errors import CausalError
 from causal.hooks.interventions.site_readout import FINAL_STREAM, Outputs
 from causal.hooks.lowlevel.tensors import at, at_least_float32, to_device, widest_float
 from causal.metrics import FORMULAS, Metric, divergence
@@ -115,7 +115,9 @@ class Scorer:
 
     def _custom(self, logits: Tensor, examples: Ints) -> Tensor:
         assert self.metric.function is not None
-        data = _Columns(self.metric.data, examples.tolist(), logits.device)
+        data = Columns(
+            self.metric.data, examples.tolist(), partial(to_device, device=logits.device)
+        )
         if (returned := self.metric.function(logits, data)) is None:
             raise CausalError(f"The metric {self.metric.name} returned None. Return its numbers.")
         values = torch.as_tensor(returned)
@@ -139,16 +141,3 @@ def _normaliser(logits: Tensor, in_place: bool) -> Tensor:
     largest = logits.amax(-1, keepdim=True)
     # exp is far slower where its result would be subnormal.
     return largest + logits.sub_(largest).clamp_min_(-80).exp_().sum(-1, keepdim=True).log()
-
-
-class _Columns(dict[str, Any]):
-    """Some rows of `data`: a tensor for a column of numbers, otherwise a list."""
-
-    def __init__(self, data: Mapping[str, Sequence[object]], rows: list[int], device: torch.device):
-        for name, column in data.items():
-            values = [column[row] for row in rows]
-            numeric = all(isinstance(value, Real) for value in values)
-            self[name] = to_device(torch.tensor(values), device) if numeric else values
-
-    def __missing__(self, name: str) -> Any:
-        raise unknown("data column", name, self)

@@ -11,11 +11,13 @@ import xarray as xr
 from causal.data.prompts import Prompts
 from causal.data.sequences import Array
 from causal.engine.call import Call
+from causal.engine.generated import at_full_length
 from causal.engine.variants import Measured
 from causal.errors import warn
 from causal.hooks.interventions.grid import Axes, Grid
 from causal.hooks.interventions.resolver import SiteResolver
 from causal.hooks.sites import Site, SiteLike, as_sites
+from causal.metrics import Generated, MetricLike
 from causal.results.base import Result
 from causal.results.columns import VARIES, example_keys, shared_tokens, with_columns
 from causal.results.grids import grid_to_json
@@ -27,7 +29,8 @@ R = TypeVar("R", bound=Result)
 class Layout:
     """A grid over some prompts, and the labels of its results. Patches come from `source`.
 
-    With `into_answers`, a sweep by position goes on through the tokens of the answers.
+    With `into_answers`, a sweep by position goes on through the tokens of the answers. Under a
+    `metric` on text, sites may name the positions that are yet to be generated.
     """
 
     def __init__(
@@ -38,8 +41,14 @@ class Layout:
         by: Axes,
         source: Prompts | None = None,
         into_answers: bool = False,
+        metric: MetricLike = None,
     ) -> None:
-        self.resolver = SiteResolver(call.arch, call.encoder.sequences(prompts, advise=False))
+        self._generates = isinstance(metric, Generated)
+        if isinstance(metric, Generated):
+            seqs = at_full_length(call, prompts, metric)
+        else:
+            seqs = call.encoder.sequences(prompts, advise=False)
+        self.resolver = SiteResolver(call.arch, seqs)
         self.encoder, self.grid = call.encoder, Grid.of(self.resolver, as_sites(site), by)
         self.sites, self._call, self._source = self.grid.sites, call, source
         self.prompts, continued = prompts, (s.inputs[-1].continuation for s in self.resolver.seqs)
@@ -109,6 +118,8 @@ class Layout:
         )
         rows = [row for row, seq in enumerate(self.resolver.seqs) if not seq.foil_only]
         seqs = [self.resolver.seqs[row] for row in rows]
+        if self._generates:  # Each variant has its own.
+            places = np.where(places < [seq.input(input_index).prompt for seq in seqs], places, -1)
         tokens = self.encoder.show_at(seqs, input_index, places.T[rows]).T
         labels = shared_tokens(tokens)
         stack_inputs = [seq.input(input_index) for seq in seqs]

@@ -14,7 +14,9 @@ P = ParamSpec("P")
 R = TypeVar("R")
 ARGUMENTS = {
     "model": "From `causal.load`.",
-    "prompts": "`Prompts`, `Pairs` for their clean prompts, or just texts or lists of token ids.",
+    "prompts": "`Prompts`, `Pairs` for their clean prompts, or just texts, conversations or "
+    "lists of token ids.",
+    "chat": "As for `Prompts`: send each string as a user's turn, with these template options.",
     "pairs": "Clean prompts, each with a corrupt twin.",
     "site": "Where to act: a `Site`, the name of a kind, or a list of them.",
     "by": "The axes that cut the site into cells, from `layer`, `head`, `expert`, `unit`, "
@@ -25,9 +27,9 @@ ARGUMENTS = {
     'what suffices. `"noise"` is the reverse, and asks what is needed.',
     "labels": "One per example, or a list per example with one for each word of `text.split()`, "
     "or the name of such a column of the prompts' `data`.",
-    "metric": "A name from `causal.metrics`, its `activation(site)`, or a function "
-    '`(logits, data) -> [n]`. By default `"logit_diff"` with a foil, `"logprob"` with an answer '
-    'alone, and else `"kl"`.',
+    "metric": "A name from `causal.metrics`, its `activation(site)` or `generated(judge)`, or a "
+    'function `(logits, data) -> [n]`. By default `"logit_diff"` with a foil, `"logprob"` with '
+    'an answer alone, and else `"kl"`.',
     "per_token": "Add the dimension `target`: each token of the answer or, with no answer, of the "
     "text. A sweep by position then goes on through the answer.",
     "edits": "Held in every run that is measured, but not in those that a patch takes values from.",

@@ -150,3 +150,16 @@ def patched(hf, prompt, source, answer, foil, *cells):
 
         total += sign * float(logprob(hf, prompt, tokens, change))
     return total
+
+
+@torch.no_grad()
+def greedy(hf, prompt, steps, change=None, end=None):
+    """The new tokens and their log-probabilities, from a whole pass for each, with no cache."""
+    ids, logprobs = list(prompt), []
+    for _ in range(steps):
+        best = forward(hf, ids, change)[0][-1].log_softmax(-1).max(-1)
+        if best.indices == end:
+            break
+        ids.append(int(best.indices))
+        logprobs.append(float(best.values))
+    return ids[len(prompt) :], logprobs

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from pydantic import ByteSize, TypeAdapter, ValidationError
@@ -148,6 +148,17 @@ def sweep_limits(
     held = min(max(tokens, sizes.longest), sum(sizes.lengths))
     peak = held * per_token + max(rows, sizes.longest) * per_row + 3 * logit_rows * sizes.logits
     return Limits(tokens, rows, logit_rows, reorder, int(peak + passing + weights * reorder))
+
+
+def decoding_limits(hooked: HookedModel, seqs: Sequence[TokenSequence], budget: int) -> Limits:
+    """For `seqs` at their full length. `rows` of them are decoded together, in `tokens` tokens."""
+    sizes, whole = Sizes(hooked, seqs), sweep_limits(hooked, seqs, (), budget)
+    room = _FILL * budget / (1 + whole.reorder)
+    # Keys and values, the prompt's pass through one block, and a few copies of the logits.
+    per_row = sizes.longest * (2 * sizes.depth * sizes.stream + sizes.block) + 6 * sizes.logits
+    most = _CPU_ROWS // 2 if hooked.device.type == "cpu" else _DEVICE_ROWS // 8
+    rows = int(min(most, max(1, room // per_row)))
+    return replace(whole, tokens=rows * sizes.longest, rows=rows, peak=rows * per_row)
 
 
 def gradient_tokens(

@@ -20,7 +20,8 @@ from causal.engine.variant_batch import PLAIN, Strategy, VariantBatch
 from causal.engine.variants import Listed, Sweep, flattened
 from causal.errors import CausalError, attempt, warn
 from causal.hooks.architecture.hook_points import Architecture, HookPoint
-from causal.hooks.edits import Apply, Block, Edit, Where
+from causal.hooks.edits import Apply, Block, Edit, Patch, Where
+from causal.hooks.interventions.origins import origin_point
 from causal.hooks.interventions.positions import NEVER
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.float32 import in_float32
@@ -36,6 +37,12 @@ def points_of(arch: Architecture, edits: Sequence[Edit]) -> set[HookPoint]:
     return {p for edit in flattened(edits) for site in edit.sites for p in arch.points(site)}
 
 
+def _origins_of(arch: Architecture, edits: Sequence[Edit]) -> set[HookPoint]:
+    """Where sources are read, which packing must not fuse away either."""
+    patches = (edit for edit in flattened(edits) if isinstance(edit, Patch) and edit.origin)
+    return {origin_point(arch, e, s, p) for e in patches for s in e.sites for p in arch.points(s)}
+
+
 def choose_strategy(
     call: Call, sweep: Sweep, metric: Metric, seqs: Sequence[TokenSequence], rows: int = 0
 ) -> Strategy:
@@ -44,6 +51,7 @@ def choose_strategy(
         return PLAIN
     hooked, swept = call.hooked, points_of(call.arch, sweep.variants.cover)
     held = points_of(call.arch, [*sweep.held, *call.active_edits, *metric.checks])
+    held |= _origins_of(call.arch, [*sweep.variants.cover, *sweep.held, *call.active_edits])
     # A site's mean needs all its rows, and an image's tokens may see later ones.
     whole = metric.readout is not None or (seqs[0].media and not hooked.encoder.medium)
     candidates = tuple(

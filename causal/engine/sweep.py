@@ -20,6 +20,7 @@ from causal.engine.checkpoints import identity_v1
 from causal.engine.checkpoints.folder import Identity, Record
 from causal.engine.fast.differences import Differences, baseline_bytes
 from causal.engine.fast.shared_prefix import SharedPrefix
+from causal.engine.generated import measure_generated
 from causal.engine.jobs import Job
 from causal.engine.noise_floor import noise_floor
 from causal.engine.options import Estimate
@@ -35,7 +36,7 @@ from causal.engine.variant_batch import (
 )
 from causal.engine.variants import Listed, Measured, Sweep, flattened
 from causal.hooks.edits import EditsLike, as_edits
-from causal.metrics import MetricLike, choose_metric
+from causal.metrics import Generated, MetricLike, choose_metric
 from causal.verbs import DryRun
 
 # Values stay on the device this long, as fetching them makes the host wait for it.
@@ -44,6 +45,8 @@ _SECONDS_BETWEEN_FETCHES = 0.5
 
 def measure(call: Call, *sweeps: Sweep) -> list[Measured]:
     first, variants = sweeps[0], sum(len(sweep.variants) for sweep in sweeps)
+    if isinstance(first.metric, Generated):
+        return measure_generated(call, sweeps, first.metric)
     examples = len(first.prompts)
     way_out = "Sweep fewer axes with by=, a part of the site, or a slice of the examples at a time."
     what = f"{variants:,} variants x {examples:,} examples"
@@ -88,7 +91,10 @@ def baseline_of(
 ) -> Measured:
     """Just the metric under some edits."""
     sweep = Sweep(prompts, Listed([]), metric, as_edits(edits), advise=advise, per_token=per_token)
-    return measure(call.replace(engine="plain"), sweep)[0]
+    # With no variants there is nothing to skip, but the samples of a prompt share it.
+    return measure(call if isinstance(metric, Generated) else call.replace(engine="plain"), sweep)[
+        0
+    ]
 
 
 class SweepJob(Job):

@@ -1,8 +1,8 @@
 """Runs a sweep's variants on one batch of examples, with the plain runner or a fast one."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -19,9 +19,11 @@ from causal.engine.fast.cached_prefix import CachedPrefixRunner
 from causal.engine.fast.differences import Differences
 from causal.engine.plain import PlainRunner, Variant
 from causal.engine.variants import Sweep, flattened
-from causal.hooks.edits import Freeze, Relay
+from causal.hooks.architecture.hook_points import HookPoint
+from causal.hooks.edits import Edit, Freeze, Relay
 from causal.hooks.interventions.actions import Action, Program, Recorder, Routes, Write
 from causal.hooks.interventions.compiler import RelayWrite
+from causal.hooks.interventions.resolver import SiteResolver
 from causal.hooks.interventions.site_readout import FINAL_STREAM
 from causal.hooks.lowlevel.tensors import to_device
 from causal.hooks.runtime import activations
@@ -72,12 +74,32 @@ class VariantValues:
 
 
 @dataclass
-class _Compiled:
+class CompiledVariant:
     """A variant as actions. `earlier` is the run that its `Relay` takes values from."""
 
     actions: Sequence[Write]
     earlier: Sequence[Action]
     present: Array
+
+
+def compile_variant(
+    compiled: Callable[[Iterable[Edit]], list[Write]], edits: Sequence[Edit] | None, n_seqs: int
+) -> CompiledVariant:
+    """`present` is by sequence."""
+    actions = compiled(edits or ())
+    captures = [a.capture for a in actions if isinstance(a, RelayWrite)]
+    via = compiled(e for edit in edits or () if isinstance(edit, Relay) for e in edit.via)
+    present = np.full(n_seqs, edits is not None and not edits)
+    for action in via or actions:
+        present |= action.present & action.triggers
+    # A head or MLP is caught before it is frozen, but a stream after it is patched.
+    streams = [a for a in captures if a.point.kind.startswith("resid")]
+    earlier = [*(a for a in captures if a not in streams), *via, *streams]
+    return CompiledVariant(actions, earlier, present)
+
+
+def frozen_points(resolver: SiteResolver, edits: Iterable[Edit]) -> set[HookPoint]:
+    return {p for edit in edits if isinstance(edit, Freeze) for p in resolver.by_point(edit.sites)}
 
 
 def unembeds_in_slices(context: CallContext, sweep: Sweep) -> bool:
@@ -119,9 +141,9 @@ class VariantBatch(Batch):
             self.compare_with(sweep.clean)
         run.prefetch()
 
-        points = {edit: run.resolver.by_point(edit.sites).keys() for edit in cover}
-        frozen = {p for edit in cover if isinstance(edit, Freeze) for p in points[edit]}
-        joins = {p for edit in cover if not isinstance(edit, Freeze) for p in points[edit]}
+        frozen = frozen_points(run.resolver, cover)
+        moved = (site for edit in cover if not isinstance(edit, Freeze) for site in edit.sites)
+        joins = set(run.resolver.by_point(moved))
         run.baseline = {point: Recorder(run.resolver.region(point.site, point)) for point in frozen}
         self.runner = _RUNNERS[strategy.runner](self.hooked, seqs, scorer, joins)
         routed = (p for p in joins if self.hooked.arch.locations[p].routed and strategy != PLAIN)
@@ -147,7 +169,7 @@ class VariantBatch(Batch):
 
     def variants(self, indices: Iterable[int]) -> Iterator[VariantValues]:
         """Run these, as many together as the limits allow."""
-        stack: list[_Compiled] = []
+        stack: list[CompiledVariant] = []
         rows = 0
         for variant in map(self._compile, indices):
             cost = max(1, self.runner.cost(variant.earlier or variant.actions))
@@ -170,23 +192,14 @@ class VariantBatch(Batch):
                 terms[index] = self.scorer.terms(logits, reads)
         return self.scorer.combine(terms)
 
-    def _compile(self, index: int) -> _Compiled:
-        edits, compiled = self.sweep.variants[index], self.run.compile
-        actions = compiled(edits or ())
-        captures = [a.capture for a in actions if isinstance(a, RelayWrite)]
-        via = compiled(e for edit in edits or () if isinstance(edit, Relay) for e in edit.via)
-        present = np.full(len(self.seqs), edits is not None and not edits)
-        for action in via or actions:
-            present |= action.present & action.triggers
-        # A head or MLP is caught before it is frozen, but a stream after it is patched.
-        streams = [a for a in captures if a.point.kind.startswith("resid")]
-        earlier = [*(a for a in captures if a not in streams), *via, *streams]
-        return _Compiled(actions, earlier, np.bincount(self.example, present) > 0)
+    def _compile(self, index: int) -> CompiledVariant:
+        variant = compile_variant(self.run.compile, self.sweep.variants[index], len(self.seqs))
+        return replace(variant, present=np.bincount(self.example, variant.present) > 0)
 
     def _multiplying(self) -> AbstractContextManager[object]:
         return self.differences.multiplying() if self.differences else nullcontext()
 
-    def _run(self, stack: list[_Compiled]) -> VariantValues:
+    def _run(self, stack: list[CompiledVariant]) -> VariantValues:
         if any(variant.earlier for variant in stack):
             with self._multiplying():
                 list(self.runner.run(self.held, [variant.earlier for variant in stack], 0))

@@ -60,7 +60,7 @@ class Edit:
 
     def _identity(self) -> tuple[object, ...]:
         rest = (getattr(self, field.name) for field in fields(self)[1:])
-        simple = (v if isinstance(v, str | int | float) else ("object", id(v)) for v in rest)
+        simple = (v if isinstance(v, str | int | float | Site) else ("object", id(v)) for v in rest)
         return (type(self), self.sites, *simple)
 
     def __eq__(self, other: object) -> bool:
@@ -116,14 +116,26 @@ class Mean(Edit, stored_as="mean"):
 class Patch(Edit, stored_as="patch"):
     """The site takes its value on the `source` prompts: one prompt, or one per example.
 
+    With `origin`, the value is read at that site of the source's run: another layer, head, kind
+    or position. What it does not select is as in the site, and one position fills all the site's.
     With `model`, the source is run on that model, which must have the same shape and tokens.
     """
 
     source: PromptsLike
     _: KW_ONLY
     model: HasEncoder | None = None
+    origin: Site | None = None
 
     def _check(self) -> None:
+        if self.origin is not None:
+            origin, *others = as_sites(self.origin)
+            vars(self).update(origin=origin)
+            moves_keys = KINDS[origin.kind].keys and (origin.position, origin.key) != (None, None)
+            if others or origin.without or origin.directions is not None or moves_keys:
+                raise CausalError(
+                    f"origin= takes one site, and not {self.origin}. Put any holes and directions "
+                    "on the site that is patched, and likewise a pattern's positions and keys."
+                )
         if self.model is not None and not hasattr(self.model, "_hooked"):
             raise CausalError(
                 f"A source model must be a causal Model, not {type(self.model).__name__}. Wrap "

@@ -96,6 +96,9 @@ class HookManager:
                 site._narrow(without=(), position=None if pooled else site.position)
                 for site in edit.sites
             ]
+            if isinstance(edit, Patch) and (origin := edit.origin) is not None:
+                given = origin._selectors()
+                read = [site._narrow(**given) for site in read]
             with torch.no_grad():
                 run = self.run(*(source if isinstance(source, tuple) else (source,)), record=read)
             for site, recorded in zip(edit.sites, read, strict=True):
@@ -103,7 +106,9 @@ class HookManager:
                 if isinstance(edit, Mean):
                     units = value.shape[-1:] if not isinstance(site.unit, int) else ()
                     value = value.reshape(-1, *units).mean(0) if pooled else value.mean(0, True)
-                whole = site.position is None and not pooled
+                whole = recorded.position is None and not pooled
+                if isinstance(recorded.position, int) and not isinstance(site.position, int):
+                    value = value[:, None]
                 settled.append((_Copied if whole else Set)(site, value))
         return settled
 

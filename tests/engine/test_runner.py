@@ -218,6 +218,7 @@ def test_methods_neither_cut_batches_nor_touch_the_hooked_model():
         "errors.py",
         "model.py",
         "gradient.py",
+        "sampling.py",
         "circuits/runner",
         "circuits/layout",
         "circuits/rerouting",

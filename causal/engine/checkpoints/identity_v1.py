@@ -75,8 +75,8 @@ class _Version1(Digester):
             ]
         if is_dataclass(value):  # The user's, or an edit, whose names are public.
             found = {field.name: getattr(value, field.name) for field in fields(value)}
-            if isinstance(value, Patch) and value.model is None:
-                del found["model"]
+            if isinstance(value, Patch):
+                found = {k: v for k, v in found.items() if k in ("site", "source") or v is not None}
             return [type(value).__name__, *found.values()]
         if hasattr(value, "to_numpy"):
             return [value.to_numpy()]

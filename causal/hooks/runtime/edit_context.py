@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from causal.data.sequences import PATCH, TOWER, Ints, StackInput, TokenSequence
 from causal.errors import CausalError, warn
 from causal.hooks.architecture.hook_points import TOWERS, HookPoint
-from causal.hooks.edits import Edit, Patch
+from causal.hooks.edits import Edit
 from causal.hooks.interventions.actions import Program, Write
 from causal.hooks.interventions.regions import Rows
 from causal.hooks.interventions.resolver import SiteResolver, named_positions
@@ -29,9 +29,9 @@ from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.tensors import first_tensor
 from causal.hooks.runtime.activation_hooks import ActivationHooks
 from causal.hooks.runtime.hooked_model import HookedModel
-from causal.hooks.runtime.inputs import check_tower_rows, rows_of
+from causal.hooks.runtime.inputs import rows_in_step, tower_rows
 from causal.hooks.runtime.lock import EditBlock, EditStack, ModelLock, uncompiled
-from causal.hooks.runtime.prepared_run import CallContext, PreparedRun
+from causal.hooks.runtime.prepared_run import CallContext, PreparedRun, require_a_source
 from causal.interrupts import guarded
 
 
@@ -301,8 +301,7 @@ class ForwardEditor:
         for edit in self.edits:
             for site in edit.sites:
                 point = self.hooked.arch.points(site)[0]
-                if isinstance(edit, Patch) and site.position == "generated":
-                    raise CausalError(f"{edit}: a source has no generated tokens. Use Set or Mean.")
+                require_a_source(edit, site, prompts.seqs)
                 for item, index in named_positions(site, point):
                     open_ended = index == -1 and (prompts.generating or not last)
                     ahead = isinstance(item, int) and item >= 0 and open_ended
@@ -318,27 +317,18 @@ class ForwardEditor:
     def _layout(self, point: HookPoint, count: int) -> Rows:
         assert self.prompts is not None
         if point.input_index == TOWER:
-            towers = [seq.input(TOWER) for seq in self.prompts.seqs]
-            rows = rows_of(towers, len(towers[0].ids), np.arange(len(towers)), None)
-            check_tower_rows(self.hooked.arch, point, count, len(rows), len(towers))
-            return rows
+            seqs = self.prompts.seqs
+            return tower_rows(self.hooked.arch, point, count, seqs, np.arange(len(seqs)))
         input_index = point.input_index % len(self.prompts.pads)
         # Beams and samples repeat each prompt; cross-attention has the decoder's batch.
         active = input_index if point.stack != "cross" else len(self.prompts.pads) - 1
         batch, past, width = self._columns[active]
         seq = np.arange(batch) // (batch // len(self.prompts.seqs))
-        steps, first = count // batch, past
+        steps = count // batch
         if self.hooked.encoder.medium and input_index == 0 and steps != self._lengths[0][0]:
             raise CausalError("This input has another size than the processor's. Use model.run.")
-        if point.kind in ("k", "v"):
-            # A sliding cache holds the latest keys; a static one has room to spare.
-            first = 0 if point.stack == "cross" else max(past + width - steps, 0)
-        offset = self.prompts.pads[input_index][seq] - first
-        position = np.arange(steps) - offset[:, None]
-        real = (position >= 0) & (position < self._lengths[point.input_index][seq, None])
-        return Rows(
-            seq.repeat(steps), np.where(real, position, -1).ravel(), None, offset.repeat(steps)
-        )
+        pads, lengths = self.prompts.pads[input_index][seq], self._lengths[point.input_index][seq]
+        return rows_in_step(point, steps, seq, range(past, past + width), pads, lengths)
 
 
 def _cache_in(values: dict[str, Any]) -> Any:

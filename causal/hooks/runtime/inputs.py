@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from causal.data.media import Media
-from causal.data.sequences import PATCH, TOWER, Ints, StackInput
+from causal.data.sequences import PATCH, TOWER, Ints, StackInput, TokenSequence
 from causal.errors import CausalError
 from causal.hooks.architecture.hook_points import Architecture, HookPoint
 from causal.hooks.interventions.regions import Rows
@@ -62,6 +62,32 @@ def rows_of(
 ) -> Rows:
     positions = np.where(_real(stack_inputs, width), np.arange(width), -1).ravel()
     return Rows(seqs.repeat(width), positions, None if owners is None else owners.repeat(width))
+
+
+def rows_in_step(
+    point: HookPoint, steps: int, seq: Ints, columns: range, pads: Ints, lengths: Ints
+) -> Rows:
+    """Of a tensor with `steps` rows for each of a batch, in a pass that runs these `columns`.
+
+    `seq`, `pads` and `lengths` are by row of the batch, whose padding is on the left.
+    """
+    first = columns.start
+    if point.kind in ("k", "v"):
+        # A sliding cache holds the latest keys; a static one has room to spare.
+        first = 0 if point.stack == "cross" else max(columns.stop - steps, 0)
+    offset = pads - first
+    position = np.arange(steps) - offset[:, None]
+    real = (position >= 0) & (position < lengths[:, None])
+    return Rows(seq.repeat(steps), np.where(real, position, -1).ravel(), None, offset.repeat(steps))
+
+
+def tower_rows(
+    arch: Architecture, point: HookPoint, count: int, seqs: Sequence[TokenSequence], chosen: Ints
+) -> Rows:
+    towers = [seqs[index].input(TOWER) for index in chosen.tolist()]
+    rows = rows_of(towers, len(towers[0].ids), chosen, None)
+    check_tower_rows(arch, point, count, len(rows), len(towers))
+    return rows
 
 
 def layout(

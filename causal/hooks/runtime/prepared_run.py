@@ -20,6 +20,7 @@ from causal.hooks.architecture.hook_points import HookPoint
 from causal.hooks.edits import Edit, Mean, Patch
 from causal.hooks.interventions.actions import Action, Part, Recorder, Write
 from causal.hooks.interventions.compiler import EditCompiler
+from causal.hooks.interventions.origins import origin_point, origin_region, paired_slots
 from causal.hooks.interventions.positions import first_where
 from causal.hooks.interventions.regions import Region, Rows
 from causal.hooks.interventions.resolver import SiteResolver, named_positions
@@ -36,6 +37,16 @@ from causal.hooks.sites import Cell, Site
 
 def _key(prompts: PromptsLike) -> Hashable:
     return prompts if isinstance(prompts, str) else id(prompts)
+
+
+def require_a_source(edit: Edit, site: Site, seqs: Sequence[TokenSequence]) -> None:
+    """For an edit that is to hold while `seqs` are continued."""
+    if isinstance(edit, Patch) and (edit.origin is None or edit.origin.position is None):
+        if site.position == "generated" and "generated" not in seqs[0].inputs[-1].spans:
+            raise CausalError(
+                f"{edit}: a source has no generated tokens. Use Set or Mean, or give origin= a "
+                "position."
+            )
 
 
 class CallContext:
@@ -123,7 +134,10 @@ class PreparedRun(EditCompiler):
         """Say what will be compiled later, so that one run of each source records all of it."""
         for edit in edits:
             if isinstance(edit, Patch):
-                points = self.resolver.by_point(edit.sites)
+                arch = self.hooked.arch
+                points = [
+                    origin_point(arch, edit, s, p) for s in edit.sites for p in arch.points(s)
+                ]
                 self.source_run(edit.source, edit.model).points.update(points)
 
     def require_spans(self) -> None:
@@ -153,8 +167,12 @@ class PreparedRun(EditCompiler):
 
     def _patch(self, edit: Patch, region: Region) -> Part:
         source_run, point = self.source_run(edit.source, edit.model), region.point
-        source_run.points.add(point)
-        if not self.resolver.lenient:
+        origin = region if edit.origin is None else origin_region(source_run.resolver, edit, region)
+        source_run.points.add(origin.point)
+        moved = None
+        if edit.origin is not None and edit.origin.position is not None:
+            region, moved = paired_slots(edit, region, origin, list(self.resolver.seqs))
+        elif not self.resolver.lenient:
             source_run.check(edit, region)
 
         def first() -> Ints:
@@ -167,13 +185,17 @@ class PreparedRun(EditCompiler):
             return first_where(table, live)
 
         def rule(old: Tensor, rows: Rows, slots: Ints) -> Tensor:
-            partner = source_run.partner(point.input_index, rows.seq, rows.position[:, None])
-            values, places = source_run.values[point], (rows.seq, partner[:, 0].clip(0))
-            if region.heads is None or region.autoencoder is not None:
-                new = region.pick(region.encode(at(values, *places)))
+            if moved is None:
+                partner = source_run.partner(point.input_index, rows.seq, rows.position[:, None])
+            else:
+                partner = moved[rows.seq, slots][:, None]
+            values, places = source_run.values[origin.point], (rows.seq, partner[:, 0].clip(0))
+            if origin.heads is None or origin.autoencoder is not None:
+                new = origin.pick(origin.encode(at(values, *places)))
             else:  # The other heads are not copied.
-                new = at(values, places[0][:, None], places[1][:, None], region.heads)
-                new = replace(region, heads=None).pick(new)
+                new = at(values, places[0][:, None], places[1][:, None], origin.heads)
+                new = replace(origin, heads=None).pick(new)
+            new = new.expand(-1, old.shape[1], -1)
             paired = partner >= 0
             if region.keys is not None:
                 columns = source_run.partner(
@@ -187,7 +209,7 @@ class PreparedRun(EditCompiler):
                 return new
             return torch.where(to_device(paired, old.device)[:, None], new.to(old), old)
 
-        return Part(region, rule, first)
+        return Part(region, rule, first if edit.origin is None else None)
 
     def _mean(self, edit: Mean, region: Region) -> Part:
         means = self.context.mean_for(edit, region)
@@ -250,6 +272,10 @@ class SourceRun:
         self.values: dict[HookPoint, Tensor] = {}
         self._partners: dict[int, Ints] = {}
         self._reached: dict[HookPoint, Array] = {}
+
+    @cached_property
+    def resolver(self) -> SiteResolver:
+        return SiteResolver(self.context.hooked.arch, self.seqs)
 
     def reached(self, point: HookPoint) -> Array:
         """`[seq, position, expert]`: which tokens were sent to which experts."""

@@ -1,0 +1,1 @@
+"""Methods on what a model goes on to write."""

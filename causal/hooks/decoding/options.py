@@ -1,0 +1,87 @@
+"""`DecodingOptions`: the options of `generate` that our loop follows, with a seed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from causal.data.prompts import Prompts
+from causal.data.sequences import TokenSequence
+from causal.errors import CausalError, check_choice, check_count
+from causal.hooks.runtime.generation_options import GenerationOptions
+from causal.hooks.runtime.hooked_model import HookedModel
+
+# Each needs another loop, another cache or further passes of the model.
+_REFUSED = (
+    "num_beams num_return_sequences penalty_alpha dola_layers guidance_scale token_healing "
+    "prompt_lookup_num_tokens assistant_early_exit force_words_ids constraints "
+    "cache_implementation prefill_chunk_size max_time"
+).split()
+_NEUTRAL = dict.fromkeys(_REFUSED) | {"num_beams": 1, "num_return_sequences": 1}
+_FUNCTIONS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
+
+
+class DecodingOptions(GenerationOptions):
+    """Attributes:
+    n: The samples of each prompt.
+    """
+
+    def __init__(
+        self, hooked: HookedModel, given: Mapping[str, Any], n: int = 1, seed: int = 0
+    ) -> None:
+        from transformers import GenerationConfig
+
+        check_count("n", n)
+        check_count("seed", seed, least=0)
+        known = [name for name in vars(GenerationConfig()) if name[0] != "_"]
+        for name in given:
+            check_choice("option of generate", name, [*known, *_FUNCTIONS, "generation_config"])
+        super().__init__(hooked, given)
+        for name in _REFUSED:
+            if self.arguments.get(name) not in (None, False, _NEUTRAL[name]):
+                fix = "Pass n=." if name == "num_return_sequences" else "Use model.generate."
+                raise CausalError(
+                    f"Seeded decoding picks one token at a time, without {name}. {fix}"
+                )
+        check_count("max_new_tokens", self.arguments.get("max_new_tokens", 1))
+        if n > 1 and not self.arguments["do_sample"]:
+            raise CausalError(f"n={n} greedy texts would all be the same. Pass do_sample=True.")
+        # The model's own config may ask for them too.
+        self.arguments |= {name: _NEUTRAL[name] for name in _REFUSED if name in self.settings}
+        self.settings = {k: v for k, v in self.settings.items() if k not in _REFUSED}
+        if "stop_strings" in self.settings and hooked.encoder.tokenizer is None:
+            raise CausalError("stop_strings needs a tokenizer. Use causal.load(..., tokenizer=).")
+        self.n, self.seed = n, seed
+
+    def may_batch(self, hooked: HookedModel, harmless: Sequence[str] = ("stop_strings",)) -> bool:
+        return super().may_batch(hooked, harmless)
+
+    def prompts(self, hooked: HookedModel, prompts: Prompts) -> list[TokenSequence]:
+        """As generation starts them. Their answers play no part."""
+        return self.started(hooked, hooked.encoder.examples(prompts, read=False), unrun=0)
+
+    def new_tokens(self, seq: TokenSequence) -> int:
+        """The most that it gains."""
+        if (new := self.arguments.get("max_new_tokens")) is None:
+            new = self.arguments["max_length"] - seq.inputs[-1].prompt
+        if new < 1:
+            raise CausalError(f"Example {seq.example} fills max_length. Pass max_new_tokens=.")
+        return int(new)
+
+    def at_full_length(self, seqs: Sequence[TokenSequence], blank: int) -> list[TokenSequence]:
+        """With room for every token that may follow, so that edits are compiled once."""
+        return [seq.continued((blank,) * self.new_tokens(seq)) for seq in seqs]
+
+    def for_generate(self, tokenizer: Any) -> dict[str, Any]:
+        """`generate` drops its tokenizer for a loop of ours, so stop strings get theirs here."""
+        from transformers import StoppingCriteriaList, StopStringCriteria
+
+        if "stop_strings" not in self.settings:
+            return dict(self.arguments)
+        stop = StopStringCriteria(tokenizer, self.settings["stop_strings"])
+        criteria = StoppingCriteriaList([*(self.arguments.get("stopping_criteria") or ()), stop])
+        return self.arguments | {"stop_strings": None, "stopping_criteria": criteria}
+
+    @property
+    def identity(self) -> object:
+        return [sorted(self.settings.items(), key=lambda item: item[0]), self.n, self.seed]

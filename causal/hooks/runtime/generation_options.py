@@ -1,0 +1,147 @@
+"""The user's options for `generate`, with our defaults, and which prompts may share a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from causal.data.sequences import StackInput, TokenSequence
+from causal.errors import CausalError, attempt
+from causal.hooks.architecture.config import probe_tokens
+from causal.hooks.architecture.forward_trace import relative_error
+from causal.hooks.runtime.hooked_model import HookedModel
+from causal.hooks.runtime.inputs import media_arguments
+
+# Any other option may read the padding, the row's number or the batch's length.
+_SAFE_IN_BATCHES = {
+    "max_new_tokens", "min_new_tokens", "max_length", "do_sample", "temperature", "top_k", "top_p",
+    "min_p", "typical_p", "num_beams", "num_return_sequences", "early_stopping", "length_penalty",
+    "suppress_tokens", "use_cache", "cache_implementation", "return_dict_in_generate",
+    "bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id",
+    "forced_eos_token_id", "output_attentions", "output_hidden_states",
+}  # fmt: skip
+
+
+class GenerationOptions:
+    """Greedy and 20 tokens long, unless `given` says otherwise.
+
+    Attributes:
+        arguments: For the model's `generate`.
+        settings: Those, over what the model's own generation config states.
+        ends: The tokens that end a text.
+    """
+
+    def __init__(self, hooked: HookedModel, given: Mapping[str, Any]) -> None:
+        if not hooked.current_encoder().generates or not hasattr(hooked.hf, "generate"):
+            raise CausalError(f"{hooked.arch.name} does not generate text. Use model.run.")
+        lengths, defaults = ("max_new_tokens", "max_length"), hooked.hf.generation_config
+        options = {k: v for k, v in given.items() if v is not None or k not in lengths}
+        if (config := options.pop("generation_config", None)) is not None:
+            # As options, so that the defaults below do not override it.
+            options = stated(config) | options
+        ends = options.get("eos_token_id", defaults.eos_token_id)
+        self.ends: list[int] = [] if ends is None else torch.as_tensor(ends).flatten().tolist()
+        length = {} if "max_length" in options else {"max_new_tokens": 20, "max_length": None}
+        self.pad = next((t for t in (defaults.pad_token_id, *self.ends) if t is not None), 0)
+        usual = {"do_sample": False, "pad_token_id": self.pad} | length
+        self.arguments: dict[str, Any] = usual | options
+        self.arguments["return_dict_in_generate"] = False
+        merged = stated(defaults) | self.arguments
+        self.settings = {name: value for name, value in merged.items() if value is not None}
+
+    def started(
+        self, hooked: HookedModel, seqs: Sequence[TokenSequence], unrun: int = 1
+    ) -> list[TokenSequence]:
+        """As generation starts them. The last `unrun` new tokens need no room in the context."""
+        encoder = hooked.encoder
+        if encoder.task == "seq2seq":
+            seqs = [_restarted(seq, encoder.decoder_start, self.arguments) for seq in seqs]
+        for seq in seqs:
+            needed = seq.lengths[-1] + self.arguments.get("max_new_tokens", 0) - unrun
+            if encoder.context is not None and needed > encoder.context:
+                raise CausalError(
+                    f"Example {seq.example} would run {needed} tokens, past the context length of "
+                    f"{encoder.context}. Lower max_new_tokens, or shorten the prompt."
+                )
+        return list(seqs)
+
+    def may_batch(self, hooked: HookedModel, harmless: Sequence[str] = ()) -> bool:
+        """Whether different prompts may go together."""
+        safe = {*_SAFE_IN_BATCHES, *harmless}
+        safe |= {"forced_bos_token_id"} if hooked.encoder.task == "seq2seq" else set()
+        return self.settings.keys() <= safe and not hooked.int8_layers
+
+    def may_pad(self, hooked: HookedModel, seqs: Sequence[TokenSequence]) -> bool:
+        """Call it while the model is borrowed."""
+        pads = hooked.may_pad and "max_new_tokens" in self.arguments
+        pads = pads and seqs[0].media is None and len({seq.lengths[1:] for seq in seqs}) == 1
+        if pads and hooked.encoder.task != "seq2seq" and len({seq.lengths for seq in seqs}) > 1:
+            return _pads_on_the_left(hooked, self.pad)
+        return pads
+
+    def inputs(self, hooked: HookedModel, seqs: Sequence[TokenSequence]) -> dict[str, Tensor]:
+        seq2seq = hooked.encoder.task == "seq2seq"
+        inputs = _padded([seq.inputs[0].ids for seq in seqs], self.pad, left=not seq2seq)
+        media = [seq.media for seq in seqs if seq.media is not None]
+        inputs = {} if hooked.encoder.medium else inputs
+        inputs |= media_arguments(media, seqs[0].lengths[0], hooked.hf.dtype, hooked.device)
+        if seq2seq:
+            inputs["decoder_input_ids"] = torch.tensor([seq.inputs[1].ids for seq in seqs])
+        return {name: tensor.to(hooked.device) for name, tensor in inputs.items()}
+
+
+def stated(config: Any) -> dict[str, Any]:
+    stated = config.to_diff_dict().items()
+    return {
+        name: value for name, value in stated if name[0] != "_" and name != "transformers_version"
+    }
+
+
+def _restarted(
+    seq: TokenSequence, usual: tuple[int, ...], options: dict[str, Any]
+) -> TokenSequence:
+    """The decoder's first tokens are in the sequence already, so options must replace them."""
+    first, prefix = options.get("decoder_start_token_id"), seq.inputs[1].ids[len(usual) :]
+    start = (usual[0] if first is None else first, *usual[1:])
+    if "forced_bos_token_id" in options:
+        # Without a prefix, `generate` writes the forced token itself.
+        forced = options["forced_bos_token_id"]
+        start = (start[0], forced) if prefix and forced is not None else start[:1]
+    ids = start + prefix
+    return replace(seq, inputs=(seq.inputs[0], StackInput(ids, len(ids), (len(ids) - 1,))))
+
+
+def _pads_on_the_left(hooked: HookedModel, pad: int) -> bool:
+    """Whether a padded prompt goes on as it does alone: some families count the padding."""
+
+    def logits(rows: list[tuple[int, ...]]) -> Tensor:
+        inputs = {k: v.to(hooked.device) for k, v in _padded(rows, pad, left=True).items()}
+        options = {"max_new_tokens": 2, "max_length": None, "num_beams": 1, "do_sample": False}
+        output = hooked.hf.generate(
+            **inputs, **options, num_return_sequences=1, pad_token_id=pad, eos_token_id=None,
+            output_logits=True, return_dict_in_generate=True,
+        )  # fmt: skip
+        return torch.stack(output.logits)[:, -1]
+
+    if ("left padding", pad) not in hooked.verified:
+        ids = probe_tokens(hooked.encoder, min(10, (hooked.encoder.context or 12) - 2))
+        with hooked.unhooked():
+            off = attempt(lambda: relative_error(logits([ids, ids[5:]]), logits([ids[5:]])))
+        agrees = isinstance(off, float) and off <= hooked.capabilities.slack
+        hooked.verified["left padding", pad] = agrees
+    return bool(hooked.verified["left padding", pad])
+
+
+def _padded(rows: list[tuple[int, ...]], pad: int, left: bool) -> dict[str, Tensor]:
+    def stack(values: list[Tensor], fill: int) -> Tensor:
+        return torch.nn.utils.rnn.pad_sequence(values, True, fill, "left" if left else "right")
+
+    ids = [torch.tensor(row) for row in rows]
+    return {
+        "input_ids": stack(ids, pad),
+        "attention_mask": stack(list(map(torch.ones_like, ids)), 0),
+    }
