@@ -15,7 +15,9 @@ from causal.attribution import (
     likely_foils,
     smallest_set,
 )
+from causal.behaviour import audit_reasoning, function_vector, patchscope, steer
 from causal.circuits import Circuit, find_circuit, score_edges
+from causal.concepts.collection import collect
 from causal.data.fields import AnyOf
 from causal.data.prompts import Pairs, Prompts
 from causal.errors import CausalError, CausalWarning
@@ -37,10 +39,10 @@ from causal.routes import routing
 __all__ = [
     "Add", "AnyOf", "Apply", "Attribution", "Block", "CausalError", "CausalWarning", "Circuit",
     "DiffMask", "Effects", "LearnedMask", "Mean", "Model", "Noise", "Pairs", "Patch", "Prompts",
-    "Set", "Site", "Zero", "ablate", "attention_graph", "attribute", "audit", "compare",
-    "complement", "composition", "concepts", "contrastive_projection", "find_circuit", "hooks",
-    "interactions", "learn_mask", "likely_foils", "load", "load_result", "logit_attribution",
-    "logit_lens", "mediate", "metrics", "patch", "path_patch", "plot", "routing", "score",
-    "score_edges", "screen", "select_mediators", "self_repair", "smallest_set", "sweep", "tasks",
-    "trace",
+    "Set", "Site", "Zero", "ablate", "attention_graph", "attribute", "audit", "audit_reasoning",
+    "collect", "compare", "complement", "composition", "concepts", "contrastive_projection",
+    "find_circuit", "function_vector", "hooks", "interactions", "learn_mask", "likely_foils",
+    "load", "load_result", "logit_attribution", "logit_lens", "mediate", "metrics", "patch",
+    "patchscope", "path_patch", "plot", "routing", "score", "score_edges", "screen",
+    "select_mediators", "self_repair", "smallest_set", "steer", "sweep", "tasks", "trace",
 ]  # fmt: skip

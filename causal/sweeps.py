@@ -77,13 +77,19 @@ class Layout:
         return site.position is None and self.resolver.arch.candidates(site)[0].input_index == -1
 
     def result(self, cls: type[R], measured: Measured, **info: object) -> R:
-        info |= {"site": [repr(site) for site in self.sites], "grid": grid_to_json(self.grid)}
-        info["prompts"] = example_keys(self.prompts)
         dataset = to_dataset(measured, self.grid.by, dict(self.grid.coords))
+        return self.labelled(cls, dataset, measured.info | info, info.get("method") != "trace")
+
+    def labelled(
+        self, cls: type[R], dataset: xr.Dataset, info: dict[str, Any], aligns: bool = True
+    ) -> R:
+        """`aligns` is for a result that averages each position over the examples."""
+        info = info | {"site": [repr(site) for site in self.sites], "grid": grid_to_json(self.grid)}
+        info["prompts"] = example_keys(self.prompts)
         if "position" in self.grid.by:
-            dataset = self._with_tokens(dataset, aligns=info.get("method") != "trace")
+            dataset = self._with_tokens(dataset, aligns)
             info |= self._images()
-        result = cls(with_columns(dataset, self.prompts, cls._later_names), measured.info | info)
+        result = cls(with_columns(dataset, self.prompts, cls._later_names), info)
         result._grid = self.grid
         return result
 

@@ -35,7 +35,7 @@ def _parameters(function):
 def surface():
     from causal.engine.options import Estimate, Resources
     from causal.hooks.manager import ModuleRun
-    from causal.model import Run
+    from causal.model import Continuations, Run
     from causal.plots.explorer import Page
     from causal.results.token_graph import TokenGraph
 
@@ -48,13 +48,15 @@ def surface():
         Estimate,
         ModuleRun,
         Run,
+        Continuations,
         Page,
         TokenGraph,
         *(c for kind, c in READERS.items() if kind and inspect.isclass(c)),
     ]
     things |= {cls.__name__: cls for cls in returned}
     found = {f"resource {name}": [] for name in Resources.__annotations__}
-    found["causal.metrics.activation"] = _parameters(causal.metrics.activation)
+    for name in ("activation", "generated"):
+        found[f"causal.metrics.{name}"] = _parameters(getattr(causal.metrics, name))
     found |= {f"metric {name}": [] for name in causal.metrics.NAMES}
     found |= {
         f"method {name}": _parameters(f)[1:] for name, f in causal.attribution.METHODS.items()

@@ -17,9 +17,10 @@ FUNCTIONS = {
     for name in module.__all__
     if inspect.isfunction(getattr(module, name))
 }
+FUNCTIONS["causal.metrics.generated"] = causal.metrics.generated
 METHODS = {
     name: getattr(causal.Model, name)
-    for name in "run generate edit gradient weights ov qk decode".split()
+    for name in "run generate sample edit gradient weights ov qk decode".split()
 }
 
 

@@ -1,7 +1,8 @@
 """Is a concept encoded, and is it used? Directions come back as ordinary sites and edits.
 
 `labels` has one label per example, or one list per example with a label for each of its words,
-as `text.split()` cuts them. It may also name a column of the prompts' `data`.
+as `text.split()` cuts them. It may also name a column of the prompts' `data`. All but `align`,
+`amnesic` and `tuned_lens` take what `causal.collect` returned in place of `prompts`.
 """
 
 from causal.concepts.alignment import align

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from causal.concepts.erasure import ErasureMethod, Shift, fit_shifts
 from causal.concepts.samples import Labels, Samples, plain_site
-from causal.data.prompts import PromptsLike, part_of
+from causal.data.prompts import PromptsLike, as_prompts, part_of
 from causal.data.sequences import Array, Ints, TokenSequence
 from causal.data.splits import held_apart
 from causal.engine.batch import Batch, to_numpy
@@ -80,7 +80,9 @@ def amnesic(
     call = Call(model, progress, memory, checkpoint, executor, engine, precision=precision).under(
         edits
     )
-    samples = Samples(call.stage("vectors"), prompts, plain_site(site, layers=True), labels)
+    samples = Samples(
+        call.stage("vectors"), as_prompts(prompts), plain_site(site, layers=True), labels
+    )
     fitted, held = held_apart(samples.prompts._keys, held_out, seed)
     shifts, means = fit_shifts(samples, fitted, method, rounds, seed)
     table = np.full((len(samples.table), max(map(len, samples.table)) + 1), -1)

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from causal.concepts.probes import fit_linear
-from causal.concepts.samples import ClassMeans, LabelledVectors, Labels, Samples, plain_site
-from causal.data.prompts import PromptsLike
+from causal.concepts.samples import ClassMeans, Corpus, LabelledVectors, Labels, Samples, plain_site
 from causal.data.sequences import Ints
 from causal.data.splits import split
 from causal.engine.call import Call
@@ -82,7 +81,7 @@ class Eraser(Apply):
 @verb
 def erase(
     model: Model,
-    prompts: PromptsLike,
+    prompts: Corpus,
     site: SiteLike,
     labels: Labels,
     method: ErasureMethod = "leace",
@@ -200,7 +199,7 @@ def _nullspace(
 @verb
 def alter(
     model: Model,
-    prompts: PromptsLike,
+    prompts: Corpus,
     site: SiteLike,
     labels: Labels,
     toward: Hashable,

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from causal.concepts.samples import LabelledVectors, Samples, one_site, plain_site
+from causal.concepts.samples import Corpus, LabelledVectors, Samples, one_site, plain_site
 from causal.data.prompts import PromptsLike, as_prompts
 from causal.data.sequences import Array
 from causal.engine.batch import to_numpy
@@ -29,7 +29,7 @@ from causal.verbs import verb
 @verb
 def top_examples(
     model: Model,
-    prompts: PromptsLike,
+    prompts: Corpus,
     site: SiteLike,
     k: int = 10,
     *,
@@ -75,7 +75,7 @@ def top_examples(
 @verb
 def nearest(
     model: Model,
-    prompts: PromptsLike,
+    prompts: Corpus,
     site: SiteLike,
     query: PromptsLike,
     k: int = 10,
@@ -133,6 +133,7 @@ def _search(samples: Samples, value: Callable[[Tensor], Tensor], k: int, title: 
     samples.stream(rank)
     chosen = [-example for _, example, _ in best]
     info = {"site": repr(samples.site), "untargeted": True}
+    info |= samples.stored.info if samples.stored else {}
     labels = TokenLabels(samples.call, samples.prompts[chosen].replace(answer=None, foil=None))
     result = labels.attribution([row for *_, row in best], "search", title=title, **info)
     result.dataset = result.dataset.assign_coords(example=chosen)

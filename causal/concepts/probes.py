@@ -11,8 +11,8 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from causal.concepts.samples import ClassMeans, Labels, Samples, plain_site, vector_site
-from causal.data.prompts import Pairs, PromptsLike
+from causal.concepts.samples import ClassMeans, Corpus, Labels, Samples, plain_site, vector_site
+from causal.data.prompts import Pairs
 from causal.data.sequences import Array, Ints
 from causal.data.splits import held_apart
 from causal.engine.call import Call
@@ -50,7 +50,7 @@ def fit_linear(
 @verb
 def probe(
     model: Model,
-    prompts: PromptsLike,
+    prompts: Corpus,
     site: SiteLike,
     labels: Labels,
     *,
@@ -115,7 +115,7 @@ def probe(
 @verb
 def direction(
     model: Model,
-    prompts: PromptsLike,
+    prompts: Corpus,
     site: SiteLike,
     labels: Labels | None = None,
     method: Literal["mean", "probe", "pca"] = "mean",

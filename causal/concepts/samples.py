@@ -5,13 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Hashable, Mapping, Set
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import pandas as pd
 import torch
+import xarray as xr
 from torch import Tensor
 
+from causal.concepts.stored import StoredActivations
 from causal.data.batches import by_example, cut, joined
 from causal.data.fields import plain
 from causal.data.prompts import Column, PromptsLike, as_prompts
@@ -29,6 +31,8 @@ from causal.hooks.sites import Site, SiteLike, as_sites, require_one_vector
 from causal.metrics import Metric
 
 Labels: TypeAlias = str | Column
+# Prompts, or what `collect` kept of them.
+Corpus: TypeAlias = PromptsLike | xr.Dataset
 
 
 @dataclass
@@ -100,9 +104,11 @@ class Samples:
     """
 
     def __init__(
-        self, call: Call, prompts: PromptsLike, site: Site, labels: Labels | None = None
+        self, call: Call, corpus: Corpus, site: Site, labels: Labels | None = None
     ) -> None:
-        self.call, self.prompts, self.site = call, as_prompts(prompts), site
+        self.call, self.site = call, site
+        self.stored = StoredActivations(call, corpus) if isinstance(corpus, xr.Dataset) else None
+        self.prompts = self.stored.prompts if self.stored else as_prompts(cast("Any", corpus))
         self.seqs = call.encoder.examples(self.prompts, read=False)
         self.points = call.arch.points(site)
         self.input_index = self.points[0].input_index
@@ -177,7 +183,6 @@ class Samples:
         self, consume: Callable[[LabelledVectors], object], examples: Ints | None = None
     ) -> None:
         """A batch at a time, in any order."""
-        passes = Passes(self.call, self.prompts, Metric("kl"), seqs=self.seqs, records=self.site)
         if self.site.position is not None:
             SiteResolver(self.call.arch, self.seqs).region(self.site, self.points[0])
         site, seqs = self.site, self.seqs if examples is None else [self.seqs[i] for i in examples]
@@ -201,6 +206,11 @@ class Samples:
             columns = np.array(rows, np.int64).reshape(-1, 4).T
             consume(LabelledVectors(torch.from_numpy(record["vectors"]), *columns)[columns[3] >= 0])
 
+        if self.stored is not None:
+            for found in self.stored.records(site, self.seqs, seqs):
+                label(found)
+            return
+        passes = Passes(self.call, self.prompts, Metric("kl"), seqs=self.seqs, records=self.site)
         passes.stream(record, passes.identity(["vectors", site, examples]), label, seqs=seqs)
 
     def gathered(self, examples: Ints | None = None) -> LabelledVectors:
@@ -238,4 +248,5 @@ class Samples:
 
     def info(self, **more: object) -> dict[str, Any]:
         info = {"site": repr(self.site), "classes": self.classes, "examples": len(self.seqs)}
+        info |= self.stored.info if self.stored else {}
         return self.call.info(self.prompts, self.seqs) | info | more

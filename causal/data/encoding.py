@@ -95,9 +95,12 @@ class Encoder:
         ]
 
     def examples(
-        self, prompts: Prompts, *, read: bool = True, advise: bool = True
+        self, prompts: Prompts, *, read: bool = True, advise: bool = True, first: int = 0
     ) -> list[TokenSequence]:
-        """One sequence per example, without teacher forcing. `read=False` needs no readout."""
+        """One sequence per example, without teacher forcing, numbered from `first`.
+
+        `read=False` needs no readout.
+        """
         if prompts.prefix is not None and self.task != "seq2seq":
             raise CausalError("prefix= starts an encoder-decoder's output. Put it in the prompt.")
         seen: Counter[tuple[int, ...]] = Counter()
@@ -108,10 +111,12 @@ class Encoder:
                 seq = self._example(prompts, index, read, notes)
             except CausalError as error:
                 raise CausalError(
-                    f"Example {index} ({prompts.text[index]!r:.70}): {error}"
+                    f"Example {first + index} ({prompts.text[index]!r:.70}): {error}"
                 ) from None
             ids, origin = seq.inputs[0].key, prompts._origin and prompts._origin[index]
-            seqs.append(replace(seq, repeat=seen[ids], origin=origin or None))
+            seqs.append(
+                replace(seq, example=first + index, repeat=seen[ids], origin=origin or None)
+            )
             seen[ids] += 1
         if notes and advise:
             warn(notes[0] + (f" ({len(notes) - 1} more like it.)" if len(notes) > 1 else ""))

@@ -426,6 +426,8 @@ def as_prompts(value: PromptsLike) -> Prompts:
     """A bare string or list serves as `Prompts`, and `Pairs` as their clean prompts."""
     if isinstance(value, Pairs):
         return value.clean
+    if isinstance(value, xr.Dataset):
+        raise CausalError("This runs the model, so a collection will not do. Pass the prompts.")
     return value if isinstance(value, Prompts) else Prompts(value)
 
 

@@ -88,11 +88,13 @@ class Batch:
 
     def record(self, site: Site) -> list[Recorder]:
         """The site in each of its layers. It needs no readout."""
-        recorders = self.run.resolver.recorders(site)
-        with torch.no_grad():
-            self.run.prefetch()
-            self.hooked.run(self.seqs, [*self.held, *recorders])
+        self.fill(recorders := self.run.resolver.recorders(site))
         return recorders
+
+    @torch.no_grad()
+    def fill(self, recorders: Sequence[Recorder]) -> None:
+        self.run.prefetch()
+        self.hooked.run(self.seqs, [*self.held, *recorders])
 
     def values(self, logits: Tensor) -> Tensor:
         """The metric, `[copy, example]`."""

@@ -93,6 +93,10 @@ class Call(RunOptions):
         return self.hooked.may_pad
 
     @property
+    def device(self) -> torch.device:
+        return self.hooked.device
+
+    @property
     def budget(self) -> int:
         return budget_of(self.memory, self.hooked.device)
 

@@ -18,7 +18,7 @@ from causal.engine.minibatches import Minibatches
 from causal.engine.options import Portable
 from causal.engine.runner import MapJob, gathered, run_jobs
 from causal.hooks.edits import Edit, EditsLike, as_edits
-from causal.hooks.sites import Site
+from causal.hooks.sites import Site, SiteLike, as_sites
 from causal.metrics import Metric, MetricLike, choose_metric
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ class Passes(Portable):
     Args:
         seqs: What to run, if not the sequences that score the prompts.
         extra: How many more vectors of the stream's size each token holds.
-        records: The site, if passes only record it. Batches are then larger.
+        records: The sites, if passes only record them. Batches are then larger.
     """
 
     def __init__(
@@ -42,7 +42,7 @@ class Passes(Portable):
         *,
         seqs: Sequence[TokenSequence] | None = None,
         extra: int = 0,
-        records: Site | None = None,
+        records: SiteLike | None = None,
     ) -> None:
         self.call, self.prompts, self.held = call, prompts, as_edits(edits)
         self.metric = (
@@ -58,7 +58,8 @@ class Passes(Portable):
         hooked, budget = self.call.hooked, self.call.budget
         if self._records is None:
             return BatchSize(gradient_tokens(hooked, self.seqs, budget, self._extra))
-        return sweep_limits(hooked, self.seqs, hooked.arch.points(self._records), budget)
+        points = [point for site in as_sites(self._records) for point in hooked.arch.points(site)]
+        return sweep_limits(hooked, self.seqs, points, budget)
 
     def check(self, edits: Sequence[Edit]) -> None:
         """Refuse bad sites and spans now, whichever batch they are in."""

@@ -1,6 +1,7 @@
 """Every verb gives the CPU's numbers on CUDA, on MPS and on two devices, all imitated."""
 
 import functools
+import tempfile
 
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ from accelerate import dispatch_model
 
 import causal
 from causal import Add, AnyOf, Apply, Block, Mean, Noise, Patch, Set, Site, Zero, concepts
-from causal.metrics import activation
+from causal.metrics import activation, generated
+from tests.chat import tokenizer
 from tests.conftest import close, numbers
 from tests.devices import HOST, Accelerators, device_of
 from tests.families import WIDTH, build, random_pairs
@@ -23,6 +25,7 @@ IDS = np.random.default_rng(0).integers(3, 59, (40, 3))
 LABELS = IDS[:, -1] % 2
 LAST, HEADS = Site("resid_post", 1, position=-1), Site("head", [0, 1])
 VECTORS = torch.randn(2, WIDTH, generator=torch.Generator().manual_seed(0)).double()
+TEXT = {"max_new_tokens": 3, "eos_token_id": None}
 EDITS = [
     Zero(Site("head", head=1)),
     Mean("mlp_out", PAIRS.corrupt),
@@ -45,6 +48,23 @@ def by_column(logits, data):
 def edited_by_hand(model):
     with model.edit(EDITS[0], EDITS[3], EDITS[7]):
         return model.hf(torch.tensor([[5, 6, 7]], device=model.hf.device)).logits
+
+
+def collected(model):
+    with tempfile.TemporaryDirectory() as folder:
+        store = causal.collect(model, IDS, LAST, folder)
+        return [
+            store["resid_post"].values,
+            concepts.direction(model, store, LAST, LABELS).directions,
+        ]
+
+
+def function_vector(model):
+    """Its vocabulary has the signs and digits of the bytes' tokenizer."""
+    model, digits = causal.load(model, tokenizer=tokenizer()), zip("012345", "678901", strict=True)
+    return causal.function_vector(
+        model, digits, heads=2, shots=2, n=2, template="{input}={output};"
+    )
 
 
 def circuit(model):
@@ -83,6 +103,20 @@ VERBS = {
         causal.logit_lens(m, PROMPTS, lens=concepts.tuned_lens(m, IDS, steps=2)).scores
     ),
     "generate": lambda m: m.generate(PAIRS, EDITS[3], max_new_tokens=3, eos_token_id=None),
+    "sample": lambda m: [
+        (out := m.sample(PAIRS, EDITS[3], record=HEADS, **TEXT)).logprobs,
+        out[HEADS],
+    ],
+    "sweep, on text": lambda m: causal.sweep(
+        m, SHORT, dict(enumerate(EDITS[2:5])), metric=generated(lambda t, _: map(sum, t), **TEXT)
+    ),
+    "steer": lambda m: causal.steer(m, SHORT, LAST, VECTORS[0], [0, 1], **TEXT),
+    "patchscope": lambda m: causal.patchscope(m, IDS[:1], "resid_pre", [5, 6], **TEXT),
+    "audit_reasoning": lambda m: causal.audit_reasoning(
+        m, SHORT[:2], reasoning=[5, 9, 6], cue=[7], separator=9, samples=1, **TEXT
+    ),
+    "collect": collected,
+    "function_vector": function_vector,
     "edit": edited_by_hand,
     "score": lambda m: causal.score(m, PROMPTS.replace(data={"weight": 0.5}), metric=by_column),
     "sweep": lambda m: causal.sweep(m, PAIRS, dict(enumerate(EDITS))),

@@ -144,6 +144,12 @@ def hooks_digest(call: Call) -> str:
     return digest([hooks, everywhere, call.edit_stack, *filter(None, rare)])
 
 
+def state_of(call: Call) -> tuple[dict[str, Any], str]:
+    """Its `model_record` and `hooks_digest`."""
+    with call.borrowed():
+        return model_record(call.hooked), hooks_digest(call)
+
+
 def weights_of(hf: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for path, module in hf.named_modules():
         for name, tensor in module.named_parameters(recurse=False):

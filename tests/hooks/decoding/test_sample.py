@@ -47,7 +47,7 @@ def test_greedy_text_equals_a_loop_by_hand(family, kind, position):
 @pytest.mark.parametrize("family", ["gpt2", "gemma2"])
 def test_what_is_recorded_is_a_run_of_the_finished_text(family):
     model, sites = tiny(family), [Site("head"), Site("resid_post", 2), Site("pattern", 1)]
-    edits = [STEER, Block(Site("pattern", 0, position="generated", key=-1)), Noise("mlp_out", 0.1)]
+    edits = [STEER, Block(Site("pattern", 0, position="generated", key=3)), Noise("mlp_out", 0.1)]
     out = model.sample(
         PROMPTS, edits[:2], record=sites, n=2, eos_token_id=[5, 9, 13], min_new_tokens=1
     )

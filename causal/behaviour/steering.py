@@ -1,0 +1,175 @@
+"""Dose and response: what adding a direction does to the text, and what it costs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from causal.data.conversations import Chat
+from causal.data.prompts import Prompts, PromptsLike, as_chat
+from causal.engine.batch import Batch, to_numpy
+from causal.engine.call import Call
+from causal.engine.checkpoints.folder import Record
+from causal.engine.generated import continuations
+from causal.engine.options import EngineName, ExecutorLike, Folder, Memory
+from causal.engine.passes import Passes
+from causal.engine.precision import Precision
+from causal.engine.variants import Listed, Sweep
+from causal.errors import CausalError, check_count
+from causal.hooks.edits import Add, Edit, EditsLike, as_edits
+from causal.hooks.kinds import KINDS
+from causal.hooks.sites import Site, as_sites
+from causal.judging import Judge, check_judge, judged, name_of, try_judge
+from causal.metrics import Metric
+from causal.model import Model
+from causal.results.columns import with_columns
+from causal.results.steering import STEERED, Steering
+from causal.verbs import verb
+
+
+@verb
+def steer(
+    model: Model,
+    prompts: PromptsLike,
+    site: Site | str,
+    direction: Tensor | ArrayLike | Site,
+    strengths: Iterable[float],
+    *,
+    judge: Judge | None = None,
+    controls: int = 1,
+    fluency: bool = True,
+    relative: bool = False,
+    n: int = 1,
+    seed: int = 0,
+    chat: Chat = False,
+    edits: EditsLike = (),
+    engine: EngineName = "auto",
+    precision: Precision = "auto",
+    memory: Memory = None,
+    checkpoint: Folder = None,
+    executor: ExecutorLike = None,
+    progress: bool | None = None,
+    **generate_options: Any,
+) -> Steering:
+    """Generate with `strength * direction` added at a site, beside random directions as long.
+
+    Args:
+        site: Where it is added: at every token, unless the site names positions.
+        direction: A vector, or a site with one direction, as `concepts.direction` gives.
+        strengths: Its multiples.
+        judge: `(texts, data) -> [n]`: a score for each text.
+        controls: How many random directions.
+        fluency: Measure the KL divergence of the steered model from the unsteered one, per token
+            of the steered text. It takes a second pass over each token.
+        relative: A strength of 1 is then as long as the site's median vector in the prompts.
+        n: Samples of each prompt. More than one needs `do_sample=True`.
+        edits: Held in every run, and in the model that counts as unsteered.
+        engine: `"plain"` shares no work between the strengths.
+        **generate_options: As for `Model.sample`, but greedy unless they say otherwise.
+
+    Returns:
+        The `text`, `score` and `kl` by direction, strength and example, and their `summary`.
+
+    Examples:
+        >>> paris = model.weights("unembed")[:, 6342]
+        >>> steered = causal.steer(
+        ...     model, "We flew to", Site("resid_pre", 8), paris, [0, 1], relative=True,
+        ...     judge=lambda texts, data: ["Paris" in text for text in texts], max_new_tokens=2,
+        ... )
+        >>> steered.summary["score"].tolist()
+        [0.0, 1.0, 0.0, 0.0]
+    """
+    check_count("controls", controls, least=0)
+    check_count("seed", seed, least=0)
+    call = Call(model, progress, memory, checkpoint, executor, engine, precision=precision)
+    prompts, held, doses = as_chat(prompts, chat), as_edits(edits), _checked_strengths(strengths)
+    site, vector = _whole_site(site), _vector(direction)
+    if judge is not None:
+        check_judge(judge)
+        try_judge(judge, prompts, call.encoder.tokenizer is not None)
+    vectors = [vector, *_random_like(vector, controls, seed)]
+    length, norm = float(vector.norm(dim=-1).mean()), _median_norm(call, prompts, site, held)
+    scale = norm / length if relative else 1.0
+    # The unsteered run is the baseline, which comes last.
+    moved = [dose for dose in doses if dose]
+    variants = [[Add(site, dose * scale * own)] for own in vectors for dose in moved]
+    key = [site, vector, moved, controls, relative]
+    sweep = Sweep(prompts, Listed(variants, key), held=held)
+    found = continuations(call.stage("texts"), sweep, generate_options, n, seed, fluency)
+
+    names = [STEERED, *(f"random {number}" for number in range(controls))]
+    rows = np.full((len(names), len(doses)), len(variants))
+    rows[:, np.flatnonzero(doses)] = np.arange(len(variants)).reshape(len(names), len(moved))
+    columns = {"text": found.text, "finished": found.finished}
+    columns |= {"kl": found.divergence} if fluency else {}
+    if judge is not None:
+        examples = np.indices(found.text.shape)[1].ravel()
+        scores = judged(judge, [*found.text.flat], prompts, examples.tolist())
+        columns["score"] = scores.reshape(found.text.shape)
+    dims = ("direction", "strength", "example", "sample")
+    coords = dict(zip(dims, (names, doses, range(len(prompts)), range(n)), strict=True))
+    dataset = xr.Dataset({name: (dims, values[rows]) for name, values in columns.items()}, coords)
+    dataset.coords["size"] = ("strength", np.multiply(doses, scale * length / norm))
+    info = {"title": f"Steering at {site}", "method": "steer", "site": repr(site), "norm": norm}
+    info |= {"length": length, "relative": relative, "metric": judge and name_of(judge)}
+    return Steering(with_columns(dataset, prompts), found.info | info)
+
+
+def _checked_strengths(strengths: Iterable[float]) -> list[float]:
+    try:
+        doses = np.array(list(strengths) if np.iterable(strengths) else [strengths], float)
+    except (TypeError, ValueError):
+        doses = np.array([])
+    if doses.ndim != 1 or not doses.size or not np.isfinite(doses).all():
+        raise CausalError(
+            f"strengths is a list of numbers, such as [0, 2, 4], not {strengths!r:.60}."
+        )
+    return list(np.unique(doses).tolist())
+
+
+def _whole_site(given: Site | str) -> Site:
+    """Its own directions would confine the random ones to them."""
+    site, *others = as_sites(given)
+    if others or site.without or KINDS[site.kind].keys:
+        raise CausalError(f"steer takes one site with a vector at each token, not {given!r:.100}.")
+    return site._narrow(directions=None)
+
+
+def _vector(direction: Tensor | ArrayLike | Site) -> Tensor:
+    given = direction.directions if isinstance(direction, Site) else direction
+    if given is None or len(torch.atleast_2d(Site("embed", directions=given).directions)) > 1:
+        raise CausalError(
+            "direction is one vector, or a site with one direction. Of several, pick one: "
+            "site.directions[0]."
+        )
+    return torch.as_tensor(given).detach().cpu().double().flatten()
+
+
+def _random_like(vector: Tensor, count: int, seed: int) -> Tensor:
+    if count and len(vector) < 2:
+        raise CausalError("One unit has no random direction to compare with. Pass controls=0.")
+    drawn = torch.from_numpy(np.random.default_rng(seed).standard_normal((count, len(vector))))
+    return torch.nn.functional.normalize(drawn) * vector.norm()
+
+
+def _median_norm(call: Call, prompts: Prompts, site: Site, held: tuple[Edit, ...]) -> float:
+    """A first token's vector is far longer than the rest, so it counts only if it is alone."""
+    site, seqs = site._narrow(position=None), call.encoder.examples(prompts, read=False)
+
+    def norms(batch: Batch) -> Record:
+        recorders = batch.record(site)
+        found = np.stack([to_numpy(own.values.float().norm(dim=-1)) for own in recorders], -1)
+        found[~recorders[0].filled] = np.nan
+        found[recorders[0].filled.sum(1) > 1, 0] = np.nan
+        return {"norms": found}
+
+    passes = Passes(call, prompts, Metric("kl"), held, seqs=seqs, records=site)
+    found = passes.map(norms, ["norms", site], stage="norms")["norms"]
+    # Features, and experts that a token was not sent to, are mostly zero.
+    return float(np.median(found[found > 0])) if (found > 0).any() else 1.0

@@ -1,0 +1,174 @@
+"""`collect`: streams sites over a corpus to a zarr store."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+import xarray as xr
+
+from causal.concepts.store import Store, Variable, as_row
+from causal.data.prompts import Prompts, PromptsLike, as_prompts
+from causal.data.sequences import Array, Ints, TokenSequence
+from causal.engine.batch import Batch
+from causal.engine.call import Call
+from causal.engine.checkpoints.folder import Record
+from causal.engine.checkpoints.identity import digest, state_of
+from causal.engine.options import ExecutorLike, Memory
+from causal.engine.passes import Passes
+from causal.engine.precision import Precision
+from causal.errors import CausalError
+from causal.hooks.edits import EditsLike
+from causal.hooks.kinds import KINDS
+from causal.hooks.lowlevel import deferred
+from causal.hooks.lowlevel.tensors import at
+from causal.hooks.sites import Site, SiteLike, as_sites
+from causal.metrics import Metric
+from causal.model import Model
+from causal.progress import progress_bar
+from causal.storage import PathLike
+from causal.verbs import verb
+
+# No more than these are held at once, however large the corpus: examples as tokens, and values.
+_EXAMPLES, _BYTES = 256, 1 << 26
+
+
+@verb
+def collect(
+    model: Model,
+    prompts: PromptsLike,
+    sites: SiteLike,
+    path: PathLike,
+    *,
+    edits: EditsLike = (),
+    precision: Precision = "auto",
+    memory: Memory = None,
+    executor: ExecutorLike = None,
+    progress: bool | None = None,
+) -> xr.Dataset:
+    """Write the activations of a corpus to disk. The same call resumes, or just opens them.
+
+    Args:
+        sites: What to keep. They must all select the same positions.
+        path: The folder of the zarr store.
+
+    Returns:
+        A lazy dataset with a float32 array for each site, over `token`, `layer`, any `head` or
+        `expert`, and `unit`. It is named by its kind, or `heads` or `experts`. Each token has its
+        `example`, `position` and `token_id`. `concepts.probe`, `erase` and `top_examples` take the
+        dataset in place of prompts.
+
+    Examples:
+        >>> store = causal.collect(model, sentences, last, "number.zarr")
+        >>> causal.concepts.probe(model, store, last, number).accuracy.item() > 0.8
+        True
+    """
+    call = Call(model, progress, memory, None, executor, precision=precision).under(edits)
+    prompts, sites = as_prompts(prompts), tuple(dict.fromkeys(as_sites(sites)))
+    _check_sites(call, sites)
+    counts, corpus, variables = [], hashlib.sha256(), list[Variable]()
+    for part, seqs in _tokenised(call, prompts, 0):
+        with call.borrowed():
+            resolver = call.context.prepare(seqs, len(prompts)).resolver
+            regions = [[resolver.region(s, p) for p in call.arch.points(s)] for s in sites]
+        variables = variables or Variable.all_of(regions)
+        counts.append((regions[0][0].positions.table >= 0).sum(1))
+        for index, seq in enumerate(seqs):
+            corpus.update(repr([as_row(part, index), [own.key for own in seq.inputs]]).encode())
+    record, edited = state_of(call)
+    identity = {"data set": corpus.hexdigest(), "site": digest(sites), "precision": call.precision}
+    about = {"identity": identity | {"set of hooks or edits": edited}, "model": record}
+    starts = np.concatenate([[0], *counts]).cumsum()
+    store = Store(
+        path, variables, int(starts[-1]), prompts, about | {"info": call.info(prompts, seqs)}
+    )
+    rows = max(1, min(_BYTES, call.budget // 8) // sum(own.row_bytes for own in variables))
+    with progress_bar(len(prompts), progress, "collect", "example", store.done) as bar:
+        for part, seqs in _tokenised(call, prompts, store.done):
+            for some in _within(seqs, starts, rows):
+                first, own = some[0].example, part[[seq.example - seqs[0].example for seq in some]]
+                columns = _recorded(call, prompts, some, variables, starts)
+                store.append(int(starts[first]), columns, own, some)
+                bar.update(len(some))
+    return store.opened()
+
+
+def _check_sites(call: Call, sites: Sequence[Site]) -> None:
+    for site in sites:
+        if KINDS[site.kind].keys or site.without or site.directions is not None:
+            raise CausalError(
+                f"collect keeps a vector for each token, unlike {site}. Give the whole site, "
+                "without holes or directions; for attention, record it with model.run."
+            )
+    places = {(site.position, call.arch.points(site)[0].input_index) for site in sites}
+    if len(places) > 1:
+        raise CausalError("The sites select different tokens. Collect each to a path of its own.")
+
+
+def _tokenised(
+    call: Call, prompts: Prompts, start: int
+) -> Iterator[tuple[Prompts, list[TokenSequence]]]:
+    """The examples from `start` on, some at a time. They keep their numbers."""
+    for first in range(start - start % _EXAMPLES, len(prompts), _EXAMPLES):
+        part = prompts[first : first + _EXAMPLES]
+        seqs = call.encoder.examples(part, read=False, first=first)
+        if skipped := max(0, start - first):
+            if skipped >= len(part):
+                return
+            part, seqs = part[skipped:], seqs[skipped:]
+        yield part, seqs
+
+
+def _within(seqs: list[TokenSequence], starts: Ints, rows: int) -> Iterator[list[TokenSequence]]:
+    """Runs of examples with at most so many rows, or of one example."""
+    while seqs:
+        first = seqs[0].example
+        count = max(1, int(np.searchsorted(starts, starts[first] + rows, "right")) - 1 - first)
+        yield seqs[:count]
+        seqs = seqs[count:]
+
+
+def _recorded(
+    call: Call,
+    prompts: Prompts,
+    seqs: Sequence[TokenSequence],
+    variables: Sequence[Variable],
+    starts: Ints,
+) -> dict[str, Array]:
+    """The rows of these examples, in order."""
+    first, sites = starts[seqs[0].example], {own.name: own.site for own in variables}
+    count = starts[seqs[-1].example + 1] - first
+    columns = {own.name: np.empty((count, *own.shape), np.float32) for own in variables}
+    columns |= {name: np.empty(count, np.int64) for name in ("example", "position", "token_id")}
+
+    def record(batch: Batch) -> Record:
+        resolver = batch.run.resolver
+        recorders = {name: resolver.recorders(site) for name, site in sites.items()}
+        batch.fill([recorder for layers in recorders.values() for recorder in layers])
+        region = next(iter(recorders.values()))[0].region
+        row, slot = np.nonzero(region.positions.table >= 0)
+        position = region.positions.table[row, slot]
+        inputs = [seq.input(region.point.input_index).ids for seq in batch.seqs]
+        found = {
+            name: torch.stack([at(r.values, row, slot).float().cpu() for r in layers], 1).numpy()
+            for name, layers in recorders.items()
+        }
+        deferred.settle()
+        return found | {
+            "example": resolver.examples[row],
+            "position": position,
+            "token_id": np.array([inputs[r][p] for r, p in zip(row, position, strict=True)]),
+            "rank": np.arange(len(row)) - np.searchsorted(row, row),
+        }
+
+    def keep(record: Record) -> None:
+        rows = starts[record["example"]] + record["rank"] - first
+        for name, column in columns.items():
+            column[rows] = record[name].reshape(len(rows), *column.shape[1:])
+
+    every = list(sites.values())
+    passes = Passes(call.replace(progress=False), prompts, Metric("kl"), seqs=seqs, records=every)
+    passes.stream(record, passes.identity("collect"), keep)
+    return columns

@@ -1,0 +1,54 @@
+"""`Patchscope`: what each hidden state decodes to."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import pandas as pd
+import xarray as xr
+
+from causal.results.base import Result
+from causal.results.effects import long_form
+
+if TYPE_CHECKING:
+    from causal.plots.canvas import Picture
+
+
+class Patchscope(Result, kind="patchscope"):
+    """Its arrays are `(*by, "example")`."""
+
+    _selectable = None
+
+    @property
+    def text(self) -> xr.DataArray:
+        """What the model wrote after the target. `None` where an example lacks the cell."""
+        return self.dataset["text"]
+
+    @property
+    def probability(self) -> xr.DataArray:
+        """Of the first token of `text`."""
+        return self.dataset["probability"]
+
+    @property
+    def unpatched(self) -> xr.DataArray:
+        """What it writes after the target alone, for each example."""
+        return self.dataset["unpatched"]
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row per cell and example."""
+        return long_form(self.dataset, self.text.dims)
+
+    def _table(self) -> pd.DataFrame:
+        """Some rows that span the first example's cells."""
+        frame = self[0].to_frame().dropna(subset="text")
+        frame = frame.iloc[::-1].iloc[:: 1 + len(frame) // 12].iloc[::-1]
+        kept = [name for name in (*self.text.dims[:-1], "token", "probability") if name in frame]
+        return frame[kept].assign(text=[f"{text!r:.60}" for text in frame["text"]])
+
+    def _notes(self) -> list[str]:
+        return [f"Unpatched, the target goes on with {self.unpatched.item(0)!r:.100}."]
+
+    def _draw(self) -> Picture:
+        from causal.plots.lens import draw_decoded
+
+        return draw_decoded(self.dataset.isel(example=0), self._title())

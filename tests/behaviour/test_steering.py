@@ -1,0 +1,117 @@
+"""`steer`, against a hand-written loop for each strength."""
+
+import numpy as np
+import pytest
+import torch
+
+import causal
+from causal import CausalError, Prompts, Site, Zero, statistics
+from causal.hooks.decoding.decoding_loop import DecodingLoop
+from tests import reference
+from tests.chat import chat_model
+from tests.conftest import close
+from tests.families import WIDTH, tiny, tokens
+
+PROMPTS = [tokens(length, length) for length in (4, 7, 5, 6, 8)]
+VECTOR = torch.randn(WIDTH, generator=torch.Generator().manual_seed(0))
+SITE, END = Site("resid_pre", 1), 21
+OPTIONS = {"max_new_tokens": 4, "eos_token_id": END}
+
+
+def total(texts, data):
+    return [sum(ids) for ids in texts]
+
+
+@torch.no_grad()
+def by_hand(hf, prompt, vector):
+    """The text, and the mean KL at each of its steps, that which ends it included."""
+
+    def change(kind, layer, tensor, seen):
+        if (kind, layer) == ("resid_pre", 1):
+            tensor += vector
+
+    ids = reference.greedy(hf, prompt, 4, change, END)[0]
+    steered, plain = (
+        reference.forward(hf, [*prompt, *ids[:3]], own)[0][len(prompt) - 1 :].log_softmax(-1)
+        for own in (change, None)
+    )
+    return ids, float((steered.exp() * (steered - plain)).sum(-1).mean())
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("engine", ["fast", "plain"])
+def test_texts_scores_and_fluency_are_as_by_hand(family, engine):
+    model, strengths = tiny(family), [-1, 0, 0.3, 2]
+    found = causal.steer(
+        model, PROMPTS, SITE, VECTOR, strengths, judge=total, engine=engine, **OPTIONS
+    )
+    random = torch.from_numpy(np.random.default_rng(0).standard_normal(WIDTH)).float()
+    for name, vector in (("given", VECTOR), ("random 0", random * VECTOR.norm() / random.norm())):
+        for strength in strengths:
+            texts, kl = zip(
+                *(by_hand(model.hf, p, strength * vector) for p in PROMPTS), strict=True
+            )
+            cell = {"direction": name, "strength": strength, "sample": 0}
+            assert found.text.sel(cell).values.tolist() == list(texts)
+            close(found.kl.sel(cell), kl, 1e-3)
+            row = found.summary.set_index(["direction", "strength"]).loc[name, strength]
+            scores = np.array([total(texts, None)], float)
+            close([row["score"], row["kl"]], [scores.mean(), np.mean(kl)], 1e-3)
+            close([row["low"], row["high"]], statistics.bootstrap(scores)[:, 0])
+    assert len(found.to_frame()) == 2 * 4 * 5 and len(found.plot().axes) == 2
+
+
+def test_a_relative_strength_leaves_the_first_token_out_of_the_norm():
+    model = tiny("llama")
+    streams = (reference.forward(model.hf, ids)[1]["resid_pre", 1][1:] for ids in PROMPTS)
+    norm = np.median(torch.cat(list(streams)).norm(dim=-1).detach())
+    found = causal.steer(model, PROMPTS, SITE, VECTOR, [0.5], relative=True, **OPTIONS)
+    expected = causal.steer(model, PROMPTS, SITE, VECTOR, [0.5 * norm / VECTOR.norm()], **OPTIONS)
+    close(found.kl, expected.kl)
+    close([found.dataset["size"].item(), expected.dataset["size"].item()], [0.5, 0.5])
+
+
+def test_a_found_direction_does_not_confine_its_control():
+    model, site = tiny("llama"), SITE.replace(directions=VECTOR[None])
+    found = causal.steer(model, PROMPTS, site, site, [2], **OPTIONS)
+    close(found.kl, causal.steer(model, PROMPTS, SITE, VECTOR, [2], **OPTIONS).kl)
+
+
+def test_held_edits_are_on_both_sides_and_samples_are_those_of_sample():
+    model, held, options = tiny("llama"), Zero("attn_out"), {"n": 2, "seed": 3, "do_sample": True}
+    found = causal.steer(model, PROMPTS, SITE, VECTOR, [0, 1], edits=held, **options)
+    expected = model.sample(PROMPTS, [held, causal.Add(SITE, VECTOR)], **options).text
+    assert found.text[0, 1].values.ravel().tolist() == expected
+    assert not found.kl.sel(strength=0).any()
+
+
+def test_conversations_are_steered_saved_and_shown_as_text(tmp_path):
+    prompts = Prompts(["<b>$x", "Ho"], data={"group": ["a", "b"]})
+    found = causal.steer(chat_model(), prompts, SITE, VECTOR, [0, 3], chat=True, fluency=False)
+    assert found.text[0, 0, :, 0].values.tolist() == chat_model().generate(prompts, chat=True)
+    found.save(tmp_path / "steered.nc")
+    assert causal.load_result(tmp_path / "steered.nc").to_frame().equals(found.to_frame())
+    assert found.sel(group="b").plot().axes and "<table" in found._repr_html_()
+    with pytest.raises(CausalError, match="Pass judge="):
+        found.score.mean()
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"judge": lambda texts, data: [0]}, "1 scores for 3 texts"),
+        ({"direction": VECTOR[:5]}, "does not broadcast"),
+        ({"direction": 0 * VECTOR}, "points nowhere"),
+        ({"direction": SITE}, "one vector"),
+        ({"direction": VECTOR.expand(2, -1)}, "one vector"),
+        ({"strengths": []}, "list of numbers"),
+        ({"strengths": [np.nan]}, "list of numbers"),
+        ({"site": Site("pattern", 1)}, "a vector at each token"),
+        ({"max_tokens": 3}, "Did you mean 'max_new_tokens'"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_generated(changes, message, monkeypatch):
+    monkeypatch.delattr(DecodingLoop, "run")
+    given = {"site": SITE, "direction": VECTOR, "strengths": [1]} | changes
+    with pytest.raises(CausalError, match=message):
+        causal.steer(tiny("llama"), PROMPTS, **given)
