@@ -149,7 +149,8 @@ def _writes(model: Model, layer: int, heads: Array, added: Array) -> Array:
 
     Where the branch ends in a norm, that keeps the scale that it had for each prompt.
     """
-    weight = to_numpy(model.weights("o", layer, fold=True))
+    weight = model.weights("o", layer, fold=True).cpu().float().numpy()
+    heads = heads.astype(np.float32)
     summed = heads.reshape(*heads.shape[:2], -1) @ weight.reshape(-1, weight.shape[-1])
     added = added[:, :, 0]
     normed = (added * summed).sum(-1) / (summed * summed).sum(-1).clip(1e-30)

@@ -165,13 +165,14 @@ class Store:
         for own in variables:
             # A chunk has one layer, so that reading one leaves the others on disk.
             chunk = [1 if name.endswith("layer") else len(n) for name, n in own.labels.items()]
+            most = min(rows, _CHUNK_ROWS, _CHUNK_BYTES // 4 // math.prod(chunk))
             about_site: Any = {
                 "site": site_to_json(own.site),
                 "features": digest(own.site.features),
             }
             group.create_array(
                 own.name, shape=(rows, *own.shape), dtype="float32", fill_value=np.nan,
-                chunks=(max(1, min(rows, _CHUNK_ROWS, _CHUNK_BYTES // 4 // math.prod(chunk))), *chunk),
+                chunks=(max(1, most), *chunk),
                 dimension_names=("token", *own.labels), compressors=None,
                 attributes=about_site | {"coordinates": " ".join(PLACES)},
             )  # fmt: skip

@@ -68,7 +68,8 @@ def choose_strategy(
     check = _SelfCheck(call, sweep.prompts, metric, _sample(seqs, hooked.may_pad))
     # Position-dependent code can hide in short prompts, so longer ones are checked anew.
     longest = max(sum(seq.lengths) for seq in check.seqs)
-    size = (max(6, int(np.log2(longest))), shares_keys(longest - 3, 3), check.shortest > 2)
+    few = np.array([1, 3])
+    size = (max(6, int(np.log2(longest))), *shares_keys(longest - few, few), check.shortest > 2)
     kinds = frozenset(point if point.kind == "module" else point[:2] for point in swept)
     key = (
         candidates,

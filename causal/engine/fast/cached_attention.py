@@ -17,12 +17,12 @@ from causal.hooks.lowlevel.attention import Attention, AttentionOutput
 from causal.hooks.lowlevel.tensors import at, to_device
 from causal.hooks.runtime.activation_hooks import ActivationHooks
 
-_LONG_PREFIX, _SHORT_SUFFIX, _ROWS_TOGETHER = 128, 32, 96
+_LONG_PREFIX, _KEYS_PER_ROW, _SHORT_SUFFIX, _ROWS_TOGETHER = 128, 32, 32, 96
 
 
 def shares_keys(start: Any, count: Any) -> Any:
     """Whether copying the cached keys for so few rows would cost more than attending to them."""
-    return (start >= _LONG_PREFIX) & (count <= _SHORT_SUFFIX)
+    return (start >= np.minimum(_LONG_PREFIX, _KEYS_PER_ROW * count)) & (count <= _SHORT_SUFFIX)
 
 
 @dataclass
