@@ -4,9 +4,19 @@ import numpy as np
 import pytest
 
 import causal
-from analyses import blimp, concepts, greater_than, images, ioi, lora, mediation, tracing
+from analyses import (
+    blimp,
+    concepts,
+    function_vectors,
+    greater_than,
+    images,
+    ioi,
+    lora,
+    mediation,
+    tracing,
+)
 from causal import Site, tasks
-from tests.conftest import close
+from tests.conftest import SMOL, close, real
 
 pytestmark = pytest.mark.slow
 
@@ -114,3 +124,17 @@ def test_patching_from_a_fine_tune_matches_switching_its_first_layers_on():
     assert found["recovery"]["stream at the last token"].iloc[-1] == pytest.approx(1, abs=1e-4)
     patched, switched = found["recovery by thirds"].iloc[0]
     assert patched == pytest.approx(switched, abs=1e-3)
+
+
+def test_a_function_vector_does_the_task_and_random_heads_do_not(data):
+    table = function_vectors.accuracy(real(SMOL), "present-past", n=4, layers=[17], most=20)
+    zero, few, vector, random = table["accuracy"]
+    assert few > 0.8 and vector > 0.5 and max(zero, random) < 0.1
+
+
+@pytest.mark.full
+def test_function_vectors_raise_held_out_accuracy_on_two_tasks(data):
+    tables = function_vectors.zero_shot().values()
+    assert (
+        sum(table["accuracy"][2] > table["accuracy"][[0, 3]].max() + 0.1 for table in tables) >= 2
+    )

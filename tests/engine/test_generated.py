@@ -71,7 +71,7 @@ def test_variants_that_decode_together_write_what_they_do_alone(family):
     "family",
     [
         "qwen3_5_text",
-        *(pytest.param(f, marks=pytest.mark.slow) for f in ("mamba", "lfm2", "jamba")),
+        *(pytest.param(f, marks=pytest.mark.slow) for f in ("mamba", "lfm2", "jamba", "rwkv")),
     ],
 )
 def test_recurrent_states_are_shared_rightly_or_not_at_all(family):
@@ -92,7 +92,7 @@ def test_the_prompt_and_the_layers_below_an_edit_are_run_once(monkeypatch):
     assert rows == [(1, 8)] * 3 + [(1, 1), (1, 1), (4, 1)]
 
 
-def test_a_block_that_reads_its_row_number_is_not_shared(monkeypatch):
+def test_a_block_that_reads_its_row_number_decodes_each_row_alone(monkeypatch):
     hf = build("llama")
     mlp = type(hf.model.layers[0].mlp)
     forward = mlp.forward
@@ -100,9 +100,13 @@ def test_a_block_that_reads_its_row_number_is_not_shared(monkeypatch):
     def by_row(self, x):
         return forward(self, x) + (x.shape[1] == 1) * torch.arange(len(x))[:, None, None]
 
+    expected, twins = tiny("llama").sample(PAIRS, n=2).text, [PAIRS.clean.text[0]] * 2
     monkeypatch.setattr(mlp, "forward", by_row)
-    (model := causal.load(hf)).sample(PAIRS, n=2)
+    assert (model := causal.load(hf)).sample(PAIRS, n=2).text == expected
+    assert model.generate(twins) == 2 * model.generate(twins[0])
     assert model._hooked.verified["sharing"] == Sharing()
+    with pytest.raises(CausalError, match="Pass fluency=False"):
+        causal.steer(model, PAIRS, Site("resid_pre", 1), VECTOR, [1])
 
 
 @unadvised

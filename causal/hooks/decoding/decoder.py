@@ -79,6 +79,13 @@ class Decoder:
         """Arrays `[variant, seq, sample, ...]`. `size` counts prompts with their new tokens."""
         hooked, options, longest = self.hooked, self.options, self.run.resolver.seqs
         self.run.prefetch()
+        if not (hooked.int8_layers or options.keeps_rows_apart(hooked)):
+            if compares:
+                raise CausalError(
+                    f"{hooked.arch.name} decodes a row otherwise in a batch, so its unedited twin "
+                    "cannot run beside it. Pass fluency=False."
+                )
+            size = BatchSize(1)
         sharing = possible_sharing(hooked, options, self.seqs[0]) if shares else Sharing()
         shape = (len(variants), len(self.seqs), options.n)
         width = max(map(options.new_tokens, self.seqs))

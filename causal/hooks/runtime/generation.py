@@ -31,9 +31,12 @@ def generate(
         "token_healing",
     }:
         options.arguments.setdefault("tokenizer", encoder.tokenizer)
-    tokens = hooked.batch_tokens if options.may_batch(hooked) else 1
     with hooked.borrowed():
-        pads = tokens > 1 and options.may_pad(hooked, seqs)
+        together = len(seqs) > 1 and options.may_batch(hooked) and options.keeps_rows_apart(hooked)
+        pads, tokens = (
+            together and options.may_pad(hooked, seqs),
+            hooked.batch_tokens if together else 1,
+        )
 
     def continuations(batch: list[int]) -> list[tuple[int, list[int]]]:
         editor.known = [seqs[index] for index in batch]

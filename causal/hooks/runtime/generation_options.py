@@ -75,12 +75,16 @@ class GenerationOptions:
         safe |= {"forced_bos_token_id"} if hooked.encoder.task == "seq2seq" else set()
         return self.settings.keys() <= safe and not hooked.int8_layers
 
+    def keeps_rows_apart(self, hooked: HookedModel) -> bool:
+        """Whether a step gives each row of a batch what it gets alone. Call it while borrowed."""
+        return hooked.encoder.medium is not None or _goes_on_as_alone(hooked, self.pad, padding=0)
+
     def may_pad(self, hooked: HookedModel, seqs: Sequence[TokenSequence]) -> bool:
         """Call it while the model is borrowed."""
         pads = hooked.may_pad and "max_new_tokens" in self.arguments
         pads = pads and seqs[0].media is None and len({seq.lengths[1:] for seq in seqs}) == 1
         if pads and hooked.encoder.task != "seq2seq" and len({seq.lengths for seq in seqs}) > 1:
-            return _pads_on_the_left(hooked, self.pad)
+            return _goes_on_as_alone(hooked, self.pad, padding=5)
         return pads
 
     def inputs(self, hooked: HookedModel, seqs: Sequence[TokenSequence]) -> dict[str, Tensor]:
@@ -115,8 +119,8 @@ def _restarted(
     return replace(seq, inputs=(seq.inputs[0], StackInput(ids, len(ids), (len(ids) - 1,))))
 
 
-def _pads_on_the_left(hooked: HookedModel, pad: int) -> bool:
-    """Whether a padded prompt goes on as it does alone: some families count the padding."""
+def _goes_on_as_alone(hooked: HookedModel, pad: int, padding: int) -> bool:
+    """Of a prompt in a batch. Some families count the padding, and RWKV mixes the rows' states."""
 
     def logits(rows: list[tuple[int, ...]]) -> Tensor:
         inputs = {k: v.to(hooked.device) for k, v in _padded(rows, pad, left=True).items()}
@@ -127,13 +131,15 @@ def _pads_on_the_left(hooked: HookedModel, pad: int) -> bool:
         )  # fmt: skip
         return torch.stack(output.logits)[:, -1]
 
-    if ("left padding", pad) not in hooked.verified:
-        ids = probe_tokens(hooked.encoder, min(10, (hooked.encoder.context or 12) - 2))
+    if (key := ("left padding", pad, padding)) not in hooked.verified:
+        length = min(10, (hooked.encoder.context or 12) - 2)
+        other, ids = probe_tokens(hooked.encoder, length, 1), probe_tokens(hooked.encoder, length)
         with hooked.unhooked():
-            off = attempt(lambda: relative_error(logits([ids, ids[5:]]), logits([ids[5:]])))
-        agrees = isinstance(off, float) and off <= hooked.capabilities.slack
-        hooked.verified["left padding", pad] = agrees
-    return bool(hooked.verified["left padding", pad])
+            off = attempt(
+                lambda: relative_error(logits([other, ids[padding:]]), logits([ids[padding:]]))
+            )
+        hooked.verified[key] = isinstance(off, float) and off <= hooked.capabilities.slack
+    return bool(hooked.verified[key])
 
 
 def _padded(rows: list[tuple[int, ...]], pad: int, left: bool) -> dict[str, Tensor]:
