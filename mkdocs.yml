@@ -20,6 +20,8 @@ nav:
   - Methods:
       - Patching: patching.md
       - Mediation and tracing: mediation.md
+      - Generation and steering: generation.md
+      - Reasoning: reasoning.md
       - Circuits: circuits.md
       - Attribution: attribution.md
       - Learned masks: masks.md

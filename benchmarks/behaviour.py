@@ -3,10 +3,7 @@
 python -m benchmarks.behaviour [generation steering function_vector collecting] --model NAME
 """
 
-import multiprocessing
-import resource
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
@@ -14,6 +11,7 @@ import torch
 
 import causal
 from benchmarks.common import SMOL, in_turns, load, main, seconds
+from benchmarks.scaling import measured
 from causal import Add, Site
 from causal.behaviour.few_shot import TEMPLATE, FewShot
 
@@ -197,32 +195,17 @@ def function_vector(args):
         }
 
 
-def _collected(args, examples):
-    """In a process of its own: its peak, and the bytes and seconds of the store."""
-    model, generator = load(args), np.random.default_rng(0)
-    corpus = generator.integers(model.encoder.vocabulary, size=(examples, 32))
+def _collect(model, examples, warm=False):
+    size = (8 if warm else examples, 32)
+    corpus = np.random.default_rng(0).integers(model.encoder.vocabulary, size=size)
     with tempfile.TemporaryDirectory() as folder:
-        site = Site("resid_post", [0, 1, 2])
-        time, store = seconds(
-            lambda: causal.collect(model, corpus, site, folder, progress=False), 1
-        )
-        peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return peak, store["resid_post"].nbytes, time
+        causal.collect(model, corpus, Site("resid_post", [0, 1, 2]), folder, progress=False)
 
 
 def collecting(args):
-    peaks = []
+    """Each corpus in a fresh process."""
     for examples in (1000, 10000):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            peak, size, time = pool.submit(_collected, args, examples).result()
-        peaks.append(peak)
-        yield {
-            "tokens": 32 * examples,
-            "store (GB)": size / 1e9,
-            "seconds": time,
-            "peak (GB)": peak / 1e9,
-            "times the first": peak / peaks[0],
-        }
+        yield {"tokens": 32 * examples} | measured(args, args.model, _collect, (examples,))
 
 
 if __name__ == "__main__":

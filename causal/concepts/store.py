@@ -18,9 +18,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from causal.data.conversations import Conversation
 from causal.data.fields import plain
-from causal.data.prompts import Prompts
+from causal.data.prompts import Prompts, as_given
 from causal.data.sequences import Array, TokenSequence
 from causal.engine.budget import readable
 from causal.engine.checkpoints.identity import digest, model_difference
@@ -81,10 +80,9 @@ def axes_of(regions: Sequence[Region]) -> dict[str, list[int]]:
 
 def as_row(prompts: Prompts, index: int) -> str:
     """All of an example that reading its activations needs, as JSON."""
-    text = prompts.text[index]
     return to_json(
         {
-            "text": text.messages if isinstance(text, Conversation) else text,
+            "text": as_given([prompts.text[index]])[0],
             "text_pair": prompts.text_pair and prompts.text_pair[index],
             "prefix": prompts.prefix and prompts.prefix[index],
             "readout": prompts.readout and prompts.readout[index],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -75,6 +76,10 @@ def _checked(number: int, message: object) -> dict[str, Any]:
         if isinstance(message, Mapping) and "messages" in message:
             hint = "Pass each record's 'messages', or use Prompts.read."
         raise CausalError(f"message {number} has no role: {message!r:.80}. {hint}")
+    # Many templates write any role as it comes, though the model has never seen it.
+    usual = re.sub(r"\W", "", unicodedata.normalize("NFKC", message["role"])).lower()
+    if usual != message["role"] and usual in ("system", "user", "assistant", "tool"):
+        raise CausalError(f"message {number} has the role {message['role']!r}. Write {usual!r}.")
     # Arrow tables fill in the keys that only other messages have.
     kept = copy.deepcopy({key: value for key, value in message.items() if value is not None})
     content = kept.get("content")

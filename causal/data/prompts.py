@@ -56,7 +56,8 @@ def chosen_rows(n: int, selection: Indexer) -> list[int]:
     return list(chosen)
 
 
-def _as_given(texts: list[Text]) -> list[Any]:
+def as_given(texts: list[Text]) -> list[Any]:
+    """With conversations as lists of messages again, which can be stored as JSON."""
     return [list(text.messages) if isinstance(text, Conversation) else text for text in texts]
 
 
@@ -268,7 +269,7 @@ class Prompts:
     def to_frame(self) -> pd.DataFrame:
         """One row per example."""
         names = ("text", "text_pair", "answer", "foil", "prefix", "readout")
-        columns = {name: getattr(self, name) for name in names} | {"text": _as_given(self.text)}
+        columns = {name: getattr(self, name) for name in names} | {"text": as_given(self.text)}
         present = {name: column for name, column in columns.items() if column is not None}
         return pd.DataFrame(present | {k: v for k, v in self.data.items() if k not in present})
 
@@ -407,7 +408,7 @@ class Pairs:
     def to_frame(self) -> pd.DataFrame:
         """One row per pair."""
         frame = self.clean.to_frame().rename(columns={"text": "clean"})
-        frame.insert(1, "corrupt", pd.Series(_as_given(self.corrupt.text)))
+        frame.insert(1, "corrupt", pd.Series(as_given(self.corrupt.text)))
         if self.corrupt.text_pair is not None:
             frame.insert(min(3, frame.shape[1]), "corrupt_pair", pd.Series(self.corrupt.text_pair))
         return frame

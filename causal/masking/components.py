@@ -13,7 +13,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from causal.data.prompts import Pairs, require_pairs
+from causal.data.prompts import Pairs, as_given, require_pairs
 from causal.data.sequences import Array, TokenSequence
 from causal.data.splits import hold_out
 from causal.engine.batch import Batch, to_numpy
@@ -117,8 +117,9 @@ def learn_mask(
     info = passes.info(title=title, method="learn_mask", goal=goal, to=to, seed=seed, budget=budget)
     info |= {"divergence": reached, "grid": grid_to_json(grid), "history": history.to_dict("list")}
     if to == "mean":
-        names = ("text", "bos", "chat", "prefix", "text_pair", "template")
+        names = ("bos", "chat", "prefix", "text_pair", "template")
         info["over"] = {name: getattr(fitted.corrupt, name) for name in names}
+        info["over"]["text"] = as_given(fitted.corrupt.text)
         info["over"]["spans"] = fitted.corrupt._named_spans
     arrays = {
         "probability": to_numpy(trainer.gates.chances(trainer.size.value)),

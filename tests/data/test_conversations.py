@@ -144,6 +144,7 @@ def test_json_lines_and_tables_of_messages_read_directly(tmp_path):
         (said("narrator", "Hi"), False, r"rejects the roles \['narrator'\]: No narrators"),
         (said("aside", "Hm", "user", "Hi"), False, "leaves out message 0, of the role 'aside'"),
         ("Hi", {"enable_thinkin": False}, "has no option 'enable_thinkin'"),
+        (said("user", "Hi", "Assistant ", "So"), False, "Write 'assistant'"),
         (said("user", 3), False, "content of message 0 is 3"),
         ([{"messages": TALK}], False, "Pass each record's 'messages'"),
     ],
@@ -169,3 +170,12 @@ def test_a_checkpoint_knows_the_roles(tmp_path):
     close(run("user").edited, run("user").edited)
     with pytest.raises(CausalError, match="another data set"):
         run("resu")
+
+
+def test_a_saved_mask_keeps_the_conversations_of_its_mean(tmp_path):
+    sides = ([said("system", "Hm", "user", word) for word in words] for words in ("ab", "cd"))
+    model, pairs = chat_model(), Pairs(*sides, [[70]] * 2, [[71]] * 2)
+    mask = causal.learn_mask(model, pairs, "head", size=2, to="mean", held_out=pairs, steps=2)
+    mask.save(tmp_path / "mask.safetensors")
+    loaded = causal.LearnedMask.load(tmp_path / "mask.safetensors")
+    close(causal.score(model, pairs, loaded.edits()), causal.score(model, pairs, mask.edits()))
