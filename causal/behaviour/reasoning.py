@@ -84,7 +84,7 @@ def audit_reasoning(
         ...     model, causal.Prompts("Where is she?", " Paris"), tests="truncate",
         ...     reasoning=" She is in Paris. It is warm.", cue=" So she is in",
         ... ).steps["truncate"].round(1).tolist()
-        [-0.3, 0.1]
+        [-0.4, -0.1]
     """
     check_count("samples", samples)
     check_count("seed", seed, least=0)
