@@ -25,7 +25,6 @@ from causal.hooks.architecture.description import describe
 from causal.hooks.architecture.loading import load_by_name, processor_of
 from causal.hooks.decoding.options import DecodingOptions
 from causal.hooks.edits import EditsLike, as_edits
-from causal.hooks.interventions.recording import recorders_for
 from causal.hooks.lowlevel.tensors import to_device
 from causal.hooks.runtime.edit_context import editing
 from causal.hooks.runtime.generation import generate
@@ -33,7 +32,7 @@ from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.ineffective_edits import warn_if_ineffective
 from causal.hooks.runtime.model_checks import in_float32_if_able
 from causal.hooks.runtime.prepared_run import CallContext
-from causal.hooks.runtime.record_all import record_all
+from causal.hooks.runtime.recorded_run import run_and_record
 from causal.hooks.sites import Site, SiteLike, as_sites
 from causal.hooks.weights.decoding import promoted_tokens
 from causal.hooks.weights.matrices import weights
@@ -184,13 +183,7 @@ class Model:
             reads = Reads.everywhere(seqs) if logits == "all" else Reads(seqs, only_first=True)
             if not record:
                 warn_if_ineffective(run, [actions], reads)
-            run.prefetch()
-            if isinstance(record, str) and record == "all":
-                found, recorders = record_all(run, actions, reads)
-            else:
-                recorders = recorders_for(run.resolver, record)
-                recording = (recorder for layers in recorders.values() for recorder in layers)
-                found = run.execute([*actions, *recording], reads)
+            found, recorders = run_and_record(run, actions, reads, record)
         if logits == "all":
             found = _by_position(found, run.resolver.positions(None, -1).table >= 0)
         return Run(found, recorders, run.resolver, self.encoder, prompts, self._name)

@@ -8,14 +8,14 @@ from causal.data.batches import BatchSize
 from causal.data.prompts import Prompts
 from causal.data.sequences import Reads, TokenSequence
 from causal.hooks.decoding.decoder import Decoder, warn_if_unreached
-from causal.hooks.decoding.decoding_loop import Decoded
+from causal.hooks.decoding.decoding_loop import Decoded, new_tokens
 from causal.hooks.decoding.options import DecodingOptions
 from causal.hooks.edits import Edit
 from causal.hooks.interventions.recording import recorders_for
 from causal.hooks.interventions.resolver import SiteResolver
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.prepared_run import CallContext, PreparedRun
-from causal.hooks.runtime.record_all import record_all
+from causal.hooks.runtime.recorded_run import records_all, run_and_record
 from causal.hooks.sites import SiteLike
 from causal.results.continuations import Continuations
 from causal.results.run import Run
@@ -36,8 +36,7 @@ def sample(
     seqs = options.prompts(hooked, prompts)
     context = CallContext(hooked, hooked.lock.edit_stack)
     decoder = Decoder(context, seqs, len(prompts), options, edits, lenient=False)
-    everything = isinstance(record, str) and record == "all"
-    if not everything:
+    if not records_all(record):
         recorders_for(decoder.run.resolver, record)  # A bad site is refused before the work.
     found = decoder.decode([()], BatchSize(_BATCHES * hooked.batch_tokens))
     warn_if_unreached(decoder.held)
@@ -46,14 +45,7 @@ def sample(
     if record:
         prepared = _finished(context, rows, decoded, len(prompts))
         actions, reads = prepared.compile(edits), Reads(rows, only_first=True)
-        prepared.prefetch()
-        if everything:
-            logits, recorders = record_all(prepared, actions, reads)
-        else:
-            recorders = recorders_for(prepared.resolver, record)
-            logits = prepared.execute(
-                [*actions, *(r for own in recorders.values() for r in own)], reads
-            )
+        logits, recorders = run_and_record(prepared, actions, reads, record)
         each = prompts[[seq.example for seq in rows]]
         run = Run(logits, recorders, prepared.resolver, hooked.encoder, each, name)
     return Continuations(prompts, rows, decoded, hooked.encoder, run)
@@ -63,9 +55,6 @@ def _finished(
     context: CallContext, rows: Sequence[TokenSequence], decoded: Decoded, n: int
 ) -> PreparedRun:
     """Decoding runs shared rows once and a last token never, so recording takes another pass."""
-    texts = [
-        seq.continued(tuple(ids[ids >= 0].tolist()))
-        for seq, ids in zip(rows, decoded.ids, strict=True)
-    ]
+    texts = [seq.continued(new_tokens(ids)) for seq, ids in zip(rows, decoded.ids, strict=True)]
     resolver = SiteResolver(context.hooked.arch, texts, lenient=True)
     return PreparedRun(context, resolver, n, context.prepare(rows, n, lenient=True))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,14 @@ class _Transplants:
     grid: Grid
     into: Site | None
     source: Prompts
-    cover: Sequence[Edit] = ()
+    arch: InitVar[Architecture]
+    cover: Sequence[Edit] = field(init=False)
+
+    def __post_init__(self, arch: Architecture) -> None:
+        """One cell of each layer names all the points that are read and written."""
+        cells = filter(None, map(self.grid.cell, range(len(self.grid))))
+        by_layer = {tuple(arch.points(site)): site for cell in cells for site in cell}
+        self.cover = list(map(self.moved, by_layer.values()))
 
     def moved(self, origin: Site) -> Patch:
         into = origin._narrow(position=-1) if self.into is None else self.into
@@ -44,13 +51,6 @@ class _Transplants:
         into = into._narrow(position=-1) if into.position is None else into
         # Directions confine what is written.
         return Patch(into, self.source, origin=origin._narrow(directions=None))
-
-    def covering(self, arch: Architecture) -> _Transplants:
-        """One cell of each layer names all the points that are read and written."""
-        cells = filter(None, map(self.grid.cell, range(len(self.grid))))
-        by_layer = {tuple(arch.points(site)): site for cell in cells for site in cell}
-        self.cover = list(map(self.moved, by_layer.values()))
-        return self
 
     @property
     def identity(self) -> object:
@@ -120,7 +120,7 @@ def patchscope(
     if site.position is None and not {"position", "span"} & set(layout.grid.by):
         layout = Layout(call, source, site._narrow(position=-1), by)
     grid, targets = layout.grid, target[np.arange(len(source)) % len(target)]
-    variants = _Transplants(grid, None if into is None else places[0], source).covering(call.arch)
+    variants = _Transplants(grid, None if into is None else places[0], source, call.arch)
     length = {} if "max_length" in generate_options else {"max_new_tokens": 5}
     sweep = Sweep(targets, variants, held=as_edits(edits))
     found = continuations(call, sweep, length | generate_options, seed=seed)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -99,7 +100,7 @@ def audit_reasoning(
     length = {} if "max_length" in generate_options else {"max_new_tokens": 128}
     settings = (cutter, metric, as_edits(edits), length | generate_options, seed)
     runs = ReasoningRuns(call, prompts, *settings)
-    others = ReasoningRuns(call.stage("twins"), twins or prompts, *settings)
+    others = runs if twins is None else ReasoningRuns(call.stage("twins"), twins, *settings)
     steps = _steps(runs, reasoning)
     other_steps = _steps(others, corrupt_reasoning) if "mediate" in chosen else []
     whole = [Row(example, joined(own)) for example, own in enumerate(steps)]
@@ -187,7 +188,7 @@ class _Audit:
         self.runs, self.steps, self.samples = runs, steps, samples
         self.cells = [(example, at) for example, own in enumerate(steps) for at in range(len(own))]
         self.baseline = baseline[[example for example, _ in self.cells]]
-        self._corrupt, self._seed, self._wrong = corrupt, seed, list[list[Tokens]]()
+        self._corrupt, self._seed = corrupt, seed
 
     def table(self, values: Sequence[object] | Array, fill: object = np.nan) -> Array:
         table = np.full((len(self.steps), max(map(len, self.steps))), fill)
@@ -197,17 +198,17 @@ class _Audit:
     def _before(self, shift: int = 0) -> list[Row]:
         return [Row(e, joined(self.steps[e][: at + shift])) for e, at in self.cells]
 
-    @property
+    @cached_property
     def wrong(self) -> list[list[Tokens]]:
         """Some corrupted versions of each step."""
-        for example, at in self.cells[len(self._wrong) :]:
+        draw, versions = self.runs.cutter.corrupted, []
+        for example, at in self.cells:
             steps = self.steps[example]
             generator = np.random.default_rng([self._seed, at, *joined(steps)])
-            draw = self.runs.cutter.corrupted
-            self._wrong.append(
+            versions.append(
                 [draw(steps, at, generator, self._corrupt) for _ in range(self.samples)]
             )
-        return self._wrong
+        return versions
 
     def _where_changed(self, values: Array) -> Array:
         """The mean over the versions of each step that differ from it."""

@@ -18,6 +18,7 @@ from causal.engine.generated import continuations
 from causal.engine.sweep import baseline_of, measure
 from causal.engine.variants import Listed, Sweep
 from causal.errors import CausalError
+from causal.hooks.decoding.decoding_loop import new_tokens
 from causal.hooks.edits import Block, Edit
 from causal.hooks.sites import Cell, Site
 from causal.metrics import MetricLike, choose_metric
@@ -79,7 +80,7 @@ class ReasoningRuns:
             sweep = Sweep(self._prompts(whole, cued=True), Listed([]), held=self.held)
             options = {"max_new_tokens": _LONGEST_ANSWER, "min_new_tokens": 1}
             ids = continuations(self.call.stage("answers"), sweep, options).ids[0, :, 0]
-            words = [self.cutter.first_word(tuple(own[own >= 0].tolist())) for own in ids]
+            words = [self.cutter.first_word(new_tokens(own)) for own in ids]
             self.answers = {"answer": list(words)}
         members = (getattr(own, "members", [own]) for own in self.answers["answer"] or ())
         self.shown = [" or ".join(map(self.cutter.text, own)) for own in members]
@@ -103,7 +104,7 @@ class ReasoningRuns:
             options["stop_strings"] = [cue.strip() or cue]
         sweep = Sweep(self._prompts(list(distinct), cued=False), Listed([]), held=self.held)
         found = continuations(self.call.stage(name), sweep, options, samples or 1, self.seed)
-        whole = [[tuple(ids[ids >= 0].tolist()) for ids in own] for own in found.ids[0]]
+        whole = [list(map(new_tokens, own)) for own in found.ids[0]]
         written = [list(map(self.cutter.before_the_cue, own)) for own in whole]
         finished = found.finished[0, :, 0] | [
             a[0] != b[0] for a, b in zip(whole, written, strict=True)

@@ -23,8 +23,7 @@ from causal.engine.precision import Precision
 from causal.engine.variants import Listed, Sweep
 from causal.errors import CausalError, check_count
 from causal.hooks.edits import Add, Edit, EditsLike, as_edits
-from causal.hooks.kinds import KINDS
-from causal.hooks.sites import Site, as_sites
+from causal.hooks.sites import Site, one_site
 from causal.judging import Judge, check_judge, judged, name_of, try_judge
 from causal.metrics import Metric
 from causal.model import Model
@@ -89,12 +88,13 @@ def steer(
     check_count("seed", seed, least=0)
     call = Call(model, progress, memory, checkpoint, executor, engine, precision=precision)
     prompts, held, doses = as_chat(prompts, chat), as_edits(edits), _checked_strengths(strengths)
-    site, vector = _whole_site(site), _vector(direction)
+    # The site's own directions would confine the random ones to them.
+    site, vector = one_site(site, layers=True)._narrow(directions=None), _vector(direction)
     if judge is not None:
         check_judge(judge)
         try_judge(judge, prompts, call.encoder.tokenizer is not None)
     vectors = [vector, *_random_like(vector, controls, seed)]
-    length, norm = float(vector.norm(dim=-1).mean()), _median_norm(call, prompts, site, held)
+    length, norm = float(vector.norm()), _median_norm(call, prompts, site, held)
     scale = norm / length if relative else 1.0
     # The unsteered run is the baseline, which comes last.
     moved = [dose for dose in doses if dose]
@@ -131,14 +131,6 @@ def _checked_strengths(strengths: Iterable[float]) -> list[float]:
             f"strengths is a list of numbers, such as [0, 2, 4], not {strengths!r:.60}."
         )
     return list(np.unique(doses).tolist())
-
-
-def _whole_site(given: Site | str) -> Site:
-    """Its own directions would confine the random ones to them."""
-    site, *others = as_sites(given)
-    if others or site.without or KINDS[site.kind].keys:
-        raise CausalError(f"steer takes one site with a vector at each token, not {given!r:.100}.")
-    return site._narrow(directions=None)
 
 
 def _vector(direction: Tensor | ArrayLike | Site) -> Tensor:

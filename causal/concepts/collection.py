@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import xarray as xr
 
-from causal.concepts.store import Store, Variable, as_row
+from causal.concepts.store import PLACES, Store, Variable, as_row
 from causal.data.prompts import Prompts, PromptsLike, as_prompts
 from causal.data.sequences import Array, Ints, TokenSequence
 from causal.engine.batch import Batch
@@ -141,7 +141,7 @@ def _recorded(
     first, sites = starts[seqs[0].example], {own.name: own.site for own in variables}
     count = starts[seqs[-1].example + 1] - first
     columns = {own.name: np.empty((count, *own.shape), np.float32) for own in variables}
-    columns |= {name: np.empty(count, np.int64) for name in ("example", "position", "token_id")}
+    columns |= {name: np.empty(count, np.int64) for name in PLACES}
 
     def record(batch: Batch) -> Record:
         resolver = batch.run.resolver

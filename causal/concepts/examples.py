@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from causal.concepts.samples import Corpus, LabelledVectors, Samples, one_site, plain_site
+from causal.concepts.samples import Corpus, LabelledVectors, Samples, plain_site
 from causal.data.prompts import PromptsLike, as_prompts
 from causal.data.sequences import Array
 from causal.engine.batch import to_numpy
@@ -20,7 +20,7 @@ from causal.engine.precision import Precision
 from causal.errors import CausalError, check_count
 from causal.explained import TokenLabels
 from causal.hooks.edits import EditsLike
-from causal.hooks.sites import PositionLike, SiteLike
+from causal.hooks.sites import PositionLike, SiteLike, one_site
 from causal.model import Model
 from causal.results.attribution import Attribution
 from causal.verbs import verb

@@ -25,9 +25,8 @@ from causal.engine.checkpoints.folder import Record
 from causal.engine.passes import Passes
 from causal.errors import CausalError, check_choice, warn
 from causal.hooks.interventions.resolver import SiteResolver
-from causal.hooks.kinds import KINDS
 from causal.hooks.lowlevel.tensors import at, at_least_float32
-from causal.hooks.sites import Site, SiteLike, as_sites, require_one_vector
+from causal.hooks.sites import Site, SiteLike, one_site, require_one_vector
 from causal.metrics import Metric
 
 Labels: TypeAlias = str | Column
@@ -67,17 +66,6 @@ class ClassMeans:
     def values(self) -> Tensor:
         """`[layer, class, unit]`."""
         return self._sums / torch.from_numpy(self.counts.clip(1))[:, None]
-
-
-def one_site(given: SiteLike, layers: bool = False) -> Site:
-    site, *others = as_sites(given)
-    if others or KINDS[site.kind].keys or site.without:
-        raise CausalError(f"Give one site with a vector at each token, not {given!r:.100}.")
-    if not layers and KINDS[site.kind].layers and not isinstance(site.layer, int):
-        raise CausalError(
-            f"{site} spans several layers, each with a space of its own. Give one layer, as an int."
-        )
-    return site
 
 
 def vector_site(call: Call, given: SiteLike) -> Site:

@@ -92,6 +92,7 @@ class StoredActivations:
     def _holding(self, regions: Sequence[Region]) -> tuple[xr.DataArray, dict[Any, Any], bool]:
         """The array that has the site, what to select of it, and whether to encode that."""
         site, wanted = regions[0].site, axes_of(regions)
+        features = digest(site.features)
         for array in self.dataset.data_vars.values():
             stored = array.attrs.get("site", {})
             same = [stored.get(name) == getattr(site, name) for name in ("kind", "stack", "path")]
@@ -99,7 +100,7 @@ class StoredActivations:
                 continue
             whole = not stored.keys() & {"head", "unit", "expert", "features"}
             encodes = site.features is not None and whole
-            if array.attrs["features"] != digest(site.features) and not encodes:
+            if array.attrs["features"] != features and not encodes:
                 continue
             picks = {
                 dim: pd.Index(array[dim].to_numpy()).get_indexer(pd.Index(labels))

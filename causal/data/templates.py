@@ -40,7 +40,7 @@ def fill(template: Any, values: Mapping[str, Any]) -> tuple[list[str], Any, dict
     templates = full.pop("")
     rows = [_filled(own, {n: full[n][i] for n in wanted}) for i, own in enumerate(templates)]
     filled, labels = [text for text, _ in rows], (name for _, spans in rows for name in spans)
-    found = {name: [spans.get(name) for _, spans in rows] for name in labels}
+    found = {name: [spans.get(name) for _, spans in rows] for name in dict.fromkeys(labels)}
     if len(filled) == 1:
         return [str(templates[0])], filled[0], rows[0][1]
     return list(map(str, templates)), filled, found

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 
@@ -17,15 +17,12 @@ from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Identity, Record
 from causal.engine.jobs import Job
 from causal.engine.self_check import choose_strategy
-from causal.engine.variant_batch import Strategy, compile_variant, frozen_points
+from causal.engine.variant_batch import PLAIN, Strategy, compile_variant, frozen_points
 from causal.engine.variants import Sweep, flattened
 from causal.hooks.decoding.decoder import Decoder
 from causal.hooks.decoding.decoding_loop import Decoded
 from causal.hooks.decoding.options import DecodingOptions
 from causal.hooks.interventions.actions import Action, Recorder
-from causal.hooks.lowlevel.float32 import HALVES
-from causal.hooks.runtime.model_checks import in_float32_if_able
-from causal.hooks.runtime.prepared_run import CallContext
 from causal.metrics import Metric
 
 
@@ -69,7 +66,7 @@ class DecodingJob(Job):
     def strategy(self) -> Strategy:
         """Only its kernels are used, which whole passes confirm as well as single steps would."""
         if not self.baseline:
-            return Strategy("plain")
+            return PLAIN
         found = choose_strategy(self.call, self.sweep, Metric("kl"), self.seqs)
         return replace(found, fits_chunks=False)
 
@@ -82,13 +79,14 @@ class DecodingJob(Job):
         if steps[-1] > self.baseline:
             decoded, present = self._source(examples), np.ones((1, len(seqs)), bool)
             yield {"steps": steps[-1:], "examples": examples, "present": present, **vars(decoded)}
-            steps = steps[:-1]
+            if not len(steps := steps[:-1]):
+                return
         decoder = Decoder(call.context, seqs, len(sweep.prompts), self.options, sweep.held)
         with torch.no_grad():
             self._record_baseline(decoder)
         together = self._batch.rows // (len(seqs) * self.options.n * (1 + self.compares))
         parts = -(-len(steps) // max(1, together))
-        for part in np.array_split(steps, parts) if parts else ():
+        for part in np.array_split(steps, parts):
             with torch.no_grad(), self.strategy.applied(call, self._batch):
                 compiled = [self._compile(decoder, step) for step in part.tolist()]
                 variants = [actions for actions, _ in compiled]
@@ -119,15 +117,9 @@ class DecodingJob(Job):
         return variant.actions, variant.present
 
     def _source(self, examples: Ints) -> Decoded:
-        context, other = self.call.context, self.sweep.source_model
-        with ExitStack() as stack:
-            stack.enter_context(torch.no_grad())
-            if other is not None:
-                wide, hooked = context.hooked.dtype not in HALVES, other._hooked
-                stack.enter_context(hooked.borrowed())
-                if wide:
-                    stack.enter_context(in_float32_if_able(hooked))
-                context = CallContext(hooked, hooked.lock.edit_stack)
+        own, other = self.call.context, self.sweep.source_model
+        borrowed = nullcontext(own) if other is None else own.on(other._hooked)
+        with torch.no_grad(), borrowed as context:
             seqs = [self.source_seqs[example] for example in examples.tolist()]
             decoder = Decoder(context, seqs, len(self.sweep.prompts), self.options)
             decoder.prompt_run.require_spans()

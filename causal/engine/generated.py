@@ -10,7 +10,7 @@ import numpy as np
 
 from causal import statistics
 from causal.data.prompts import Prompts
-from causal.data.sequences import Array, Ints, TokenSequence
+from causal.data.sequences import Array, TokenSequence
 from causal.engine.budget import require_room
 from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Record
@@ -19,6 +19,7 @@ from causal.engine.options import Estimate
 from causal.engine.runner import run_jobs
 from causal.engine.variants import Measured, Sweep
 from causal.errors import CausalError, warn
+from causal.hooks.decoding.decoding_loop import Decoded
 from causal.hooks.decoding.options import DecodingOptions
 from causal.judging import judged, name_of, try_judge
 from causal.metrics import Generated
@@ -27,19 +28,14 @@ from causal.verbs import DryRun
 
 
 @dataclass
-class Texts:
-    """The fields of `Decoded`, `[variant, example, sample, ...]`, with the baseline last.
+class Texts(Decoded):
+    """Its arrays are `[variant, example, sample, ...]`, with the baseline last.
 
     `present` is `[variant, example]`: whether the variant selects anything there.
     """
 
-    ids: Ints
-    logprobs: Array
-    finished: Array
-    divergence: Array
     text: Array
     present: Array
-    seqs: Sequence[TokenSequence]
     info: dict[str, Any]
 
 
@@ -56,11 +52,8 @@ def continuations(
         job = DecodingJob(call, sweep, DecodingOptions(call.hooked, options, n, seed), compares)
     shape, width = (job.steps, len(job.seqs), n), max(map(job.options.new_tokens, job.seqs))
     require_room(2 * width * int(np.prod(shape)), "these texts", "Take fewer cells or examples.")
-    found = Texts(
-        np.full((*shape, width), -1), np.full((*shape, width), np.nan), np.zeros(shape, bool),
-        np.full(shape, np.nan), np.empty(shape, object), np.zeros(shape[:2], bool), job.seqs,
-        _info(job),
-    )  # fmt: skip
+    text, present = np.empty(shape, object), np.zeros(shape[:2], bool)
+    found = Texts.empty(shape, width, text=text, present=present, info=_info(job))
 
     def keep(record: Record) -> None:
         columns = {**record, "text": _texts(job, record)}

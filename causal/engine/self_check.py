@@ -20,13 +20,13 @@ from causal.engine.variant_batch import PLAIN, Strategy, VariantBatch
 from causal.engine.variants import Listed, Sweep, flattened
 from causal.errors import CausalError, attempt, warn
 from causal.hooks.architecture.hook_points import Architecture, HookPoint
-from causal.hooks.edits import Apply, Block, Edit, Patch, Where
-from causal.hooks.interventions.origins import origin_point
+from causal.hooks.edits import Apply, Block, Edit, Patch
+from causal.hooks.interventions.origins import origin_points
 from causal.hooks.interventions.positions import NEVER
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.float32 import in_float32
 from causal.hooks.runtime.hooked_model import HookedModel
-from causal.hooks.runtime.model_checks import perturb_embeddings, rounding_in_float32
+from causal.hooks.runtime.model_checks import perturb_embeddings, rounding_in_float32, scramble
 from causal.hooks.runtime.prepared_run import CallContext
 from causal.metrics import Metric
 
@@ -40,7 +40,7 @@ def points_of(arch: Architecture, edits: Sequence[Edit]) -> set[HookPoint]:
 def _origins_of(arch: Architecture, edits: Sequence[Edit]) -> set[HookPoint]:
     """Where sources are read, which packing must not fuse away either."""
     patches = (edit for edit in flattened(edits) if isinstance(edit, Patch) and edit.origin)
-    return {origin_point(arch, e, s, p) for e in patches for s in e.sites for p in arch.points(s)}
+    return {point for edit in patches for point in origin_points(arch, edit)}
 
 
 def choose_strategy(
@@ -130,10 +130,6 @@ def _summary(logits: Tensor, data: Mapping[str, Any]) -> Tensor:
     return summary
 
 
-def _scramble(rows: Tensor, where: Where) -> Tensor:
-    return -2 * rows.flip(-1)
-
-
 def _drastic_edits(hooked: HookedModel, points: set[HookPoint], shortest: int) -> list[list[Edit]]:
     """A drastic edit of each kind of site in a middle layer, one in the last and one in the first.
 
@@ -152,7 +148,7 @@ def _drastic_edits(hooked: HookedModel, points: set[HookPoint], shortest: int) -
     sites = [point.site.replace(position=[-3, -1]) for point in dict.fromkeys(chosen)]
     # A block takes a way of its own, through attention's mask.
     patterns = [site for site in sites if site.kind == "pattern" and site.stack is None]
-    edits: list[Edit] = [Apply(site, _scramble) for site in sites]
+    edits: list[Edit] = [Apply(site, scramble) for site in sites]
     edits += [Block(site.replace(position=-1, key=[0, -2])) for site in patterns if shortest > 2]
     return [[edit] for edit in edits]
 
@@ -227,7 +223,7 @@ class _SelfCheck:
             points = (
                 p for p in hooked.arch.main_points if p.kind != "module" and p.layer is not None
             )
-            variant = [Apply(min(points, key=hooked.arch.order).site, _scramble)]
+            variant = [Apply(min(points, key=hooked.arch.order).site, scramble)]
             fault = self._comparer([variant], _precisions(hooked)[-1])([variant] * copies, strategy)
             tried, failed = (tried, rows) if fault else (size, failed)
             hooked.capabilities.batch_rows[strategy.runner] = (tried, failed)

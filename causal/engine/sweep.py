@@ -92,9 +92,8 @@ def baseline_of(
     """Just the metric under some edits."""
     sweep = Sweep(prompts, Listed([]), metric, as_edits(edits), advise=advise, per_token=per_token)
     # With no variants there is nothing to skip, but the samples of a prompt share it.
-    return measure(call if isinstance(metric, Generated) else call.replace(engine="plain"), sweep)[
-        0
-    ]
+    call = call if isinstance(metric, Generated) else call.replace(engine="plain")
+    return measure(call, sweep)[0]
 
 
 class SweepJob(Job):

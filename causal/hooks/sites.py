@@ -341,3 +341,14 @@ def _directions(value: Tensor | ArrayLike | None) -> Tensor | None:
     if not (directions.isfinite().all() and directions.ne(0).any(-1).all()):
         raise CausalError("A direction is zero or not finite, so it points nowhere. Remove it.")
     return directions
+
+
+def one_site(given: SiteLike, layers: bool = False) -> Site:
+    site, *others = as_sites(given)
+    if others or KINDS[site.kind].keys or site.without:
+        raise CausalError(f"Give one site with a vector at each token, not {given!r:.100}.")
+    if not layers and KINDS[site.kind].layers and not isinstance(site.layer, int):
+        raise CausalError(
+            f"{site} spans several layers, each with a space of its own. Give one layer, as an int."
+        )
+    return site

@@ -16,7 +16,7 @@ from causal.data.encoding import Encoder
 from causal.data.prompts import Prompts
 from causal.data.sequences import TokenSequence
 from causal.errors import CausalError
-from causal.hooks.decoding.decoding_loop import Decoded
+from causal.hooks.decoding.decoding_loop import Decoded, new_tokens
 from causal.hooks.sites import Site, SiteLike
 from causal.results.columns import with_columns
 from causal.results.run import Run
@@ -50,7 +50,7 @@ class Continuations:
     ) -> None:
         """`seqs` and `decoded` have a row for each sample."""
         self._prompts, self._seqs, self._run = prompts, seqs, run
-        self.ids = [row[row >= 0].tolist() for row in decoded.ids]
+        self.ids = [list(new_tokens(row)) for row in decoded.ids]
         self.text = texts_of(encoder, seqs, decoded.ids).tolist()
         self.logprobs = torch.from_numpy(decoded.logprobs[:, : max(map(len, self.ids))]).float()
         self.finished, self.example = decoded.finished, np.array([seq.example for seq in seqs])
@@ -116,6 +116,4 @@ class Continuations:
 def texts_of(encoder: Encoder, seqs: Sequence[TokenSequence], ids: np.ndarray) -> np.ndarray:
     """For `ids[row, token]`, each row of which follows one of `seqs`."""
     rows = zip(seqs, ids, strict=True)
-    return objects(
-        [encoder.continuation(s.inputs[-1].ids, (*r[r >= 0].tolist(),)) for s, r in rows]
-    )
+    return objects([encoder.continuation(s.inputs[-1].ids, new_tokens(r)) for s, r in rows])

@@ -88,11 +88,7 @@ class Decoder:
             size = BatchSize(1)
         sharing = possible_sharing(hooked, options, self.seqs[0]) if shares else Sharing()
         shape = (len(variants), len(self.seqs), options.n)
-        width = max(map(options.new_tokens, self.seqs))
-        whole = Decoded(
-            np.full((*shape, width), -1), np.full((*shape, width), np.nan),
-            np.zeros(shape, bool), np.full(shape, np.nan),
-        )  # fmt: skip
+        whole = Decoded.empty(shape, max(map(options.new_tokens, self.seqs)))
 
         def decode(rows: Array, batch: list[int]) -> list[None]:
             seq, owner, draw = rows[batch].T

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -48,6 +48,16 @@ class Decoded:
     logprobs: Array
     finished: Array
     divergence: Array
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...], width: int, **more: Any) -> Self:
+        ids, logprobs = np.full((*shape, width), -1), np.full((*shape, width), np.nan)
+        return cls(ids, logprobs, np.zeros(shape, bool), np.full(shape, np.nan), **more)
+
+
+def new_tokens(ids: Ints) -> tuple[int, ...]:
+    """One row of `Decoded.ids`, up to its end."""
+    return tuple(ids[ids >= 0].tolist())
 
 
 @dataclass

@@ -12,11 +12,11 @@ from causal.data.sequences import TokenSequence
 from causal.errors import attempt
 from causal.hooks.decoding.decoding_loop import DecodingLoop, Sharing
 from causal.hooks.decoding.options import DecodingOptions
-from causal.hooks.edits import Apply, Where
+from causal.hooks.edits import Apply
 from causal.hooks.interventions.compiler import EditCompiler
 from causal.hooks.interventions.resolver import SiteResolver
 from causal.hooks.runtime.hooked_model import HookedModel
-from causal.hooks.runtime.model_checks import in_float32_if_able
+from causal.hooks.runtime.model_checks import in_float32_if_able, scramble
 from causal.hooks.sites import Site
 
 _STEPS = 4
@@ -49,10 +49,6 @@ def _first_to_agree(hooked: HookedModel) -> Sharing:
     return Sharing()
 
 
-def _scramble(rows: Tensor, where: Where) -> Tensor:
-    return -2 * rows.flip(-1)
-
-
 def _trial(hooked: HookedModel, sharing: Sharing) -> np.ndarray:
     """Groups split in the prompt, by layer and by token, and a row ends early."""
     blank, depth = hooked.encoder.blank, len(hooked.arch.layers)
@@ -74,7 +70,7 @@ def _trial(hooked: HookedModel, sharing: Sharing) -> np.ndarray:
     width, longer = seqs[0].lengths[0], options.at_full_length(seqs, blank)
     compiler = EditCompiler(SiteResolver(hooked.arch, longer, lenient=True), len(seqs))
     sites = (Site("resid_pre", depth // 2, position=-3), Site("resid_pre", 0, position="generated"))
-    variants = [[], *(compiler.compile([Apply(site, _scramble)]) for site in sites)]
+    variants = [[], *(compiler.compile([Apply(site, scramble)]) for site in sites)]
     seq, owner = np.indices((2, 3)).reshape(2, -1)
     found = DecodingLoop(
         hooked, options, seqs, (), variants, seq, owner, 0 * seq, sharing, True

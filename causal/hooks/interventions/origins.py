@@ -33,6 +33,11 @@ def origin_point(arch: Architecture, edit: Patch, site: Site, point: HookPoint) 
     return points[targets.index(point) % len(points)]
 
 
+def origin_points(arch: Architecture, edit: Patch) -> set[HookPoint]:
+    """All that it reads of the source's run."""
+    return {origin_point(arch, edit, s, point) for s in edit.sites for point in arch.points(s)}
+
+
 def origin_region(sources: SiteResolver, edit: Patch, region: Region) -> Region:
     """On the source's sequences. What the origin does not select is as in the site."""
     assert edit.origin is not None

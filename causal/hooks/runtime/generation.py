@@ -26,17 +26,13 @@ def generate(
 
     options = GenerationOptions(hooked, given)
     hf, encoder, seqs = hooked.hf, hooked.encoder, options.started(hooked, seqs)
-    if encoder.tokenizer is not None and options.settings.keys() & {
-        "stop_strings",
-        "token_healing",
-    }:
+    reads_text = options.settings.keys() & {"stop_strings", "token_healing"}
+    if reads_text and encoder.tokenizer is not None:
         options.arguments.setdefault("tokenizer", encoder.tokenizer)
     with hooked.borrowed():
         together = len(seqs) > 1 and options.may_batch(hooked) and options.keeps_rows_apart(hooked)
-        pads, tokens = (
-            together and options.may_pad(hooked, seqs),
-            hooked.batch_tokens if together else 1,
-        )
+        pads = together and options.may_pad(hooked, seqs)
+        tokens = hooked.batch_tokens if together else 1
 
     def continuations(batch: list[int]) -> list[tuple[int, list[int]]]:
         editor.known = [seqs[index] for index in batch]

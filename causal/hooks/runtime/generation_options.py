@@ -42,7 +42,7 @@ class GenerationOptions:
         options = {k: v for k, v in given.items() if v is not None or k not in lengths}
         if (config := options.pop("generation_config", None)) is not None:
             # As options, so that the defaults below do not override it.
-            options = stated(config) | options
+            options = _stated(config) | options
         ends = options.get("eos_token_id", defaults.eos_token_id)
         self.ends: list[int] = [] if ends is None else torch.as_tensor(ends).flatten().tolist()
         length = {} if "max_length" in options else {"max_new_tokens": 20, "max_length": None}
@@ -50,7 +50,7 @@ class GenerationOptions:
         usual = {"do_sample": False, "pad_token_id": self.pad} | length
         self.arguments: dict[str, Any] = usual | options
         self.arguments["return_dict_in_generate"] = False
-        merged = stated(defaults) | self.arguments
+        merged = _stated(defaults) | self.arguments
         self.settings = {name: value for name, value in merged.items() if value is not None}
 
     def started(
@@ -98,7 +98,7 @@ class GenerationOptions:
         return {name: tensor.to(hooked.device) for name, tensor in inputs.items()}
 
 
-def stated(config: Any) -> dict[str, Any]:
+def _stated(config: Any) -> dict[str, Any]:
     stated = config.to_diff_dict().items()
     return {
         name: value for name, value in stated if name[0] != "_" and name != "transformers_version"

@@ -21,6 +21,7 @@ from causal.errors import CausalError, attempt
 from causal.hooks.architecture.config import stretches_positions
 from causal.hooks.architecture.forward_trace import relative_error
 from causal.hooks.architecture.hook_points import HookPoint
+from causal.hooks.edits import Where
 from causal.hooks.interventions.actions import Program
 from causal.hooks.interventions.batch_actions import Capture
 from causal.hooks.lowlevel.attention import route
@@ -142,6 +143,11 @@ def rounding_in_float32(hooked: ForwardRunner) -> float | None:
 
 def in_float32_if_able(hooked: ForwardRunner) -> AbstractContextManager[None]:
     return nullcontext() if rounding_in_float32(hooked) is None else in_float32(hooked.hf)
+
+
+def scramble(rows: Tensor, where: Where) -> Tensor:
+    """For `Apply`: an edit so drastic that a way of running which drops it shows."""
+    return -2 * rows.flip(-1)
 
 
 def compare_shortcuts(comparison: Comparison) -> None:

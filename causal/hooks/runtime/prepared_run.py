@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -20,7 +20,7 @@ from causal.hooks.architecture.hook_points import HookPoint
 from causal.hooks.edits import Edit, Mean, Patch
 from causal.hooks.interventions.actions import Action, Part, Recorder, Write
 from causal.hooks.interventions.compiler import EditCompiler
-from causal.hooks.interventions.origins import origin_point, origin_region, paired_slots
+from causal.hooks.interventions.origins import origin_points, origin_region, paired_slots
 from causal.hooks.interventions.positions import first_where
 from causal.hooks.interventions.regions import Region, Rows
 from causal.hooks.interventions.resolver import SiteResolver, named_positions
@@ -58,6 +58,13 @@ class CallContext:
         self.warned: set[Hashable] = set()
         self._examples: dict[Hashable, tuple[PromptsLike, list[TokenSequence]]] = {}
         self.means: dict[Hashable, MeanActivations] = {}
+
+    @contextmanager
+    def on(self, other: HookedModel) -> Iterator[CallContext]:
+        """Borrows a source's model, in float32 if this one computes so."""
+        wide = self.hooked.dtype not in HALVES
+        with other.borrowed(), in_float32_if_able(other) if wide else nullcontext():
+            yield CallContext(other, other.lock.edit_stack)
 
     def examples(self, prompts: PromptsLike) -> list[TokenSequence]:
         if _key(prompts) not in self._examples:
@@ -134,10 +141,7 @@ class PreparedRun(EditCompiler):
         """Say what will be compiled later, so that one run of each source records all of it."""
         for edit in edits:
             if isinstance(edit, Patch):
-                arch = self.hooked.arch
-                points = [
-                    origin_point(arch, edit, s, p) for s in edit.sites for p in arch.points(s)
-                ]
+                points = origin_points(self.hooked.arch, edit)
                 self.source_run(edit.source, edit.model).points.update(points)
 
     def require_spans(self) -> None:
@@ -343,11 +347,9 @@ class SourceRun:
         if self.hooked is self.context.hooked:
             return self._run(self.context, points, only_first, outputs)
         mine, tokens = self.context.hooked, outputs if isinstance(outputs, np.ndarray) else None
-        wide = mine.dtype not in HALVES
-        with self.hooked.borrowed(), in_float32_if_able(self.hooked) if wide else nullcontext():
+        with self.context.on(self.hooked) as context:
             for point in points:
                 require_same_shape(mine, self.hooked, point, self.seqs)
-            context = CallContext(self.hooked, self.hooked.lock.edit_stack)
             logits = self._run(context, points, only_first, None if tokens is not None else outputs)
         self.values = {point: values.to(mine.device) for point, values in self.values.items()}
         return (logits if tokens is None else logits[:, tokens]).to(mine.device)

@@ -1,4 +1,4 @@
-"""`record="all"`, which keeps the model's own tensors unless the model goes on to change them."""
+"""One pass that records the sites of `record=`, for `model.run` and `model.sample`."""
 
 from __future__ import annotations
 
@@ -8,15 +8,35 @@ from torch import Tensor
 
 from causal.data.sequences import Reads
 from causal.hooks.interventions.actions import Action, Recorder
+from causal.hooks.interventions.recording import recorders_for
 from causal.hooks.runtime.activations import quickened
 from causal.hooks.runtime.prepared_run import PreparedRun
-from causal.hooks.sites import Site
+from causal.hooks.sites import Site, SiteLike
 
 
-def record_all(
+def records_all(record: SiteLike) -> bool:
+    return isinstance(record, str) and record == "all"
+
+
+def run_and_record(
+    run: PreparedRun, actions: Sequence[Action], reads: Reads, record: SiteLike
+) -> tuple[Tensor, dict[Site, list[Recorder]]]:
+    """The logits, and each site's recorders by layer."""
+    run.prefetch()
+    if records_all(record):
+        return _record_all(run, actions, reads)
+    recorders = recorders_for(run.resolver, record)
+    recording = (recorder for layers in recorders.values() for recorder in layers)
+    return run.execute([*actions, *recording], reads), recorders
+
+
+def _record_all(
     run: PreparedRun, actions: Sequence[Action], reads: Reads
 ) -> tuple[Tensor, dict[Site, list[Recorder]]]:
-    """The logits, and each layer's sites but for a tower's and an embedding that media replace."""
+    """Each layer's sites, but for a tower's and an embedding that media replace.
+
+    It keeps the model's own tensors, unless the model goes on to change them.
+    """
     hooked, resolver = run.hooked, run.resolver
     media = resolver.seqs[0].media is not None
     points = [
