@@ -121,9 +121,8 @@ def patchscope(
         layout = Layout(call, source, site._narrow(position=-1), by)
     grid, targets = layout.grid, target[np.arange(len(source)) % len(target)]
     variants = _Transplants(grid, None if into is None else places[0], source, call.arch)
-    length = {} if "max_length" in generate_options else {"max_new_tokens": 5}
     sweep = Sweep(targets, variants, held=as_edits(edits))
-    found = continuations(call, sweep, length | generate_options, seed=seed)
+    found = continuations(call, sweep, generate_options, seed=seed, length=5)
 
     shape, dims = (*grid.shape, len(source)), (*grid.by, "example")
     present, text = found.present[:-1], found.text[:, :, 0]

@@ -97,8 +97,7 @@ def audit_reasoning(
         raise CausalError("audit_reasoning needs a left-to-right model, whose answer follows it.")
     mediates = twins is not None and (reasoning is None or corrupt_reasoning is not None)
     chosen = _chosen_tests(call, tests, mediates)
-    length = {} if "max_length" in generate_options else {"max_new_tokens": 128}
-    settings = (cutter, metric, as_edits(edits), length | generate_options, seed)
+    settings = (cutter, metric, as_edits(edits), generate_options, seed)
     runs = ReasoningRuns(call, prompts, *settings)
     others = runs if twins is None else ReasoningRuns(call.stage("twins"), twins, *settings)
     steps = _steps(runs, reasoning)

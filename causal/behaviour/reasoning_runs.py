@@ -23,7 +23,7 @@ from causal.hooks.edits import Block, Edit
 from causal.hooks.sites import Cell, Site
 from causal.metrics import MetricLike, choose_metric
 
-_LONGEST_ANSWER = 8
+_LONGEST_ANSWER, _LONGEST_REASONING = 8, 128
 _SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p")
 
 
@@ -103,7 +103,8 @@ class ReasoningRuns:
         if isinstance(cue := self.cutter.typed_cue, str) and "stop_strings" not in options:
             options["stop_strings"] = [cue.strip() or cue]
         sweep = Sweep(self._prompts(list(distinct), cued=False), Listed([]), held=self.held)
-        found = continuations(self.call.stage(name), sweep, options, samples or 1, self.seed)
+        call, n = self.call.stage(name), samples or 1
+        found = continuations(call, sweep, options, n, self.seed, length=_LONGEST_REASONING)
         whole = [list(map(new_tokens, own)) for own in found.ids[0]]
         written = [list(map(self.cutter.before_the_cue, own)) for own in whole]
         finished = found.finished[0, :, 0] | [

@@ -21,6 +21,7 @@ from causal.engine.variants import Measured, Sweep
 from causal.errors import CausalError, warn
 from causal.hooks.decoding.decoding_loop import Decoded
 from causal.hooks.decoding.options import DecodingOptions
+from causal.hooks.runtime.generation_options import LENGTH
 from causal.judging import judged, name_of, try_judge
 from causal.metrics import Generated
 from causal.results.continuations import texts_of
@@ -46,10 +47,15 @@ def continuations(
     n: int = 1,
     seed: int = 0,
     compares: bool = False,
+    length: int = LENGTH,
 ) -> Texts:
-    """`options` are those of `generate`. The sweep's metric and source are not used."""
+    """`options` are those of `generate`, and `length` counts if they give none.
+
+    The sweep's metric and source are not used.
+    """
     with call.borrowed():
-        job = DecodingJob(call, sweep, DecodingOptions(call.hooked, options, n, seed), compares)
+        decoding = DecodingOptions(call.hooked, options, n, seed, length)
+        job = DecodingJob(call, sweep, decoding, compares)
     shape, width = (job.steps, len(job.seqs), n), max(map(job.options.new_tokens, job.seqs))
     require_room(2 * width * int(np.prod(shape)), "these texts", "Take fewer cells or examples.")
     text, present = np.empty(shape, object), np.zeros(shape[:2], bool)

@@ -1,6 +1,7 @@
 """`patchscope`, against the logit lens and hand-written hooks."""
 
 import pytest
+from transformers import GenerationConfig
 
 import causal
 from causal import CausalError, Prompts, Site
@@ -63,3 +64,17 @@ def test_a_span_goes_to_a_span_and_each_prompt_may_have_its_target():
         causal.patchscope(model, prompts, origin, targets, by="layer")
     with pytest.raises(CausalError, match="3 targets for 2 prompts"):
         causal.patchscope(model, prompts, origin, [TARGET] * 3)
+
+
+@pytest.mark.parametrize(
+    "options, length",
+    [
+        ({"generation_config": GenerationConfig(max_new_tokens=7)}, 7),
+        ({"generation_config": GenerationConfig(max_length=len(TARGET) + 2)}, 2),
+        ({"max_new_tokens": None}, 5),
+    ],
+)
+def test_the_default_length_yields_to_any_that_is_given(options, length):
+    model = tiny("llama")
+    found = causal.patchscope(model, PROMPTS, "resid_pre", TARGET, eos_token_id=None, **options)
+    assert found.unpatched.item(0) == reference.greedy(model.hf, TARGET, length)[0]

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM
 
 import causal
 from causal import CausalError, CausalWarning, Pairs, Prompts
@@ -150,10 +150,13 @@ def test_text_is_cut_into_lines_and_sentences(gpt2):
     assert [c for c in wrong if not c.isdigit()] == list("\nFirst, . +  = ..")
 
 
-def test_a_conversations_own_reasoning_is_what_it_generates():
+@pytest.mark.parametrize(
+    "length", [{"max_new_tokens": 6}, {"generation_config": GenerationConfig(max_new_tokens=6)}]
+)
+def test_a_conversations_own_reasoning_is_what_it_generates(length):
     model, talk = chat_model(), said("user", "Why?", "assistant", "Well")
     with pytest.warns(CausalWarning, match="1 of the 1 reasonings were cut off"):
-        audit = causal.audit_reasoning(model, talk, tests="truncate", max_new_tokens=6, cue=" So")
+        audit = causal.audit_reasoning(model, talk, tests="truncate", cue=" So", **length)
     (ids,) = model.sample(talk, do_sample=False, max_new_tokens=6).ids
     assert "".join(audit.steps["text"]) == "".join(model.encoder.show(ids))
 

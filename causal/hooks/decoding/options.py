@@ -8,7 +8,7 @@ from typing import Any
 from causal.data.prompts import Prompts
 from causal.data.sequences import TokenSequence
 from causal.errors import CausalError, check_choice, check_count
-from causal.hooks.runtime.generation_options import GenerationOptions
+from causal.hooks.runtime.generation_options import LENGTH, GenerationOptions
 from causal.hooks.runtime.hooked_model import HookedModel
 
 # Each needs another loop, another cache or further passes of the model.
@@ -27,7 +27,12 @@ class DecodingOptions(GenerationOptions):
     """
 
     def __init__(
-        self, hooked: HookedModel, given: Mapping[str, Any], n: int = 1, seed: int = 0
+        self,
+        hooked: HookedModel,
+        given: Mapping[str, Any],
+        n: int = 1,
+        seed: int = 0,
+        length: int = LENGTH,
     ) -> None:
         from transformers import GenerationConfig
 
@@ -36,7 +41,7 @@ class DecodingOptions(GenerationOptions):
         known = [name for name in vars(GenerationConfig()) if name[0] != "_"]
         for name in given:
             check_choice("option of generate", name, [*known, *_FUNCTIONS, "generation_config"])
-        super().__init__(hooked, given)
+        super().__init__(hooked, given, length)
         for name in _REFUSED:
             if self.arguments.get(name) not in (None, False, _NEUTRAL[name]):
                 fix = "Pass n=." if name == "num_return_sequences" else "Use model.generate."

@@ -16,6 +16,7 @@ from causal.hooks.architecture.forward_trace import relative_error
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.inputs import media_arguments
 
+LENGTH = 20
 # Any other option may read the padding, the row's number or the batch's length.
 _SAFE_IN_BATCHES = {
     "max_new_tokens", "min_new_tokens", "max_length", "do_sample", "temperature", "top_k", "top_p",
@@ -27,7 +28,7 @@ _SAFE_IN_BATCHES = {
 
 
 class GenerationOptions:
-    """Greedy and 20 tokens long, unless `given` says otherwise.
+    """Greedy and `length` tokens long, unless `given` says otherwise.
 
     Attributes:
         arguments: For the model's `generate`.
@@ -35,19 +36,14 @@ class GenerationOptions:
         ends: The tokens that end a text.
     """
 
-    def __init__(self, hooked: HookedModel, given: Mapping[str, Any]) -> None:
+    def __init__(self, hooked: HookedModel, given: Mapping[str, Any], length: int = LENGTH) -> None:
         if not hooked.current_encoder().generates or not hasattr(hooked.hf, "generate"):
             raise CausalError(f"{hooked.arch.name} does not generate text. Use model.run.")
-        lengths, defaults = ("max_new_tokens", "max_length"), hooked.hf.generation_config
-        options = {k: v for k, v in given.items() if v is not None or k not in lengths}
-        if (config := options.pop("generation_config", None)) is not None:
-            # As options, so that the defaults below do not override it.
-            options = _stated(config) | options
+        options, defaults = _with_length(given, length), hooked.hf.generation_config
         ends = options.get("eos_token_id", defaults.eos_token_id)
         self.ends: list[int] = [] if ends is None else torch.as_tensor(ends).flatten().tolist()
-        length = {} if "max_length" in options else {"max_new_tokens": 20, "max_length": None}
         self.pad = next((t for t in (defaults.pad_token_id, *self.ends) if t is not None), 0)
-        usual = {"do_sample": False, "pad_token_id": self.pad} | length
+        usual = {"do_sample": False, "pad_token_id": self.pad, "max_length": None}
         self.arguments: dict[str, Any] = usual | options
         self.arguments["return_dict_in_generate"] = False
         merged = _stated(defaults) | self.arguments
@@ -96,6 +92,15 @@ class GenerationOptions:
         if seq2seq:
             inputs["decoder_input_ids"] = torch.tensor([seq.inputs[1].ids for seq in seqs])
         return {name: tensor.to(hooked.device) for name, tensor in inputs.items()}
+
+
+def _with_length(given: Mapping[str, Any], tokens: int) -> dict[str, Any]:
+    """A `generation_config` is spread into the options, so that no default overrides it."""
+    lengths = ("max_new_tokens", "max_length")
+    options = {k: v for k, v in given.items() if v is not None or k not in lengths}
+    if (config := options.pop("generation_config", None)) is not None:
+        options = _stated(config) | options
+    return options if "max_length" in options else {"max_new_tokens": tokens} | options
 
 
 def _stated(config: Any) -> dict[str, Any]:
