@@ -20,6 +20,7 @@ from causal.plots.canvas import Picture, canvas, colour_map, label, limits
 _WIDTH, _LINE = 8.0, 0.27
 _SIDE = "text-align:left;color:#555;background:#fff"
 _TEXT = "text-align:start;white-space:pre-wrap;color:#000;background:#fff;line-height:1.7"
+_SCORE = "font-size:9px;color:#555;padding:0 2px;user-select:none"
 
 
 def _colours(scores: np.ndarray, limit: float | None) -> list[str]:
@@ -27,6 +28,29 @@ def _colours(scores: np.ndarray, limit: float | None) -> list[str]:
     low, high = limits(scores if limit is None else limit)
     shares = (np.nan_to_num(scores).clip(low, high) - low) / (high - low)
     return [to_hex(colour) for colour in colour_map()(0.17 + 0.66 * shares)]
+
+
+def _scored_text(pieces: Sequence[str], scores: np.ndarray, colours: Sequence[str]) -> str:
+    """Each score under its piece. That would part right-to-left text, whose scores follow it."""
+    spans = [
+        f'<span title="{score:.4g}" style="background:{colour};padding:2px 0">'
+        f"{html.escape(piece)}</span>"
+        for piece, score, colour in zip(pieces, scores, colours, strict=True)
+    ]
+    if not any(map(_is_right_to_left, pieces)):
+        return "".join(
+            f'<ruby style="ruby-position:under">{span}<rt style="{_SCORE}">{score:.2g}</rt></ruby>'
+            for span, score in zip(spans, scores, strict=True)
+        )
+    listed = (
+        f'<bdi>{html.escape(piece.strip())}</bdi> <bdi dir="ltr">{score:.2g}</bdi>'
+        for piece, score in zip(pieces, scores, strict=True)
+    )
+    return f'{"".join(spans)}<div style="{_SCORE}">{" · ".join(listed)}</div>'
+
+
+def _is_right_to_left(text: str) -> bool:
+    return any(unicodedata.bidirectional(c) in ("R", "AL") for c in text)
 
 
 def coloured_html(
@@ -37,11 +61,7 @@ def coloured_html(
 
     lines = []
     for name, pieces, scores, note in rows:
-        spans = "".join(
-            f'<span title="{score:.4g}" style="background:{colour};padding:2px '
-            f'0">{html.escape(piece)}</span>'
-            for piece, score, colour in zip(pieces, scores, _colours(scores, limit), strict=True)
-        )
+        spans = _scored_text(pieces, scores, _colours(scores, limit))
         lines.append(
             f'<tr>{cell(name)}<td dir="auto" style="{_TEXT}">{spans}</td>{cell(note)}</tr>'
         )
@@ -55,11 +75,7 @@ def coloured_html(
 
 def _in_reading_order(pieces: Sequence[str]) -> list[int]:
     """Runs of right-to-left pieces are turned round, as a browser would."""
-
-    def backwards(index: int) -> bool:
-        return any(unicodedata.bidirectional(c) in ("R", "AL") for c in pieces[index])
-
-    runs = itertools.groupby(range(len(pieces)), backwards)
+    runs = itertools.groupby(range(len(pieces)), lambda index: _is_right_to_left(pieces[index]))
     return [index for turned, run in runs for index in sorted(run, reverse=turned)]
 
 

@@ -174,7 +174,8 @@ class Attribution(Result, kind="attribution"):
                     numbers.tolist(),
                     self.info.get("probabilities", False),
                 )
-                yield Row(name, texts, sums, note)
+                blind = note and name in self.info.get("untargeted_rows", ())
+                yield Row(name, texts, sums, "any answer" if blind else note)
 
     def _notes(self) -> list[str]:
         notes = ["Blue is positive and red negative, on a scale of each row's own."]
@@ -232,7 +233,8 @@ def compare(*results: Attribution, **named: Attribution) -> Attribution:
     targeted = [r.dataset["target"] for r in everything if not r.info.get("untargeted")]
     same_target = all(target.variable.equals(targeted[0].variable) for target in targeted)
     names = [
-        r.info["method"] + ("" if same_target else f": {r.dataset['target'][0].item()}")
+        r.info["method"]
+        + f": {r.dataset['target'][0].item()}" * (not same_target and not r.info.get("untargeted"))
         for r in results
     ]
     names = made_distinct(names) + list(named)
@@ -245,6 +247,9 @@ def compare(*results: Attribution, **named: Attribution) -> Attribution:
         "method": "compare",
         "noise_floor": None if any(r.noise_floor for r in everything) else 0.0,
         "untargeted": not same_target or not targeted,
+        "untargeted_rows": [
+            n for n, r in zip(names, everything, strict=True) if r.info.get("untargeted")
+        ],
     }
     return Attribution(
         dataset.assign(target=targeted[0].variable) if targeted else dataset, info | about

@@ -74,6 +74,14 @@ def test_foils_answer_tokens_and_words(gpt2):
     close(abs(raw.normalized().scores).sum("position"), [1, 1])
 
 
+def test_the_page_prints_scores_and_gives_rollout_no_target():
+    prompt = causal.Prompts([5, 6, 7], 10, 11)
+    both = [causal.attribute(tiny("gpt2"), prompt, method) for method in ("erasure", "rollout")]
+    erasure, rollout = causal.compare(*both)._repr_html_().split("<tr>")[1:]
+    assert "rather than" in erasure and "rather than" not in rollout and "any answer" in rollout
+    assert all(f">{score:.2g}</rt>" in erasure for score in both[0].scores.values[0])
+
+
 @pytest.mark.filterwarnings("ignore:Glyph")
 @pytest.mark.parametrize("name", ["gpt2", SST])
 @pytest.mark.slow
