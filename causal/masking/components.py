@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Literal, cast
 
 import numpy as np
@@ -14,7 +15,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from causal.data.prompts import Pairs, as_given, require_pairs
-from causal.data.sequences import Array, TokenSequence
+from causal.data.sequences import Array, Ints, TokenSequence
 from causal.data.splits import hold_out
 from causal.engine.batch import Batch, to_numpy
 from causal.engine.call import Call
@@ -23,6 +24,7 @@ from causal.engine.hard_concrete import BudgetedGates
 from causal.engine.options import Folder, Memory
 from causal.engine.passes import Passes
 from causal.engine.precision import Precision
+from causal.engine.subset_search import SubsetSearch
 from causal.engine.sweep import baseline_of
 from causal.engine.training import Figures, TrainingState, fewest, shrinking, train
 from causal.errors import CausalError, check_choice, check_count, warn
@@ -51,6 +53,7 @@ def learn_mask(
     by: Axes = None,
     to: Literal["resample", "mean", "zero", "learned"] = "resample",
     held_out: float | Pairs = 0.25,
+    refine: int = 100,
     steps: int = 200,
     batch_size: int = 8,
     seed: int = 0,
@@ -72,6 +75,9 @@ def learn_mask(
         to: What replaces a cell: its corrupt value (`"resample"`), its `"mean"` over the corrupt
             prompts, `"zero"`, or, to flip with units, one `"learned"` value for all examples.
         held_out: The share of the pairs on which the hard mask is measured, or other pairs.
+        refine: The best of the gates' order and the cells' own effects then loses and swaps
+            cells, each change checked by a run over the pairs, for about this many runs at most.
+            0 keeps the gates' order.
         edits: Held in the clean prompts' runs, before the mask. The corrupt ones run without.
 
     Returns:
@@ -84,6 +90,7 @@ def learn_mask(
     check_choice("goal", goal, ("keep", "flip"))
     check_choice("to=", to, ("resample", "mean", "zero", "learned"))
     check_count("steps", steps)
+    check_count("refine", refine, least=0)
     check_count("batch_size", batch_size)
     check_count("size", 1 if size is None else size)
     if divergence is not None and (size is not None or not divergence > 0):
@@ -109,9 +116,8 @@ def learn_mask(
         budget = None if size else divergence or trainer.divergence([]) / 10
         history = trainer.fit(size, budget, steps, seed, passes.identity(["learn_mask", key]))
         order = np.argsort(-to_numpy(trainer.gates.logits).ravel(), kind="stable")
-        if budget is not None:
-            size = fewest(lambda n: trainer.divergence(order[:n]) <= budget, len(order), 1)
-        reached = trainer.divergence(order[:size])
+        order = trainer.chosen(order, size, budget, refine)
+        reached = trainer.divergence(order)
     trainer.batches.clear()
     title = f"Learned mask over {layout.name} that {goal}s the behaviour"
     info = passes.info(title=title, method="learn_mask", goal=goal, to=to, seed=seed, budget=budget)
@@ -121,10 +127,7 @@ def learn_mask(
         info["over"] = {name: getattr(fitted.corrupt, name) for name in names}
         info["over"]["text"] = as_given(fitted.corrupt.text)
         info["over"]["spans"] = fitted.corrupt._named_spans
-    arrays = {
-        "probability": to_numpy(trainer.gates.chances(trainer.size.value)),
-        "order": order[:size],
-    }
+    arrays = {"probability": to_numpy(trainer.gates.chances(trainer.size.value)), "order": order}
     arrays |= {} if trainer.shifts is None else {"values": to_numpy(trainer.values())}
 
     mask = LearnedMask(arrays, info, grid)
@@ -134,7 +137,7 @@ def learn_mask(
             f"Even all cells leave a divergence of {reached:.3g}, past {budget:.3g}. Mask a wider "
             "site."
         )
-    elif budget is not None and size == len(order):
+    elif budget is not None and len(order) == len(grid):
         warn(
             "Every gate is open, so the mask explains nothing. Raise divergence=, or train for "
             "more steps."
@@ -245,11 +248,47 @@ class _Trainer:
         return divergence(wanted[first], logits[first]).cpu(), distance.cpu()
 
     @torch.no_grad()
-    def divergence(self, cells: ArrayLike) -> float:
-        """The mean, with a hard mask of these cells."""
-        inside = torch.from_numpy(np.isin(np.arange(len(self.grid)), cells)).float()
-        losses = self.batches.map(lambda run: self._losses(inside.view(self.grid.shape), *run)[0])
+    def _measured(self, which: int, kept: Array) -> float:
+        """The mean of one of the two losses, under a hard mask."""
+        inside = torch.from_numpy(kept).float().view(self.grid.shape)
+        losses = self.batches.map(lambda run: self._losses(inside, *run)[which])
         return float(torch.cat(losses).mean())
+
+    def _slopes(self, which: int, kept: Array) -> Array:
+        def of(run: tuple[Batch, Tensor]) -> Array:
+            inside = torch.from_numpy(kept).float().requires_grad_()
+            loss = self._losses(inside.view(self.grid.shape), *run)[which].sum()
+            return to_numpy(torch.autograd.grad(loss + 0 * inside[0], inside)[0])
+
+        return np.asarray(np.sum(self.batches.map(of), 0) / len(self.pairs))
+
+    def _mask(self, cells: ArrayLike) -> Array:
+        return np.isin(np.arange(len(self.grid)), cells)
+
+    def divergence(self, cells: ArrayLike) -> float:
+        return self._measured(0, self._mask(cells))
+
+    def chosen(self, order: Ints, size: int | None, budget: float | None, runs: int) -> Ints:
+        """The cells of the final mask, from all of them in their gates' order."""
+        which, mask = int(budget is None), self._mask
+        search = SubsetSearch(partial(self._measured, which), partial(self._slopes, which), runs)
+
+        def first(ranked: Ints) -> Array:
+            if budget is None:
+                return mask(ranked[:size])
+            return mask(
+                ranked[: fewest(lambda n: search.loss(mask(ranked[:n])) <= budget, len(order), 1)]
+            )
+
+        kept = first(order)
+        if runs:
+            starts = [kept, first(search.by_own_effect(order, int(kept.sum())))]
+            kept = min(starts, key=lambda own: (own.sum(), search.loss(own)))
+            if budget is not None:
+                kept = search.smallest(kept, budget)
+            else:
+                kept = search.best_of_size(kept, int(kept.sum()))
+        return order[kept[order]]
 
     def fit(
         self, size: int | None, budget: float | None, steps: int, seed: int, identity: Identity
