@@ -1,6 +1,6 @@
 """Indirect object identification in GPT-2: Wang et al. (2022), then automatic circuit search."""
 
-import pandas as pd
+import random
 
 import causal
 from analyses.common import head_names, main
@@ -36,50 +36,55 @@ def published_circuit(n=200):
     return {"model": whole, "circuit": circuit, "share": circuit / whole}
 
 
-def curves(n=32):
-    model, pairs = causal.load("gpt2"), tasks.ioi(48 + n)
-    return {"EAP-IG": repr(causal.score_edges(model, pairs[:48]).curve(model, pairs[48:]))}
+def by_name(n, judged=200, seed=1):
+    """Pairs to search and pairs to judge on, with no name in both."""
+    names = random.Random(seed).sample(tasks.IOI_NAMES, len(tasks.IOI_NAMES))
+    return tasks.ioi(n, seed, names=names[::2]), tasks.ioi(judged, seed + 1, names=names[1::2])
 
 
-def search(methods):
-    model, unseen = causal.load("gpt2"), tasks.ioi(100, seed=1)
-    rows = {}
-    for method, n in methods.items():
-        circuit = causal.find_circuit(model, tasks.ioi(n), 0.9, method=method, held_out=unseen)
-        rows[method] = {
-            "pairs": n,
-            "edges": len(circuit),
-            "held-out faithfulness": circuit.info["faithfulness"],
-            "heads": len(circuit.heads),
-            "of the 26": len(PUBLISHED & set(circuit.heads)),
-        }
-    return {"circuits": pd.DataFrame(rows).T}
+def curves(n=96):
+    model, (fitted, unseen) = causal.load("gpt2"), by_name(n, 100)
+    methods = {
+        "EAP-IG": {},
+        "learned": {"method": "learned"},
+        "learned to maximise": {"method": "learned", "objective": "maximise"},
+    }
+    return {
+        name: repr(causal.score_edges(model, fitted, **options).curve(model, unseen, draws=3))
+        for name, options in methods.items()
+    }
+
+
+def search(n, wanted=0.9, **options):
+    model, (fitted, unseen) = causal.load("gpt2"), by_name(n)
+    circuit = causal.find_circuit(model, fitted, wanted, held_out=unseen, **options)
+    return {
+        "circuit": repr(circuit).partition("\n  ")[0],
+        "of the 26 heads": len(PUBLISHED & set(circuit.heads)),
+        "faithfulness in KL": circuit.faithfulness(model, unseen, "kl"),
+        "without it": (~circuit).faithfulness(model, unseen),
+        "incompleteness": circuit.completeness(model, unseen[:48]).incompleteness.mean(),
+    }
 
 
 def gradient_search(n=48):
-    return search(dict.fromkeys(("eap", "eap-ig"), n))
+    rough = {f"{name}, unrefined": value for name, value in search(n, refine=0).items()}
+    return rough | search(n)
 
 
-def mask_search(n=48):
-    return search({"mask": n})
+def mask_search(n=64):
+    """A search stops just at its target, so it aims inside the wanted 0.9 to 1.1."""
+    return search(n, 0.95, method="mask", refine=200)
+
+
+def span_search(n=24):
+    return search(n, positions="span", refine=30)
 
 
 def acdc_search(n=8):
-    return search({"acdc": n})
-
-
-def exact_search(n=2):
-    return search({"exact": n})
+    return search(n, method="acdc")
 
 
 if __name__ == "__main__":
-    main(
-        __doc__,
-        paths,
-        published_circuit,
-        curves,
-        gradient_search,
-        mask_search,
-        acdc_search,
-        exact_search,
-    )
+    parts = (curves, gradient_search, mask_search, span_search, acdc_search)
+    main(__doc__, paths, published_circuit, *parts)

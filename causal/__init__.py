@@ -16,7 +16,7 @@ from causal.attribution import (
     smallest_set,
 )
 from causal.behaviour import audit_reasoning, function_vector, patchscope, steer
-from causal.circuits import Circuit, find_circuit, score_edges
+from causal.circuits import Circuit, find_circuit, score_edges, score_nodes
 from causal.concepts.collection import collect
 from causal.data.fields import AnyOf
 from causal.data.prompts import Pairs, Prompts
@@ -43,6 +43,6 @@ __all__ = [
     "collect", "compare", "complement", "composition", "concepts", "contrastive_projection",
     "find_circuit", "function_vector", "hooks", "interactions", "learn_mask", "likely_foils",
     "load", "load_result", "logit_attribution", "logit_lens", "mediate", "metrics", "patch",
-    "patchscope", "path_patch", "plot", "routing", "score", "score_edges", "screen",
-    "select_mediators", "self_repair", "smallest_set", "steer", "sweep", "tasks", "trace",
+    "patchscope", "path_patch", "plot", "routing", "score", "score_edges", "score_nodes",
+    "screen", "select_mediators", "self_repair", "smallest_set", "steer", "sweep", "tasks", "trace",
 ]  # fmt: skip

@@ -121,7 +121,9 @@ def _parser() -> argparse.ArgumentParser:
     mediate.add_argument("--scale", default="difference", choices=["difference", "relative"])
 
     circuit = with_pairs(command("circuit", _circuit, "find a circuit of edges"), n=64)
-    circuit.add_argument("--method", default="eap-ig", help="eap-ig, eap, exact, acdc or mask")
+    circuit.add_argument(
+        "--method", default="eap-ig", help="eap-ig, eap, exact, learned, acdc or mask"
+    )
     circuit.add_argument("--faithfulness", type=float, default=0.9, help="default: 0.9")
     circuit.add_argument("--html", metavar="FILE", help="write the interactive explorer")
 

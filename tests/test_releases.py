@@ -33,6 +33,8 @@ def _parameters(function):
 
 
 def surface():
+    from causal.circuits.evaluation import Faithfulness
+    from causal.circuits.node_circuit import NodeCircuit
     from causal.engine.options import Estimate, Resources
     from causal.hooks.manager import ModuleRun
     from causal.model import Continuations, Run
@@ -51,6 +53,8 @@ def surface():
         Continuations,
         Page,
         TokenGraph,
+        Faithfulness,
+        NodeCircuit,
         *(c for kind, c in READERS.items() if kind and inspect.isclass(c)),
     ]
     things |= {cls.__name__: cls for cls in returned}
@@ -134,6 +138,14 @@ def test_saved_circuits_masks_and_erasers_open():
         model, *(load(SAVED / file, model) for file, load in LOADERS.items())
     ).items():
         close(value, expected[name])
+
+
+@pytest.mark.parametrize("name", ["circuit-v2", "node_circuit-v2"])
+def test_saved_circuits_with_positions_open(name):
+    circuit = causal.Circuit.load(SAVED / f"{name}.json", model := saved_model())
+    score = causal.score_nodes if name.startswith("node") else causal.score_edges
+    expected = score(model, PAIRS, positions="span").top(20)
+    assert circuit == expected and set(circuit.edges) == set(expected.edges)
 
 
 def test_a_saved_tuned_lens_opens():

@@ -2,29 +2,44 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, Literal, Unpack, cast
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self, Unpack
 
 import networkx as nx
 import numpy as np
 import pandas as pd
 
-from causal.circuits.evaluation import EvaluationOptions, evaluator, faithfulness_of
-from causal.circuits.graph import EdgeGraph, Node
-from causal.circuits.layout import edge_graph
-from causal.data.prompts import Pairs, PromptsLike, as_prompts
-from causal.data.sequences import Array
+from causal.circuits.ablation import To, ablating
+from causal.circuits.edges.chance import random_circuit
+from causal.circuits.edges.checks import edge_graph
+from causal.circuits.edges.description import diagram, edge_table, head_site
+from causal.circuits.edges.edit import KeepEdges
+from causal.circuits.edges.graph import Component, EdgeGraph, Node
+from causal.circuits.evaluation import (
+    EvaluationOptions,
+    Faithfulness,
+    Measured,
+    Whole,
+    evaluator,
+    faithfulness_of,
+)
+from causal.circuits.exploring import explored
+from causal.circuits.positions import Slots
+from causal.data.prompts import Pairs, Prompts, PromptsLike
+from causal.data.sequences import Array, Ints
 from causal.data.tables import read_json
 from causal.engine.call import Call
 from causal.engine.fingerprint import fingerprint, require_same_model
 from causal.engine.options import EngineName, ExecutorLike, Folder, Memory
 from causal.engine.precision import Precision
 from causal.errors import CausalError, check_count
-from causal.hooks.sites import Site
+from causal.hooks.architecture.hook_points import indices
+from causal.hooks.edits import Edit
+from causal.hooks.interventions.grid import where_present
+from causal.hooks.sites import Site, SparseAutoencoder
 from causal.metrics import MetricLike
-from causal.model import Model, require_model
+from causal.model import Model
+from causal.plots.diagram import Diagram
 from causal.results.shown import Shown
 from causal.storage import PathLike, atomic, check_version, saved_as_table, to_json
 from causal.verbs import verb
@@ -33,36 +48,72 @@ if TYPE_CHECKING:
     from causal.plots.canvas import Picture
     from causal.plots.explorer import Page
 
-VERSION = 1
+VERSION = 2
+Features = SparseAutoencoder | Sequence[SparseAutoencoder] | None
+# What stays true of a circuit's `info` when its parts change.
+_LASTING = ("model", "signature", "shape", "nodes", "labels")
+_OF_SCORES = ("metric", "scored_by", "to")
 
 
-def model_info(model: Model) -> dict[str, Any]:
-    return fingerprint(require_model(model).hf) | {"shape": asdict(edge_graph(Call(model).arch))}
+def model_info(model: Model, slots: Slots | None = None) -> dict[str, Any]:
+    graph = edge_graph(Call(model)).by(slots or Slots())
+    return fingerprint(model.hf) | {"shape": graph.to_json()}
+
+
+def best(whole: Whole, priority: Array, n: int) -> Array:
+    """The `n` parts of highest priority, pruned."""
+    kept = np.zeros(len(whole), bool)
+    kept[np.argsort(-priority, kind="stable")[:n]] = True
+    return whole.pruned(kept)
 
 
 class Circuit(Shown):
-    """Edges of one model. `|`, `&` and `-` give unions, intersections and differences.
+    """Edges of one model. `|`, `&` and `-` combine two, and `~` gives all other edges.
 
     Senders are `"embed"`, heads such as `"a5.8"` and MLPs such as `"m5"`. Receivers are
     `"a5.8.q"`, `"a5.8.k"`, `"a5.8.v"`, `"m5"` and `"logits"`; keys and values that heads share
-    are `"a5.kv2.k"` and `"a5.kv2.v"`.
+    are `"a5.kv2.k"` and `"a5.kv2.v"`. With positions, each name ends as in `"m5@subject"`.
 
     Attributes:
-        info: How it was made. `find_circuit` adds the held-out `"faithfulness"`.
+        info: How it was made. `find_circuit` adds the held-out `"faithfulness"` and its
+            `"interval"`.
     """
 
-    def __init__(self, kept: Array, scores: Array | None, info: dict[str, Any]) -> None:
-        self._graph, self._kept, self.info = EdgeGraph(**info["shape"]), kept, info
+    # What it keeps or leaves out, how many of them a figure shows, and its kind of edit.
+    _unit, _most_drawn = "edges", 600
+    _edit: ClassVar[Any] = KeepEdges
+    # By unit, for `load`.
+    _classes: ClassVar[dict[str, type[Circuit]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        cls._classes[cls._unit] = cls
+
+    def __init__(
+        self,
+        kept: Array,
+        scores: Array | None,
+        info: dict[str, Any],
+        priority: Array | None = None,
+        whole: Any = None,
+    ) -> None:
+        self._whole = EdgeGraph.from_json(info["shape"]) if whole is None else whole
+        self._kept, self.info = kept, info
         self._scores = np.where(kept, np.nan if scores is None else scores, np.nan)
+        self._priority = abs(self._scores) if priority is None else priority
 
     @classmethod
-    def from_edges(cls, model: Model, edges: Iterable[tuple[str, str]]) -> Circuit:
-        """From `(sender, receiver)` names, such as `("a9.9", "logits")`. Nothing is pruned."""
-        info = model_info(model)
-        graph = EdgeGraph(**info["shape"])
+    def from_edges(
+        cls, model: Model, edges: Iterable[tuple[str, str]], *, like: Circuit | None = None
+    ) -> Circuit:
+        """From `(sender, receiver)` names, such as `("a9.9", "logits")`. Nothing is pruned.
+
+        Names with positions need a circuit that has the same ones, as `like`.
+        """
+        info = model_info(model, None if like is None else like._whole.slots)
+        graph = EdgeGraph.from_json(info["shape"])
         kept = np.zeros(len(graph), bool)
         kept[[graph.edge(*edge) for edge in edges]] = True
-        return cls(kept, None, info)
+        return Circuit(kept, None, info, whole=graph)
 
     @classmethod
     def from_heads(
@@ -73,78 +124,139 @@ class Circuit(Shown):
     ) -> Circuit:
         """Every edge among the embedding, these heads, these MLPs (by default all) and the logits.
 
-        Heads are `(layer, head)` tuples, names or sites.
+        Heads are `(layer, head)` tuples, names or sites. Mixers that have none are always kept.
         """
         info = model_info(model)
-        graph = EdgeGraph(**info["shape"])
-        names = list(_heads(model, [heads] if isinstance(heads, Site | str) else heads))
-        if others := [n for n in names if not graph.senders[graph.node(n)].startswith("a")]:
-            raise CausalError(f"{others[0]!r} is no head. Give MLPs by their layers, as mlps=.")
-        names += [f"m{layer}" for layer in (range(graph.n_layers) if mlps is None else mlps)]
-        nodes = np.isin(np.arange(len(graph.senders)), [0, *map(graph.node, names)])
-        hears: Any = graph.feeds[:, nodes].any(1)
-        hears[-1] = True
-        return cls((hears[:, None] & nodes)[graph.exists], None, info)
+        graph = EdgeGraph.from_json(info["shape"])
+        parts, layers = graph.parts, None if mlps is None else set(mlps)
+        owners = [graph.components[place.component] for place in parts.sending]
+        if lacking := (layers or set()) - {own.layer for own in owners if own.kind == "mlp"}:
+            raise CausalError(f"There is no sender 'm{min(lacking)}'. Give mlps= other layers.")
+        nodes = np.array([not own.heads for own in owners])
+        nodes &= [layers is None or own.kind != "mlp" or own.layer in layers for own in owners]
+        for name in _named(model, graph, [heads] if isinstance(heads, Site | str) else heads):
+            if owners[(sender := graph.node(name)[0])].kind != "attn":
+                raise CausalError(f"{name!r} is no head. Give MLPs by their layers, as mlps=.")
+            nodes[sender] = True
+        hears = parts.sinks.copy()
+        hears[parts.feeder[nodes[parts.fed]]] = True
+        return Circuit(hears[parts.receiver] & nodes[parts.sender], None, info, whole=graph)
 
     def __len__(self) -> int:
         return int(self._kept.sum())
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Circuit) or self._graph != other._graph:
+        if not isinstance(other, Circuit) or self._whole != other._whole:
             return False
         return np.array_equal(self._kept, other._kept)
 
-    def __or__(self, other: Circuit) -> Circuit:
+    def __or__(self, other: Circuit) -> Self:
         return self._combined(other, np.logical_or)
 
-    def __and__(self, other: Circuit) -> Circuit:
+    def __and__(self, other: Circuit) -> Self:
         return self._combined(other, np.logical_and)
 
-    def __sub__(self, other: Circuit) -> Circuit:
+    def __sub__(self, other: Circuit) -> Self:
         return self._combined(other, np.greater)
 
-    def _combined(self, other: Circuit, operation: np.ufunc) -> Circuit:
-        require_same_model(self.info, other.info, "circuit")
+    def __invert__(self) -> Self:
+        return self._with(~self._kept)
+
+    def _combined(self, other: Circuit, operation: np.ufunc) -> Self:
+        require_same_model(self.info | {"shape": None}, other.info | {"shape": None}, "circuit")
+        if self._whole != other._whole:
+            raise CausalError("These circuits differ in their positions or sites. Find both alike.")
         scores = np.where(np.isnan(self._scores), other._scores, self._scores)
-        return self._with(operation(self._kept, other._kept), scores)
+        combined = self._with(operation(self._kept, other._kept), scores)
+        scored = [own for own in (self, other) if own._is_scored]
+        for key in _OF_SCORES:
+            if len({own.info.get(key) for own in scored}) > 1:
+                combined.info.pop(key, None)
+            elif scored and key in scored[0].info:
+                combined.info[key] = scored[0].info[key]
+        return combined
 
-    def _with(self, kept: Array, scores: Array) -> Circuit:
-        # Figures measured on these edges say nothing about others.
-        return Circuit(kept, scores, {k: self.info[k] for k in ("model", "signature", "shape")})
+    def _with(self, kept: Array, scores: Array | None = None) -> Self:
+        """Figures measured on these parts say nothing about others."""
+        keys = (*_LASTING, *_OF_SCORES)
+        info = {key: self.info[key] for key in keys if key in self.info}
+        priority = self._priority if scores is self._scores else None
+        return type(self)(kept, scores, info, priority, self._whole)
 
-    def pruned(self) -> Circuit:
+    @property
+    def _is_scored(self) -> bool:
+        return not np.isnan(self._scores).all()
+
+    def _ranked(self) -> Ints:
+        kept = np.flatnonzero(self._kept)
+        return kept[np.argsort(-self._priority[kept], kind="stable")]
+
+    def pruned(self) -> Self:
         """Without the edges that lie on no path from the embedding to the logits."""
-        return self._with(self._graph.pruned(self._kept), self._scores)
+        return self._with(self._whole.pruned(self._kept), self._scores)
+
+    def top(self, k: int = 10) -> Self:
+        """Its `k` first in rank, pruned."""
+        check_count("k", k, least=0)
+        if len(self) and not self._is_scored:
+            raise CausalError("This circuit has no scores, so it has no top. Use score_edges.")
+        kept = np.isin(np.arange(len(self._kept)), self._ranked()[:k])
+        return self._with(self._whole.pruned(kept), self._scores)
+
+    def random(self, seed: int = 0) -> Self:
+        """A control of the same size. Each of its edges lies on a path to the logits."""
+        check_count("seed", seed, least=0)
+        return self._with(self._drawn(np.random.default_rng(seed)))
+
+    def _drawn(self, draw: np.random.Generator) -> Array:
+        return random_circuit(self._whole, len(self), draw)
 
     def to_frame(self) -> pd.DataFrame:
-        """`sender`, `receiver` and `score` of each edge, strongest first."""
-        edges = np.flatnonzero(self._kept)
-        edges = edges[np.argsort(-abs(self._scores[edges]), kind="stable")]
-        receiver, sender = (ends[edges] for ends in self._graph.ends)
-        names = {
-            "sender": np.array(self._graph.senders)[sender],
-            "receiver": np.array(self._graph.receivers)[receiver],
-        }
-        return pd.DataFrame(names | {"score": self._scores[edges]})
+        """`sender`, `receiver` and `score` of each edge, first in rank first."""
+        return edge_table(self._whole, self._ranked(), self._scores)
 
     @property
     def edges(self) -> list[tuple[str, str]]:
-        """`(sender, receiver)` names, strongest first."""
+        """`(sender, receiver)` names, first in rank first."""
         frame = self.to_frame()
         return list(zip(frame["sender"], frame["receiver"], strict=True))
 
+    def _senders(self) -> list[int]:
+        parts = self._whole.parts
+        senders = np.unique(parts.sender[self._kept]).tolist()
+        places = {own: parts.sending[own] for own in senders}
+        kinds = [own.kind for own in self._whole.components]
+        return [n for n, at in places.items() if kinds[at.component] != "embed" and not at.role]
+
     @property
-    def heads(self) -> list[tuple[int, int]]:
-        """The `(layer, head)` of each head that sends along an edge."""
-        places = (divmod(sender - 1, self._graph.n_heads + 1) for sender in self._nodes())
-        return [place for place in places if place[1] < self._graph.n_heads]
+    def nodes(self) -> list[str]:
+        """The names of the heads, MLPs and other mixers that send along an edge."""
+        return [self._whole.parts.senders[sender] for sender in self._senders()]
+
+    @property
+    def heads(self) -> list[tuple[Any, ...]]:
+        """The `(layer, head)` of each that sends; in an encoder-decoder, after its stack."""
+        heads = (
+            (site.stack, site.layer, site.head) for site in self.sites() if site.kind == "head"
+        )
+        return list(dict.fromkeys(own[own[0] is None :] for own in heads))
 
     def sites(self) -> list[Site]:
         """The heads as sites."""
-        return [Site("head", layer, head=head) for layer, head in self.heads]
+        places = (self._whole.parts.sending[sender] for sender in self._senders())
+        return [head_site(self._whole, place) for place in places if place.heads]
 
-    def _nodes(self) -> list[int]:
-        return [int(s) for s in np.unique(self._graph.ends[1][self._kept]) if s]
+    def _diagram(self) -> Diagram:
+        return diagram(self._whole, self._ranked(), self._scores)
+
+    def _drawn_links(self, whole: Diagram, most: int) -> list[int]:
+        """Which of its diagram's links a picture shows. Of too many, an even sample."""
+        return (
+            np.linspace(0, len(whole.links) - 1, min(most, len(whole.links)))
+            .round()
+            .astype(int)
+            .tolist()
+        )
 
     @property
     def graph(self) -> nx.MultiDiGraph:
@@ -153,23 +265,23 @@ class Circuit(Shown):
         An edge to keys or values that heads share goes to the first of them in the circuit, and
         its `heads` lists them all.
         """
-        shape, graph, sending = self._graph, nx.MultiDiGraph(), set(self._nodes())
-        rows = {name: row for row, name in enumerate(shape.receivers)}
-        for sender, receiver, score in self.to_frame().itertuples(index=False):
-            fed = np.flatnonzero(shape.feeds[rows[receiver]]).tolist()
-            fed = [node for node in fed if node in sending] or fed
-            names = [shape.senders[node] for node in fed] or ["logits"]
-            data: dict[str, Any] = {} if np.isnan(score) else {"score": float(score)}
-            if receiver.startswith("a"):
-                data |= {"input": receiver[-1], "heads": " ".join(names)}
-            graph.add_edge(sender, names[0], receiver, **data)
-        for name, data in graph.nodes(data=True):
-            kind = {"a": "head", "m": "mlp"}.get(name[0], name)
-            layer = {"embed": -1, "logits": shape.n_layers}.get(name)
-            data.update(
-                kind=kind, layer=int(name[1:].partition(".")[0]) if layer is None else layer
-            )
-        return graph
+        return self._diagram().as_networkx()
+
+    def as_edit(
+        self, pairs: Pairs | None = None, *, to: To = "resample", over: PromptsLike | None = None
+    ) -> Edit:
+        """An edit under which the model computes with this circuit alone.
+
+        Args:
+            pairs: Those whose clean prompts it will run on. `to="zero"` needs none.
+            to: As for `faithfulness`, and so is `over`.
+        """
+        sites, info = self._ablated_sites(), self._with(self._kept).info
+        return self._edit(sites, ablating(sites, pairs, to, over), self._kept, info)
+
+    def _ablated_sites(self) -> Sequence[Site]:
+        parts = (own for own in self._whole.components if own.kind in ("attn", "mlp"))
+        return [Site(f"{own.kind}_out", own.layer, stack=own.stack) for own in parts]
 
     @verb
     def faithfulness(
@@ -178,7 +290,7 @@ class Circuit(Shown):
         pairs: Pairs,
         metric: MetricLike = None,
         *,
-        to: Literal["resample", "mean"] = "resample",
+        to: To = "resample",
         over: PromptsLike | None = None,
         engine: EngineName = "auto",
         precision: Precision = "auto",
@@ -186,16 +298,17 @@ class Circuit(Shown):
         checkpoint: Folder = None,
         executor: ExecutorLike = None,
         progress: bool | None = None,
-    ) -> float:
-        """How much of the gap between the twins these edges keep.
+    ) -> Faithfulness:
+        """How much of the gap between the twins it keeps.
 
         Args:
-            to: What other edges carry: their sender's output on the corrupt twin, or its
-                `"mean"`, position by position.
+            to: What all else carries: its value on the corrupt twin, its `"mean"` position by
+                position, or `"zero"`.
             over: The prompts of that mean; by default the corrupt ones.
 
         Returns:
-            (circuit - no edges) / (all edges - no edges), each a mean over the pairs.
+            (circuit - nothing) / (everything - nothing), each a mean over the pairs. It is a
+            float that also has `.interval()` and `.per_example`.
         """
         options = {"to": to, "over": over, "engine": engine, "progress": progress}
         resources = {
@@ -204,7 +317,7 @@ class Circuit(Shown):
             "executor": executor,
             "precision": precision,
         }
-        return float(self._measured(model, pairs, metric, [self._kept], **options, **resources)[0])
+        return self._measured(model, pairs, metric, [self._kept], **options, **resources)[0]
 
     @verb
     def completeness(
@@ -230,14 +343,14 @@ class Circuit(Shown):
         """
         if not isinstance(subsets, Mapping):
             check_count("subsets", subsets)
-            draw, names = np.random.default_rng(seed), self._names()
+            draw, names = np.random.default_rng(seed), self.nodes
             drawn = ([name for name in names if draw.random() < 0.2] for _ in range(subsets))
             subsets = {" ".join(nodes) or "none": nodes for nodes in drawn}
-        rests = [self._without(_heads(model, nodes)) for nodes in subsets.values()]
+        rests = [self._without(model, nodes) for nodes in subsets.values()]
         circuits = [*(self._kept & rest for rest in rests), *rests]
         mine, whole = self._measured(
             model, pairs, metric, circuits, progress=progress, **options
-        ).reshape(2, -1)
+        ).means.reshape(2, -1)
         columns = {"removed": list(subsets), "circuit": mine, "model": whole}
         return pd.DataFrame(columns).assign(incompleteness=abs(mine - whole))
 
@@ -262,122 +375,173 @@ class Circuit(Shown):
         Returns:
             The columns `node` and `minimality`, largest first.
         """
-        graph, names = self._graph, self._names()
-        sets = [frozenset(graph.senders[graph.node(node)] for node in group) for group in groups]
+        names = self.nodes
+        members = [self._names_of(model, group) for group in groups]
+        sets = [frozenset(own) for own in members]
         contexts = {n: [frozenset[str](), *(s - {n} for s in sets if n in s)] for n in names}
         removed = list(dict.fromkeys(k for n in names for c in contexts[n] for k in (c, c | {n})))
-        circuits = [self._kept & self._without(nodes) for nodes in removed]
-        f = dict(
-            zip(
-                removed,
-                self._measured(model, pairs, metric, circuits, progress=progress, **options),
-                strict=True,
-            )
-        )
+        circuits = [self._kept & self._without(model, nodes) for nodes in removed]
+        measured = self._measured(model, pairs, metric, circuits, progress=progress, **options)
+        f = dict(zip(removed, measured.means, strict=True))
         scores = [max(abs(f[c | {name}] - f[c]) for c in contexts[name]) for name in names]
         frame = pd.DataFrame({"node": names, "minimality": scores})
         return frame.sort_values("minimality", ascending=False, ignore_index=True)
 
-    def _names(self) -> list[str]:
-        return [self._graph.senders[node] for node in self._nodes()]
+    def _names_of(self, model: Model, nodes: Iterable[Node | Site]) -> list[str]:
+        graph = self._whole
+        return [graph.parts.senders[i] for n in _named(model, graph, nodes) for i in graph.node(n)]
 
-    def _without(self, nodes: Iterable[Node]) -> Array:
-        return ~np.isin(self._graph.ends[1], [self._graph.node(node) for node in nodes])
+    def _without(self, model: Model, nodes: Iterable[Node | Site]) -> Array:
+        """Everything, with these nodes knocked out."""
+        kept: Array = self._whole.without(_named(model, self._whole, nodes))
+        return kept
+
+    def _require_model(self, model: Model) -> None:
+        require_same_model(self.info, model_info(model, self._whole.slots), "circuit")
 
     def _measured(
         self, model: Model, pairs: Pairs, metric: MetricLike, circuits: list[Array], **options: Any
-    ) -> Array:
-        require_same_model(self.info, model_info(model), "circuit")
-        return faithfulness_of(evaluator(model, pairs, metric, **options), circuits).mean(1)
+    ) -> Measured:
+        self._require_model(model)
+        return faithfulness_of(evaluator(self._whole, model, pairs, metric, **options), circuits)
+
+    def _content(self) -> dict[str, Any]:
+        """Of its file."""
+        edges = [
+            [sender, receiver, None if np.isnan(score) else score]
+            for sender, receiver, score in self.to_frame().itertuples(index=False)
+        ]
+        return {"format_version": VERSION, "kind": "circuit", "info": self.info, "edges": edges}
 
     def save(self, path: PathLike) -> None:
         """Write JSON, which `Circuit.load` reads, or to a `.csv` the table."""
-        if saved_as_table(path, self.to_frame, ".json"):
-            return
-        edges = [
-            [s, r, None if np.isnan(x) else x]
-            for s, r, x in self.to_frame().itertuples(index=False)
-        ]
-        content = {"format_version": VERSION, "kind": "circuit", "info": self.info, "edges": edges}
-        with atomic(path) as temporary:
-            temporary.write_text(to_json(content), encoding="utf-8")
+        if not saved_as_table(path, self.to_frame, ".json"):
+            content = to_json(self._content())
+            with atomic(path) as temporary:
+                temporary.write_text(content, encoding="utf-8")
 
     @classmethod
-    def load(cls, path: PathLike, model: Model | None = None) -> Circuit:
-        """Read a saved circuit. It is an error if `model` is not the one that it was made on."""
+    def _read(cls, content: dict[str, Any], features: Features) -> Circuit:
+        info, graph = content["info"], EdgeGraph.from_json(content["info"]["shape"])
+        if "method" in info:  # Version 1 did not say, and its searches all started from EAP-IG.
+            own = info["method"] in ("eap", "exact")
+            info.setdefault("scored_by", info["method"] if own else "eap-ig")
+        rows = [(graph.edge(sender, receiver), x) for sender, receiver, x in content["edges"]]
+        return cls._of_rows(rows, info, graph)
+
+    @classmethod
+    def _of_rows(cls, rows: list[tuple[int, Any]], info: dict[str, Any], whole: Whole) -> Self:
+        """From numbers and scores, first in rank first."""
+        scores, priority = np.full((2, len(whole)), np.nan)
+        for rank, (number, score) in enumerate(rows):
+            scores[number], priority[number] = score, -rank
+        return cls(~np.isnan(priority), scores, info, priority, whole)
+
+    @classmethod
+    def load(
+        cls, path: PathLike, model: Model | None = None, *, features: Features = None
+    ) -> Circuit:
+        """Read a saved circuit. It is an error if `model` is not the one that it was made on.
+
+        One of features needs their autoencoders in order to run, as `features`, layer by layer.
+        """
         content = read_json(path, dict)
         check_version(path, content.get("format_version"), VERSION)
         try:
-            graph = EdgeGraph(**content["info"]["shape"])
-            kept, scores = np.zeros(len(graph), bool), np.full(len(graph), np.nan)
-            for sender, receiver, score in content["edges"]:
-                edge = graph.edge(sender, receiver)
-                kept[edge], scores[edge] = True, score
-        except (KeyError, TypeError, ValueError) as error:
+            kind = cls._classes["nodes"] if "nodes" in content else Circuit
+            circuit = kind._read(content, features)
+        except (KeyError, IndexError, TypeError, ValueError) as error:
             raise CausalError(
                 f"{path} is not a whole circuit ({error}). Give a file written by .save()."
             ) from None
         if model is not None:
-            require_same_model(content["info"], model_info(model), "circuit")
-        return cls(kept, scores, content["info"])
+            circuit._require_model(model)
+        return circuit
 
     def to_graphml(self, path: PathLike) -> None:
         """Export `graph` for Gephi, Cytoscape and the like."""
         with atomic(path) as temporary:
             nx.write_graphml(self.graph, temporary)
 
-    def explore(self, model: Model | None = None, prompts: PromptsLike | None = None) -> Page:
+    def explore(
+        self,
+        model: Model | None = None,
+        prompts: PromptsLike | None = None,
+        *,
+        metric: MetricLike = None,
+        over: PromptsLike | None = None,
+        corpus: PromptsLike | None = None,
+    ) -> Page:
         """An interactive page that needs no network: show it in a notebook, or `.save(path)`.
 
-        With a model and prompts, a head also shows its attention on the first prompt.
+        Args:
+            prompts: With the model, nodes show their attention or activations on the first few.
+                If they are `Pairs`, each size is measured on them, and in a notebook so is the
+                circuit with any node switched off.
+            metric: For those measurements; by default the one that it was scored by. The
+                ablation is also its own, and `over` gives the prompts of a mean.
+            corpus: Where neurons and features find their top examples; by default the prompts.
         """
-        from causal.plots.explorer import explorer
-
-        graph, tokens, patterns = self.graph, [], {}
         if (model is None) != (prompts is None):
-            raise CausalError(
-                "Attention patterns need both the model and prompts. Give both or neither."
-            )
-        if model is not None and prompts is not None:
-            require_same_model(self.info, model_info(model), "circuit")
-            first = as_prompts(prompts)[0].replace(answer=None, foil=None)
-            heads = [name for name, kind in graph.nodes(data="kind") if kind == "head"]
-            places = {name: tuple(map(int, name[1:].split("."))) for name in heads}
-            sites = {
-                name: Site("pattern", layer, head=head) for name, (layer, head) in places.items()
-            }
-            run, tokens = (
-                model.run(first, record=list(sites.values())),
-                cast("list[str]", model.tokens(first)),
-            )
-            patterns = {name: run[site][0].float().cpu().numpy() for name, site in sites.items()}
-        return explorer(graph, self._title(), self._legend(), tokens, patterns)
+            raise CausalError("Running the circuit needs both a model and prompts. Give both.")
+        if model is not None:
+            self._require_model(model)
+        return explored(self, model, prompts, metric, over, corpus)
+
+    def _details(
+        self, model: Model, shown: Prompts, corpus: PromptsLike | None, prompts: PromptsLike
+    ) -> dict[str, dict[str, Any]]:
+        """What else the explorer shows of each node."""
+        if corpus is not None:
+            raise CausalError("corpus= is for a circuit of neurons or features. Drop it.")
+        return {}
+
+    def _size(self) -> str:
+        return f"{len(self):,} edges, {len(self.heads)} heads"
 
     def _title(self) -> str:
-        title = f"Circuit in {self.info['model']}: {len(self):,} edges, {len(self.heads)} heads"
-        if "faithfulness" in self.info:
-            held = self.info["held_out"]
-            pairs = f"{held} held-out pairs" if held else "the pairs searched"
-            title += f"\nfaithfulness {self.info['faithfulness']:.2f} on {pairs}"
-        return title
+        found = self._found_faithfulness()
+        return f"Circuit in {self.info['model']}: {self._size()}" + f"\n{found}" * bool(found)
+
+    def _found_faithfulness(self) -> str:
+        if "faithfulness" not in (info := self.info):
+            return ""
+        pairs = f"{info['held_out']} held-out pairs" if info["held_out"] else "the pairs searched"
+        interval = " ({:.2f} to {:.2f})".format(*info["interval"]) if "interval" in info else ""
+        to = f", under {info['to']} ablation" if info.get("to", "resample") != "resample" else ""
+        return f"faithfulness {info['faithfulness']:.2f}{interval} on {pairs}{to}"
 
     def _legend(self) -> list[str]:
-        metric = self.info.get("metric", "the metric")
-        return [f"ablating it {verb} {metric}" for verb in ("lowers", "raises")]
+        """For what a part does when it is there: the sign of a denoising heat map."""
+        metric, method = self.info.get("metric", "the metric"), self.info.get("scored_by")
+        how = {None: "", "exact": ", by ablation"}.get(method, f", as {method} estimates")
+        return [f"{verb} {metric}{how}" for verb in ("lowers", "raises")] * self._is_scored
 
     def _draw(self) -> Picture:
         from causal.plots.circuits import draw_circuit
 
-        return draw_circuit(self.graph, self._title(), self._legend())
+        most = self._most_drawn
+        shown = self.top(most) if self._is_scored and len(self) > most else self
+        whole = shown._diagram()
+        links = [whole.links[number] for number in shown._drawn_links(whole, Circuit._most_drawn)]
+        part = (len(shown), len(links)) != (len(self), len(whole.links))
+        drawn = f"{len(shown)} nodes and " * (self._unit == "nodes") + f"{len(links)} edges"
+        title = self._title() + f" ({drawn} drawn)" * part
+        return draw_circuit(whole.with_links(links), title, self._legend())
 
 
-def _heads(model: Model, nodes: Iterable[Node | Site]) -> Iterator[Node]:
+def _named(model: Model, graph: EdgeGraph, nodes: Iterable[Node | Site]) -> Iterator[Node]:
     for node in nodes:
         if not isinstance(node, Site):
             yield node
             continue
-        if node.kind != "head" or set(node._selectors()) - {"layer", "head"}:
+        if node.kind != "head" or set(node._selectors()) - {"layer", "head", "stack"}:
             raise CausalError(f"A circuit holds whole heads at all positions, not {node}.")
-        chosen = range(model.n_heads) if node.head is None else np.atleast_1d(node.head).tolist()
-        layers = [cast("int", point.layer) for point in Call(model).arch.points(node)]
-        yield from itertools.product(layers, chosen)
+        arch = Call(model).arch
+        mixers: dict[Any, Component] = {
+            (own.stack, own.layer): own for own in graph.components if own.kind == "attn"
+        }
+        for point in arch.points(where_present(arch, node, ())):
+            own = mixers[point.stack, point.layer]
+            chosen = indices(node, "head", arch.locations[point].heads)
+            yield from own.senders if chosen is None else (f"{own.name}.{h}" for h in chosen)

@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, TypedDict
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypedDict
 
 import numpy as np
+import xarray as xr
 
+from causal import statistics
+from causal.circuits.ablation import To
+from causal.circuits.edges.graph import EdgeGraph
+from causal.circuits.edges.runner import EdgeRunner
+from causal.circuits.nodes.node_set import NodeSet
+from causal.circuits.nodes.runner import NodeRunner
 from causal.circuits.runner import CircuitBatch, CircuitJob, CircuitRunner
 from causal.data.prompts import Pairs, PromptsLike
 from causal.data.sequences import Array, Ints, TokenSequence
@@ -19,12 +27,15 @@ from causal.errors import CausalError
 from causal.metrics import MetricLike
 from causal.model import Model
 
+# All that a circuit could hold.
+Whole: TypeAlias = EdgeGraph | NodeSet
+
 
 def require_gap(clean: float, ablated: float) -> float:
     if not abs(clean - ablated) > 1e-5 * max(abs(clean), abs(ablated)):
         raise CausalError(
-            f"The metric is {clean:.4g} with all edges and {ablated:.4g} with none, so there is no "
-            "gap for a circuit to explain. Use a corruption that changes the metric."
+            f"The metric is {clean:.4g} with everything and {ablated:.4g} with nothing, so there "
+            "is no gap for a circuit to explain. Use a corruption that changes the metric."
         )
     return clean - ablated
 
@@ -32,7 +43,7 @@ def require_gap(clean: float, ablated: float) -> float:
 class EvaluationOptions(TypedDict, total=False):
     """The keyword arguments of `Circuit.faithfulness`, less `progress`."""
 
-    to: Literal["resample", "mean"]
+    to: To
     over: PromptsLike | None
     engine: EngineName
     precision: Precision
@@ -41,10 +52,54 @@ class EvaluationOptions(TypedDict, total=False):
     executor: ExecutorLike
 
 
-class _Evaluation(CircuitJob):
+class Faithfulness(float):
+    """A ratio of means: what a circuit recovers of the metric, over what the whole model does."""
+
+    _recovered: Array
+    _gaps: Array
+
+    @property
+    def per_example(self) -> xr.DataArray:
+        """Each pair's own ratio, which is 1 for the whole model. NaN where its twins score alike.
+
+        A pair with a small gap can have an extreme one, so weigh them by the coordinate `gap`.
+        """
+        ratios = own_ratios(self._recovered, self._gaps)
+        coords = {"example": np.arange(len(ratios)), "gap": ("example", self._gaps)}
+        return xr.DataArray(ratios, coords, "example", "faithfulness")
+
+    def interval(self, level: float = 0.95) -> tuple[float, float]:
+        """A bootstrap interval over the pairs. NaN for a single pair."""
+        low, high = statistics.bootstrap(self._recovered[None], level, over=self._gaps[None])[:, 0]
+        return float(low), float(high)
+
+
+def own_ratios(recovered: Array, gaps: Array) -> Array:
+    return np.asarray(recovered / np.where(abs(gaps) > 1e-6 * abs(gaps).max(), gaps, np.nan))
+
+
+@dataclass
+class Measured:
+    """What circuits add to the empty one's metric, `[circuit, example]`, and the whole does."""
+
+    recovered: Array
+    gaps: Array
+    metric: str
+
+    def __getitem__(self, circuit: int) -> Faithfulness:
+        value = Faithfulness(self.recovered[circuit].mean() / self.gaps.mean())
+        value._recovered, value._gaps = self.recovered[circuit], self.gaps
+        return value
+
+    @property
+    def means(self) -> Array:
+        return np.asarray(self.recovered.mean(1) / self.gaps.mean())
+
+
+class _Evaluation(CircuitJob[CircuitRunner[Any]]):
     """Its steps are the circuits."""
 
-    def __init__(self, runner: CircuitRunner, circuits: Sequence[Array]) -> None:
+    def __init__(self, runner: CircuitRunner[Any], circuits: Sequence[Array]) -> None:
         super().__init__(runner, len(circuits))
         self.circuits = circuits
 
@@ -58,22 +113,23 @@ class _Evaluation(CircuitJob):
             yield {"examples": batch.examples, "circuit": step[None], "values": values}
 
 
-def faithfulness_of(runner: CircuitRunner, circuits: Sequence[Array]) -> Array:
-    """`[circuit, example]`, scaled so that the mean over examples is the ratio of means."""
-    values = np.zeros((len(circuits) + 2, len(runner.pairs)))
+def faithfulness_of(runner: CircuitRunner[Any], circuits: Sequence[Array]) -> Measured:
+    """A circuit that is given twice runs once."""
+    distinct = {circuit.tobytes(): circuit for circuit in circuits}
+    values = np.zeros((len(distinct) + 2, len(runner.pairs)))
 
     def fill(record: Record) -> None:
-        values[np.ix_(np.append(record["circuit"], [-2, -1]), record["examples"])] = record[
-            "values"
-        ]
+        rows = np.append(record["circuit"], [-2, -1])
+        values[np.ix_(rows, record["examples"])] = record["values"]
 
-    job, identity = _Evaluation(runner, circuits), runner.identity(["circuits", circuits])
-    run_jobs(runner.call, [job], fill, identity, "circuits")
+    job = _Evaluation(runner, list(distinct.values()))
+    run_jobs(runner.call, [job], fill, runner.identity(["circuits", job.circuits]), "circuits")
     runner.gap = require_gap(*values[-2:].mean(1))
-    return (values[:-2] - values[-1]) / runner.gap
+    which = [list(distinct).index(circuit.tobytes()) for circuit in circuits]
+    return Measured(values[which] - values[-1], values[-2] - values[-1], runner.metric.name)
 
 
-def noise_in_faithfulness(runner: CircuitRunner, circuits: Sequence[Array]) -> float | None:
+def noise_in_faithfulness(runner: CircuitRunner[Any], circuits: Sequence[Array]) -> float | None:
     def faithfulness(batch: CircuitBatch) -> Array:
         values = np.stack([batch.run(circuit) for circuit in circuits]) - batch.ablated
         return values / runner.gap
@@ -82,14 +138,19 @@ def noise_in_faithfulness(runner: CircuitRunner, circuits: Sequence[Array]) -> f
 
 
 def evaluator(
+    whole: Whole,
     model: Model,
     pairs: Pairs,
     metric: MetricLike,
     to: str = "resample",
     over: PromptsLike | None = None,
+    keep: bool = False,
     **options: Any,
-) -> CircuitRunner:
-    """From the arguments of `Circuit.faithfulness`."""
+) -> CircuitRunner[Any]:
+    """From the arguments of `Circuit.faithfulness`. With `keep` it is to be used many times."""
     if "dry_run" in options:
         raise CausalError("Only sweeps and score_edges estimate their cost. Drop dry_run=.")
-    return CircuitRunner(Call(model, **options), pairs, metric, to, over, differences=True)
+    call = Call(model, **options)
+    if isinstance(whole, NodeSet):
+        return NodeRunner(call, pairs, metric, to, over, whole)
+    return EdgeRunner(call, pairs, metric, to, over, whole.slots, differences=True, keep=keep)

@@ -1,26 +1,30 @@
-"""`EdgeScores`, and the faithfulness curve that judges them."""
+"""`EdgeScores` and `NodeScores`: a score for everything that a circuit could hold."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from causal.circuits.circuit import Circuit, model_info
+from causal.circuits.circuit import Circuit, Features, best
+from causal.circuits.curve import SHARES, Curve
+from causal.circuits.edges.graph import EdgeGraph
 from causal.circuits.evaluation import (
     EvaluationOptions,
     evaluator,
     faithfulness_of,
     noise_in_faithfulness,
 )
-from causal.circuits.graph import EdgeGraph
-from causal.data.prompts import Pairs
+from causal.circuits.node_circuit import NodeCircuit, Origin
+from causal.circuits.nodes.node_set import NodeSet
+from causal.data.prompts import Pairs, PromptsLike
 from causal.data.sequences import Array
-from causal.engine.fingerprint import require_same_model
-from causal.errors import check_count
+from causal.engine.call import Call
+from causal.errors import CausalError, check_count
 from causal.metrics import MetricLike
 from causal.model import Model
 from causal.results.base import Result
@@ -30,50 +34,29 @@ from causal.verbs import verb
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
 
-# The shares of all edges at which Mueller et al. (2025) measure.
-SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 
-
-def best(graph: EdgeGraph, priority: Array, n: int) -> Array:
-    """The `n` edges of highest priority, pruned."""
-    kept = np.zeros(len(graph), bool)
-    kept[np.argsort(-priority, kind="stable")[:n]] = True
-    return graph.pruned(kept)
-
-
-class EdgeScores(Result, kind="edge_scores"):
-    """For each edge, the mean change in the metric when it alone carries its corrupt value."""
-
-    @cached_property
-    def _graph(self) -> EdgeGraph:
-        return EdgeGraph(**self.info["shape"])
-
-    @property
-    def scores(self) -> xr.DataArray:
-        """Over `edge`, with the coordinates `sender` and `receiver`."""
-        receiver, sender = self._graph.ends
-        return self.dataset["score"].assign_coords(
-            sender=("edge", np.array(self._graph.senders)[sender]),
-            receiver=("edge", np.array(self._graph.receivers)[receiver]),
-        )
+class _Scores(Result, kind=""):
+    _whole: Any
 
     def __len__(self) -> int:
-        return len(self._graph)
+        return len(self._whole)
 
-    def top(self, k: int = 10) -> Circuit:
-        """The `k` edges of largest magnitude, less those on no path from embedding to logits."""
+    @property
+    def _priority(self) -> Array:
+        return np.asarray(self.dataset.get("priority", abs(self.dataset["score"])))
+
+    def _circuit(self, kept: Array) -> Circuit:
+        raise NotImplementedError
+
+    def _top(self, k: int) -> Any:
         check_count("k", k, least=0)
-        scores = self.dataset["score"].to_numpy()
-        return Circuit(best(self._graph, abs(scores), k), scores, dict(self.info))
+        return self._circuit(best(self._whole, self._priority, k))
 
-    def to_frame(self) -> pd.DataFrame:
-        """`sender`, `receiver` and `score` of each edge, strongest first.
+    def _rankings(self) -> dict[str, Array]:
+        return {"by magnitude": self._priority}
 
-        If there is a `noise_floor`, `below_noise` marks the scores beneath it.
-        """
-        scores = self.dataset["score"].to_numpy()
-        frame = Circuit(np.ones(len(self), bool), scores, self.info).to_frame()
-        return self._marked(frame, "score")
+    def _usual_sizes(self) -> dict[float, int]:
+        return {share: int(share * len(self)) for share in SHARES}
 
     @verb
     def curve(
@@ -82,81 +65,154 @@ class EdgeScores(Result, kind="edge_scores"):
         pairs: Pairs,
         metric: MetricLike = None,
         *,
+        sizes: Iterable[int] | None = None,
+        draws: int = 5,
         seed: int = 0,
         progress: bool | None = None,
         **options: Unpack[EvaluationOptions],
     ) -> Curve:
-        """Faithfulness against size, beside edges ranked at random.
+        """Faithfulness against size, beside random circuits that are as large and connected.
 
         Args:
             pairs: Other pairs than those that were scored.
-            **options: Those of `Circuit.faithfulness`.
+            sizes: The values of `k` in `top(k)`. For edges, by default the ten of Mueller et al.
+            draws: How many random circuits of each size.
+            **options: Those of `Circuit.faithfulness`. `to` is by default that of the scores.
 
         Returns:
             Faithfulness over `("ranking", "share")`, and the areas under it.
         """
-        require_same_model(self.info, model_info(model), "set of edge scores")
-        scores = self.dataset["score"].to_numpy()
-        rankings = {
-            "by magnitude": abs(scores),
-            "most helpful first": scores * np.sign(self.info["corrupt"] - self.info["clean"]),
-            "random": np.random.default_rng(seed).random(len(scores)),
+        check_count("draws", draws)
+        chosen, rankings = self._usual_sizes(), self._rankings()
+        if sizes is not None:
+            for size in (sizes := list(sizes)) or [0]:
+                check_count("Each of sizes=", size)
+            chosen = {size / len(self): size for size in sorted(np.minimum(sizes, len(self)))}
+        found = [[best(self._whole, own, n) for n in chosen.values()] for own in rankings.values()]
+        mine, draw = list(map(self._circuit, found[0])), np.random.default_rng(seed)
+        mine[0]._require_model(model)
+        circuits = np.array([*found, *([own._drawn(draw) for own in mine] for _ in range(draws))])
+        options = EvaluationOptions(to=self.info.get("to", "resample")) | options
+        runner = evaluator(self._whole, model, pairs, metric, progress=progress, **options)
+        measured = faithfulness_of(runner, list(circuits.reshape(-1, len(self))))
+        ranked, drawn = np.split(measured.recovered.reshape(*circuits.shape[:2], -1), [len(found)])
+        counts = circuits[: len(found) + 1].sum(2)
+        variables = {
+            "recovered": (("ranking", "share", "example"), [*ranked, drawn.mean(0)]),
+            "gap": ("example", measured.gaps),
+            "random_draws": (("draw", "share"), drawn.mean(2) / runner.gap),
+            mine[0]._unit: (("ranking", "share"), counts),
         }
-        sizes = [int(share * len(scores)) for share in SHARES]
-        circuits = np.array(
-            [best(self._graph, ranked, n) for ranked in rankings.values() for n in sizes]
+        coords = {"ranking": [*rankings, "random"], "share": list(chosen)}
+        dataset = xr.Dataset(variables, coords | {"example": np.arange(len(pairs))})
+        title = f"Faithfulness of {mine[0]._unit} ranked by {self.info['method']}"
+        floor = noise_in_faithfulness(runner, found[0][::3])
+        info = self.info | runner.info() | {"title": title, "noise_floor": floor}
+        return Curve(with_columns(dataset, pairs.clean, "faithfulness"), info | {"of": len(self)})
+
+
+class EdgeScores(_Scores, kind="edge_scores"):
+    """For each edge, the mean change in the metric when it alone is ablated."""
+
+    @cached_property
+    def _whole(self) -> EdgeGraph:
+        return EdgeGraph.from_json(self.info["shape"])
+
+    @property
+    def scores(self) -> xr.DataArray:
+        """Over `edge`, with the coordinates `sender` and `receiver`."""
+        parts = self._whole.parts
+        return self.dataset["score"].assign_coords(
+            sender=("edge", np.array(parts.senders)[parts.sender]),
+            receiver=("edge", np.array(parts.receivers)[parts.receiver]),
         )
-        distinct = {circuit.tobytes(): circuit for circuit in circuits}
-        which = np.array([list(distinct).index(circuit.tobytes()) for circuit in circuits])
-        runner = evaluator(model, pairs, metric, progress=progress, **options)
-        shape = (len(rankings), -1)
-        values = faithfulness_of(runner, list(distinct.values()))[which.reshape(shape)]
-        variables = {"faithfulness": (("ranking", "share", "example"), values)}
-        edges = {"edges": (("ranking", "share"), circuits.sum(1).reshape(shape))}
-        dataset = xr.Dataset(variables | edges, {"ranking": list(rankings), "share": list(SHARES)})
-        title = f"Faithfulness of edges ranked by {self.info['method']}"
-        floor = noise_in_faithfulness(runner, list(circuits[: len(sizes) : 3]))
-        dataset = with_columns(dataset.assign_coords(example=np.arange(len(pairs))), pairs.clean)
-        return Curve(dataset, self.info | runner.info() | {"title": title, "noise_floor": floor})
+
+    def _circuit(self, kept: Array) -> Circuit:
+        info = {"scored_by": self.info["method"]} | self.info
+        return Circuit(kept, self.dataset["score"].to_numpy(), info, self._priority, self._whole)
+
+    def top(self, k: int = 10) -> Circuit:
+        """The `k` edges first in rank, less those on no path from the embedding to the logits.
+
+        The rank is by magnitude, unless it was learned.
+        """
+        circuit: Circuit = self._top(k)
+        return circuit
+
+    def to_frame(self) -> pd.DataFrame:
+        """`sender`, `receiver` and `score` of each edge, first in rank first.
+
+        If there is a `noise_floor`, `below_noise` marks the scores beneath it.
+        """
+        return self._marked(self._circuit(np.ones(len(self), bool)).to_frame(), "score")
+
+    def _rankings(self) -> dict[str, Array]:
+        if "priority" in self.dataset:
+            return {"learned": self._priority}
+        helps = self.dataset["score"] * np.sign(self.info["corrupt"] - self.info["clean"])
+        return super()._rankings() | {"most helpful first": helps.to_numpy()}
 
     def _draw(self) -> Picture:
         return self.top(100)._draw()
 
 
-class Curve(Result, kind="curve"):
-    """Faithfulness at ten sizes. Large circuits carry most of both areas, so look at the curve."""
+class NodeScores(_Scores, kind="node_scores"):
+    """For each node, an estimate of the mean change in the metric when it alone is ablated."""
 
-    _pools_examples = True
+    _origin: Origin | None = None
 
-    @property
-    def faithfulness(self) -> xr.DataArray:
-        """Over `(ranking, share)`."""
-        return self.dataset["faithfulness"].mean("example")
-
-    @property
-    def cmd(self) -> float:
-        """The area under |1 - faithfulness|, ranking by magnitude. Lower is better."""
-        return self._areas("by magnitude")[0]
+    @cached_property
+    def _whole(self) -> NodeSet:
+        return NodeSet.from_json(self.info["nodes"])
 
     @property
-    def cpr(self) -> float:
-        """The area under faithfulness, the most helpful edges first. It rewards overshooting."""
-        return self._areas("most helpful first")[1]
+    def scores(self) -> xr.DataArray:
+        """Over `node`. `to_frame` says which is which."""
+        return self.dataset["score"]
 
-    def _areas(self, ranking: str) -> tuple[float, float]:
-        curve = self.faithfulness.sel(ranking=ranking)
-        return float(abs(1 - curve).integrate("share")), float(curve.integrate("share"))
+    def _circuit(self, kept: Array) -> NodeCircuit:
+        circuit = NodeCircuit(kept, self.scores.to_numpy(), dict(self.info), whole=self._whole)
+        circuit._origin = self._origin
+        return circuit
+
+    def top(
+        self,
+        k: int = 10,
+        model: Model | None = None,
+        pairs: Pairs | None = None,
+        *,
+        metric: MetricLike = None,
+        over: PromptsLike | None = None,
+        features: Features = None,
+    ) -> NodeCircuit:
+        """The `k` nodes of largest magnitude, with the edges among them.
+
+        Scores that were loaded from a file need the `model` and `pairs` again for the edges, with
+        any `over` or `metric` of your own, and their autoencoders as `features`, layer by layer.
+        """
+        if (model is None) != (pairs is None):
+            raise CausalError("Edges need both the model and the pairs. Give both or neither.")
+        if features is not None:
+            self._whole = self._whole.with_features(features)
+        circuit: NodeCircuit = self._top(k)
+        if model is not None and pairs is not None:
+            metric, relp = metric or self.info["metric"], self.info["method"] == "relp"
+            circuit._origin = Origin(Call(model), pairs, metric, self.info["to"], over, relp)
+        return circuit
+
+    def to_frame(self) -> pd.DataFrame:
+        """Each node whose score is not zero, what and where it is, strongest first."""
+        return self._marked(self._circuit(self.scores.to_numpy() != 0).to_frame(), "score")
 
     def _table(self) -> pd.DataFrame:
-        return self.faithfulness.to_dataframe()["faithfulness"].unstack("ranking").reset_index()
+        return self.top(10).to_frame()
 
-    def _notes(self) -> list[str]:
-        cmd, cpr = self._areas("random")
-        return [f"CMD {self.cmd:.3f} (random: {cmd:.3f}). CPR {self.cpr:.3f} (random: {cpr:.3f})."]
+    def _usual_sizes(self) -> dict[float, int]:
+        sizes = [n * 10**power for power in range(5) for n in (1, 3)][2:]
+        return {size / len(self): size for size in [*sizes, len(self)] if size <= len(self)}
 
     def _draw(self) -> Picture:
-        from causal.plots.charts import draw_lines
+        from causal.plots.charts import draw_bars
 
-        series = {str(curve["ranking"].item()): curve for curve in self.dataset["faithfulness"]}
-        labels = ("share of all edges, before pruning", f"faithfulness in {self.info['metric']}")
-        return draw_lines(series, labels, self._title(), {"whole model": 1}, log=True)
+        top, label = self.top(25).to_frame(), self.top(1)._legend()[1]
+        return draw_bars(-top.set_index("node")["score"], label, self._title())

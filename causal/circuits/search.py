@@ -9,27 +9,29 @@ from typing import Any, Literal, Unpack
 import numpy as np
 import torch
 
-from causal.circuits.circuit import Circuit
+from causal.circuits.ablation import To
+from causal.circuits.circuit import Circuit, best
+from causal.circuits.edges.graph import EdgeGraph
+from causal.circuits.edges.runner import EdgeBatch, EdgeRunner
 from causal.circuits.evaluation import faithfulness_of, require_gap
-from causal.circuits.graph import EdgeGraph
-from causal.circuits.ranking import EdgeScores, best
-from causal.circuits.runner import CircuitBatch, CircuitRunner
-from causal.circuits.scoring import EDGE_METHODS, edge_scores
-from causal.data.prompts import Pairs, require_pairs
+from causal.circuits.learning import learned_mask
+from causal.circuits.positions import By
+from causal.circuits.scoring import EDGE_METHODS, edge_scores, ranked_by_training, slots_for
+from causal.data.prompts import Pairs, PromptsLike, require_pairs
 from causal.data.sequences import Array
 from causal.data.splits import hold_out
+from causal.engine.batch import to_numpy
 from causal.engine.call import Call
-from causal.engine.checkpoints.identity import digest
-from causal.engine.hard_concrete import BudgetedGates
 from causal.engine.options import EngineName, Resources
-from causal.engine.training import Figures, TrainingState, fewest, shrinking, train
+from causal.engine.subset_search import SubsetSearch
+from causal.engine.training import fewest
 from causal.errors import CausalError, check_choice, check_count, warn
 from causal.metrics import MetricLike
 from causal.model import Model
 from causal.progress import progress_bar
 from causal.verbs import verb
 
-_USED_BY = {"threshold": ("acdc",), "candidates": ("acdc", "mask"), "steps": ("mask",)}
+_USED_BY = {"threshold": ("acdc",), "candidates": ("acdc", "mask"), "steps": ("mask", "learned")}
 
 
 @verb
@@ -38,7 +40,11 @@ def find_circuit(
     pairs: Pairs,
     faithfulness: float = 0.9,
     *,
-    method: Literal["eap", "eap-ig", "exact", "acdc", "mask"] = "eap-ig",
+    method: Literal["eap", "eap-ig", "exact", "learned", "acdc", "mask"] = "eap-ig",
+    positions: By = None,
+    to: To = "resample",
+    over: PromptsLike | None = None,
+    refine: int = 100,
     held_out: float | Pairs = 0.25,
     threshold: float | None = None,
     candidates: int | None = None,
@@ -53,16 +59,21 @@ def find_circuit(
 
     Args:
         faithfulness: The share of the gap between clean and corrupt that they must keep.
-        method: `"eap"`, `"eap-ig"` or `"exact"` keeps the fewest top-scoring edges that suffice.
+        method: One of `score_edges` starts from the fewest of its top edges that suffice.
             `"acdc"` removes edges one by one, from the logits down (Conmy et al. 2023).
             `"mask"` learns a gate for each edge, and tends to find the smallest circuits.
+        positions: As for `score_edges`.
+        to: As for `score_edges`.
+        over: As for `score_edges`.
+        refine: The result then loses and swaps edges, each change checked by a run over the
+            pairs, for about this many runs at most. 0 leaves it as the method found it.
         held_out: The share of the pairs kept for the final measurement, or other pairs.
         threshold: For ACDC, one pass that removes an edge if |1 - faithfulness| rises by less
             than this, whatever is left. By default, passes with a rising threshold stop at
-            the wanted faithfulness.
+            the wanted faithfulness. With a threshold nothing is refined.
         candidates: ACDC and masks start from this many of EAP-IG's top edges: by default twice
             and five times as many as suffice. As published, they start from all edges.
-        steps: Of training a mask, 150 by default.
+        steps: Of training: by default 150 for a mask, and 400 for a learned ranking.
         **resources: See `Resources`. The search itself runs here, and a checkpoint keeps the
             edges' scores and a mask's training.
 
@@ -77,27 +88,32 @@ def find_circuit(
     if not 0 < faithfulness <= 1:
         raise CausalError(f"faithfulness is a share such as 0.9, not {faithfulness}.")
     _check_options(method, threshold=threshold, candidates=candidates, steps=steps)
+    check_count("refine", refine, least=0)
     call = Call(model, progress, engine=engine, **resources)
     if len(set(require_pairs(pairs, "find_circuit").clean._keys)) == 1 and np.isscalar(held_out):
         warn("One prompt leaves none to hold out, so faithfulness is measured on it. Add pairs.")
         fitted = unseen = pairs
     else:
         fitted, unseen = hold_out(pairs, held_out, seed)
-    scores = edge_scores(call, fitted, method if method in EDGE_METHODS else "eap-ig", metric)
+    setting = (metric, to, over, slots_for(call, pairs, positions))
+    scores = edge_scores(call, fitted, method if method in ("eap", "exact") else "eap-ig", *setting)
     values, known = scores.dataset["score"].to_numpy(), dict[bytes, float]()
-    runner = CircuitRunner(call.locally(), fitted, metric, keep=True)
+    runner, priority = EdgeRunner(call.locally(), fitted, *setting, keep=True), abs(values)
+    gap = require_gap(scores.info["clean"], scores.info["corrupt"])
+    if method == "learned":
+        priority = ranked_by_training(call, runner, scores, "match", steps or 400, seed)._priority
     with call.borrowed(), progress_bar(0, progress, "search", "circuit") as bar:
 
         def measured(kept: Array) -> float:
             if (key := np.packbits(kept).tobytes()) not in known:
-                known[key] = float(faithfulness_of(runner, [kept]).mean())
+                known[key] = float(faithfulness_of(runner, [kept])[0])
                 bar.update()
             return known[key]
 
         def sufficient(top: Callable[[int], Array]) -> int:
             return fewest(lambda n: measured(top(n)) >= faithfulness, len(values))
 
-        top = partial(best, runner.graph, abs(values))
+        top = partial(best, runner.graph, priority)
         kept = top(enough := sufficient(top))
         if candidates and measured(top(candidates)) < faithfulness:
             raise CausalError(
@@ -110,25 +126,49 @@ def find_circuit(
             kept = _acdc(runner.graph, start, measured, faithfulness, threshold)
         elif method == "mask":
             start = top(candidates or 5 * enough)
-            priority = _learned(call, runner, start, scores, faithfulness, steps or 150, seed)
-            top = partial(best, runner.graph, priority)
+            with call.differentiating():
+                gates = learned_mask(
+                    call, runner, start, values, gap, faithfulness, steps or 150, seed
+                )
+            top = partial(best, runner.graph, gates)
             if (learned := top(sufficient(top))).sum() >= kept.sum():
                 warn("The mask did not beat EAP-IG's own ranking, which is used. Raise steps=.")
                 method, learned = "eap-ig", kept
             kept = learned
+        if threshold is None:
+            slopes = partial(_slopes, runner, gap)
+            search = SubsetSearch(lambda own: -measured(own), slopes, refine, runner.graph.pruned)
+            kept = search.smallest(kept, -faithfulness)
         fit = measured(kept)
     runner.batches.clear()
-    found = float(
-        faithfulness_of(CircuitRunner(call.replace(checkpoint=None), unseen, metric), [kept]).mean()
-    )
+    judge = EdgeRunner(call.replace(checkpoint=None), unseen, *setting)
+    found = faithfulness_of(judge, [kept])[0]
     if threshold is None and found < faithfulness - 0.1:
         warn(
             f"Faithfulness is {fit:.2f} on the {len(fitted)} pairs searched but {found:.2f} on the "
             f"{len(unseen)} held out. Use more pairs."
         )
-    info = {"method": method, "seed": seed, "wanted": faithfulness, "fitted_faithfulness": fit}
-    info |= {"held_out": 0 if unseen is fitted else len(unseen), "faithfulness": found}
-    return Circuit(kept, values, scores.info | info)
+    info: dict[str, Any] = {
+        "method": method,
+        "seed": seed,
+        "wanted": faithfulness,
+        "fitted_faithfulness": fit,
+    }
+    info |= {"held_out": 0 if unseen is fitted else len(unseen), "faithfulness": float(found)}
+    info |= {"interval": found.interval()} if len(unseen) > 1 else {}
+    return Circuit(kept, values, scores.info | info, priority)
+
+
+def _slopes(runner: EdgeRunner, gap: float, kept: Array) -> Array:
+    """Of the faithfulness that is lost, for keeping each edge."""
+
+    def of(batch: EdgeBatch) -> Array:
+        cut = torch.from_numpy(~kept).float().requires_grad_()
+        total = batch.partly(cut).sum().cpu() + 0 * cut[0]
+        return to_numpy(torch.autograd.grad(total, cut)[0])
+
+    with runner.call.differentiating():
+        return np.asarray(np.sum(runner.batches.map(of), 0) / (gap * len(runner.pairs)))
 
 
 def _check_options(method: str, **options: Any) -> None:
@@ -156,43 +196,3 @@ def _acdc(
                 if rise < limit and (threshold is not None or measured(fewer) >= wanted):
                     kept = fewer
     return kept
-
-
-def _learned(
-    call: Call,
-    runner: CircuitRunner,
-    start: Array,
-    scores: EdgeScores,
-    wanted: float,
-    steps: int,
-    seed: int,
-) -> Array:
-    """Each edge's gate logit, after lowering their number for as long as faithfulness allows."""
-    gap = require_gap(scores.info["clean"], scores.info["corrupt"])
-    gates, size = BudgetedGates((int(start.sum()),), seed), shrinking(int(start.sum()), 2 * steps)
-    # The scores' order is a better start than none.
-    values = scores.dataset["score"].to_numpy()[start]
-    gates.logits.data += torch.from_numpy(np.log(abs(values) + 1e-12)).float()
-    optimiser = torch.optim.Adam([gates.logits], 40 / steps, (0.9, 0.99))
-    where = tuple(torch.from_numpy(ends[start]) for ends in runner.graph.ends)
-
-    @torch.enable_grad()
-    def step(number: int, batch: CircuitBatch) -> Figures:
-        cut = torch.ones(runner.graph.exists.shape).index_put(where, 1 - gates.sample(size.value))
-        lost = (torch.from_numpy(batch.clean) - batch.partly(cut).cpu()) / gap
-        optimiser.zero_grad()
-        lost.clamp_min(0).mean().backward()
-        optimiser.step()
-        # Sampled gates are noisier than the final choice, so they are allowed to lose more.
-        size.update(lost.mean().item() / (0.05 + 2 * (1 - wanted)) - 1)
-        return {"edges": size.value, "faithfulness": 1 - lost.mean().item()}
-
-    batches = runner.batches.part(tokens=8 * max(seq.lengths[0] for seq in runner.seqs))
-    state = TrainingState([gates.logits], optimiser, gates.generator, [size])
-    # One folder of scores serves any number of searches.
-    key: list[object] = [start, wanted, steps, seed]
-    options = call.stage(f"mask-{digest(key)[:12]}")
-    train(options, state, batches, step, steps, seed, runner.identity(key))
-    priority = np.full(len(start), -np.inf)
-    priority[start] = gates.logits.detach().numpy()
-    return priority

@@ -55,6 +55,20 @@ def align(run: StackInput, source: StackInput) -> Ints:
     return partner
 
 
+def filled(run: StackInput, source: StackInput) -> Ints:
+    """As `align`, but a prompt's token without a partner takes that of the next which has one.
+
+    The tokens that are read pair with each other, whatever else does.
+    """
+    partner = align(run, source)
+    if run.prompt != source.prompt:
+        if len(run.readout) == len(source.readout):
+            partner[list(run.readout)] = source.readout
+        known = pd.Series(partner[: run.prompt]).where(lambda own: own >= 0)
+        partner[: run.prompt] = known.bfill().fillna(source.prompt - 1)
+    return partner
+
+
 def first_difference(run: StackInput, source: StackInput, partner: Ints) -> int:
     """The first position whose left context, itself included, is not its partner's."""
     for position, other in enumerate(partner.tolist()):

@@ -20,7 +20,7 @@ from causal.engine.variant_batch import PLAIN, Strategy, VariantBatch
 from causal.engine.variants import Listed, Sweep, flattened
 from causal.errors import CausalError, attempt, warn
 from causal.hooks.architecture.hook_points import Architecture, HookPoint
-from causal.hooks.edits import Apply, Block, Edit, Patch
+from causal.hooks.edits import Apply, Block, Composite, Edit, Patch
 from causal.hooks.interventions.origins import origin_points
 from causal.hooks.interventions.positions import NEVER
 from causal.hooks.lowlevel.changes import Changes
@@ -48,6 +48,10 @@ def choose_strategy(
 ) -> Strategy:
     """`rows` is the most that will be run together."""
     if call.engine == "plain":
+        return PLAIN
+    if any(isinstance(edit, Composite) for edit in [*sweep.held, *call.active_edits]):
+        if call.engine == "fast":
+            raise CausalError("A circuit as an edit needs whole passes. Use engine='auto'.")
         return PLAIN
     hooked, swept = call.hooked, points_of(call.arch, sweep.variants.cover)
     held = points_of(call.arch, [*sweep.held, *call.active_edits, *metric.checks])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import NamedTuple, Self, TypeAlias, cast
+from typing import Any, NamedTuple, Self, TypeAlias, cast
 
 import torch
 from numpy.typing import ArrayLike
@@ -220,6 +220,26 @@ class Relay(Edit, stored_as="relay"):
     """Inside a sweep, the site takes the value that it receives in a run with the edits `via`."""
 
     via: tuple[Edit, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Resample(Patch, stored_as="resample"):
+    """A `Patch` of every token of a prompt: one that has no partner takes the next one's."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Composite(Edit):
+    """An edit that makes its own actions. They carry values from block to block, so no layer or
+    token of a pass may be skipped. While generating, it acts on the prompt.
+    """
+
+    def _points(self, hooked: Any) -> set[Any]:
+        """The hook points of its actions on that `HookedModel`."""
+        raise NotImplementedError
+
+    def _actions(self, run: Any) -> list[Any]:
+        """For that `PreparedRun`."""
+        raise NotImplementedError
 
 
 EditsLike: TypeAlias = Edit | Iterable["EditsLike"] | None

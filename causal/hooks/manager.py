@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from causal.data.sequences import StackInput, TokenSequence
 from causal.errors import CausalError, unknown
-from causal.hooks.architecture.hook_points import Architecture, HookPoint, Location
+from causal.hooks.architecture.hook_points import Architecture, HookPoint, Location, Locations
 from causal.hooks.edits import Edit, EditsLike, Mean, Patch, Set, as_edits
 from causal.hooks.interventions.actions import Program
 from causal.hooks.interventions.compiler import EditCompiler
@@ -199,7 +199,7 @@ def _edit_output(
 
     point = HookPoint(None, "module", path)
     arch = Architecture(
-        type(module).__name__, locations={point: Location(module, "output", 0, width)}
+        type(module).__name__, locations=Locations({point: Location(module, "output", 0, width)})
     )
     stack_input = StackInput((0,) * length, length, (length - 1,))
     resolver = SiteResolver(

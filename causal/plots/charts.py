@@ -12,7 +12,15 @@ import xarray as xr
 from matplotlib.ticker import MaxNLocator
 
 from causal import statistics
-from causal.plots.canvas import NEUTRAL, Picture, canvas, label, limit_values, series_colours
+from causal.plots.canvas import (
+    NEUTRAL,
+    Picture,
+    canvas,
+    label,
+    limit_values,
+    series_colours,
+    sign_colours,
+)
 
 
 def interval(values: np.ndarray) -> np.ndarray:
@@ -27,10 +35,14 @@ def draw_lines(
     title: str,
     levels: Mapping[str, float] | None = None,
     log: bool | None = None,
+    bands: Mapping[str, np.ndarray] | None = None,
 ) -> Picture:
-    """Each array along its first dim. With examples, their mean and its 95% interval."""
+    """Each array along its first dim. With examples, their mean and its 95% interval.
+
+    `bands` are the lower and upper ends of other intervals.
+    """
     with canvas(6.4, 4) as sheet:
-        plot_lines(sheet.panels()[0], series, labels, levels, log)
+        plot_lines(sheet.panels()[0], series, labels, levels, log, bands)
         sheet.title(title)
     return sheet.figure
 
@@ -41,14 +53,16 @@ def plot_lines(
     labels: tuple[str, str],
     levels: Mapping[str, float] | None = None,
     log: bool | None = None,
+    bands: Mapping[str, np.ndarray] | None = None,
 ) -> None:
     styles = itertools.cycle(itertools.product(("-", "--", ":"), series_colours(len(series))))
     lines, names = [], [*series, *(levels or {})]
-    for array, (style, colour) in zip(series.values(), styles, strict=False):
+    for (name, array), (style, colour) in zip(series.items(), styles, strict=False):
         x, y = array[array.dims[0]].to_numpy(), array.to_numpy()
-        if y.ndim == 2:
-            axes.fill_between(x, *interval(y), color=colour, alpha=0.15, linewidth=0)
-            y = statistics.mean(y)
+        band = interval(y) if y.ndim == 2 else (bands or {}).get(name)
+        if band is not None:
+            axes.fill_between(x, *band, color=colour, alpha=0.15, linewidth=0)
+        y = statistics.mean(y) if y.ndim == 2 else y
         lines += axes.plot(x, y, style, color=colour, marker="o" * (len(x) < 40), markersize=3)
     for level, style in zip((levels or {}).values(), ("--", ":", "-."), strict=False):
         lines.append(axes.axhline(level, color=NEUTRAL, linestyle=style, linewidth=1))
@@ -62,6 +76,18 @@ def plot_lines(
     limit_values(axes)
     if any(names):
         axes.legend(lines, [label(name) for name in names], fontsize="small")
+
+
+def draw_bars(values: pd.Series, name: str, title: str) -> Picture:
+    """From the top down, coloured by sign."""
+    with canvas(6.4, 0.2 * len(values) + 1.3) as sheet:
+        axes, places = sheet.panels()[0], -np.arange(len(values))
+        axes.barh(places, values, color=np.take(sign_colours(), (values > 0).astype(int)))
+        axes.set_yticks(places, list(map(label, values.index)))
+        axes.set_xlabel(name)
+        axes.set_xlim(sheet.options.vmin, sheet.options.vmax)
+        sheet.title(title)
+    return sheet.figure
 
 
 def draw_against(

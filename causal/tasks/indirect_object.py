@@ -1,14 +1,15 @@
 """Indirect object identification, the task of Wang et al. (2022)."""
 
 import random
+from collections.abc import Sequence
 
 from causal.data.prompts import Pairs
-from causal.errors import check_choice, check_count
+from causal.errors import CausalError, check_choice, check_count
 from causal.verbs import documented
 
 # Each name, place and item is one token after a space for GPT-2, Pythia and SmolLM2.
-NAMES = """Adam Alice Andrew Anna Ben Charles Daniel David Edward Elizabeth Emily Emma Eric Frank
-George Hannah Harry Helen Henry Jack James Jane Jennifer John Kate Kevin Laura Lisa Lucy Mark
+IOI_NAMES = """Adam Alice Andrew Anna Ben Charles Daniel David Edward Elizabeth Emily Emma Eric
+Frank George Hannah Harry Helen Henry Jack James Jane Jennifer John Kate Kevin Laura Lisa Lucy Mark
 Martin Mary Michael Paul Peter Rachel Robert Ruth Sam Sarah Simon Susan Thomas Tom""".split()
 PLACES = "market library station beach museum park airport kitchen theater lake".split()
 ITEMS = "book ticket letter key pencil sandwich map coin towel camera".split()
@@ -41,7 +42,14 @@ IOI_HEADS: dict[str, tuple[str, tuple[tuple[int, int], ...]]] = {
 
 
 @documented
-def ioi(n: int, seed: int = 0, *, corruption: str = "swap", ragged: bool = False) -> Pairs:
+def ioi(
+    n: int,
+    seed: int = 0,
+    *,
+    corruption: str = "swap",
+    ragged: bool = False,
+    names: Sequence[str] | None = None,
+) -> Pairs:
     """Pairs like "When Mary and John arrived at the park, John handed a book to" (" Mary").
 
     Args:
@@ -49,6 +57,7 @@ def ioi(n: int, seed: int = 0, *, corruption: str = "swap", ragged: bool = False
         corruption: `"swap"` makes the second subject the other name; `"abc"` puts three fresh
             names in the three slots.
         ragged: Use all templates, of 13 to 17 GPT-2 tokens, instead of those with 14.
+        names: At least five to draw from, such as a part of `tasks.IOI_NAMES` to hold the rest out.
 
     Returns:
         Pairs with the spans `IO`, `S1`, `S1+1`, `S2`, `END`, `place` and `item`. Half of them name
@@ -60,6 +69,9 @@ def ioi(n: int, seed: int = 0, *, corruption: str = "swap", ragged: bool = False
     """
     check_count("n", n)
     check_choice("corruption", corruption, ("swap", "abc"))
+    pool = list(dict.fromkeys(IOI_NAMES if names is None else names))
+    if isinstance(names, str) or len(pool) < 5:
+        raise CausalError(f"names= takes a list of five or more different names, not {names!r}.")
     draw = random.Random(seed)
     templates, clean, corrupt = [], [], []
     for index in range(n):
@@ -69,7 +81,7 @@ def ioi(n: int, seed: int = 0, *, corruption: str = "swap", ragged: bool = False
         before, after = template.split("{S1}")
         following = after.split()[0]
         templates.append(f"{before}{{S1}}{after.replace(following, '{S1+1}', 1)}")
-        indirect, subject, *fresh = draw.sample(NAMES, 5)
+        indirect, subject, *fresh = draw.sample(pool, 5)
         rest = {
             "place": draw.choice(PLACES),
             "item": draw.choice(ITEMS),
@@ -77,8 +89,8 @@ def ioi(n: int, seed: int = 0, *, corruption: str = "swap", ragged: bool = False
             "END": "to",
         }
         clean.append({"IO": indirect, "S1": subject, "S2": subject} | rest)
-        names = fresh if corruption == "abc" else (indirect, subject, indirect)
-        corrupt.append(dict(zip(("IO", "S1", "S2"), names, strict=True)) | rest)
+        others = fresh if corruption == "abc" else (indirect, subject, indirect)
+        corrupt.append(dict(zip(("IO", "S1", "S2"), others, strict=True)) | rest)
     return Pairs.from_template(
         templates,
         {field: [row[field] for row in clean] for field in clean[0]},

@@ -254,26 +254,36 @@ class Family:
     def edges(self):
         pair, plain, (clean, _), (corrupt, _) = self.pairs[0], self.plain, self.clean, self.corrupt
         table = causal.score_edges(self.model, pair, "exact").to_frame()
-        scores = table.set_index(["sender", "receiver"]).score
-        blocks, base = plain.blocks(None), plain.metric(clean)
-        mine, theirs = (plain.value(ids, before, blocks[0]) for ids in (clean, corrupt))
-        moved = (after, blocks[-1], lambda stream: stream + theirs - mine)
-        same(scores["embed", "logits"], plain.metric(clean, moved) - base, "embed -> logits")
-        last = plain.patched_together(clean, corrupt, plain.branch(blocks[-1], "mlp"))
-        same(scores[f"m{len(blocks) - 1}", "logits"], last - base, "the last MLP -> logits")
-        out, mlps = plain.part(blocks[0], "head"), plain.branch(blocks[0], "mlp")
-        mixed = plain.value(clean, before, out)
-        fed = {
-            mlp: plain.value(corrupt, after, mlp, (before, out, lambda _: mixed)) for mlp in mlps
-        }
-        hooks = ((after, mlp, lambda _, own=own: own) for mlp, own in fed.items())
-        same(scores["embed", "m0"], plain.metric(clean, *hooks) - base, "m0")
-        kept = [edge for edge in scores.index if not edge[1].startswith("a0.")]
-        share = causal.Circuit.from_edges(self.model, kept).faithfulness(self.model, pair)
-        nothing = plain.metric(corrupt)
-        expected = plain.patched(clean, corrupt, before, out)
-        same(nothing + share * (base - nothing), expected, "embed -> the first heads")
-        causal.score_edges(self.model, self.pairs)
+        scores, base = table.set_index(["sender", "receiver"]).score, plain.metric(clean)
+        blocks, last = (plain.blocks(stack) for stack in (self.stacks[0], self.stacks[-1]))
+        early, late = ("enc.", "dec.") if len(self.stacks) == 2 else ("", "")
+
+        def held(modules, ids=clean, *hooks):
+            values = {module: plain.value(ids, after, module, *hooks) for module in modules}
+            return [(after, m, lambda _, own=own: own.clone()) for m, own in values.items()]
+
+        mixer, mlp = (plain.branch(blocks[0], name) for name in ("mixer", "mlp"))
+        if not early:
+            ran = (block for block in blocks if not hasattr(block, "cross_attn"))
+            both = (plain.branch(b, name) for b in ran for name in ("mixer", "mlp", "side"))
+            direct = plain.metric(corrupt, *held(module for own in both for module in own))
+            same(scores["embed", "logits"], direct - base, "embed -> logits")
+        if (final := plain.branch(last[-1], "mlp")) and not plain.branch(last[-1], "side"):
+            expected = plain.patched_together(clean, corrupt, final) - base
+            same(scores[f"{late}m{len(last) - 1}", "logits"], expected, "the last MLP -> logits")
+        if mlp:
+            expected = plain.metric(clean, *held(mlp, corrupt, *held(mixer))) - base
+            same(scores[f"{early}embed", f"{early}m0"], expected, "embed -> m0")
+        kept = [edge for edge in scores.index if f"{edge[1]}.".find(f"{early}a0.")]
+        circuit = causal.Circuit.from_edges(self.model, kept)
+        nothing, expected = plain.metric(corrupt), plain.patched_together(clean, corrupt, mixer)
+        share = circuit.faithfulness(self.model, pair)
+        same(nothing + share * (base - nothing), expected, "embed -> the first mixer")
+        ends = [(circuit | ~circuit, self.clean), (circuit & ~circuit, self.corrupt)]
+        for end, prompts in ends:
+            found = causal.score(self.model, self.pairs, end.as_edit(self.pairs))
+            same(found, [plain.metric(ids) for ids in prompts], f"{len(end)} edges")
+        causal.score_edges(self.model, self.pairs, positions="span")
 
     def logit_lens(self):
         scores = causal.logit_lens(self.model, self.pairs).scores[-1]

@@ -29,6 +29,7 @@ _FURTHER = {
     "mixer": ("self_attn.o_proj", "attn_hyper_connection.block_inject_weight"),
     "mlp": ("shared_mlp", "mlp_hyper_connection.block_inject_weight"),
 }
+_SIDE = r"^post_per_layer_input_norm$|adapter_modules\.\w+\.dense2$"
 
 
 class NotFound(Exception):
@@ -126,6 +127,8 @@ class Plain:
     def branch(self, block, name):
         """The modules whose outputs between them fix what the `"mixer"` or the `"mlp"` adds."""
         modules, family = dict(block.named_modules()), self.hf.config.get_text_config().model_type
+        if name == "side":
+            return [module for path, module in modules.items() if re.search(_SIDE, path)]
         if family == "nemotron_h":
             mixes = block.block_type in ("linear_attention", "full_attention")
             return [block.mixer] * (mixes == (name == "mixer"))

@@ -32,7 +32,8 @@ No cell is wrong, and none crashes. A real checkpoint may be configured otherwis
 and `neuron_pre` with the weights; ◐ if the model has only some of them |
 | experts | Each expert's share patched, and the router's logits |
 | erasure | `attribute`'s default; swapping the removed token must also change nothing |
-| edges | Exact edge scores, and a circuit's faithfulness |
+| edges | Exact edge scores with path patching, a circuit's faithfulness, and all and \
+no edges with the clean and corrupt runs |
 | logit lens | The last layer's reading, with the logits |
 | gradient | Gradient × input, with autograd |
 | generation | Steered, cached and batched, with a run that has no cache |

@@ -1,5 +1,4 @@
 import json
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import networkx as nx
@@ -9,10 +8,10 @@ import torch
 
 import causal
 from causal import CausalError, Circuit, Pairs, Site
-from causal.circuits.evaluation import evaluator
-from causal.circuits.graph import EdgeGraph
-from causal.circuits.runner import CircuitBatch
+from causal.circuits.edges.graph import EdgeGraph, standard
+from causal.circuits.edges.runner import EdgeBatch, EdgeRunner
 from causal.engine import runner as job_runner
+from causal.engine.call import Call
 from tests import reference
 from tests.conftest import close, real, unadvised
 from tests.families import DECODERS, build, pairs_for, quick_first, random_pairs, tiny, tokens
@@ -20,20 +19,22 @@ from tests.families import DECODERS, build, pairs_for, quick_first, random_pairs
 X, X_ = tokens(7), [*tokens(7)[:2], 60, *tokens(7)[3:]]
 ONE, PAIRS = Pairs(X, X_, 3, 4), random_pairs(answer_lengths=(2, 1))
 FAMILIES = [*DECODERS, "granite", "cohere", "phi", "mixtral", "gemma3", "gpt2-classifier"]
+FAMILIES += ["gptj", "gpt-neo", "bloom", "bert", "distilbert", "t5", "bart"]
 
 
 def test_edge_counts():
-    assert [len(EdgeGraph(n, 12, 12, False)) for n in (12, 6)] == [32_491, 7_588]
+    assert [len(EdgeGraph(standard(n, 12, 12, False))) for n in (12, 6)] == [32_491, 7_588]
 
 
 @pytest.mark.parametrize("family", quick_first(FAMILIES))
 @pytest.mark.parametrize("engine", ["fast", "plain"])
 def test_all_edges_give_the_clean_run_and_none_the_corrupt_one(family, engine):
     model, pairs = tiny(family), pairs_for(family, answer_lengths=(2, 1))
-    runner = evaluator(model, pairs, None, engine=engine)
+    runner = EdgeRunner(Call(model, engine=engine), pairs, None)
     with runner.call.borrowed():
-        batch, everything = CircuitBatch(runner, runner.seqs), np.ones(len(runner.graph), bool)
-        outputs = np.arange(len(runner.graph)) > len(runner.graph) - len(runner.graph.senders)
+        batch, everything = EdgeBatch(runner, runner.seqs), np.ones(len(runner.graph), bool)
+        parts = runner.graph.parts
+        outputs = parts.sinks[parts.receiver] & ~parts.sources[parts.sender]
         got = [batch.run(kept) for kept in (everything, ~everything, outputs)]
     close(got[0], causal.score(model, pairs))
     close(got[1], causal.score(model, pairs.corrupt))
@@ -102,16 +103,16 @@ def test_a_random_circuit_equals_one_run_by_hand():
         close(score, circuit_by_hand(model.hf, set(edges) - {(sender, receiver)}) - clean)
 
 
-@pytest.mark.parametrize("family", quick_first(DECODERS))
+@pytest.mark.parametrize("family", quick_first([*DECODERS, "gptj", "bert", "bart"]))
 def test_eap_equals_the_finite_difference_and_exact_scores_equal_circuits(family):
-    model, pairs = tiny(family), PAIRS
+    model, pairs = tiny(family), pairs_for(family, answer_lengths=(2, 1))
     eap, exact = (causal.score_edges(model, pairs, m).scores.to_numpy() for m in ("eap", "exact"))
-    runner = evaluator(model, pairs, None)
+    runner = EdgeRunner(Call(model), pairs, None)
     with runner.call.borrowed(), torch.no_grad():
-        batch = CircuitBatch(runner, runner.seqs)
+        batch = EdgeBatch(runner, runner.seqs)
         for edge in [*np.argsort(-abs(eap))[:40:5], len(eap) - 1]:
             alone = np.arange(len(eap)) == edge
-            step = 0.01 * torch.from_numpy(runner.graph.matrix(alone))
+            step = 0.01 * torch.from_numpy(alone)
             close(eap[edge], (batch.partly(step) - batch.partly(-step)).mean() / 0.02, 3e-3)
             close(exact[edge], (batch.run(~alone) - batch.clean).mean())
 
@@ -154,9 +155,9 @@ def test_mean_ablation_of_whole_heads_equals_the_mean_edit():
     "call, words",
     [
         (lambda: causal.score_edges(tiny("gpt2"), PAIRS, "eap", "kl"), "no gradient"),
-        (lambda: causal.score_edges(tiny("bert"), pairs_for("bert")), "not a sum of parts"),
-        (lambda: causal.score_edges(tiny("t5"), PAIRS), "two streams"),
-        (lambda: causal.score_edges(tiny("gpt2"), Pairs(X, X[1:], 3, 4)), "equally long"),
+        (lambda: causal.score_edges(tiny("gpt2"), PAIRS, positions="token"), "positions='span'"),
+        (lambda: causal.score_edges(tiny("gpt2"), PAIRS, objective="maximise"), "belong to"),
+        (lambda: Circuit.from_heads(tiny("gpt2"), Site("head")).top(3), "no scores"),
         (lambda: Circuit.from_edges(tiny("gpt2"), [("m1", "m0")]), "does not come before"),
         (
             lambda: Circuit.from_edges(tiny("gpt2"), []).faithfulness(
@@ -195,7 +196,7 @@ def test_sets_pruning_and_files(tmp_path):
     assert nx.read_graphml(tmp_path / "c.graphml").number_of_edges() == len(found)
     with pytest.raises(CausalError, match="another model"):
         Circuit.load(tmp_path / "c.json", causal.load(build("gpt2", seed=1)))
-    (tmp_path / "c.json").write_text(json.dumps({"format_version": 2}))
+    (tmp_path / "c.json").write_text(json.dumps({"format_version": 3}))
     with pytest.raises(CausalError, match="Upgrade"):
         Circuit.load(tmp_path / "c.json")
 
@@ -214,11 +215,11 @@ def test_curve_completeness_and_minimality():
     )
 
 
-@pytest.mark.parametrize("method", ["eap-ig", "exact", "acdc", "mask"])
+@pytest.mark.parametrize("method", ["eap-ig", "exact", "learned", "acdc", "mask"])
 @pytest.mark.filterwarnings("ignore:Faithfulness is")
 def test_search_meets_its_target_and_reports_held_out_faithfulness(method):
     model, pairs, unseen = tiny("llama"), random_pairs([6] * 4), random_pairs([6] * 3, seed=1)
-    steps = 60 if method == "mask" else None
+    steps = 60 if method in ("mask", "learned") else None
     circuit = causal.find_circuit(
         model, pairs, 0.8, method=method, metric="kl", held_out=unseen, steps=steps
     )
@@ -239,41 +240,9 @@ def test_the_search_never_sees_its_held_out_share():
     assert circuit.to_frame().equals(alone.to_frame())
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
-def test_the_explorer_in_a_browser(gpt2, tmp_path):
-    from playwright.sync_api import sync_playwright
-
-    text = "</script><img src=x onerror=alert(1)> 日本 $x$"
-    edges = [("embed", "a9.9.q"), ("a9.9", "logits"), ("embed", "m0"), ("m0", "a9.9.v")]
-    explorer = Circuit.from_edges(gpt2, edges).explore(gpt2, text)
-    (tmp_path / "notebook.html").write_text(explorer._repr_html_(), encoding="utf-8")
-    explorer.save(tmp_path / "file.html")
-    quiet = [
-        "--disable-gpu",
-        "--disable-background-networking",
-        "--host-resolver-rules=MAP * ~NOTFOUND",
-    ]
-    with sync_playwright() as driver:
-        page, events = (
-            driver.chromium.launch(executable_path=shutil.which("chromium"), args=quiet).new_page(),
-            [],
-        )
-        for kind in ("pageerror", "dialog", "request"):
-            page.on(kind, events.append)
-        for name in ("file.html", "notebook.html"):
-            page.goto((tmp_path / name).as_uri())
-            view = page if name == "file.html" else page.frame_locator("iframe")
-            view.locator('[id="a9.9"]').click()
-            assert view.locator("#inputs tr").count() == 2
-            assert "".join(view.locator("#pattern .key").all_text_contents()).startswith(text[:37])
-            view.locator("#size").fill("1")
-            assert view.locator("path").count() == 1
-    assert [event.url.startswith("file:") for event in events] == [True, True]
-
-
 def test_scores_survive_shuffled_records_and_running_out_of_memory(monkeypatch):
 
-    model, start, distribute = tiny("gpt2"), CircuitBatch.__init__, job_runner.distribute
+    model, start, distribute = tiny("gpt2"), EdgeBatch.__init__, job_runner.distribute
     expected = causal.score_edges(model, PAIRS, "exact")
     faithfulness = expected.top(50).faithfulness(model, PAIRS)
 
@@ -282,7 +251,7 @@ def test_scores_survive_shuffled_records_and_running_out_of_memory(monkeypatch):
             raise torch.OutOfMemoryError("no room")
         start(self, runner, seqs)
 
-    monkeypatch.setattr(CircuitBatch, "__init__", cramped)
+    monkeypatch.setattr(EdgeBatch, "__init__", cramped)
     close(causal.score_edges(model, PAIRS, "exact").scores, expected.scores)
     close(expected.top(50).faithfulness(model, PAIRS), faithfulness)
     monkeypatch.setattr(

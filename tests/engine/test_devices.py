@@ -75,6 +75,20 @@ def circuit(model):
     ]
 
 
+def circuit_by_span(model):
+    found = causal.score_edges(model, SHORT, "eap", positions="span")
+    edit = (~found.top(0) - found.top(40)).as_edit(SHORT)
+    return [found, causal.score(model, SHORT, edit)]
+
+
+def node_circuit(model):
+    sites = ["neuron", Site("resid_post", 1, features=Autoencoder(WIDTH))]
+    found = causal.score_nodes(model, SHORT, sites)
+    top = found.top(4)
+    edges = sorted(score for *_, score in top.graph.edges(data="score"))
+    return [found, top.faithfulness(model, SHORT), edges, top.describe(model, IDS[:3])]
+
+
 def diffmask(model, kind):
     return causal.DiffMask(model, kind).fit(IDS, steps=3).explain(PROMPTS)
 
@@ -117,6 +131,8 @@ VERBS = {
     ),
     "collect": collected,
     "function_vector": function_vector,
+    "score_edges, by span": circuit_by_span,
+    "score_nodes": node_circuit,
     "edit": edited_by_hand,
     "score": lambda m: causal.score(m, PROMPTS.replace(data={"weight": 0.5}), metric=by_column),
     "sweep": lambda m: causal.sweep(m, PAIRS, dict(enumerate(EDITS))),

@@ -194,8 +194,8 @@ def test_exact_edge_scores_and_circuits_multiply_differences(half_products):
     assert right.noise_floor == 0
     assert worst / 20 < mixed.noise_floor < 20 * worst and mixed.to_frame()["below_noise"].any()
     curves = [mixed.curve(model, PAIRS) for model in (half, exact)]
-    worst = float(abs(curves[0].dataset - curves[1].dataset)["faithfulness"].max())
-    assert 0 < curves[0].noise_floor <= worst < 0.01 * abs(curves[1].dataset["faithfulness"]).max()
+    got, right = (own.dataset["recovered"] / own.dataset["gap"].mean() for own in curves)
+    assert 0 < curves[0].noise_floor <= abs(got - right).max() < 0.01 * abs(right).max()
 
 
 def test_erasure_on_long_prompts_multiplies_differences(half_products):

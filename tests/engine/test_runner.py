@@ -201,7 +201,7 @@ def test_every_verb_has_the_running_options():
     lacking["tuned_lens"] = {"executor", "edits"}
     lacking["collect"] = {"checkpoint"}  # Its store is one.
     lacking["composition"] = {"edits", "memory", "checkpoint", "executor", "progress"}
-    lacking |= dict.fromkeys(("score_edges", "find_circuit"), {"edits"})
+    lacking |= dict.fromkeys(("score_edges", "score_nodes", "find_circuit"), {"edits"})
     for verb in (getattr(m, name) for m in (causal, concepts) for name in m.__all__):
         names = set(inspect.signature(verb).parameters) if inspect.isfunction(verb) else set()
         names |= {"memory", "checkpoint", "executor"} if "resources" in names else set()
@@ -221,8 +221,9 @@ def test_methods_neither_cut_batches_nor_touch_the_hooked_model():
         "gradient.py",
         "sampling.py",
         "circuits/runner",
-        "circuits/layout",
-        "circuits/rerouting",
+        "circuits/ablation",
+        "circuits/edges/",
+        "circuits/nodes/",
     )
     for path in root.rglob("*.py"):
         if not path.relative_to(root).as_posix().startswith(inside):

@@ -40,7 +40,7 @@ def read_block(block: TracedBlock, silenced: Trace, mixes: bool) -> None:
         block.lacks(
             ("attn_in", *_INSIDE_ATTENTION, "head", "attn_out"), "this block does not mix tokens"
         )
-    if once and (found := _branches(block, len(stacks) * mixes)) is not None:
+    if once and (found := branches_of(block, len(stacks) * mixes)) is not None:
         _stream(block, stacks, *found)
 
 
@@ -127,7 +127,7 @@ def split_by_head(block: TracedBlock) -> None:
         block.found("head_out", place, stack)
 
 
-def _branches(block: TracedBlock, n_mixers: int) -> tuple[list[Summand], Summand | None] | None:
+def branches_of(block: TracedBlock, n_mixers: int) -> tuple[list[Summand], Summand | None] | None:
     """The branches that mix tokens, and the MLP's. `None` if it is not clear which is which."""
     branches = list(block.flow.branches)
     if len(branches) == 1 and n_mixers:

@@ -34,8 +34,13 @@ class HookPoint(NamedTuple):
         """Which `input` of a sequence its rows belong to."""
         if self.stack in TOWERS:
             return TOWER
-        from_encoder = self.stack == "cross" and self.kind in ("k", "v")
+        from_encoder = self.stack == "cross" and self.is_key_or_value
         return 0 if self.stack == "encoder" or from_encoder else -1
+
+    @property
+    def is_key_or_value(self) -> bool:
+        """An unlisted point says so in the first word of its kind."""
+        return self.kind.partition(" ")[0] in ("k", "v")
 
     @property
     def key_input_index(self) -> int:
@@ -172,6 +177,17 @@ class Stack:
     tokens: tuple[int, ...] = ()
 
 
+class Locations(dict[HookPoint, Location]):
+    """Those of the sites. The `unlisted` ones can be hooked too, but no site names them."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.unlisted: dict[HookPoint, Location] = {}
+
+    def __missing__(self, point: HookPoint) -> Location:
+        return self.unlisted[point]
+
+
 def _no_tower(medium: Medium) -> None:
     pass
 
@@ -189,7 +205,7 @@ class Architecture:
 
     name: str
     stacks: list[Stack] = field(default_factory=list)
-    locations: dict[HookPoint, Location] = field(default_factory=dict)
+    locations: Locations = field(default_factory=Locations)
     missing: dict[HookPoint, str] = field(default_factory=dict)
     absent: set[HookPoint] = field(default_factory=set)
     tower: Stack | None = None
@@ -210,10 +226,10 @@ class Architecture:
             self._outline = replace(
                 self, stacks=list(map(emptied, self.stacks)), _outline=None,
                 tower=self.tower and emptied(self.tower), find_tower=_no_tower,
-                locations={
-                    point: replace(at, module=blank, within=None, operation=None)
+                locations=Locations(
+                    (point, replace(at, module=blank, within=None, operation=None))
                     for point, at in self.locations.items()
-                },
+                ),
             )  # fmt: skip
         return self._outline
 

@@ -13,7 +13,7 @@ from causal.errors import CausalError, warn
 from causal.hooks.decoding.decoding_loop import Decoded, DecodingLoop, Sharing
 from causal.hooks.decoding.options import DecodingOptions
 from causal.hooks.decoding.sharing_check import possible_sharing
-from causal.hooks.edits import Edit, Freeze, Patch, Relay
+from causal.hooks.edits import Composite, Edit, Freeze, Patch, Relay
 from causal.hooks.interventions.actions import Action, Write
 from causal.hooks.interventions.resolver import SiteResolver
 from causal.hooks.runtime.prepared_run import CallContext, PreparedRun, require_a_source
@@ -86,6 +86,7 @@ class Decoder:
                     "cannot run beside it. Pass fluency=False."
                 )
             size = BatchSize(1)
+        shares &= not any(isinstance(action.edit, Composite) for action in self.held)
         sharing = possible_sharing(hooked, options, self.seqs[0]) if shares else Sharing()
         shape = (len(variants), len(self.seqs), options.n)
         whole = Decoded.empty(shape, max(map(options.new_tokens, self.seqs)))

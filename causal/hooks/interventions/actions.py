@@ -18,7 +18,7 @@ from causal.errors import CausalError
 from causal.hooks.architecture.hook_points import HookPoint
 from causal.hooks.interventions.positions import NEVER
 from causal.hooks.interventions.regions import Region, Rows
-from causal.hooks.lowlevel.attention import visible
+from causal.hooks.lowlevel.attention import Attention, AttentionOutput, OnWeights, visible
 from causal.hooks.lowlevel.deferred import check_later
 from causal.hooks.lowlevel.tensors import StopForward, at, at_least_float32, cast_like, to_device
 
@@ -49,11 +49,12 @@ class Action:
     """Attributes:
     triggers: Whether it can make a run differ from the baseline on its own.
     is_input: Whether it stands for the model's input, which edits then act on.
+    is_last: Whether it must see what all other actions make of the tensor.
     """
 
     point: HookPoint
     triggers = True
-    is_input = False
+    is_input = is_last = False
 
     def apply(self, activation: Activation, mine: Ints) -> None:
         """Act on the rows `mine`."""
@@ -170,6 +171,21 @@ class Mask(Write):
         )
 
 
+class AttentionAction(Write):
+    """Computes the attention whose queries are at its point, in place of the model."""
+
+    def __init__(self, point: HookPoint, first: Ints) -> None:
+        self.point, self.first, self.parts, self.fired, self.edit = point, first, (), True, None
+
+    def apply(self, activation: Activation, mine: Ints) -> None:
+        pass
+
+    def attend(
+        self, call: Attention, on_weights: OnWeights | None, queries: Rows, keys: Rows
+    ) -> AttentionOutput:
+        raise NotImplementedError
+
+
 class Recorder(Action):
     """Copies a region into `values`, `[seq, slot, head, unit]`, and holds on to nothing else.
 
@@ -283,6 +299,10 @@ class Program:
         last = [self.last] if self.last is not None and self.last.point == point else []
         return [*self.shared.get(point, ()), *theirs, *last]
 
+    def attention_at(self, point: HookPoint) -> AttentionAction | None:
+        actions = self.shared.get(point._replace(kind="q"), ())
+        return next((action for action in actions if isinstance(action, AttentionAction)), None)
+
     def concerns(self, point: HookPoint, rows: Rows) -> bool:
         """Whether `visit` could do anything."""
         return point == self.stop or bool(self._actions(point, rows))
@@ -290,7 +310,7 @@ class Program:
     def heads_edited(self, point: HookPoint, rows: Rows) -> Ints | None:
         """The only heads that `visit` needs, or `None` if it may need all."""
         actions = self._actions(point, rows)
-        writes = [action for action in actions if isinstance(action, Write)]
+        writes = [action for action in actions if isinstance(action, Write) and action.parts]
         regions = [part.region for write in writes for part in write.parts]
         heads = [r.heads for r in regions if not (r.heads is None or r.kept or r.autoencoder)]
         if point == self.stop or len(writes) < len(actions) or len(heads) < len(regions):
@@ -333,12 +353,12 @@ class Program:
     ) -> Tensor:
         activation = Activation(values, rows, heads)
         self.visited.add(point)
-        for action in self.shared.get(point, ()) if shared else ():
-            action.apply(activation, np.arange(len(rows)))
+        due = [(own, np.arange(len(rows))) for own in self.shared.get(point, ()) if shared]
         present = set() if rows.owner is None else set(np.unique(rows.owner).tolist())
-        for owner, action in self.by_owner.get(point, ()):
-            if owner in present:
-                action.apply(activation, np.flatnonzero(rows.owner == owner))
+        theirs = ((o, action) for o, action in self.by_owner.get(point, ()) if o in present)
+        due += [(action, np.flatnonzero(rows.owner == owner)) for owner, action in theirs]
+        for action, mine in sorted(due, key=lambda own: own[0].is_last):
+            action.apply(activation, mine)
         if self.last is not None and self.last.point == point:
             self.last.apply(activation, np.arange(len(rows)))
         if point == self.stop:

@@ -15,19 +15,24 @@ from causal.hooks.sites import Site
 from causal.hooks.transformerlens import parse_hook_name
 
 
-def _metadata(features: Any, name: str) -> Any:
+def metadata(features: Any, name: str) -> Any:
     """SAELens keeps it in `cfg.metadata`, and before version 6 in `cfg`."""
     config = getattr(features, "cfg", None)
     found = getattr(getattr(config, "metadata", None), name, None)
     return getattr(config, name, None) if found is None else found
 
 
+def is_transcoder(features: Any) -> bool:
+    transcodes = metadata(features, "transcode") or metadata(features, "hook_name_out")
+    return bool(transcodes) or any("Transcoder" in cls.__name__ for cls in type(features).__mro__)
+
+
 def joins_heads(site: Site) -> bool:
     """Whether its autoencoder reads all heads side by side, so that a feature has no head."""
     if site.features is None or site.kind != "head":
         return False
-    named = str(_metadata(site.features, "hook_name")).endswith("hook_z")
-    whole = named and _metadata(site.features, "hook_head_index") is None
+    named = str(metadata(site.features, "hook_name")).endswith("hook_z")
+    whole = named and metadata(site.features, "hook_head_index") is None
     return whole or bool(getattr(site.features, "hook_z_reshaping_mode", False))
 
 
@@ -73,7 +78,7 @@ def autoencoder_at(arch: Architecture, site: Site, point: HookPoint) -> tuple[Au
     """The site's autoencoder, and its number of features."""
     features, location = site.features, arch.locations[point]
     _require_same_tensor(arch, site, point)
-    processing = _metadata(features, "model_from_pretrained_kwargs") or {}
+    processing = metadata(features, "model_from_pretrained_kwargs") or {}
     centred = bool(processing.get("center_writing_weights")) and KINDS[_kind(site)].stream
     modules = (module for layer in arch.layers for module in layer.module.modules())
     if centred and not any("LayerNorm" in type(module).__name__ for module in modules):
@@ -100,19 +105,18 @@ def autoencoder_at(arch: Architecture, site: Site, point: HookPoint) -> tuple[Au
 
 def _kind(site: Site) -> str:
     """Of the tensor, also where the site names it by a module's path."""
-    named = parse_hook_name(str(_metadata(site.features, "hook_name")))
+    named = parse_hook_name(str(metadata(site.features, "hook_name")))
     return site.kind if named is None else named[0]
 
 
 def _require_same_tensor(arch: Architecture, site: Site, point: HookPoint) -> None:
-    features, name = site.features, _metadata(site.features, "hook_name")
-    transcodes = _metadata(features, "transcode") or _metadata(features, "hook_name_out")
-    if transcodes or any("Transcoder" in cls.__name__ for cls in type(features).__mro__):
+    features, name = site.features, metadata(site.features, "hook_name")
+    if is_transcoder(features):
         raise CausalError(
             f"{site}: a transcoder reads one tensor and writes another, so its features cannot be "
-            "put back where they were read. Give a sparse autoencoder."
+            "put back where they were read. Give a sparse autoencoder, or use score_nodes."
         )
-    head = _metadata(features, "hook_head_index")
+    head = metadata(features, "hook_head_index")
     if (head is not None or joins_heads(site)) and site.head != head:
         raise CausalError(f"{site}: the autoencoder was trained with head={head}. Select that.")
     if not isinstance(name, str) or not arch.stacks:

@@ -66,7 +66,7 @@ class Grid:
         if len(set(by)) < len(by) or {"span", "position"} <= set(by):
             raise CausalError(f"by={by} sweeps the same axis twice. Drop one.")
         arch, given = resolver.arch, sites
-        sites = [_where_present(arch, site, by) for site in given]
+        sites = [where_present(arch, site, by) for site in given]
         if "layer" in by and "site" not in by:
             sites = [part for site in sites for part in _by_size(resolver, site, by)]
         has = [
@@ -134,7 +134,7 @@ def _whole(site: Site) -> Selector:
     return "prompt" if site.position is None else site.position
 
 
-def _where_present(arch: Architecture, site: Site, by: Sequence[str]) -> Site:
+def where_present(arch: Architecture, site: Site, by: Sequence[str]) -> Site:
     """A site that names no layer, in those that have it.
 
     Without an axis of layers no NaN would show a gap, so only a part that is not there may be one.

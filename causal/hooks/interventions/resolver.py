@@ -195,4 +195,12 @@ def _merged(sites: list[Site]) -> Site:
 
 def _overlap(one: Region, other: Region) -> bool:
     share = one.heads is None or other.heads is None or np.isin(one.heads, other.heads).any()
-    return bool(share and one.positions.within(other.positions).present.any())
+    both = one.positions.within(other.positions)
+    live = both.table >= 0
+    for hole in (*one.kept, *other.kept):
+        heads = hole.heads is None or (
+            one.heads is not None and np.isin(one.heads, hole.heads).all()
+        )
+        if heads and hole.units is None and hole.subspace is None:
+            live &= both.within(hole.positions).table < 0
+    return bool(share and live.any())

@@ -74,7 +74,9 @@ class ActivationHooks:
 
     def require_visits(self, points: Iterable[HookPoint]) -> None:
         """A hook that never fires would pass for an edit without effect."""
-        if missed := set(points) - self.program.visited:
+        # What cross-attention makes of the encoder's output is cached after the first step.
+        due = {p for p in points if p in self.arch.locations or not p.is_key_or_value}
+        if missed := due - self.program.visited:
             _, kind, layer = min(missed, key=self.arch.order)
             where = f"{kind!r}" + f" of layer {layer}" * (layer is not None)
             raise CausalError(
@@ -219,9 +221,16 @@ class ActivationHooks:
 
     def mix(self, point: HookPoint, call: Attention, rows: Rows | None = None) -> AttentionOutput:
         """Compute attention, passing its weights through the program."""
-        if not self._with_keys(point):
-            return call.compute()
-        return call.compute(partial(self._on_weights, point, rows, call.k.shape[2]))
+        on_weights = None
+        if self._with_keys(point):
+            on_weights = partial(self._on_weights, point, rows, call.k.shape[2])
+        if (action := self.program.attention_at(point)) is None:
+            return call.compute(on_weights)
+        queries, keys = (
+            self.layout(point._replace(kind=kind), len(call.q) * getattr(call, kind).shape[2])
+            for kind in "qk"
+        )
+        return action.attend(call, on_weights, queries, keys)
 
     def _with_keys(self, point: HookPoint) -> list[HookPoint]:
         """Those of its attention's scores and pattern that the program has."""

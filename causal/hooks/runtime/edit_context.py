@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from causal.data.sequences import PATCH, TOWER, Ints, StackInput, TokenSequence
 from causal.errors import CausalError, warn
 from causal.hooks.architecture.hook_points import TOWERS, HookPoint
-from causal.hooks.edits import Edit
+from causal.hooks.edits import Composite, Edit
 from causal.hooks.interventions.actions import Program, Write
 from causal.hooks.interventions.regions import Rows
 from causal.hooks.interventions.resolver import SiteResolver, named_positions
@@ -94,6 +94,8 @@ class ForwardEditor:
         self.edits = [edit for edits in edit_stack for edit in edits]
         self.sites = [site for edit in self.edits for site in edit.sites]
         self.points = {point for site in self.sites for point in hooked.arch.points(site)}
+        self.composites = [edit for edit in self.edits if isinstance(edit, Composite)]
+        self.points.update(*(edit._points(hooked) for edit in self.composites))
         self.hooks = ActivationHooks(hooked.arch, Program(), self._layout)
         self.prompts: _Prompts | None = None
         # What `model.generate` knows beyond the ids: spans and templates.
@@ -310,7 +312,8 @@ class ForwardEditor:
 
     def _prepare(self, run: PreparedRun) -> None:
         """Source runs need the model, so they happen before its forward pass gets going."""
-        if any(hasattr(edit, name) for edit in self.edits for name in ("source", "over")):
+        sourced = any(hasattr(edit, name) for edit in self.edits for name in ("source", "over"))
+        if sourced or self.composites:
             with self.hooked.borrowed():
                 run.prefetch()
 

@@ -72,7 +72,7 @@ def rows_in_step(
     `seq`, `pads` and `lengths` are by row of the batch, whose padding is on the left.
     """
     first = columns.start
-    if point.kind in ("k", "v"):
+    if point.is_key_or_value:
         # A sliding cache holds the latest keys; a static one has room to spare.
         first = 0 if point.stack == "cross" else max(columns.stop - steps, 0)
     offset = pads - first

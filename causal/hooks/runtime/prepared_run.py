@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from causal.data.alignment import align, first_difference
+from causal.data.alignment import align, filled, first_difference
 from causal.data.prompts import PromptsLike, as_prompts
 from causal.data.sequences import Array, Ints, Reads, TokenSequence, numbering, teacher_forced
 from causal.errors import CausalError, warn
 from causal.hooks.architecture.hook_points import HookPoint
-from causal.hooks.edits import Edit, Mean, Patch
+from causal.hooks.edits import Composite, Edit, Mean, Patch, Resample
 from causal.hooks.interventions.actions import Action, Part, Recorder, Write
 from causal.hooks.interventions.compiler import EditCompiler
 from causal.hooks.interventions.origins import origin_points, origin_region, paired_slots
@@ -109,6 +109,7 @@ class PreparedRun(EditCompiler):
 
     Attributes:
         model_edits: The actions of the enclosing `model.edit` blocks.
+        pending: Further runs that compiled edits need, which `prefetch` makes.
     """
 
     def __init__(
@@ -122,6 +123,8 @@ class PreparedRun(EditCompiler):
         self.context, self.hooked, self._n = context, context.hooked, n
         self._into: Sequence[TokenSequence] = earlier._into if earlier else resolver.seqs
         self._sources: dict[Hashable, SourceRun] = earlier._sources if earlier else {}
+        self._earlier, self._composites = earlier, dict[Edit, list[Write]]()
+        self.pending: list[Callable[[], object]] = earlier.pending if earlier else []
         self.outer: PreparedRun | None = None
         self.model_edits: list[Write] = []
         if context.outer is not None:
@@ -129,6 +132,17 @@ class PreparedRun(EditCompiler):
             self.model_edits = self.outer.model_edits + self.outer.compile(context.edit_stack[-1])
             # Source runs share these edits, but may resolve their positions differently.
             self.disturbed = np.zeros(len(resolver.seqs), dtype=np.int64)
+
+    def _compile(self, edit: Edit) -> list[Write]:
+        if not isinstance(edit, Composite):
+            return super()._compile(edit)
+        if self._earlier is not None:
+            return self._earlier._compile(edit)
+        if edit not in self._composites:
+            self._composites[edit] = edit._actions(self)
+            for action in self._composites[edit]:
+                action.edit = edit
+        return self._composites[edit]
 
     def source_run(self, source: PromptsLike, model: Any = None) -> SourceRun:
         """On this model, or on another `Model`."""
@@ -160,6 +174,9 @@ class PreparedRun(EditCompiler):
             source_run.run()
         for means in list(self.context.means.values()):
             means.compute()
+        while self.pending:
+            with torch.no_grad():
+                self.pending.pop(0)()
 
     def execute(
         self, actions: Iterable[Action], reads: Reads | None = None, outputs: Outputs = None
@@ -176,7 +193,7 @@ class PreparedRun(EditCompiler):
         moved = None
         if edit.origin is not None and edit.origin.position is not None:
             region, moved = paired_slots(edit, region, origin, list(self.resolver.seqs))
-        elif not self.resolver.lenient:
+        elif not (self.resolver.lenient or isinstance(edit, Resample)):
             source_run.check(edit, region)
 
         def first() -> Ints:
@@ -190,7 +207,9 @@ class PreparedRun(EditCompiler):
 
         def rule(old: Tensor, rows: Rows, slots: Ints) -> Tensor:
             if moved is None:
-                partner = source_run.partner(point.input_index, rows.seq, rows.position[:, None])
+                partner = source_run.partner(
+                    point.input_index, rows.seq, rows.position[:, None], isinstance(edit, Resample)
+                )
             else:
                 partner = moved[rows.seq, slots][:, None]
             values, places = source_run.values[origin.point], (rows.seq, partner[:, 0].clip(0))
@@ -274,7 +293,7 @@ class SourceRun:
         self.hooked, self.points = hooked, set[HookPoint]()
         # `[seq, position, head, unit]`, at the source's positions.
         self.values: dict[HookPoint, Tensor] = {}
-        self._partners: dict[int, Ints] = {}
+        self._partners: dict[tuple[int, bool], Ints] = {}
         self._reached: dict[HookPoint, Array] = {}
 
     @cached_property
@@ -287,18 +306,19 @@ class SourceRun:
             self._reached[point] = self.values[point].any(-1).cpu().numpy()
         return self._reached[point]
 
-    def partner(self, input_index: int, seq: Ints, positions: Ints) -> Ints:
+    def partner(self, input_index: int, seq: Ints, positions: Ints, fill: bool = False) -> Ints:
         """The source's position for each of `positions[row]`, or -1."""
-        if input_index not in self._partners:
+        if (key := (input_index, fill)) not in self._partners:
             pairs = zip(self.into, self.seqs, strict=True)
             partners = [
-                align(mine.input(input_index), theirs.input(input_index)) for mine, theirs in pairs
+                (filled if fill else align)(mine.input(input_index), theirs.input(input_index))
+                for mine, theirs in pairs
             ]
             table = np.full((len(partners), max(map(len, partners)) + 1), -1)
             for row, partner in zip(table, partners, strict=True):
                 row[: len(partner)] = partner
-            self._partners[input_index] = table
-        table = self._partners[input_index]
+            self._partners[key] = table
+        table = self._partners[key]
         return table[seq[:, None], np.minimum(positions, table.shape[1] - 1)]
 
     @cached_property

@@ -1,0 +1,62 @@
+"""A set of edges in other terms: a table, a diagram and sites."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from causal.circuits.edges.graph import EdgeGraph, Place
+from causal.data.sequences import Array, Ints
+from causal.hooks.sites import Site
+from causal.plots.diagram import Diagram, Link
+
+
+def edge_table(graph: EdgeGraph, edges: Ints, scores: Array) -> pd.DataFrame:
+    parts = graph.parts
+    names = {
+        "sender": np.array(parts.senders)[parts.sender[edges]],
+        "receiver": np.array(parts.receivers)[parts.receiver[edges]],
+    }
+    return pd.DataFrame(names | {"score": scores[edges]})
+
+
+def about(graph: EdgeGraph, place: Place) -> dict[str, Any]:
+    """Of a sender, or of the logits. `depth` orders them as a pass does."""
+    own = graph.components[place.component]
+    kind = own.kind if own.kind != "attn" else "head" if own.heads else "mixer"
+    kind = {"k": "key", "v": "value"}.get(place.role, kind)
+    depth = 2 * (place.component - own.beside) - bool(place.role)
+    found: dict[str, Any] = {"kind": kind, "layer": own.layer, "depth": depth}
+    found |= {"head": place.heads[0]} if place.heads else {}
+    found |= {"stack": own.stack} if own.stack else {}
+    slots = graph.slots_of(0 if own.stack == "cross" and place.role else own.stream)
+    return found | ({"position": slots.names[place.slot]} if slots.by else {})
+
+
+def head_site(graph: EdgeGraph, place: Place) -> Site:
+    own = graph.components[place.component]
+    site = Site("head", own.layer, head=place.heads[0], stack=own.stack)
+    return graph.slots_of(own.stream).narrowed(site, place.slot)
+
+
+def diagram(graph: EdgeGraph, edges: Ints, scores: Array) -> Diagram:
+    parts, found = graph.parts, Diagram({}, [])
+    sending, fed = set(parts.sender[edges].tolist()), dict[int, list[int]]()
+    for receiver, sender in zip(parts.feeder.tolist(), parts.fed.tolist(), strict=True):
+        if parts.receiving[receiver].component == parts.sending[sender].component:
+            fed.setdefault(receiver, []).append(sender)
+    for edge in edges.tolist():
+        sender, receiver = parts.sender[edge], parts.receiver[edge]
+        place, own = parts.receiving[receiver], fed.get(receiver, [])
+        own = [node for node in own if node in sending] or own
+        ends = {parts.senders[node]: parts.sending[node] for node in own}
+        ends = ends or {parts.receivers[receiver]: place}
+        for name, where in {parts.senders[sender]: parts.sending[sender], **ends}.items():
+            if name not in found.nodes:
+                found.nodes[name] = about(graph, where)
+        names = parts.senders[sender], parts.receivers[receiver]
+        role = parts.sending[sender].role or place.role
+        found.links.append(Link(*names, list(ends), role, float(scores[edge])))
+    return found

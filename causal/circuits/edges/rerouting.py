@@ -1,0 +1,222 @@
+"""Gives receivers their own inputs: the stream, plus the change in each sender that is cut off.
+
+Where a block normalises the stream itself, each receiver's own stream goes through that norm, as
+in path patching. On a model that spans devices, all senders' outputs are kept on the first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from causal.circuits.ablation import Ablation, Step
+from causal.circuits.edges.attention import AttentionEdges
+from causal.circuits.edges.graph import EdgeGraph, Hearing
+from causal.circuits.edges.layout import EdgeLayout
+from causal.circuits.edges.streams import Stream
+from causal.circuits.edges.weights import Weights
+from causal.circuits.edges.wiring import Reader, transformed
+from causal.errors import CausalError
+from causal.hooks.architecture.hook_points import HookPoint
+from causal.hooks.interventions.actions import Action, Program
+from causal.hooks.interventions.regions import Rows
+from causal.hooks.lowlevel.deferred import check_later
+from causal.hooks.lowlevel.tensors import at, cast_like, to_device
+
+
+@dataclass
+class Rerouting:
+    """Makes the actions that run circuits of `graph` on the sequences of an ablation."""
+
+    layout: EdgeLayout
+    graph: EdgeGraph
+    weights: Weights
+    ablation: Ablation
+
+    def __post_init__(self) -> None:
+        seqs, self.clean = self.ablation.seqs, list[Stream]()
+        self.slots = [self.graph.slots.table(seqs, end.input_index) for end in self.layout.ends]
+        self.attention = AttentionEdges(self.graph, self.ablation, self.slots)
+
+    def circuit(self, cut: Tensor, guarded: bool = False) -> list[Action]:
+        """Run with the share `cut[edge]` of each edge ablated.
+
+        If `guarded`, other edits that the rerouting would undo are refused.
+        """
+        return [*_Pass(self, cut, guarded=guarded).actions(), *self.attention.actions(cut)]
+
+    def stray(self, execute: Callable[[list[Action]], object]) -> float:
+        """With every edge cut, how far the senders are from their ablated outputs, as a share."""
+        run = _Pass(self, torch.ones(len(self.graph)))
+        execute(run.actions())
+        errors = []
+        for number, stream in enumerate(run.streams):
+            parts = (own for own in self.graph.components if own.stream == number)
+            hears = [own.kind in ("attn", "mlp") for own in parts for _ in own.senders]
+            error = at(stream.changes, np.flatnonzero(hears)).float().norm().cpu()
+            errors.append(float(error / stream.value.float().norm().cpu()))
+        return max(errors)
+
+    def follow(self, clean: Mapping[HookPoint, Tensor]) -> None:
+        """Take the clean run's tensors, `[seq, position, head, unit]`, for the two below."""
+        if self.clean:
+            return
+        run = _Pass(self, torch.empty(0))
+        for step in run.senders():
+            seq, position = np.nonzero(self.ablation.live(step.point.input_index))
+            Program([step]).visit(
+                step.point, at(clean[step.point], seq, position), Rows(seq, position)
+            )
+        self.clean, self.tables = run.streams, clean
+
+    def slopes(self, zeros: Tensor, toward: float) -> list[Action]:
+        """A run whose gradient for `zeros[edge]` is edge attribution patching.
+
+        Its input embedding is the share `toward` of the way to the ablated one.
+        """
+        run = _Pass(self, zeros, toward)
+        return [*run.actions(), *self.attention.actions(zeros, self.tables)]
+
+    def one_edge(self, edge: int) -> list[Action]:
+        """Ablate a single edge along the stream. Up to its receiver the run is the clean one."""
+        parts = self.graph.parts
+        number = parts.receiving[parts.receiver[edge]].component
+        hearing = next(h for h in reversed(parts.hearing[number]) if h.first <= edge)
+        row, slot, sender = map(int, np.unravel_index(edge - hearing.first, hearing.shape))
+        stream, own = self.clean[hearing.stream], hearing.inputs[row]
+
+        def heard(rows: Rows) -> Tensor:
+            here = self.slots[hearing.stream][rows.seq, rows.position] == slot
+            return stream.with_one_change(rows, sender, hearing.shape[2], here)[None]
+
+        def read(reader: Reader, values: Tensor, rows: Rows) -> Tensor:
+            only = reader.inputs.index(own)
+            return self.weights.read(reader, heard(rows), values, slice(only, only + 1))
+
+        step, readers = self.ablation.step, self.layout.wirings[number].readers
+        if number == len(self.graph.components) - 1:
+            return [step(self.layout.ends[-1], lambda values, rows: heard(rows).transpose(0, 1))]
+        return [step(r.point, partial(read, r)) for r in readers if own in r.inputs]
+
+
+class _Pass:
+    """With `toward`, the senders' changes are those of the clean run; else they are this run's."""
+
+    def __init__(
+        self, rerouting: Rerouting, cut: Tensor, toward: float | None = None, guarded: bool = False
+    ) -> None:
+        self.rerouting, self.cut, self.toward, self.guarded = rerouting, cut, toward, guarded
+        self.graph, self.layout, self.weights = rerouting.graph, rerouting.layout, rerouting.weights
+        self.ablated, self.step = rerouting.ablation.of, rerouting.ablation.step
+        self.streams: list[Stream] = []
+        # The edges of each `Hearing`. Slices one by one would each have a gradient of full size.
+        firsts = [hearing.first for own in self.graph.parts.hearing for hearing in own]
+        self.cuts = dict(zip(firsts, cut.tensor_split(firsts[1:]), strict=True))
+
+    def senders(self) -> Iterator[Step]:
+        """They see what any other edit has made of a tensor."""
+        watch = partial(self.step, is_last=True)
+        for number, (own, wiring) in enumerate(
+            zip(self.graph.components, self.layout.wirings, strict=True)
+        ):
+            if wiring.entering is not None:
+                yield watch(wiring.entering, partial(self._enter, own.stream))
+            if wiring.heads is not None:
+                yield watch(wiring.heads.point, self._mixed)
+            if wiring.output is not None:
+                send = self._embedded if own.kind == "embed" else self._send
+                yield watch(wiring.output, partial(send, number))
+        for stream, end in enumerate(self.layout.ends):
+            yield watch(end, partial(self._enter, stream))
+
+    def actions(self) -> list[Action]:
+        actions: list[Action] = [self.step(self.layout.ends[-1], self._leave)]
+        for number, wiring in enumerate(self.layout.wirings):
+            actions += [self.step(r.point, partial(self._read, number, r)) for r in wiring.readers]
+        return [*actions, *self.senders()]
+
+    def _embedded(self, number: int, values: Tensor, rows: Rows) -> Tensor:
+        own, point = self.graph.components[number], self.layout.wirings[number].output
+        assert point is not None
+        if self.toward is None:
+            count = sum(len(c.senders) for c in self.graph.components if c.stream == own.stream)
+            stream = Stream(rows, values[:, 0], values.new_empty(count, *values[:, 0].shape))
+            stream.send((self.ablated(point, values, rows) - values).transpose(0, 1))
+        else:
+            changes = self.rerouting.clean[own.stream].changes_at(rows)
+            values = values + self.toward * changes[0, :, None].to(values.device)
+            stream = Stream(rows, values[:, 0], changes)
+            stream.send(1)
+        self.streams[own.stream :] = [stream]
+        return values
+
+    def _enter(self, stream: int, values: Tensor, rows: Rows) -> None:
+        self.streams[stream].enter(values[:, 0], rows)
+
+    def _mixed(self, values: Tensor, rows: Rows) -> None:
+        self.mixed = values
+
+    def _send(self, number: int, values: Tensor, rows: Rows) -> None:
+        own, wiring = self.graph.components[number], self.layout.wirings[number]
+        stream = self.streams[own.stream]
+        stream.require(self.graph.parts.first_sender[number])
+        assert wiring.output is not None
+        change: Tensor | int = len(own.senders)
+        if self.toward is None and (heads := wiring.heads) is not None:
+            mixed = self.ablated(heads.point, self.mixed, rows)
+            if heads.norm is None:
+                change = self.weights.heads(heads, mixed - self.mixed)
+            else:
+                shares = partial(self.weights.normed_heads, heads)
+                total = self.ablated(wiring.output, values, rows)
+                change = shares(mixed, total) - shares(self.mixed, values)
+            if self.guarded:
+                _require_same(values[:, 0], self.weights.output(heads, self.mixed), own.name)
+        elif self.toward is None:
+            change = (self.ablated(wiring.output, values, rows) - values).transpose(0, 1)
+        stream.add(values[:, 0], change, wiring.skip, wiring.after)
+
+    def _heard(self, hearing: Hearing, inputs: list[int], rows: Rows) -> Tensor:
+        """`[input, row, unit]`: what each of these inputs takes for the stream."""
+        stream, size = self.streams[hearing.stream], int(np.prod(hearing.shape))
+        cut = cast_like(self.cuts[hearing.first][:size], stream.changes).view(hearing.shape)
+        if inputs != hearing.inputs:
+            cut = at(cut, np.array([hearing.inputs.index(own) for own in inputs]))
+        if cut.shape[1] > 1:
+            slots = self.rerouting.slots[hearing.stream][rows.seq, rows.position]
+            cut = cut.index_select(1, to_device(slots, cut.device))
+        return stream.rerouted(rows, cut, idle=self.toward is not None)
+
+    def _read(self, number: int, reader: Reader, values: Tensor, rows: Rows) -> Tensor:
+        hearing = next(h for h in self.graph.parts.hearing[number] if h.stream == reader.stream)
+        if self.guarded:
+            stream = self.streams[hearing.stream].at(rows, hearing.shape[2])
+            usual = transformed(reader.transform, stream)
+            usual = usual if reader.columns is None else reader.module.forward(usual)
+            columns = slice(None) if reader.columns is None else reader.columns.flatten().tolist()
+            name = self.graph.components[number].name
+            _require_same(values[:, 0, columns], usual[:, columns], name)
+        return self.weights.read(reader, self._heard(hearing, reader.inputs, rows), values)
+
+    def _leave(self, values: Tensor, rows: Rows) -> Tensor:
+        (hearing,) = self.graph.parts.hearing[-1]
+        self._enter(hearing.stream, values, rows)
+        return self._heard(hearing, [0], rows).transpose(0, 1)
+
+
+def _require_same(found: Tensor, expected: Tensor, name: str) -> None:
+    def refuse() -> None:
+        raise CausalError(
+            f"An edit or a hook changes what {name} reads or writes where a circuit cannot follow "
+            "it. Beside a circuit, edit 'head', 'q', 'k', 'v', 'pattern', 'neuron', 'mlp_out', "
+            "'resid_pre' or 'resid_post'."
+        )
+
+    slack = max(1e-3, 8 * torch.finfo(found.dtype).eps)
+    error = (found - expected.to(found)).float().norm(dim=-1)
+    check_later((error > slack * expected.float().norm(dim=-1).to(error) + 1e-6).any(), refuse)

@@ -1,0 +1,1 @@
+"""Neurons, experts and features as the nodes of a circuit, and passes that ablate some."""
