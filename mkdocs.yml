@@ -23,6 +23,8 @@ nav:
       - Generation and steering: generation.md
       - Reasoning: reasoning.md
       - Circuits: circuits.md
+      - Neurons and features: node-circuits.md
+      - The circuit explorer: explorer.md
       - Attribution: attribution.md
       - Learned masks: masks.md
       - Which method should I use?: audit.md

@@ -12,10 +12,10 @@ from analyses.common import data, main
 from causal import Site
 
 MODEL = "EleutherAI/pythia-70m"
-SIZES = (5, 10, 15, 20, 30, 40, 50, 70, 100, 150, 200, 300, 500, 1000)
+SIZES = (5, 10, 15, 20, 30, 50, 70, 100, 150, 200, 300, 500, 1000)
 
 
-def agreement(structure, seed=1):
+def agreement(structure, seed=2):
     """Pairs from their training file and from their test file, with no subject noun in both."""
     files = (data("feature-circuits", f"{structure}_{part}.json") for part in ("train", "test"))
     tables = [pd.DataFrame(map(json.loads, path.read_text().splitlines())) for path in files]
@@ -33,11 +33,11 @@ def agreement(structure, seed=1):
     ]
 
 
-def fewest_nodes(model, scores, fitted, unseen, wanted=0.8):
-    """The size is chosen on the fitted pairs: the first from which all larger ones suffice."""
+def fewest_nodes(model, scores, fitted, unseen, wanted=0.85):
+    """The size is chosen on the fitted pairs, with a margin: the first to reach `wanted`."""
     to = scores.info["to"]
     curve = scores.curve(model, fitted, sizes=SIZES, draws=1).faithfulness[0].to_numpy()
-    size = next((k for at, k in enumerate(SIZES) if curve[at:].min() >= wanted), SIZES[-1])
+    size = next((k for k, value in zip(SIZES, curve, strict=True) if value >= wanted), SIZES[-1])
     circuit = scores.top(size)
     found, incomplete = circuit.faithfulness(model, unseen, to=to), circuit.completeness
     row = {"nodes": size, "held-out faithfulness": found}
@@ -50,11 +50,11 @@ def fewest_nodes(model, scores, fitted, unseen, wanted=0.8):
 def neurons():
     model, rows = causal.load(MODEL), {}
     for structure, method, to in [
+        ("nounpp", "learned", "resample"),
         ("nounpp", "relp", "resample"),
-        ("nounpp", "gradient", "resample"),
         ("nounpp", "ig", "resample"),
-        ("nounpp", "relp", "mean"),
-        ("simple", "relp", "resample"),
+        ("nounpp", "learned", "mean"),
+        ("simple", "learned", "resample"),
     ]:
         fitted, unseen = agreement(structure)
         scores = causal.score_nodes(model, fitted, "neuron", method, to=to)
@@ -88,12 +88,13 @@ def features(n=2000, steps=400):
         rows.append(run["resid_post"].transpose(1, 2)[:, 1:][run.mask[:, 1:]])
     trained = [trained_autoencoder(own, steps) for own in torch.cat(rows).unbind(1)]
     sites = [Site("resid_post", layer, features=own) for layer, (own, _) in enumerate(trained)]
-    circuit, row = fewest_nodes(model, causal.score_nodes(model, fitted, sites), fitted, unseen)
+    scores = causal.score_nodes(model, fitted, sites, "learned", training_steps=200)
+    circuit, row = fewest_nodes(model, scores, fitted, unseen)
     row["errors among them"] = (circuit.to_frame().kind == "error").sum()
     return {
         "variance unexplained": [round(left, 2) for _, left in trained],
         "circuit": pd.Series(row),
-        "leading nodes": circuit.top(12).describe(model, corpus[:500], 2),
+        "leading nodes": circuit.top(12).describe(model, fitted, 2),
     }
 
 

@@ -59,7 +59,7 @@ def search(n, wanted=0.9, **options):
     model, (fitted, unseen) = causal.load("gpt2"), by_name(n)
     circuit = causal.find_circuit(model, fitted, wanted, held_out=unseen, **options)
     return {
-        "circuit": repr(circuit).partition("\n  ")[0],
+        "circuit": "; ".join(repr(circuit).splitlines()[:2]),
         "of the 26 heads": len(PUBLISHED & set(circuit.heads)),
         "faithfulness in KL": circuit.faithfulness(model, unseen, "kl"),
         "without it": (~circuit).faithfulness(model, unseen),
@@ -77,14 +77,10 @@ def mask_search(n=64):
     return search(n, 0.95, method="mask", refine=200)
 
 
-def span_search(n=24):
-    return search(n, positions="span", refine=30)
-
-
 def acdc_search(n=8):
     return search(n, method="acdc")
 
 
 if __name__ == "__main__":
-    parts = (curves, gradient_search, mask_search, span_search, acdc_search)
+    parts = (curves, gradient_search, mask_search, acdc_search)
     main(__doc__, paths, published_circuit, *parts)

@@ -28,7 +28,8 @@ def _mediate(model: causal.Model, pairs: causal.Pairs, args: argparse.Namespace)
 
 
 def _circuit(model: causal.Model, pairs: causal.Pairs, args: argparse.Namespace) -> Shown:
-    options = {name: getattr(args, name) for name in ("method", "metric", "checkpoint", "memory")}
+    names = ("method", "refine", "metric", "checkpoint", "memory")
+    options = {name: getattr(args, name) for name in names}
     circuit = causal.find_circuit(model, pairs, args.faithfulness, seed=args.seed, **options)
     if args.html:
         circuit.explore(model, pairs).save(args.html)
@@ -125,6 +126,9 @@ def _parser() -> argparse.ArgumentParser:
         "--method", default="eap-ig", help="eap-ig, eap, exact, learned, acdc or mask"
     )
     circuit.add_argument("--faithfulness", type=float, default=0.9, help="default: 0.9")
+    circuit.add_argument(
+        "--refine", type=int, default=100, help="runs of exact search; default: 100"
+    )
     circuit.add_argument("--html", metavar="FILE", help="write the interactive explorer")
 
     attribute = command("attribute", _attribute, "score each input token")

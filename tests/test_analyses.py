@@ -7,6 +7,7 @@ import causal
 from analyses import (
     blimp,
     concepts,
+    feature_circuits,
     function_vectors,
     greater_than,
     images,
@@ -78,6 +79,13 @@ def test_path_patching_finds_the_ioi_heads():
 
 def test_the_published_ioi_circuit_keeps_most_of_the_behaviour():
     assert 0.6 < ioi.published_circuit(24)["share"] < 1.1
+
+
+def test_a_few_neurons_carry_agreement_to_unseen_nouns(data):
+    model, (fitted, unseen) = real(feature_circuits.MODEL), feature_circuits.agreement("nounpp")
+    nouns = [{text.split()[1] for text in own.clean.text} for own in (fitted, unseen)]
+    scores = causal.score_nodes(model, fitted[:48], "neuron", "learned", training_steps=100)
+    assert not nouns[0] & nouns[1] and scores.top(50).faithfulness(model, unseen[:48]) > 0.8
 
 
 @pytest.mark.full

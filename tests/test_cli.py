@@ -54,7 +54,8 @@ def test_command_line_patches_a_file(tmp_path, capsys):
     [
         ("mediate --task gender_bias --n 2 --layer 4", "indirect"),
         (
-            "circuit --task greater_than --n 4 --method eap --faithfulness 0.5 --html {}/c.html",
+            "circuit --task greater_than --n 4 --method eap --faithfulness 0.5 --refine 3 "
+            "--html {}/c.html",
             "held-out",
         ),
         ("attribute --text Hello --method lrp --contrast --words", "Hello"),

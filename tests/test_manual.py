@@ -50,6 +50,8 @@ SMALLER = {
     "model, questions,": "model, questions[:2],",
     "Prompts(questions,": "Prompts(questions[:2],",
     "faithfulness=0.8": "faithfulness=0.3",
+    "refine=30": "refine=2",
+    "top(15)": "top(3)",
     "[:5]": "[:2]",
     'fact, "subject")': 'fact, "subject", samples=1)',
     "samples=2": "samples=1",

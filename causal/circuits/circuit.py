@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, Unpack
 
 import networkx as nx
@@ -14,7 +14,8 @@ from causal.circuits.edges.chance import random_circuit
 from causal.circuits.edges.checks import edge_graph
 from causal.circuits.edges.description import diagram, edge_table, head_site
 from causal.circuits.edges.edit import KeepEdges
-from causal.circuits.edges.graph import Component, EdgeGraph, Node
+from causal.circuits.edges.graph import EdgeGraph, Node
+from causal.circuits.edges.selection import edges_among, names_of
 from causal.circuits.evaluation import (
     EvaluationOptions,
     Faithfulness,
@@ -33,9 +34,7 @@ from causal.engine.fingerprint import fingerprint, require_same_model
 from causal.engine.options import EngineName, ExecutorLike, Folder, Memory
 from causal.engine.precision import Precision
 from causal.errors import CausalError, check_count
-from causal.hooks.architecture.hook_points import indices
 from causal.hooks.edits import Edit
-from causal.hooks.interventions.grid import where_present
 from causal.hooks.sites import Site, SparseAutoencoder
 from causal.metrics import MetricLike
 from causal.model import Model
@@ -128,19 +127,10 @@ class Circuit(Shown):
         """
         info = model_info(model)
         graph = EdgeGraph.from_json(info["shape"])
-        parts, layers = graph.parts, None if mlps is None else set(mlps)
-        owners = [graph.components[place.component] for place in parts.sending]
-        if lacking := (layers or set()) - {own.layer for own in owners if own.kind == "mlp"}:
-            raise CausalError(f"There is no sender 'm{min(lacking)}'. Give mlps= other layers.")
-        nodes = np.array([not own.heads for own in owners])
-        nodes &= [layers is None or own.kind != "mlp" or own.layer in layers for own in owners]
-        for name in _named(model, graph, [heads] if isinstance(heads, Site | str) else heads):
-            if owners[(sender := graph.node(name)[0])].kind != "attn":
-                raise CausalError(f"{name!r} is no head. Give MLPs by their layers, as mlps=.")
-            nodes[sender] = True
-        hears = parts.sinks.copy()
-        hears[parts.feeder[nodes[parts.fed]]] = True
-        return Circuit(hears[parts.receiver] & nodes[parts.sender], None, info, whole=graph)
+        named = names_of(
+            Call(model).arch, graph, [heads] if isinstance(heads, Site | str) else heads
+        )
+        return Circuit(edges_among(graph, named, mlps), None, info, whole=graph)
 
     def __len__(self) -> int:
         return int(self._kept.sum())
@@ -169,6 +159,11 @@ class Circuit(Shown):
         scores = np.where(np.isnan(self._scores), other._scores, self._scores)
         combined = self._with(operation(self._kept, other._kept), scores)
         scored = [own for own in (self, other) if own._is_scored]
+        # A learned order holds for a part of its circuit, and for circuits that share it.
+        for own in scored[:1]:
+            inside = not (combined._kept & ~own._kept).any()
+            if inside or np.array_equal(own._priority, scored[-1]._priority):
+                combined._priority = own._priority
         for key in _OF_SCORES:
             if len({own.info.get(key) for own in scored}) > 1:
                 combined.info.pop(key, None)
@@ -375,7 +370,8 @@ class Circuit(Shown):
         Returns:
             The columns `node` and `minimality`, largest first.
         """
-        names = self.nodes
+        if not (names := self.nodes):
+            return pd.DataFrame(columns=["node", "minimality"])
         members = [self._names_of(model, group) for group in groups]
         sets = [frozenset(own) for own in members]
         contexts = {n: [frozenset[str](), *(s - {n} for s in sets if n in s)] for n in names}
@@ -389,11 +385,15 @@ class Circuit(Shown):
 
     def _names_of(self, model: Model, nodes: Iterable[Node | Site]) -> list[str]:
         graph = self._whole
-        return [graph.parts.senders[i] for n in _named(model, graph, nodes) for i in graph.node(n)]
+        return [
+            graph.parts.senders[i]
+            for n in names_of(Call(model).arch, graph, nodes)
+            for i in graph.node(n)
+        ]
 
     def _without(self, model: Model, nodes: Iterable[Node | Site]) -> Array:
         """Everything, with these nodes knocked out."""
-        kept: Array = self._whole.without(_named(model, self._whole, nodes))
+        kept: Array = self._whole.without(names_of(Call(model).arch, self._whole, nodes))
         return kept
 
     def _require_model(self, model: Model) -> None:
@@ -528,20 +528,3 @@ class Circuit(Shown):
         drawn = f"{len(shown)} nodes and " * (self._unit == "nodes") + f"{len(links)} edges"
         title = self._title() + f" ({drawn} drawn)" * part
         return draw_circuit(whole.with_links(links), title, self._legend())
-
-
-def _named(model: Model, graph: EdgeGraph, nodes: Iterable[Node | Site]) -> Iterator[Node]:
-    for node in nodes:
-        if not isinstance(node, Site):
-            yield node
-            continue
-        if node.kind != "head" or set(node._selectors()) - {"layer", "head", "stack"}:
-            raise CausalError(f"A circuit holds whole heads at all positions, not {node}.")
-        arch = Call(model).arch
-        mixers: dict[Any, Component] = {
-            (own.stack, own.layer): own for own in graph.components if own.kind == "attn"
-        }
-        for point in arch.points(where_present(arch, node, ())):
-            own = mixers[point.stack, point.layer]
-            chosen = indices(node, "head", arch.locations[point].heads)
-            yield from own.senders if chosen is None else (f"{own.name}.{h}" for h in chosen)

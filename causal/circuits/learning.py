@@ -1,25 +1,27 @@
-"""Gates on edges, trained: for one faithfulness, or as a ranking that serves every size."""
+"""Trained gates: for one faithfulness, or as an order of edges or nodes that serves every size."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from causal.circuits.edges.runner import EdgeBatch, EdgeRunner
+from causal.circuits.runner import CircuitBatch, CircuitRunner
 from causal.data.sequences import Array
 from causal.engine.call import Call
 from causal.engine.checkpoints.identity import digest
 from causal.engine.hard_concrete import BudgetedGates
 from causal.engine.training import Figures, Multiplier, TrainingState, shrinking, train
+from causal.errors import CausalError, check_choice, check_count
 
 Objective: TypeAlias = Literal["match", "maximise"]
+STEPS = 400
 _BATCH, _SMALLEST, _RATE = 8, 10, 0.15
-# Below this size gates are drawn at random, which lets edges that need each other enter together.
+# Below this size gates are drawn at random, which lets parts that need each other enter together.
 # Above it their noise would add up to a bias, so a step runs the very circuit that `top` gives.
 _DRAWN_BELOW = 150
 _GOLDEN = (math.sqrt(5) - 1) / 2
@@ -27,10 +29,10 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 
 def _trained(
     call: Call,
-    runner: EdgeRunner,
+    runner: CircuitRunner[Any],
     gates: BudgetedGates,
     rate: Callable[[int], float],
-    loss: Callable[[int, EdgeBatch], tuple[Tensor, Figures]],
+    loss: Callable[[int, CircuitBatch], tuple[Tensor, Figures]],
     key: list[object],
     steps: int,
     seed: int,
@@ -39,7 +41,7 @@ def _trained(
     optimiser = torch.optim.Adam([gates.logits], rate(0), (0.9, 0.99))
 
     @torch.enable_grad()
-    def step(number: int, batch: EdgeBatch) -> Figures:
+    def step(number: int, batch: CircuitBatch) -> Figures:
         value, figures = loss(number, batch)
         optimiser.param_groups[0]["lr"] = rate(number)
         optimiser.zero_grad()
@@ -63,13 +65,20 @@ def _gates(scores: Array, seed: int) -> BudgetedGates:
     return gates
 
 
-def _lost(batch: EdgeBatch, cut: Tensor, gap: float) -> Tensor:
+def _lost(batch: CircuitBatch, cut: Tensor, gap: float) -> Tensor:
     return (torch.from_numpy(batch.clean) - batch.partly(cut).cpu()) / gap
+
+
+def check_training(method: str, objective: str, steps: int) -> None:
+    check_choice("objective", objective, ("match", "maximise"))
+    check_count("training_steps", steps)
+    if method != "learned" and (objective, steps) != ("match", STEPS):
+        raise CausalError("objective= and training_steps= belong to method='learned'. Drop them.")
 
 
 def learned_mask(
     call: Call,
-    runner: EdgeRunner,
+    runner: CircuitRunner[Any],
     start: Array,
     scores: Array,
     gap: float,
@@ -81,7 +90,7 @@ def learned_mask(
     gates, size = _gates(scores[start], seed), shrinking(int(start.sum()), 2 * steps)
     where = torch.from_numpy(np.flatnonzero(start))
 
-    def loss(number: int, batch: EdgeBatch) -> tuple[Tensor, Figures]:
+    def loss(number: int, batch: CircuitBatch) -> tuple[Tensor, Figures]:
         cut = torch.ones(len(start)).index_copy(0, where, 1 - gates.sample(size.value))
         lost = _lost(batch, cut, gap)
         # Sampled gates are noisier than the final choice, so they are allowed to lose more.
@@ -105,22 +114,23 @@ def _top(logits: Tensor, size: int) -> Tensor:
 
 def learned_ranking(
     call: Call,
-    runner: EdgeRunner,
+    runner: CircuitRunner[Any],
     scores: Array,
     gap: float,
     objective: Objective,
     steps: int,
     seed: int,
+    largest: float = math.inf,
 ) -> Array:
-    """Each step takes a size, keeps so many edges, and descends on what they lose."""
-    gates, most = _gates(scores, seed), max(_SMALLEST, len(scores) / 2)
+    """Each step takes a size, keeps so many parts, and descends on what they lose."""
+    gates, most = _gates(scores, seed), max(_SMALLEST, min(largest, len(scores) / 2))
 
-    def loss(number: int, batch: EdgeBatch) -> tuple[Tensor, Figures]:
+    def loss(number: int, batch: CircuitBatch) -> tuple[Tensor, Figures]:
         # Sizes spread evenly over a log scale, within any few steps.
         size = round(_SMALLEST * (most / _SMALLEST) ** (number * _GOLDEN % 1))
         kept = gates.sample(size) if size < _DRAWN_BELOW else _top(gates.logits, size)
         lost = _lost(batch, 1 - kept, gap)
-        figures = {"edges": size, "faithfulness": 1 - lost.mean().item()}
+        figures = {"size": size, "faithfulness": 1 - lost.mean().item()}
         return (lost.abs() if objective == "match" else lost).mean(), figures
 
     key: list[object] = ["ranking", objective, steps, seed]

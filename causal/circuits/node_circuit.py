@@ -64,6 +64,14 @@ class NodeCircuit(Circuit):
             other._edges = [edge for edge in self._edges if names.issuperset(edge[:2])]
         return other
 
+    def _combined(self, other: Circuit, operation: np.ufunc) -> Self:
+        combined = super()._combined(other, operation)
+        if other._is_scored and (combined._kept & ~self._kept).any():
+            # Nodes that were scored in different ways have no edges in common terms.
+            alike = getattr(other, "_origin", None) is self._origin
+            combined._origin = self._origin if alike else None
+        return combined
+
     def _drawn(self, draw: np.random.Generator) -> Array:
         return draw.permutation(len(self._kept)) < len(self)
 
@@ -76,7 +84,7 @@ class NodeCircuit(Circuit):
         ]
 
     def to_frame(self) -> pd.DataFrame:
-        """Each node, what and where it is, and its `score`, strongest first."""
+        """Each node, what and where it is, and its `score`, first in rank first."""
         return self._described(self._ranked())
 
     def _table(self) -> pd.DataFrame:
@@ -84,7 +92,7 @@ class NodeCircuit(Circuit):
 
     @property
     def nodes(self) -> list[str]:
-        """Their names, strongest first."""
+        """Their names, first in rank first."""
         return [self._whole.describe(node)["node"] for node in self._ranked()]
 
     def sites(self) -> list[Site]:
@@ -105,8 +113,8 @@ class NodeCircuit(Circuit):
     def _scored_edges(self) -> list[tuple[str, str, float]]:
         if not self._has_edges():
             raise CausalError(
-                f"Edges are found among at most {_MOST_NODES:,} nodes, on the pairs that were "
-                "scored. Use a smaller top(k), and on loaded scores top(k, model, pairs)."
+                f"Edges are found among at most {_MOST_NODES:,} nodes, on the pairs of one "
+                "scoring. Use a smaller top(k), and on loaded scores top(k, model, pairs)."
             )
         if self._edges is None and (origin := self._origin) is not None:
             self._require_model(origin.call.model)
@@ -215,6 +223,9 @@ class NodeCircuit(Circuit):
         )
         if content["edges"] is not None:
             circuit._edges = [(a, b, float(score)) for a, b, score in content["edges"]]
+            ends = {name for edge in circuit._edges for name in edge[:2]}
+            if strangers := ends - {*circuit.nodes, _LOGITS}:
+                raise ValueError(f"an edge has the unknown node {min(strangers)!r}")
         return circuit
 
     def _size(self) -> str:

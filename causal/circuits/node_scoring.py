@@ -7,6 +7,8 @@ import numpy as np
 import xarray as xr
 
 from causal.circuits.ablation import To
+from causal.circuits.evaluation import require_gap
+from causal.circuits.learning import STEPS, Objective, check_training, learned_ranking
 from causal.circuits.node_circuit import Origin
 from causal.circuits.nodes.node_set import NodeSet
 from causal.circuits.nodes.runner import NodeBatch, NodeRunner
@@ -26,19 +28,25 @@ from causal.metrics import MetricLike
 from causal.model import Model
 from causal.verbs import verb
 
+# Of the sizes that an order is trained at. Nodes may be millions, of which few matter.
+_LARGEST = 3000
+
 
 @verb
 def score_nodes(
     model: Model,
     pairs: Pairs,
     sites: SiteLike = "neuron",
-    method: Literal["relp", "ig", "gradient"] = "relp",
+    method: Literal["relp", "ig", "gradient", "learned"] = "relp",
     metric: MetricLike = None,
     *,
     positions: By = "span",
     to: To = "resample",
     over: PromptsLike | None = None,
     steps: int = 10,
+    objective: Objective = "match",
+    training_steps: int = STEPS,
+    seed: int = 0,
     precision: Precision = "auto",
     memory: Memory = None,
     checkpoint: Folder = None,
@@ -53,11 +61,14 @@ def score_nodes(
             `features` of its layer's `mlp_out`.
         method: `"gradient"` is attribution patching. `"relp"` holds norms, activation functions
             and attention linear in its backward pass. Both take one. `"ig"` integrates the
-            gradient, one site and layer at a time (Marks et al. 2024).
+            gradient, one site and layer at a time (Marks et al. 2024). `"learned"` has the
+            scores of `"relp"`, or for KL of `"ig"`, and an order that is trained across sizes.
         positions: `"span"` or `"token"` for a node at each, or `None` for one at all positions.
         to: What an ablated node becomes: its value on the corrupt twin, its `"mean"` or `"zero"`.
         over: The prompts of that mean; by default the corrupt ones.
         steps: The backward passes of `"ig"`, for each site and layer.
+        objective: As for `score_edges`.
+        training_steps: As for `score_edges`.
 
     Returns:
         A score for each node; its `top` is a `Circuit` with the edges among its nodes.
@@ -66,7 +77,8 @@ def score_nodes(
         >>> len(causal.score_nodes(model, pair, "neuron").top(20))
         20
     """
-    check_choice("method", method, ("relp", "ig", "gradient"))
+    check_choice("method", method, ("relp", "ig", "gradient", "learned"))
+    check_training(method, objective, training_steps)
     check_count("steps", steps)
     call = Call(model, progress, memory, checkpoint, executor, precision=precision)
     seqs = call.encoder.sequences(require_pairs(pairs, "A circuit").clean, advise=False)
@@ -74,14 +86,25 @@ def score_nodes(
         nodes = NodeSet.of(SiteResolver(call.arch, seqs), as_sites(sites), positions)
     runner = NodeRunner(call, pairs, metric, to, over, nodes)
     warn_if_partly_read(runner.metric, runner.seqs)
-    if method != "ig":
-        require_a_slope(runner.metric, method, "ig")
-    estimate = partial(NodeBatch.attributions, method=method, steps=steps)
-    scores = require_finite(runner.mean_of(estimate, ["nodes", method, steps * (method == "ig")]))
+    scored_by = {"learned": "ig" if runner.metric.needs_reference else "relp"}.get(method, method)
+    if scored_by != "ig":
+        require_a_slope(runner.metric, scored_by, "ig")
+    estimate = partial(NodeBatch.attributions, method=scored_by, steps=steps)
+    key = ["nodes", scored_by, steps * (scored_by == "ig")]
+    dataset = xr.Dataset({"score": ("node", require_finite(runner.mean_of(estimate, key)))})
     info = call.info(pairs.clean, seqs) | runner.info() | fingerprint(model.hf)
-    info |= {"title": f"Node scores by {method}", "method": method, "scored_by": method}
-    result = NodeScores(
-        xr.Dataset({"score": ("node", np.asarray(scores))}), info | {"nodes": nodes.to_json()}
+    info |= {"title": f"Node scores by {method}", "method": method, "scored_by": scored_by}
+    if method == "learned":
+        trainer = NodeRunner(call.locally(), pairs, metric, to, over, nodes, trains=True)
+        with call.differentiating():
+            ends = np.hstack(trainer.batches.map(lambda batch: [batch.clean, batch.ablated]))
+            values, gap = dataset["score"].to_numpy(), require_gap(*ends.mean(1))
+            options = (objective, training_steps, seed, _LARGEST)
+            dataset["priority"] = ("node", learned_ranking(call, trainer, values, gap, *options))
+        info |= {"title": "Nodes in a learned order", "objective": objective, "seed": seed}
+    result = NodeScores(dataset, info | {"nodes": nodes.to_json()})
+    result._whole, result._origin = (
+        nodes,
+        Origin(call, pairs, metric, to, over, scored_by == "relp"),
     )
-    result._whole, result._origin = nodes, Origin(call, pairs, metric, to, over, method == "relp")
     return result

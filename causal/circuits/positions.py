@@ -10,11 +10,13 @@ import numpy as np
 
 from causal.data.sequences import Ints, StackInput, TokenSequence
 from causal.errors import CausalError, check_choice
-from causal.hooks.sites import Site
+from causal.hooks.sites import Cell, Site
 
 By: TypeAlias = Literal["span", "token"] | None
 # For the tokens outside every span: the one that is read, the rest, and a decoder's.
 READOUT, OTHER, GENERATED = "readout", "other", "generated"
+# How the names in each stack begin.
+PREFIXES = {None: "", "encoder": "enc.", "decoder": "dec.", "cross": "dec."}
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,14 @@ class Slots:
         names: Of the prompt's slots. An encoder-decoder's decoder has one more, `GENERATED`.
         read: Those of them where the metric is read.
         holes: For each span, the other slots that lie within it.
+        continued: Those that also hold an answer's tokens.
     """
 
     by: By = None
     names: tuple[str, ...] = ("",)
     read: tuple[str, ...] = ("",)
     holes: tuple[tuple[str, ...], ...] = ((),)
+    continued: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, by: By, seqs: Sequence[TokenSequence]) -> Slots:
@@ -51,7 +55,9 @@ class Slots:
             for at in range(len(row))[slice(*own[name])]
         } | {(OTHER, name) for name in names}
         holes = (tuple(n for n in names if n != name and (name, n) in within) for name in names)
-        slots = cls(by, tuple(names), tuple(name for name in names if name in read), tuple(holes))
+        last = {row[-1] for row, own in zip(found, prompts, strict=True) if own.continuation}
+        reads, continued = (tuple(name for name in names if name in own) for own in (read, last))
+        slots = cls(by, tuple(names), reads, tuple(holes), continued)
         slots.table(seqs, 0)
         return slots
 
@@ -59,11 +65,12 @@ class Slots:
     def from_json(cls, stored: dict[str, Any] | None) -> Slots:
         if not stored:
             return cls()
-        holes = tuple(map(tuple, stored["holes"]))
-        return cls(stored["by"], tuple(stored["names"]), tuple(stored["read"]), holes)
+        names, read, continued = (tuple(stored[key]) for key in ("names", "read", "continued"))
+        return cls(stored["by"], names, read, tuple(map(tuple, stored["holes"])), continued)
 
-    def of_decoder(self) -> Slots:
-        return Slots(self.by, (GENERATED,), (GENERATED,)) if self.by else self
+    def of_stream(self, stream: int) -> Slots:
+        """Stream 1 is an encoder-decoder's decoder."""
+        return Slots(self.by, (GENERATED,), (GENERATED,)) if self.by and stream else self
 
     def __len__(self) -> int:
         return len(self.names)
@@ -75,10 +82,12 @@ class Slots:
         """The site at that slot alone."""
         if self.by is None or (name := self.names[slot]) == GENERATED:
             return site
-        if self.by == "token":
-            return site.replace(position=slot)
-        holes = [site.replace(position=hole, unit=None) for hole in self.holes[slot]]
-        return site.replace(position="prompt" if name == OTHER else name, without=holes)
+        holes = self.holes[slot] * (self.by == "span")
+        own = slot if self.by == "token" else "prompt" if name == OTHER else name
+        chosen = site.replace(position=[own, GENERATED] if name in self.continued else own)
+        if site.position is not None:
+            chosen = site._narrow(position=Cell(site.position, chosen.position))
+        return chosen.replace(without=[site.replace(position=hole, unit=None) for hole in holes])
 
     def table(self, seqs: Sequence[TokenSequence], input_index: int) -> Ints:
         """`[seq, position]`: each token's slot."""

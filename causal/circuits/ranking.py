@@ -53,7 +53,7 @@ class _Scores(Result, kind=""):
         return self._circuit(best(self._whole, self._priority, k))
 
     def _rankings(self) -> dict[str, Array]:
-        return {"by magnitude": self._priority}
+        return {"learned" if "priority" in self.dataset else "by magnitude": self._priority}
 
     def _usual_sizes(self) -> dict[float, int]:
         return {share: int(share * len(self)) for share in SHARES}
@@ -148,7 +148,7 @@ class EdgeScores(_Scores, kind="edge_scores"):
 
     def _rankings(self) -> dict[str, Array]:
         if "priority" in self.dataset:
-            return {"learned": self._priority}
+            return super()._rankings()
         helps = self.dataset["score"] * np.sign(self.info["corrupt"] - self.info["clean"])
         return super()._rankings() | {"most helpful first": helps.to_numpy()}
 
@@ -171,7 +171,9 @@ class NodeScores(_Scores, kind="node_scores"):
         return self.dataset["score"]
 
     def _circuit(self, kept: Array) -> NodeCircuit:
-        circuit = NodeCircuit(kept, self.scores.to_numpy(), dict(self.info), whole=self._whole)
+        circuit = NodeCircuit(
+            kept, self.scores.to_numpy(), dict(self.info), self._priority, self._whole
+        )
         circuit._origin = self._origin
         return circuit
 
@@ -185,7 +187,7 @@ class NodeScores(_Scores, kind="node_scores"):
         over: PromptsLike | None = None,
         features: Features = None,
     ) -> NodeCircuit:
-        """The `k` nodes of largest magnitude, with the edges among them.
+        """The `k` nodes first in rank, with the edges among them.
 
         Scores that were loaded from a file need the `model` and `pairs` again for the edges, with
         any `over` or `metric` of your own, and their autoencoders as `features`, layer by layer.
@@ -196,12 +198,12 @@ class NodeScores(_Scores, kind="node_scores"):
             self._whole = self._whole.with_features(features)
         circuit: NodeCircuit = self._top(k)
         if model is not None and pairs is not None:
-            metric, relp = metric or self.info["metric"], self.info["method"] == "relp"
+            metric, relp = metric or self.info["metric"], self.info["scored_by"] == "relp"
             circuit._origin = Origin(Call(model), pairs, metric, self.info["to"], over, relp)
         return circuit
 
     def to_frame(self) -> pd.DataFrame:
-        """Each node whose score is not zero, what and where it is, strongest first."""
+        """Each node whose score is not zero, what and where it is, first in rank first."""
         return self._marked(self._circuit(self.scores.to_numpy() != 0).to_frame(), "score")
 
     def _table(self) -> pd.DataFrame:

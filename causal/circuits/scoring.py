@@ -12,7 +12,7 @@ from causal.circuits.ablation import To
 from causal.circuits.circuit import model_info
 from causal.circuits.edges.runner import EdgeRunner
 from causal.circuits.evaluation import require_gap
-from causal.circuits.learning import Objective, learned_ranking
+from causal.circuits.learning import STEPS, Objective, check_training, learned_ranking
 from causal.circuits.positions import By, Slots
 from causal.circuits.ranking import EdgeScores
 from causal.circuits.runner import CircuitJob
@@ -81,7 +81,7 @@ def score_edges(
     over: PromptsLike | None = None,
     steps: int = 5,
     objective: Objective = "match",
-    training_steps: int = 400,
+    training_steps: int = STEPS,
     seed: int = 0,
     engine: EngineName = "auto",
     progress: bool | None = None,
@@ -113,11 +113,8 @@ def score_edges(
         ['a9.9', 'logits']
     """
     check_choice("method", method, EDGE_METHODS)
-    check_choice("objective", objective, ("match", "maximise"))
     check_count("steps", steps)
-    check_count("training_steps", training_steps)
-    if method != "learned" and (objective, training_steps) != ("match", 400):
-        raise CausalError("objective= and training_steps= belong to method='learned'. Drop them.")
+    check_training(method, objective, training_steps)
     call = Call(model, progress, engine=engine, **resources)
     slots = slots_for(call, pairs, positions)
     if method != "learned":

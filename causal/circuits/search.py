@@ -14,7 +14,7 @@ from causal.circuits.circuit import Circuit, best
 from causal.circuits.edges.graph import EdgeGraph
 from causal.circuits.edges.runner import EdgeBatch, EdgeRunner
 from causal.circuits.evaluation import faithfulness_of, require_gap
-from causal.circuits.learning import learned_mask
+from causal.circuits.learning import STEPS, learned_mask
 from causal.circuits.positions import By
 from causal.circuits.scoring import EDGE_METHODS, edge_scores, ranked_by_training, slots_for
 from causal.data.prompts import Pairs, PromptsLike, require_pairs
@@ -81,7 +81,8 @@ def find_circuit(
         A circuit whose `info["faithfulness"]` is on pairs that the search never saw.
 
     Examples:
-        >>> causal.find_circuit(model, pair, 0.5, held_out=pair).info["faithfulness"] >= 0.5
+        >>> circuit = causal.find_circuit(model, pair, 0.5, held_out=pair, refine=10)
+        >>> circuit.info["faithfulness"] >= 0.5
         True
     """
     check_choice("method", method, (*EDGE_METHODS, "acdc", "mask"))
@@ -101,7 +102,7 @@ def find_circuit(
     runner, priority = EdgeRunner(call.locally(), fitted, *setting, keep=True), abs(values)
     gap = require_gap(scores.info["clean"], scores.info["corrupt"])
     if method == "learned":
-        priority = ranked_by_training(call, runner, scores, "match", steps or 400, seed)._priority
+        priority = ranked_by_training(call, runner, scores, "match", steps or STEPS, seed)._priority
     with call.borrowed(), progress_bar(0, progress, "search", "circuit") as bar:
 
         def measured(kept: Array) -> float:

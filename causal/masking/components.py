@@ -84,7 +84,7 @@ def learn_mask(
         The chosen cells, with their held-out effect.
 
     Examples:
-        >>> len(causal.learn_mask(model, pairs, Site("head", 11), size=2, steps=2))
+        >>> len(causal.learn_mask(model, pairs, Site("head", 11), size=2, steps=2, refine=5))
         2
     """
     check_choice("goal", goal, ("keep", "flip"))

@@ -8,7 +8,8 @@ import torch
 
 import causal
 from causal import CausalError, Circuit, Pairs, Site
-from causal.circuits.edges.graph import EdgeGraph, standard
+from causal.circuits.edges.components import standard
+from causal.circuits.edges.graph import EdgeGraph
 from causal.circuits.edges.runner import EdgeBatch, EdgeRunner
 from causal.engine import runner as job_runner
 from causal.engine.call import Call

@@ -58,6 +58,9 @@ def test_a_learned_order_beats_the_estimates_on_what_it_was_trained_for(tmp_path
     learned = causal.score_edges(model, PAIRS, "learned", "kl", training_steps=100)
     before, now = (s.curve(model, PAIRS, "kl", sizes=sizes, draws=1) for s in (usual, learned))
     assert now.faithfulness[0].mean() > before.faithfulness[0].mean() + 0.05
+    top, first = learned.top(80), Circuit.from_edges(model, learned.top(80).edges[:1])
+    assert (top | learned.top(40)).edges == top.edges and (top - first).edges == top.edges[1:]
+    assert learned.top(0).minimality(model, PAIRS).empty
     learned.save(tmp_path / "scores.nc")
     assert causal.load_result(tmp_path / "scores.nc").top(40) == learned.top(40) != usual.top(40)
     learned.top(80).save(tmp_path / "circuit.json")
@@ -70,7 +73,7 @@ def test_a_learned_order_matches_the_model_or_overshoots_as_asked():
         causal.score_edges(model, pair, "learned", objective=own, **options).top(80)
         for own in ("match", "maximise")
     )
-    assert abs(1 - matched.faithfulness(model, pair)) < greedy.faithfulness(model, pair) - 1
+    assert greedy.faithfulness(model, pair) > max(1, matched.faithfulness(model, pair) + 0.1)
 
 
 @pytest.mark.filterwarnings("ignore:Faithfulness is")

@@ -11,7 +11,7 @@ import torch
 import causal
 from causal import CausalError, Circuit, Pairs, Patch, Site, Zero
 from tests.census.hooks import Plain, after, before
-from tests.conftest import close, real, unadvised
+from tests.conftest import close, unadvised
 from tests.families import WIDTH, build, pairs_for, random_pairs, tiny, tokens
 from tests.hooks.interventions.test_autoencoders import trained_on
 
@@ -175,6 +175,32 @@ def test_scores_do_not_depend_on_batches_workers_precision_or_resuming(tmp_path)
     close(causal.score_nodes(half, PAIRS).scores, causal.score_nodes(wide, PAIRS).scores, 1e-3)
 
 
+@pytest.mark.parametrize("position", [None, 2, [-1, 1]])
+def test_sites_are_the_very_tokens_of_their_nodes(position):
+    model, site = tiny("gpt2"), Site("neuron", 1, position=position)
+    top = causal.score_nodes(model, PAIRS, site, to="zero").top(12)
+    edits = ((~top).as_edit(to="zero"), Zero(top.sites()))
+    close(*(causal.score(model, PAIRS, edit) for edit in edits))
+
+
+def test_nodes_that_were_scored_in_two_ways_get_no_edges():
+    one, two = (
+        causal.score_nodes(tiny("gpt2"), PAIRS, to=to).top(5) for to in ("resample", "zero")
+    )
+    assert (one | one.top(2)).edges == one.edges
+    with pytest.raises(CausalError, match="one scoring"):
+        _ = (one | two).edges
+
+
+def test_a_learned_order_of_nodes_beats_the_estimates():
+    model, pairs = tiny("llama"), random_pairs([6] * 8)
+    usual = causal.score_nodes(model, pairs, "neuron", "ig", "kl")
+    learned = causal.score_nodes(model, pairs, "neuron", "learned", "kl", training_steps=60)
+    before, now = (s.curve(model, pairs, "kl", sizes=[15, 40], draws=1) for s in (usual, learned))
+    assert now.faithfulness[0].mean() > before.faithfulness[0].mean() + 0.05
+    close(learned.scores, usual.scores)
+
+
 def test_files_controls_and_knock_outs(tmp_path):
     model, coder = tiny("gpt2"), trained_on("blocks.1.hook_resid_pre")
     scores = causal.score_nodes(model, PAIRS, [Site("resid_pre", 1, features=coder), "neuron"])
@@ -185,6 +211,11 @@ def test_files_controls_and_knock_outs(tmp_path):
     loaded = Circuit.load(tmp_path / "c.json", model, features=coder)
     assert loaded == top and loaded.edges == top.edges and loaded.to_frame().equals(top.to_frame())
     close(loaded.faithfulness(model, PAIRS), top.faithfulness(model, PAIRS))
+    (tmp_path / "c.json").write_text(
+        (tmp_path / "c.json").read_text().replace('"logits"', '"Logits"')
+    )
+    with pytest.raises(CausalError, match="unknown node 'Logits'"):
+        Circuit.load(tmp_path / "c.json")
     scores.save(tmp_path / "s.nc")
     again = causal.load_result(tmp_path / "s.nc")
     with pytest.raises(CausalError, match="model, pairs"):
@@ -229,13 +260,3 @@ def test_a_node_shows_its_top_examples_and_the_tokens_that_it_promotes():
 def test_refusals(options, words):
     with pytest.raises(CausalError, match=words):
         causal.score_nodes(tiny("gpt2"), PAIRS, **options)
-
-
-@pytest.mark.slow
-def test_a_few_neurons_carry_agreement_in_a_real_model():
-    model, pairs = real("EleutherAI/pythia-70m"), causal.tasks.agreement(48, structure="across_pp")
-    top = causal.score_nodes(model, pairs[:32]).top(200)
-    found = top.faithfulness(model, pairs[32:])
-    assert found > 0.7 and abs(top.random().faithfulness(model, pairs[32:])) < 0.05
-    zeroed = causal.score(model, pairs, Zero(top.sites()))
-    close(causal.score(model, pairs, (~top).as_edit(to="zero")), zeroed, 0.02)

@@ -75,3 +75,10 @@ def test_whole_minimal_pairs_score_the_sentences(gpt2, tmp_path):
 def test_no_pair_repeats_before_the_words_run_out(task, different):
     table = task(different + 2).to_frame()
     assert len(table) == different + 2 and not table[:different].duplicated().any()
+
+
+def test_ioi_draws_only_the_names_given():
+    names = tasks.IOI_NAMES[:5]
+    pairs = tasks.ioi(20, corruption="abc", names=names)
+    words = {word for text in pairs.clean.text + pairs.corrupt.text for word in text.split()}
+    assert words & set(tasks.IOI_NAMES) == set(names)

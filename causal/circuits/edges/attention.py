@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from causal.circuits.ablation import Ablation
-from causal.circuits.edges.graph import EdgeGraph, Input
+from causal.circuits.edges.components import Input
+from causal.circuits.edges.graph import EdgeGraph
 from causal.data.sequences import Ints
 from causal.hooks.architecture.hook_points import HookPoint
 from causal.hooks.interventions.actions import Action, AttentionAction

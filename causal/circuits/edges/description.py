@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from causal.circuits.edges.graph import EdgeGraph, Place
+from causal.circuits.edges.graph import EdgeGraph
+from causal.circuits.edges.parts import Place
 from causal.data.sequences import Array, Ints
 from causal.hooks.sites import Site
 from causal.plots.diagram import Diagram, Link
@@ -31,14 +32,14 @@ def about(graph: EdgeGraph, place: Place) -> dict[str, Any]:
     found: dict[str, Any] = {"kind": kind, "layer": own.layer, "depth": depth}
     found |= {"head": place.heads[0]} if place.heads else {}
     found |= {"stack": own.stack} if own.stack else {}
-    slots = graph.slots_of(0 if own.stack == "cross" and place.role else own.stream)
+    slots = graph.slots.of_stream(0 if own.stack == "cross" and place.role else own.stream)
     return found | ({"position": slots.names[place.slot]} if slots.by else {})
 
 
 def head_site(graph: EdgeGraph, place: Place) -> Site:
     own = graph.components[place.component]
     site = Site("head", own.layer, head=place.heads[0], stack=own.stack)
-    return graph.slots_of(own.stream).narrowed(site, place.slot)
+    return graph.slots.of_stream(own.stream).narrowed(site, place.slot)
 
 
 def diagram(graph: EdgeGraph, edges: Ints, scores: Array) -> Diagram:

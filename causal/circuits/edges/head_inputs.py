@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from causal.circuits.edges.graph import Input
+from causal.circuits.edges.components import Input
 from causal.data.sequences import Ints, TokenSequence
 from causal.hooks.architecture.hook_points import HookPoint
 from causal.hooks.gradients.backward_rules import Linearised

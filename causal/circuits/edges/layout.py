@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from causal.circuits.edges.graph import Component, EdgeGraph
+from causal.circuits.edges.components import Component
+from causal.circuits.edges.graph import EdgeGraph
 from causal.circuits.edges.head_inputs import Columns, head_inputs, in_order
 from causal.circuits.edges.wiring import (
     Affine,

@@ -16,8 +16,9 @@ from torch import Tensor
 
 from causal.circuits.ablation import Ablation, Step
 from causal.circuits.edges.attention import AttentionEdges
-from causal.circuits.edges.graph import EdgeGraph, Hearing
+from causal.circuits.edges.graph import EdgeGraph
 from causal.circuits.edges.layout import EdgeLayout
+from causal.circuits.edges.parts import Hearing
 from causal.circuits.edges.streams import Stream
 from causal.circuits.edges.weights import Weights
 from causal.circuits.edges.wiring import Reader, transformed

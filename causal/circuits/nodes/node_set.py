@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from causal.circuits.nodes.transcoders import reading_site
-from causal.circuits.positions import By, Slots
+from causal.circuits.positions import PREFIXES, By, Slots
 from causal.data.sequences import Array, Ints
 from causal.errors import CausalError
 from causal.hooks.architecture.hook_points import HookPoint
@@ -21,8 +21,6 @@ from causal.hooks.interventions.regions import Region
 from causal.hooks.interventions.resolver import SiteResolver
 from causal.hooks.kinds import KINDS
 from causal.hooks.sites import Site, SparseAutoencoder, site_from_json, site_to_json
-
-_PREFIXES = {"encoder": "enc.", "decoder": "dec.", "cross": "dec."}
 
 
 @dataclass(frozen=True)
@@ -121,9 +119,6 @@ class NodeSet:
     def pruned(self, kept: Array) -> Array:
         return kept
 
-    def slots_of(self, group: Group) -> Slots:
-        return self.slots.of_decoder() if group.stream else self.slots
-
     def place(self, node: int) -> NodePlace:
         number = int(np.searchsorted(self.starts, node, "right")) - 1
         group, index = self.groups[number], int(node - self.starts[number])
@@ -142,7 +137,7 @@ class NodeSet:
         """Its `node` name, `kind`, `layer`, `head` or `expert`, `unit` and `position`."""
         number, slot, head, unit = self.place(node)
         group, about = self.groups[number], dict[str, Any]()
-        name, slots = group.name + ".error" * (unit < 0), self.slots_of(group)
+        name, slots = group.name + ".error" * (unit < 0), self.slots.of_stream(group.stream)
         if group.heads is not None and head >= 0:
             about["expert" if group.routed else "head"] = group.heads[head]
             name += f".{'e' * group.routed}{group.heads[head]}"
@@ -161,7 +156,7 @@ class NodeSet:
         if place.unit < 0 or is_transcoder(site.features):
             return None
         chosen = site.replace(**{k: about[k] for k in ("head", "expert", "unit") if k in about})
-        return self.slots_of(group).narrowed(chosen, group.slots[place.slot])
+        return self.slots.of_stream(group.stream).narrowed(chosen, group.slots[place.slot])
 
 
 def coded_region(resolver: SiteResolver, site: Site, point: HookPoint) -> Region:
@@ -177,7 +172,7 @@ def _group(resolver: SiteResolver, site: Site, point: HookPoint, slots: Slots) -
     letter = {"neuron": "m", "expert": "m", "head": "x" if point.stack == "cross" else "a"}
     name = letter.get(kind) if site.features is None else None
     name = f"{name or kind}{point.layer}" if KINDS[kind].layers else site.path or kind
-    name = _PREFIXES.get(point.stack or "", "") + name + ".shared" * (site.expert == "shared")
+    name = PREFIXES.get(point.stack, "") + name + ".shared" * (site.expert == "shared")
     several = region.routed or (KINDS[kind].heads and not joins_heads(site))
     heads = np.arange(region.n_heads) if region.heads is None else region.heads
     if kind == "router":

@@ -36,7 +36,7 @@ class NodeBatch(CircuitBatch):
         self.nodes, call = runner.nodes, runner.call
         self.batch = batch = Batch(call.context, seqs, len(runner.pairs), runner.metric)
         self.examples = np.array(batch.examples)
-        self.gates = NodeGates(batch.run, self.nodes, runner.ablation)
+        self.gates = NodeGates(batch.run, self.nodes, runner.ablation, runner.trains)
         self.nbytes = sum(sum(seq.lengths) for seq in seqs) * runner.per_token
         with quickened(call.hooked):
             batch.run.prefetch()
@@ -140,16 +140,18 @@ class NodeRunner(CircuitRunner[NodeBatch]):
         to: str,
         over: PromptsLike | None,
         nodes: NodeSet,
+        trains: bool = False,
     ) -> None:
+        """If it `trains`, batches are kept, and gradients hold wherever the gates stand."""
         super().__init__(call, pairs, metric, to, over)
-        self._arguments, self.nodes = (pairs, metric, to, over, nodes), nodes
+        self._arguments, self.nodes, self.trains = (pairs, metric, to, over, nodes), nodes, trains
         self.ablation = ablating(nodes.sites, pairs, to, over)
         with call.borrowed(), torch.no_grad():
             run = call.context.prepare(self.seqs, len(pairs))
             sizes, gates = Sizes(call.hooked, self.seqs), NodeGates(run, nodes, self.ablation).gates
             coded = (g.region.n_heads * g.region.n_units * sizes.item for g in gates)
             self.per_token = int(sum(coded) + sum(sizes.of(gate.point) for gate in gates))
-            self._cut_into_batches(6 * self.per_token // sizes.stream, keep=False)
+            self._cut_into_batches(6 * self.per_token // sizes.stream, keep=trains)
 
     def mean_of(self, function: Callable[[NodeBatch], Array], key: list[object]) -> Array:
         """Over the pairs, of what `function` sums over a batch's with gradients on."""

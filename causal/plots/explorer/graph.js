@@ -32,11 +32,11 @@ class Graph {
       const weight = link.score == null ? 0.15 : Math.sqrt(Math.abs(link.score) / largest);
       const [x, y] = points.at(-1), size = 2 + 2 * weight;
       const line = add(this.layer, "g", { class: "edge" });
-      add(line, "path", {
-        d: curveThrough([...points.slice(0, -1), [x, y - 2 * size]]), fill: "none", stroke: colour,
-        "stroke-width": 0.7 + 3.3 * weight, "stroke-dasharray": DASHES[link.input],
-        "stroke-opacity": 0.4 + 0.6 * weight,
-      });
+      const route = [...points.slice(0, -1), [x, y - 2 * size]], dash = DASHES[link.input];
+      const stroke = { fill: "none", stroke: colour, "stroke-width": 0.7 + 3.3 * weight, "stroke-opacity": 0.4 + 0.6 * weight };
+      // Dashes are slow to draw, and in a shared lane they cannot be told apart.
+      if (dash && route.length > 2) add(line, "path", { ...stroke, d: curveThrough(route.slice(0, -1)) });
+      add(line, "path", { ...stroke, d: curveThrough(dash ? route.slice(-2) : route), "stroke-dasharray": dash });
       add(line, "path", { class: "arrow", d: `M${x} ${-y}l${size} ${2 * size}h${-2 * size}z`, fill: colour });
       const score = link.score == null ? "" : `: ${signed(contribution(link))}`;
       add(line, "title", {}, `${link.sender} → ${link.receiver}${score}`);
