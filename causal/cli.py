@@ -176,7 +176,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             args.metric = tasks.greater_than_metric(model)
         result = args.run(model, inputs, args)
         print(result._title())
-        table = result.top(args.top) if hasattr(result, "top") else result.to_frame()[: args.top]
+        ranks = hasattr(result, "top") and not isinstance(result, causal.Circuit)
+        table = result.top(args.top) if ranks else result.to_frame()[: args.top]
         print(table.to_string(index=False, float_format="{:.4f}".format))
         for path, write in ((args.save, result.save), (args.plot, result.plot)):
             if path:

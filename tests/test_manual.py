@@ -134,5 +134,5 @@ def test_an_install_runs_the_main_job_outside_the_checkout(way, tmp_path):
     )
     assert re.search(r"effect\n +9 +9 ", printed) and (tmp_path / "heads.png").exists()
     assert all(
-        (tmp_path / "site/causal" / name).exists() for name in ("py.typed", "plots/explorer.html")
+        (tmp_path / "site/causal" / name).exists() for name in ("py.typed", "plots/explorer/app.js")
     )
