@@ -372,8 +372,7 @@ class Circuit(Shown):
         """
         if not (names := self.nodes):
             return pd.DataFrame(columns=["node", "minimality"])
-        members = [self._names_of(model, group) for group in groups]
-        sets = [frozenset(own) for own in members]
+        sets = [frozenset(self._names_of(model, group)) for group in groups]
         contexts = {n: [frozenset[str](), *(s - {n} for s in sets if n in s)] for n in names}
         removed = list(dict.fromkeys(k for n in names for c in contexts[n] for k in (c, c | {n})))
         circuits = [self._kept & self._without(model, nodes) for nodes in removed]

@@ -144,13 +144,12 @@ def evaluator(
     metric: MetricLike,
     to: str = "resample",
     over: PromptsLike | None = None,
-    keep: bool = False,
     **options: Any,
 ) -> CircuitRunner[Any]:
-    """From the arguments of `Circuit.faithfulness`. With `keep` it is to be used many times."""
+    """From the arguments of `Circuit.faithfulness`."""
     if "dry_run" in options:
         raise CausalError("Only sweeps and score_edges estimate their cost. Drop dry_run=.")
     call = Call(model, **options)
     if isinstance(whole, NodeSet):
         return NodeRunner(call, pairs, metric, to, over, whole)
-    return EdgeRunner(call, pairs, metric, to, over, whole.slots, differences=True, keep=keep)
+    return EdgeRunner(call, pairs, metric, to, over, whole.slots, differences=True)

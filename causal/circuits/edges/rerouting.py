@@ -111,7 +111,7 @@ class _Pass:
     def __init__(
         self, rerouting: Rerouting, cut: Tensor, toward: float | None = None, guarded: bool = False
     ) -> None:
-        self.rerouting, self.cut, self.toward, self.guarded = rerouting, cut, toward, guarded
+        self.rerouting, self.toward, self.guarded = rerouting, toward, guarded
         self.graph, self.layout, self.weights = rerouting.graph, rerouting.layout, rerouting.weights
         self.ablated, self.step = rerouting.ablation.of, rerouting.ablation.step
         self.streams: list[Stream] = []

@@ -72,8 +72,10 @@ class EdgeBatch(CircuitBatch):
     def partly(self, cut: Tensor) -> Tensor:
         return self.score(self.rerouting.circuit(cut))
 
+    @torch.no_grad()
     def _follow_clean_run(self) -> None:
-        self.rerouting.follow({p: r.values for p, r in self.variants.run.baseline.items()})
+        if self.rows:
+            self.rerouting.follow({p: r.values for p, r in self.variants.run.baseline.items()})
 
     def attributions(self, shares: Sequence[float], of_inputs: bool) -> Array:
         """Each edge's first-order effect, summed over examples and averaged over some runs.
@@ -81,10 +83,10 @@ class EdgeBatch(CircuitBatch):
         Those have these `shares` ablated: of the input embedding, or else of every edge.
         """
         total = np.zeros(len(self.graph))
+        if of_inputs:
+            self._follow_clean_run()
         for share in shares if self.rows else ():
             cut = torch.full((len(total),), 0.0 if of_inputs else share, requires_grad=True)
-            with torch.no_grad():
-                self._follow_clean_run() if of_inputs else None
             with torch.enable_grad():
                 values = (
                     self.score(self.rerouting.slopes(cut, share)) if of_inputs else self.partly(cut)
@@ -98,7 +100,7 @@ class EdgeBatch(CircuitBatch):
         across = np.array([place.role == "attention" for place in parts.receiving])[parts.receiver]
         breaks = (np.diff(edges) > 1) | across[edges[1:]] | across[edges[:-1]]
         with torch.no_grad(), self.packing():
-            self._follow_clean_run() if self.rows else None
+            self._follow_clean_run()
             for row in np.split(edges, np.flatnonzero(breaks) + 1):
                 for part in np.split(row, range(step, len(row), step)):
                     if across[part[0]]:

@@ -70,7 +70,8 @@ class Gate:
 
         def gate(values: Tensor, rows: Rows) -> Tensor:
             visit = self._gated(cut, values, read[-1] if read else values, rows, held)
-            visits.append(visit) if visits is not None else None
+            if visits is not None:
+                visits.append(visit)
             return visit.output
 
         def keep(values: Tensor, rows: Rows) -> None:
