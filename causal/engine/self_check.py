@@ -49,7 +49,8 @@ def choose_strategy(
     """`rows` is the most that will be run together."""
     if call.engine == "plain":
         return PLAIN
-    if any(isinstance(edit, Composite) for edit in [*sweep.held, *call.active_edits]):
+    edits = [*sweep.variants.cover, *sweep.held, *call.active_edits]
+    if any(isinstance(edit, Composite) for edit in edits):
         if call.engine == "fast":
             raise CausalError("A circuit as an edit needs whole passes. Use engine='auto'.")
         return PLAIN

@@ -35,6 +35,18 @@ def test_a_circuit_of_whole_heads_equals_ablating_the_others(to, plain):
     assert state(model.hf) == before
 
 
+@pytest.mark.parametrize("positions", [None, "span"])
+def test_circuits_as_the_variants_of_a_sweep(positions):
+    model = tiny("gpt2")
+    scores = causal.score_edges(model, PAIRS, "eap", positions=positions)
+    edits = {k: scores.top(k).as_edit(PAIRS) for k in (40, 150)}
+    expected = [causal.score(model, PAIRS, edit).values.tolist() for edit in edits.values()]
+    close(causal.sweep(model, PAIRS, edits).edited, expected)
+    with pytest.raises(CausalError, match="one circuit at a time"):
+        on_text = causal.metrics.generated(lambda texts, _: map(sum, texts), **TEXT)
+        causal.sweep(model, PAIRS, edits, metric=on_text)
+
+
 def test_in_a_sweep_a_head_acts_only_through_its_edges():
     model = tiny("llama")
     edit = Circuit.from_heads(model, HEADS).as_edit(PAIRS)

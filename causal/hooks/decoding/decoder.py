@@ -78,6 +78,12 @@ class Decoder:
     ) -> Decoded:
         """Arrays `[variant, seq, sample, ...]`. `size` counts prompts with their new tokens."""
         hooked, options, longest = self.hooked, self.options, self.run.resolver.seqs
+        writes = (action for own in variants for action in own if isinstance(action, Write))
+        if any(isinstance(action.edit, Composite) for action in writes):
+            raise CausalError(
+                "Variants are decoded together, and a circuit needs passes of its own. Give one "
+                "circuit at a time, as edits=."
+            )
         self.run.prefetch()
         if not (hooked.int8_layers or options.keeps_rows_apart(hooked)):
             if compares:

@@ -157,6 +157,8 @@ class PreparedRun(EditCompiler):
             if isinstance(edit, Patch):
                 points = origin_points(self.hooked.arch, edit)
                 self.source_run(edit.source, edit.model).points.update(points)
+            elif isinstance(edit, Composite):
+                self._compile(edit)
 
     def require_spans(self) -> None:
         """A source run under `model.edit` must have the spans that those edits name."""
