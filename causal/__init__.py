@@ -34,15 +34,18 @@ from causal.results.attribution import Attribution, compare
 from causal.results.base import load_result
 from causal.results.effects import Effects
 from causal.results.panels import plot
+from causal.roles import head_roles
 from causal.routes import routing
+from causal.training_data import influence
 
 __all__ = [
     "Add", "AnyOf", "Apply", "Attribution", "Block", "CausalError", "CausalWarning", "Circuit",
     "DiffMask", "Effects", "LearnedMask", "Mean", "Model", "Noise", "Pairs", "Patch", "Prompts",
     "Set", "Site", "Zero", "ablate", "attention_graph", "attribute", "audit", "audit_reasoning",
     "collect", "compare", "complement", "composition", "concepts", "contrastive_projection",
-    "find_circuit", "function_vector", "hooks", "interactions", "learn_mask", "likely_foils",
-    "load", "load_result", "logit_attribution", "logit_lens", "mediate", "metrics", "patch",
-    "patchscope", "path_patch", "plot", "routing", "score", "score_edges", "score_nodes",
-    "screen", "select_mediators", "self_repair", "smallest_set", "steer", "sweep", "tasks", "trace",
+    "find_circuit", "function_vector", "head_roles", "hooks", "influence", "interactions",
+    "learn_mask", "likely_foils", "load", "load_result", "logit_attribution", "logit_lens",
+    "mediate", "metrics", "patch", "patchscope", "path_patch", "plot", "routing", "score",
+    "score_edges", "score_nodes", "screen", "select_mediators", "self_repair", "smallest_set",
+    "steer", "sweep", "tasks", "trace",
 ]  # fmt: skip

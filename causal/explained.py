@@ -30,7 +30,7 @@ from causal.storage import objects
 
 _LATER_NAMES = (
     "scores score source explainer word layer by_layer completeness_error alone in_context other "
-    "strength"
+    "strength irrelevant total"
 )
 
 
@@ -126,7 +126,7 @@ class ExplainedPrompts(TokenLabels):
 
     Attributes:
         notes: What the method that last ran adds to its result's `info`.
-        extras: Likewise for further values, one per example.
+        extras: Likewise for further values, `[example]` or `[example, position]`.
         cost: Its forward and backward passes.
     """
 

@@ -27,6 +27,7 @@ ARGUMENTS = {
     'what suffices. `"noise"` is the reverse, and asks what is needed.',
     "labels": "One per example, or a list per example with one for each word of `text.split()`, "
     "or the name of such a column of the prompts' `data`.",
+    "treebank": "A CoNLL-U file, or `read_conllu(path, ['head', 'deprel'])`.",
     "metric": "A name from `causal.metrics`, its `activation(site)` or `generated(judge)`, or a "
     'function `(logits, data) -> [n]`. By default `"logit_diff"` with a foil, `"logprob"` with '
     'an answer alone, and else `"kl"`.',

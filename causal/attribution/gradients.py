@@ -14,7 +14,7 @@ from causal.engine.batch import Batch, to_numpy
 from causal.engine.checkpoints.folder import Record
 from causal.errors import check_choice, check_count, warn
 from causal.explained import ExplainedPrompts
-from causal.hooks.gradients.backward_rules import Rescale, relevance
+from causal.hooks.gradients.backward_rules import Rescale, positive_gradients, relevance
 from causal.hooks.interventions.batch_actions import Capture, Transform
 
 Rules = AbstractContextManager[object] | None
@@ -66,8 +66,22 @@ def _dot(embedded: _Embeddings, slope: Tensor, change: Tensor) -> Tensor:
     return embedded.batch.per_example((slope * change).sum(-1))
 
 
+def _norm(embedded: _Embeddings, rules: Rules = None) -> Tensor:
+    return embedded.batch.per_example(embedded.slopes(embedded.x[None], rules)[0]).abs().sum(-1)
+
+
 def gradient_norm(explained: ExplainedPrompts) -> Array:
-    return _scored(explained, lambda e: e.batch.per_example(e.slopes(e.x[None])[0]).abs().sum(-1))
+    return _scored(explained, _norm)
+
+
+def guided_backprop(explained: ExplainedPrompts) -> Array:
+    return _scored(explained, lambda e: _norm(e, positive_gradients(explained.call.model.hf, True)))
+
+
+def deconvnet(explained: ExplainedPrompts) -> Array:
+    return _scored(
+        explained, lambda e: _norm(e, positive_gradients(explained.call.model.hf, False))
+    )
 
 
 def gradient_x_input(explained: ExplainedPrompts) -> Array:

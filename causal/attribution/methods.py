@@ -10,6 +10,7 @@ import numpy as np
 
 from causal.attribution import attention, gradients, interventions
 from causal.attribution.contrast import runners_up
+from causal.attribution.decomposition import cd
 from causal.data.prompts import (
     Prompts,
     PromptsLike,
@@ -37,7 +38,8 @@ METHODS: dict[str, Callable[..., Array]] = {
     method.__name__: method
     for method in (
         gradients.gradient_norm, gradients.gradient_x_input, gradients.integrated_gradients,
-        gradients.smoothgrad, gradients.lrp, gradients.deeplift,
+        gradients.smoothgrad, gradients.lrp, gradients.deeplift, gradients.guided_backprop,
+        gradients.deconvnet, cd,
         interventions.erasure, interventions.shapley, interventions.kernel_shap, interventions.lime,
         attention.attention, attention.rollout, attention.flow, attention.norm, attention.alti,
         attention.value_zeroing, diffmask,
@@ -71,7 +73,8 @@ def attribute(
 
     Args:
         method: By gradients: `"gradient_norm"`, `"gradient_x_input"`, `"integrated_gradients"`,
-            `"smoothgrad"`, `"lrp"`, `"deeplift"`. By removing tokens: `"erasure"`, `"shapley"`,
+            `"smoothgrad"`, `"lrp"`, `"deeplift"`, `"guided_backprop"`, `"deconvnet"`. By
+            contextual decomposition: `"cd"`. By removing tokens: `"erasure"`, `"shapley"`,
             `"kernel_shap"`, `"lime"`, `"diffmask"`. From attention, whatever the answer:
             `"attention"`, `"rollout"`, `"flow"`, `"norm"`, `"alti"`, `"value_zeroing"`.
         contrast: Without a foil, take the likeliest other token or class as one.
@@ -106,7 +109,7 @@ def attribute(
     plain = {name: value for name, value in options.items() if isinstance(value, str | int | float)}
     result = explained.attribution(rows, method, options=plain, **explained.notes)
     for name, values in (explained.extras | ({} if source is None else {"source": source})).items():
-        result.dataset[name] = ("example", values)
+        result.dataset[name] = (("example", "position")[: values.ndim], values)
     result = result.words() if words else result
     return result.normalized() if normalize else result
 

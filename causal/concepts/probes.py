@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Hashable
 from typing import Any, Literal
@@ -11,7 +12,15 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from causal.concepts.samples import ClassMeans, Corpus, Labels, Samples, plain_site, vector_site
+from causal.concepts.samples import (
+    ClassMeans,
+    Corpus,
+    Labels,
+    Samples,
+    plain_site,
+    vector_site,
+    vector_sites,
+)
 from causal.data.prompts import Pairs
 from causal.data.sequences import Array, Ints
 from causal.data.splits import held_apart
@@ -26,6 +35,9 @@ from causal.model import Model
 from causal.progress import progress_bar
 from causal.results.concepts import Probes
 from causal.verbs import verb
+
+# The shares of the examples at which the online code fits a new probe.
+_BLOCKS = 2.0 ** np.arange(-10, 1)
 
 
 def fit_linear(
@@ -43,6 +55,7 @@ def fit_linear(
     )
     # Separable classes have no finite optimum, and the accuracy settles long before.
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        warnings.filterwarnings("ignore", "The number of unique classes")
         fitted.fit(vectors, labels)
     return fitted, fitted[-1].coef_ / (fitted[0].scale_ if standardise else 1)
 
@@ -56,6 +69,7 @@ def probe(
     *,
     held_out: float = 0.25,
     strength: float = 10.0,
+    description_length: bool = False,
     seed: int = 0,
     edits: EditsLike = (),
     precision: Precision = "auto",
@@ -72,6 +86,8 @@ def probe(
     Args:
         held_out: The share of the examples that the probes are measured on.
         strength: Of the L2 penalty.
+        description_length: Also count the bits that send the labels in the online code (Voita
+            and Titov 2020), which shows how easily they are read. It about doubles the time.
 
     Returns:
         Each layer's accuracy, and its selectivity: the accuracy less the control's.
@@ -94,7 +110,8 @@ def probe(
     else:
         control = generator.permutation([row[0] for row in samples.table])[rows.example]
 
-    right = np.full((2, depth), np.nan)
+    right, bits = np.full((2, 2, depth), np.nan)
+    turn = generator.permutation(len(samples.seqs))[rows.example[~held]]
     weights = np.zeros((depth, 1 if classes == 2 else classes, width))
     with progress_bar(depth, progress, "probes", "layer") as bar:
         for layer, vectors in enumerate(rows.vectors.numpy()):
@@ -104,12 +121,38 @@ def probe(
             if len(set(control[~held])) > 1:
                 fitted, _ = fit_linear(vectors[~held], control[~held], strength)
                 right[1, layer] = fitted.score(vectors[held], control[held])
+            for task, own in enumerate([rows.label, control] * description_length):
+                bits[task, layer] = _online_code(
+                    vectors[~held], own[~held], turn, classes, strength
+                )
             bar.update()
     dataset = xr.Dataset({"accuracy": ("layer", right[0]), "control": ("layer", right[1])})
     dataset = dataset.assign(weights=(("layer", "row", "unit"), weights), layer=samples.layers)
+    if description_length:
+        dataset = dataset.assign(bits=("layer", bits[0]), control_bits=("layer", bits[1]))
+        dataset = dataset.assign(compression=len(turn) * np.log2(classes) / dataset["bits"])
     majority = float(np.mean(rows.label[held] == np.bincount(rows.label[~held]).argmax()))
     info = samples.info(title=f"Linear probes of {samples.site.kind}", method="probe", seed=seed)
     return Probes(dataset, info | {"majority": majority, "where": site_to_json(samples.site)})
+
+
+def _online_code(vectors: Array, labels: Ints, turn: Ints, classes: int, strength: float) -> float:
+    """In bits. Examples are sent in their `turn`, each block by a probe fitted on those before."""
+    turn = np.unique(turn, return_inverse=True)[1]
+    ends = np.unique(np.ceil((turn.max() + 1) * _BLOCKS))
+    bits = 0.0
+    for start, stop in itertools.pairwise([0, *ends]):
+        known, sent = turn < start, (start <= turn) & (turn < stop)
+        chances = np.zeros((sent.sum(), classes))
+        if len(seen := np.unique(labels[known])) > 1:
+            fitted, _ = fit_linear(vectors[known], labels[known], strength)
+            chances[:, seen] = fitted.predict_proba(vectors[sent])
+        else:
+            chances[:, seen] = 1
+        # Laplace's rule gives a class that has not been seen yet a code of finite length.
+        chances = (known.sum() * chances + 1) / (known.sum() + classes)
+        bits -= np.log2(chances[np.arange(len(chances)), labels[sent]]).sum()
+    return bits
 
 
 @verb
@@ -156,8 +199,7 @@ def direction(
     call = Call(model, progress, memory, checkpoint, executor, precision=precision).under(edits)
     site = plain_site(site, layers=True)
     single = isinstance(site.layer, int) or not KINDS[site.kind].layers
-    each = [site] if single else [site._narrow(layer=p.layer) for p in call.arch.points(site)]
-    layers = [vector_site(call, own) for own in each]
+    layers = [vector_site(call, site)] if single else vector_sites(call, site)
     if labels is None and not isinstance(prompts, Pairs) or labels is not None and method == "pca":
         raise CausalError("Give prompts with labels=, or Pairs without; 'pca' needs the Pairs.")
     if labels is not None:
@@ -166,9 +208,9 @@ def direction(
         check_choice("toward=", toward, (None, "clean", "corrupt"))
         classes = ["clean", "corrupt"] if toward == "corrupt" else ["corrupt", "clean"]
         start, end = (
-            _example_means(Samples(call.stage(c), getattr(prompts, c), site)) for c in classes
+            Samples(call.stage(c), getattr(prompts, c), site).example_means() for c in classes
         )
-        found = [_between_twins(a, b, method, rank) for a, b in zip(start, end, strict=True)]
+        found = [between_sets(a, b, method, rank) for a, b in zip(start, end, strict=True)]
     sites = [
         own.replace(directions=directions)._narrow(classes=tuple(classes))
         for own, directions in zip(layers, found, strict=True)
@@ -197,7 +239,8 @@ def _between_classes(
     return found, ["the rest"] * (len(classes) > 2) + classes
 
 
-def _between_twins(start: Tensor, end: Tensor, method: str, rank: int) -> Tensor:
+def between_sets(start: Tensor, end: Tensor, method: str, rank: int = 1) -> Tensor:
+    """`[rank, unit]`, from two sets of as many vectors."""
     if method == "probe":
         return _weights(torch.cat([start, end]), np.arange(2).repeat(len(end)))
     if method == "mean":
@@ -212,11 +255,3 @@ def _weights(vectors: Tensor, labels: Ints) -> Tensor:
     """Scaled as a whole: unit by unit, the direction would lean on units that hardly vary."""
     found = fit_linear((vectors / vectors.std()).numpy(), labels, standardise=False)[1]
     return torch.from_numpy(found).float()
-
-
-def _example_means(samples: Samples) -> Tensor:
-    rows = samples.gathered()
-    example, vectors = torch.from_numpy(rows.example), rows.vectors
-    sums = vectors.new_zeros(len(vectors), len(samples.seqs), vectors.shape[2])
-    sums = sums.index_add(1, example, vectors)
-    return sums / example.bincount()[:, None]

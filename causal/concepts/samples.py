@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Hashable, Mapping, Set
 from dataclasses import dataclass
 from typing import Any, TypeAlias, cast
@@ -18,13 +17,15 @@ from causal.data.batches import by_example, cut, joined
 from causal.data.fields import plain
 from causal.data.prompts import Column, PromptsLike, as_prompts
 from causal.data.sequences import Array, Ints, TokenSequence
+from causal.data.words import tokens_of_words, words_of
 from causal.engine.batch import Batch
 from causal.engine.budget import require_room
 from causal.engine.call import Call
-from causal.engine.checkpoints.folder import Record
+from causal.engine.checkpoints.folder import Identity, Record
 from causal.engine.passes import Passes
 from causal.errors import CausalError, check_choice, warn
 from causal.hooks.interventions.resolver import SiteResolver
+from causal.hooks.kinds import KINDS
 from causal.hooks.lowlevel.tensors import at, at_least_float32
 from causal.hooks.sites import Site, SiteLike, one_site, require_one_vector
 from causal.metrics import Metric
@@ -74,6 +75,13 @@ def vector_site(call: Call, given: SiteLike) -> Site:
     if call.arch.locations[call.arch.points(site)[0]].routed and not isinstance(site.expert, int):
         raise CausalError(f"Each expert has neurons of its own. Give {site} one expert=.")
     return site
+
+
+def vector_sites(call: Call, site: Site) -> list[Site]:
+    """`vector_site` for each of its layers."""
+    if not KINDS[site.kind].layers:
+        return [vector_site(call, site)]
+    return [vector_site(call, site._narrow(layer=point.layer)) for point in call.arch.points(site)]
 
 
 def plain_site(given: SiteLike, layers: bool = False) -> Site:
@@ -140,32 +148,23 @@ class Samples:
         return given
 
     def _classes(self, seq: TokenSequence, labels: Any, numbers: dict[Hashable, int]) -> Ints:
-        stack_input, text = seq.input(self.input_index), self.prompts._typed(seq.example)
+        stack_input = seq.input(self.input_index)
         if not self.by_word:
             return np.full(stack_input.prompt, numbers[labels], np.int32)
         if stack_input is not seq.inputs[0]:
             raise CausalError(
                 "Words belong to the prompt. Use a site of the encoder, or label whole examples."
             )
-        words = (
-            [m.span() for m in re.finditer(r"\S+", text)]
-            if isinstance(text, str)
-            else [(i, i + 1) for i in range(len(text))]
-        )
-        if len(words) != len(labels):
+        if (count := len(words_of(self.prompts, seq.example))) != len(labels):
             raise CausalError(
-                f"Example {seq.example} has {len(words)} words and {len(labels)} labels. Words "
+                f"Example {seq.example} has {count} words and {len(labels)} labels. Words "
                 "are what text.split() gives, so put spaces around punctuation that has a label."
             )
-        offsets = self.call.encoder.tokenise(self.prompts, seq.example).offsets
-        if offsets is None:
-            raise CausalError(
-                "Labels per word need character offsets, which only a fast tokenizer gives."
-            )
-        found, (starts, stops) = np.full(stack_input.prompt, -1, np.int32), np.array(offsets).T
-        for (start, stop), label in zip(words, labels, strict=True):
-            found[(starts < stop) & (stops > start)] = numbers[label]
-        return np.where(self.call.encoder.special(stack_input) & (starts == stops), -1, found)
+        found: Array = np.full(stack_input.prompt, -1, np.int32)
+        words = tokens_of_words(self.call.encoder, self.prompts, seq)
+        for tokens, label in zip(words, labels, strict=True):
+            found[tokens] = numbers[label]
+        return found
 
     def stream(
         self, consume: Callable[[LabelledVectors], object], examples: Ints | None = None
@@ -221,6 +220,19 @@ class Samples:
         groups = by_example(self.seqs if examples is None else [self.seqs[i] for i in examples])
         order = [s.example for b in cut(groups, 1024, self.call.may_pad) for s in joined(groups, b)]
         return rows[pd.Index(order).get_indexer(pd.Index(rows.example)).argsort(kind="stable")]
+
+    def example_means(self) -> Tensor:
+        """`[layer, example, unit]`."""
+        rows = self.gathered()
+        example, vectors = torch.from_numpy(rows.example), rows.vectors
+        sums = vectors.new_zeros(len(vectors), len(self.seqs), vectors.shape[2])
+        return sums.index_add(1, example, vectors) / example.bincount()[:, None]
+
+    def identity(self, key: object) -> Identity:
+        """Of what is fitted on its vectors. `key` is the method and its options."""
+        edits = self.stored.info if self.stored else None
+        aspects = {"data set": [self.seqs, self.table], "site or edit": [self.site, edits]}
+        return Identity(self.call, {**aspects, "method or option": key})
 
     def check_counts(self, counts: Array, width: int) -> None:
         """`counts` is the number of vectors in each class."""

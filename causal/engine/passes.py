@@ -1,10 +1,14 @@
 """Whole forward passes over batches, for methods that need gradients or read in bulk."""
 
-from collections.abc import Callable, Sequence
+import copy
+import time
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from causal.data.batches import BatchSize
 from causal.data.prompts import Prompts
@@ -16,12 +20,13 @@ from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Identity, Record
 from causal.engine.minibatches import Minibatches
 from causal.engine.options import Portable
-from causal.engine.runner import MapJob, gathered, run_jobs
+from causal.engine.runner import MapJob, gathered, open_checkpoint, run_jobs
 from causal.hooks.edits import Edit, EditsLike, as_edits
 from causal.hooks.sites import Site, SiteLike, as_sites
 from causal.metrics import Metric, MetricLike, choose_metric
 
 T = TypeVar("T")
+SECONDS_BETWEEN_SUMS = 30.0
 
 
 class Passes(Portable):
@@ -109,6 +114,47 @@ class Passes(Portable):
         records: list[Record] = []
         self.stream(function, self.identity(key), records.append, **options)
         return gathered(records, len(self.prompts))
+
+    def total(
+        self,
+        function: Callable[[Batch], Iterable[Tensor]],
+        key: object,
+        stage: str,
+        seqs: Sequence[TokenSequence],
+    ) -> list[Tensor]:
+        """Sums over the batches of tensors that take gradients to make.
+
+        They are too large to keep or send for each batch, so they are made in this process, and a
+        checkpoint has the running sums.
+        """
+        checkpoint = open_checkpoint(self.call.stage(stage), identity := self.identity(key))
+        saved = dict(next(checkpoint.records(), {})) if checkpoint else {}
+        done, written = set(saved.pop("examples", ())), time.monotonic()
+        sums = [torch.from_numpy(saved.pop(str(number))) for number in range(len(saved))]
+        left = [seq for seq in seqs if seq.example not in done]
+        wanted = done | {seq.example for seq in left}
+
+        def add(record: Any) -> None:
+            nonlocal written
+            for number, term in enumerate(record["terms"]):
+                sums[number : number + 1] = [
+                    term.add_(sums[number].to(term)) if number < len(sums) else term
+                ]
+            record["terms"].clear()
+            done.update(record["examples"])
+            if checkpoint and (done == wanted or time.monotonic() - written > SECONDS_BETWEEN_SUMS):
+                arrays = {str(number): own.cpu().numpy() for number, own in enumerate(sums)}
+                checkpoint.write([arrays | {"examples": np.array(sorted(done))}], "sums")
+                written = time.monotonic()
+
+        def terms(batch: Batch) -> Any:
+            return {"terms": list(function(batch))}
+
+        if left:
+            here = copy.copy(self)
+            here.call = self.call.replace(checkpoint=None, executor=None)
+            here.stream(terms, identity, add, stage=stage, gradients=True, seqs=left)
+        return sums
 
     def minibatches(
         self, examples: int, prepare: Callable[[Sequence[TokenSequence]], T], sites: Sequence[Site]

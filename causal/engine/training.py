@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from causal.data.sequences import Array
+from causal.data.sequences import Array, StackInput, TokenSequence
 from causal.engine.checkpoints.folder import Identity, Record
 from causal.engine.minibatches import Minibatches, shuffled
 from causal.engine.options import RunOptions
@@ -142,6 +142,40 @@ def train(
             "kept."
         )
     return pd.DataFrame(history)
+
+
+def descend(
+    options: RunOptions,
+    parameters: Sequence[Tensor],
+    loss: Callable[[torch.Generator], Tensor],
+    rates: Sequence[float],
+    steps: int,
+    seed: int,
+    identity: Identity,
+) -> None:
+    """Adam, at each parameter's falling rate, for a `loss` that draws its own vectors."""
+    groups = [{"params": [own], "lr": rate} for own, rate in zip(parameters, rates, strict=True)]
+    optimiser, generator = torch.optim.Adam(groups), torch.Generator().manual_seed(seed)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, steps)
+
+    def step(number: int, _: None) -> Figures:
+        optimiser.zero_grad()
+        (value := loss(generator)).backward()
+        optimiser.step()
+        schedule.step()
+        return {"loss": value.item()}
+
+    # One empty batch, over and over.
+    batches = Minibatches(
+        [TokenSequence(0, (StackInput((), 0),))], 1, False, lambda _: None, lambda _: 0, 0
+    )
+    state = TrainingState(
+        [p.requires_grad_() for p in parameters], optimiser, generator, (), schedule
+    )
+    with torch.enable_grad():
+        train(options, state, batches, step, steps, seed, identity)
+    for parameter in parameters:
+        parameter.requires_grad_(False)
 
 
 def fewest(suffices: Callable[[int], bool], most: int, first: int = 8) -> int:

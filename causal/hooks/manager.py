@@ -14,7 +14,8 @@ from torch.nn.utils.rnn import PackedSequence
 from causal.data.sequences import StackInput, TokenSequence
 from causal.errors import CausalError, unknown
 from causal.hooks.architecture.hook_points import Architecture, HookPoint, Location, Locations
-from causal.hooks.edits import Edit, EditsLike, Mean, Patch, Set, as_edits
+from causal.hooks.edits import Edit, EditsLike, Mean, Patch, Set, Zero, as_edits
+from causal.hooks.gradients.decomposition import decomposing, parts, require_sum
 from causal.hooks.interventions.actions import Program
 from causal.hooks.interventions.compiler import EditCompiler
 from causal.hooks.interventions.recording import Recording, recorders_for, stacked
@@ -23,7 +24,7 @@ from causal.hooks.interventions.resolver import SiteResolver
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.tensors import first_tensor, swap_first
 from causal.hooks.runtime.lock import lock_of, uncompiled
-from causal.hooks.sites import Site, SiteLike, as_sites
+from causal.hooks.sites import Site, SiteLike, as_sites, one_site
 from causal.interrupts import guarded
 
 _TRANSFORMERS = (
@@ -79,6 +80,38 @@ class HookManager:
         with lock_of(self.module).held(list(self.module.modules())), Changes() as changes:
             self._hook(changes, self._settled(as_edits(edits)), sites, values)
             return ModuleRun(self.module(*args, **kwargs), values)
+
+    def decompose(self, site: Site, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """Contextual decomposition: the part of the output that stems from the site, and the rest.
+
+            phrase = Site("module", path="embed", position=[2, 3])
+            relevant, irrelevant = hooks.decompose(phrase, tokens)
+
+        The site is in the layer that embeds the input. The other arguments are the module's, and
+        the first axis of its tensors is the batch.
+        """
+        site, modules = one_site(site), dict(self.module.named_modules(remove_duplicate=False))
+        with torch.no_grad():
+            plain = self.run(*args, record=site, **kwargs).output
+        path = str(site.path)
+
+        def split(module: nn.Module, given: Any, output: Any) -> Any:
+            time_first = _time_first(modules, path)
+            rest = _edit_output(path, module, time_first, output, [Zero(site)], (), {})
+            whole, rest = (_leading(own).chunk(2, int(time_first))[0] for own in (output, rest))
+            both = torch.cat([whole - rest, rest], int(time_first))
+            return swap_first(output, both.requires_grad_().clone())
+
+        def twice(value: Any) -> Any:
+            return torch.cat([value, value]) if isinstance(value, Tensor) and value.ndim else value
+
+        with lock_of(self.module).held(list(modules.values())), Changes() as changes:
+            changes.after(modules[path], split)
+            args, kwargs = tuple(map(twice, args)), {k: twice(v) for k, v in kwargs.items()}
+            with torch.enable_grad(), decomposing(self.module):
+                found = _leading(self.module(*args, **kwargs)).detach()
+        require_sum(found, _leading(plain))
+        return parts(found)
 
     def _settled(self, edits: Sequence[Edit]) -> list[Edit]:
         """The edits, with each `Patch` and `Mean` turned into the values that it sets."""
@@ -155,6 +188,12 @@ class HookManager:
         for path in paths:
             changes.after(modules[path], partial(visit, path))
         changes.after(self.module, check)
+
+
+def _leading(output: Any) -> Tensor:
+    if (tensor := first_tensor(output)) is None:
+        raise CausalError(f"The module returns {output!r:.60}, with no tensor. Return its logits.")
+    return tensor
 
 
 def _time_first(modules: dict[str, nn.Module], path: str) -> bool:

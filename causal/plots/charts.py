@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -47,6 +47,28 @@ def draw_lines(
     return sheet.figure
 
 
+class Lines(NamedTuple):
+    """One panel, with the arguments of `draw_lines`."""
+
+    series: Mapping[str, xr.DataArray]
+    labels: tuple[str, str]
+    levels: Mapping[str, float] | None = None
+    bands: Mapping[str, np.ndarray] | None = None
+
+
+def draw_line_panels(panels: Sequence[Lines], title: str) -> Picture:
+    """Side by side. Limits on the values hold for the first."""
+    with canvas(2.4 + 4 * len(panels), 4) as sheet:
+        for number, (axes, own) in enumerate(
+            zip(sheet.panels(1, len(panels)), panels, strict=True)
+        ):
+            plot_lines(axes, own.series, own.labels, own.levels, False, own.bands)
+            if number:
+                axes.autoscale(axis="y")
+        sheet.title(title)
+    return sheet.figure
+
+
 def plot_lines(
     axes: Any,
     series: Mapping[str, xr.DataArray],
@@ -78,12 +100,12 @@ def plot_lines(
         axes.legend(lines, [label(name) for name in names], fontsize="small")
 
 
-def draw_bars(values: pd.Series, name: str, title: str) -> Picture:
-    """From the top down, coloured by sign."""
-    with canvas(6.4, 0.2 * len(values) + 1.3) as sheet:
+def draw_bars(values: pd.Series, name: str, title: str, longest: int = 40) -> Picture:
+    """From the top down, coloured by sign. Labels are cut to `longest` characters."""
+    with canvas(4 + 0.06 * longest, 0.2 * len(values) + 1.3) as sheet:
         axes, places = sheet.panels()[0], -np.arange(len(values))
         axes.barh(places, values, color=np.take(sign_colours(), (values > 0).astype(int)))
-        axes.set_yticks(places, list(map(label, values.index)))
+        axes.set_yticks(places, [label(own, longest) for own in values.index])
         axes.set_xlabel(name)
         axes.set_xlim(sheet.options.vmin, sheet.options.vmax)
         sheet.title(title)
@@ -91,15 +113,20 @@ def draw_bars(values: pd.Series, name: str, title: str) -> Picture:
 
 
 def draw_against(
-    x: pd.Series, y: pd.Series, names: Sequence[str], labels: tuple[str, str], title: str
+    x: pd.Series,
+    y: pd.Series,
+    names: Sequence[str],
+    labels: tuple[str, str],
+    title: str,
+    named: int = 8,
 ) -> Picture:
-    """A scatter around the line y = x, with the outermost points named."""
+    """A scatter around the line y = x, with so many of the outermost points named."""
     x, y = np.asarray(x), np.asarray(y)
     with canvas(6.2, 5) as sheet:
         axes = sheet.panels()[0]
         axes.axline((0, 0), slope=1, color=NEUTRAL, linewidth=0.8, linestyle="--", label="equal")
         axes.scatter(x, y, s=14, color=series_colours(1)[0])
-        for index in np.argsort(-np.hypot(x, y))[:8]:
+        for index in np.argsort(-np.hypot(x, y))[:named]:
             place = {"xytext": (4, 3), "textcoords": "offset points", "size": "small"}
             axes.annotate(label(names[index]), (x[index], y[index]), **place)
         axes.set(xlabel=labels[0], ylabel=labels[1])

@@ -95,7 +95,9 @@ class Attribution(Result, kind="attribution"):
         dataset = self.dataset.assign(scores=self.scores / total.where(total > 0, 1))
         floor = self.noise_floor / float(total.where(total > 0).min().fillna(1))
         return Attribution(
-            dataset.drop_vars(["completeness_error", "difference"], errors="ignore"),
+            dataset.drop_vars(
+                ["completeness_error", "difference", "irrelevant", "total"], errors="ignore"
+            ),
             self.info | {"normalized": True, "noise_floor": None if np.isnan(floor) else floor},
         )
 

@@ -1,4 +1,4 @@
-"""What probing, amnesic probing and alignment search return."""
+"""What probing, scalar mixing, amnesic probing and alignment search return."""
 
 from __future__ import annotations
 
@@ -18,6 +18,16 @@ if TYPE_CHECKING:
     from causal.plots.canvas import Picture
 
 
+def site_in_layer(result: Result, name: str, layer: int) -> Site:
+    """The result's site in one layer, confined to the rows of its array `name` there."""
+    check_choice("layer", layer, result.dataset["layer"].to_numpy().tolist())
+    site = require_one_vector(site_from_json(result.info["where"]))
+    rows = torch.atleast_2d(torch.tensor(result.dataset[name].sel(layer=layer).to_numpy()))
+    return site.replace(
+        layer=layer if KINDS[site.kind].layers else None, directions=rows[rows.any(1)].float()
+    )
+
+
 class Probes(Result, kind="probes"):
     """One linear probe for each layer. `info["majority"]` is the accuracy of always guessing."""
 
@@ -35,37 +45,71 @@ class Probes(Result, kind="probes"):
 
     def site(self, layer: int) -> Site:
         """That layer's site, confined to its probe's weights."""
-        check_choice("layer", layer, self.dataset["layer"].to_numpy().tolist())
-        site = require_one_vector(site_from_json(self.info["where"]))
-        weights = torch.tensor(self.dataset["weights"].sel(layer=layer).to_numpy())
-        return site.replace(
-            layer=layer if KINDS[site.kind].layers else None,
-            directions=weights[weights.any(1)].float(),
-        )
+        return site_in_layer(self, "weights", layer)
 
     def to_frame(self) -> pd.DataFrame:
-        """One row per layer."""
-        return (
-            self.dataset[["accuracy", "control"]]
-            .assign(selectivity=self.selectivity)
-            .to_dataframe()
-            .reset_index()
-        )
+        """One row per layer. `compression` is how many times shorter than a uniform code the
+        online code is, if that was asked for.
+        """
+        table = self.dataset.drop_dims(["row", "unit"]).assign(selectivity=self.selectivity)
+        return table.to_dataframe().reset_index()
 
     def _table(self) -> pd.DataFrame:
         return self.to_frame()
 
     def _draw(self) -> Picture:
-        from causal.plots.charts import draw_lines
+        from causal.plots.charts import Lines, draw_line_panels
 
         series = {"probe": self.accuracy, "control task": self.dataset["control"]}
-        return draw_lines(
-            series,
-            ("layer", "held-out accuracy"),
-            self._title(),
-            {"majority class": self.info["majority"]},
-            log=False,
-        )
+        levels = {"majority class": self.info["majority"]}
+        panels = [Lines(series, ("layer", "held-out accuracy"), levels)]
+        if "bits" in self.dataset:
+            bits = {"probe": self.dataset["bits"], "control task": self.dataset["control_bits"]}
+            uniform = float((self.dataset["bits"] * self.dataset["compression"]).mean())
+            panels.append(Lines(bits, ("layer", "description length (bits)"), {"uniform": uniform}))
+        return draw_line_panels(panels, self._title())
+
+
+class ScalarMix(Result, kind="scalar_mix"):
+    """One classifier over a weighted mean of the layers. `info["accuracy"]` is its held-out one."""
+
+    @property
+    def weights(self) -> xr.DataArray:
+        """One for each layer. They add up to 1."""
+        return self.dataset["weight"]
+
+    @property
+    def centre_of_gravity(self) -> float:
+        """The mean layer under the weights."""
+        return float((self.weights * self.weights["layer"]).sum())
+
+    def site(self, layer: int) -> Site:
+        """That layer's site, confined to what the classifier reads of it."""
+        return site_in_layer(self, "directions", layer)
+
+    def to_frame(self) -> pd.DataFrame:
+        """Each layer's weight, and the accuracy of the same classifier `without` that layer."""
+        return self.dataset[["weight", "without"]].to_dataframe().reset_index()
+
+    def _table(self) -> pd.DataFrame:
+        return self.to_frame()
+
+    def _notes(self) -> list[str]:
+        return [
+            f"The centre of gravity is layer {self.centre_of_gravity:.1f}.",
+            f"The held-out accuracy is {self.info['accuracy']:.3f}, and that of the majority class "
+            f"{self.info['majority']:.3f}.",
+        ]
+
+    def _draw(self) -> Picture:
+        from causal.plots.charts import Lines, draw_line_panels
+
+        even, whole = {"even": 1 / len(self.weights)}, {"with all layers": self.info["accuracy"]}
+        panels = [
+            Lines({"learned": self.weights}, ("layer", "weight"), even),
+            Lines({"without it": self.dataset["without"]}, ("layer", "held-out accuracy"), whole),
+        ]
+        return draw_line_panels(panels, self._title())
 
 
 class Amnesia(Effects, kind="amnesia"):

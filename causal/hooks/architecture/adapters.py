@@ -69,6 +69,23 @@ def load_adapter(name: str, load_base: Callable[[str], Any], where: dict[str, An
             ) from error
 
 
+def adapter_parameters(hf: Any) -> list[str]:
+    """The names of those that the active adapters train. None without an adapter."""
+    if not getattr(hf, "peft_config", None):
+        return []
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils.other import AuxiliaryTrainingWrapper
+
+    starts = [
+        f"{path}.{table}.{adapter}."
+        for path, module in hf.named_modules()
+        if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)
+        for table in module.adapter_layer_names
+        for adapter in module.active_adapters
+    ]
+    return [name for name, _ in hf.named_parameters() if f"{name}.".startswith(tuple(starts))]
+
+
 def without_adapter(hf: Any) -> Any:
     """A twin of the model that shares all its tensors, with each adapted layer's own in place."""
     if not (configs := list(getattr(hf, "peft_config", {}).values())):

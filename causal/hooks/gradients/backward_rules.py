@@ -21,15 +21,15 @@ from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.tensors import widest_float
 
 _ACTIVATIONS = ("tanh", "gelu", "relu", "silu")
-_ELEMENTWISE = (*_ACTIVATIONS, "sigmoid", "exp", "erf", "pow", "square", "sqrt", "rsqrt")
-_PRODUCTS = ("mul", "matmul", "bmm")
+ELEMENTWISE = (*_ACTIVATIONS, "sigmoid", "exp", "erf", "pow", "square", "sqrt", "rsqrt")
+PRODUCTS = ("mul", "matmul", "bmm")
 
 
-def _name(func: Any) -> str:
+def operation_name(func: Any) -> str:
     return str(getattr(func, "__name__", "")).strip("_")
 
 
-def _live(value: Any) -> bool:
+def is_live(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
 
 
@@ -47,7 +47,7 @@ def _secant(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return _with_gradient_of(y, x * torch.where(x == 0, 0, y / x.detach()))
 
 
-def _norm_parts(name: str, x: Tensor, shape: Any, *rest: Any, **named: Any) -> Any:
+def norm_parts(name: str, x: Tensor, shape: Any, *rest: Any, **named: Any) -> Any:
     """A fused norm's centred input, gain and epsilon."""
     names = ("weight", "bias", "eps") if name == "layer_norm" else ("weight", "eps")
     given = dict(zip(names, rest, strict=False)) | named
@@ -61,8 +61,8 @@ class Linearised(TorchFunctionMode):
     """A norm's denominator is a constant, and an activation or softcap f has the slope f(x)/x."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, _name(func)
-        if not args or not _live(args[0]):
+        kwargs, name = kwargs or {}, operation_name(func)
+        if not args or not is_live(args[0]):
             return func(*args, **kwargs)
         if name in _ACTIVATIONS:
             return _secant(lambda x: func(x, *args[1:], **kwargs), args[0])
@@ -70,7 +70,7 @@ class Linearised(TorchFunctionMode):
         if name == "rsqrt" or (name == "pow" and isinstance(args[1], float) and args[1] == -0.5):
             return result.detach()
         if name in ("layer_norm", "rms_norm"):
-            centred, gain, eps = _norm_parts(name, *args, **kwargs)
+            centred, gain, eps = norm_parts(name, *args, **kwargs)
             scale = (centred.detach().float().square().mean(-1, keepdim=True) + eps).rsqrt()
             return _with_gradient_of(result, centred * scale * gain)
         return result
@@ -84,29 +84,29 @@ class _Relevance(Linearised):
         self.fixed_attention = fixed_attention
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        _refuse_fused(func)
+        refuse_fused(func)
         result = super().__torch_function__(func, types, args, kwargs)
-        if self.fixed_attention and _name(func) == "softmax":
+        if self.fixed_attention and operation_name(func) == "softmax":
             return result.detach()
-        factors = [a for a in (*args, *(kwargs or {}).values()) if _live(a)]
-        if _name(func) in (*_PRODUCTS, "baddbmm") and len(factors) == 2:
+        factors = [a for a in (*args, *(kwargs or {}).values()) if is_live(a)]
+        if operation_name(func) in (*PRODUCTS, "baddbmm") and len(factors) == 2:
             return _with_gradient_of(result, result / 2)
         return result
 
 
-def _refuse_fused(func: Any) -> None:
-    if _name(func) == "scaled_dot_product_attention":
+def refuse_fused(func: Any) -> None:
+    if operation_name(func) == "scaled_dot_product_attention":
         raise CausalError("This method needs attention in the open: attn_implementation='eager'.")
 
 
 @contextmanager
-def _in_force(
+def in_force(
     model: nn.Module, mode: TorchFunctionMode, rule: Callable[..., Tensor]
 ) -> Iterator[None]:
     """Some activations are several products, or have a backward of their own, yet count as one."""
     modules = list(model.modules())
     with Changes() as changes:
-        if routes(model):
+        if hasattr(model, "config") and routes(model):
             route(changes, modules, "unfused")
         for module in modules:
             kind = type(module)
@@ -118,7 +118,45 @@ def _in_force(
 
 
 def relevance(model: nn.Module, fixed_attention: bool) -> AbstractContextManager[None]:
-    return _in_force(model, _Relevance(fixed_attention), _secant)
+    return in_force(model, _Relevance(fixed_attention), _secant)
+
+
+class _PositiveGradient(torch.autograd.Function):
+    """A rectifier that lets only positive gradients back: if `guided`, times its own slope."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, function: Any, guided: bool) -> Any:
+        context.function, context.x = function, x.detach().clone() if guided else None
+        return function(x.detach().clone())
+
+    @staticmethod
+    def backward(context: Any, slope: Tensor) -> Any:
+        slope = slope.relu()
+        if context.x is not None:
+            # GELU and SiLU fall a little below zero, and that slope is cut off too.
+            slope = torch.autograd.functional.vjp(
+                lambda x: context.function(x.clone()), context.x, slope
+            )[1].relu()
+        return slope, None, None
+
+
+class _Rectified(TorchFunctionMode):
+    def __init__(self, guided: bool) -> None:
+        super().__init__()
+        self.guided = guided
+
+    def rule(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Any:
+        return _PositiveGradient.apply(x, function, self.guided)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operation_name(func) in ("gelu", "relu", "silu") and args and is_live(args[0]):
+            return self.rule(lambda x: func(x, *args[1:], **kwargs or {}), args[0])
+        return func(*args, **kwargs or {})
+
+
+def positive_gradients(model: nn.Module, guided: bool) -> AbstractContextManager[None]:
+    """Guided backpropagation, or else DeconvNet."""
+    return in_force(model, mode := _Rectified(guided), mode.rule)
 
 
 class Rescale(TorchFunctionMode):
@@ -132,7 +170,7 @@ class Rescale(TorchFunctionMode):
     @contextmanager
     def over(self, model: nn.Module, recording: bool) -> Iterator[None]:
         self.recording = recording
-        with _in_force(model, self, self._slope):
+        with in_force(model, self, self._slope):
             yield
 
     def _earlier(self, x: Tensor) -> Tensor:
@@ -169,12 +207,12 @@ class Rescale(TorchFunctionMode):
         return between * (scores - normaliser)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        _refuse_fused(func)
-        kwargs, name = kwargs or {}, _name(func)
-        live = [a for a in (*args, *kwargs.values()) if _live(a)]
-        if name in _ELEMENTWISE and len(live) == 1:
+        refuse_fused(func)
+        kwargs, name = kwargs or {}, operation_name(func)
+        live = [a for a in (*args, *kwargs.values()) if is_live(a)]
+        if name in ELEMENTWISE and len(live) == 1:
             return self._slope(lambda x: func(x, *args[1:], **kwargs), args[0])
-        if name in _PRODUCTS and len(live) == 2:
+        if name in PRODUCTS and len(live) == 2:
             return self._product(func, *live)
         result = func(*args, **kwargs)
         if name == "baddbmm" and len(live) == 2:
@@ -184,7 +222,7 @@ class Rescale(TorchFunctionMode):
         if name == "softmax" and live:
             return _with_gradient_of(result, self._softmax(args[0]))
         if name in ("layer_norm", "rms_norm") and live:
-            centred, gain, eps = _norm_parts(name, *args, **kwargs)
+            centred, gain, eps = norm_parts(name, *args, **kwargs)
             variance = self._slope(torch.square, centred).mean(-1, keepdim=True) + eps
             scaled = self._product(torch.mul, centred, self._slope(torch.rsqrt, variance))
             return _with_gradient_of(result, scaled * gain)

@@ -119,6 +119,10 @@ def _require_same_tensor(arch: Architecture, site: Site, point: HookPoint) -> No
     head = metadata(features, "hook_head_index")
     if (head is not None or joins_heads(site)) and site.head != head:
         raise CausalError(f"{site}: the autoencoder was trained with head={head}. Select that.")
+    if isinstance(own := getattr(features, "fitted_at", None), Site) and arch.stacks:
+        alike = (own.head, own.expert) == (site.head, site.expert)
+        if not alike or _tensor_at(arch, arch.points(own)[0]) != _tensor_at(arch, point):
+            raise CausalError(f"{site}: this basis is of another tensor. Use it at {own}.")
     if not isinstance(name, str) or not arch.stacks:
         return
     try:

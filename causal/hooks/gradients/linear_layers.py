@@ -1,0 +1,185 @@
+"""Each sequence's gradient at the weights of linear layers, from one backward pass.
+
+It is the sum over the sequence's rows of (the gradient at the output) x (the input), so the two
+factors are kept and no pass is run for each example.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from causal.errors import CausalError, unknown, warn
+from causal.hooks.architecture.adapters import adapter_parameters
+from causal.hooks.lowlevel.changes import Changes
+from causal.hooks.lowlevel.float32 import HALVES, as_stored
+from causal.hooks.lowlevel.tensors import at_least_float32, plain_weight
+
+
+@dataclass(frozen=True)
+class LinearLayer:
+    """`names` are its chosen parameters. They form one matrix, with the bias as the last column."""
+
+    path: str
+    names: tuple[str, ...]
+    shape: tuple[int, int]
+
+    @property
+    def size(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+
+class Factors(NamedTuple):
+    """Both are `[seq, row, unit]`."""
+
+    slopes: Tensor
+    inputs: Tensor
+
+    @property
+    def gradients(self) -> Tensor:
+        """`[seq, out, in]`."""
+        return self.slopes.mT @ self.inputs
+
+    def split(self, numbers: int) -> Iterator[Factors]:
+        """Parts whose gradients hold at most so many numbers, or are those of one sequence."""
+        step = max(1, numbers // (self.slopes.shape[-1] * self.inputs.shape[-1]))
+        return map(Factors, self.slopes.split(step), self.inputs.split(step))
+
+
+def linear_layers(hf: Any, patterns: str | Sequence[str] | None) -> list[LinearLayer]:
+    """Those that the patterns name; by default the adapter's, or else all."""
+    everything = dict(hf.named_parameters(remove_duplicate=False))
+    uses, modules = Counter(map(id, everything.values())), dict(hf.named_modules())
+    wanted = adapter_parameters(hf) if patterns is None else _matching(list(everything), patterns)
+    chosen, left = defaultdict[str, list[str]](list), []
+    for name in wanted or everything:
+        path, _, own = name.rpartition(".")
+        module, tied = modules.get(path), uses[id(everything[name])] > 1
+        if tied or plain_weight(module) is None or module is hf.get_output_embeddings():
+            left.append(name)
+        else:
+            chosen[path].append(own)
+    limit = (
+        "Influence is taken over linear layers that are neither tied, quantised, offloaded nor the "
+        "unembedding"
+    )
+    if not chosen:
+        raise CausalError(f"{limit}, unlike {left[0]!r}. Name others in parameters=.")
+    if wanted and left:
+        warn(f"{limit}, so {len(left)} chosen parameters are left out, first {left[0]!r}.")
+    layers = []
+    for path, names in chosen.items():
+        out, width = plain_weight(modules[path]).shape  # type: ignore[union-attr]
+        columns = width * ("weight" in names) + ("bias" in names)
+        layers.append(LinearLayer(path, tuple(sorted(names, reverse=True)), (out, columns)))
+    return layers
+
+
+def _matching(names: list[str], patterns: str | Sequence[str]) -> list[str]:
+    patterns = [patterns] if isinstance(patterns, str) else list(patterns)
+    if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
+        raise CausalError("parameters= takes names of modules or parameters, such as '*.mlp'.")
+    found: set[str] = set()
+    for pattern in patterns:
+        own = {n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")}
+        if not own:
+            raise unknown("parameter or module", pattern, names)
+        found |= own
+    return [name for name in names if name in found]
+
+
+class LayerCalls:
+    """The inputs and outputs of some layers, in one pass over so many sequences."""
+
+    def __init__(self, hf: Any, layers: Sequence[LinearLayer], sequences: int) -> None:
+        self.layers, self.sequences = layers, sequences
+        self.modules = [hf.get_submodule(layer.path) for layer in layers]
+        self.calls: list[tuple[int, Tensor, Tensor]] = []
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        def call(number: int, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+            self.calls.append((number, x.detach(), output := forward(x).requires_grad_()))
+            return output.clone()  # The model's code may write in place.
+
+        with Changes() as changes:
+            for number, module in enumerate(self.modules):
+                changes.override(module, partial(call, number, module.forward))
+            yield
+
+    def factors(self, values: Tensor, weights: Tensor, again: bool = False) -> list[Factors]:
+        """Of `(values * weights).sum()`, for each layer."""
+        if not values.requires_grad:
+            raise CausalError("None of these parameters reaches the output. Name others.")
+        outputs = [output for *_, output in self.calls]
+        slopes = torch.autograd.grad(values, outputs, weights, again, materialize_grads=True)
+        found: list[list[Factors]] = [[] for _ in self.layers]
+        for (number, x, _), slope in zip(self.calls, slopes, strict=True):
+            found[number].append(self._by_sequence(self.layers[number], slope, x))
+        return list(map(self._joined, self.layers, self.modules, found))
+
+    def _by_sequence(self, layer: LinearLayer, slope: Tensor, x: Tensor) -> Factors:
+        if x[..., 0].numel() % self.sequences:
+            raise _unconfirmed(layer)
+        slope, x = (
+            at_least_float32(t).reshape(self.sequences, -1, t.shape[-1]) for t in (slope, x)
+        )
+        # Late in a model, most positions no longer reach the readout.
+        if not (live := slope.any(2).any(0)).all():
+            slope, x = slope[:, live], x[:, live]
+        columns = [x if name == "weight" else torch.ones_like(x[..., :1]) for name in layer.names]
+        return Factors(slope, torch.cat(columns, -1))
+
+    def _joined(self, layer: LinearLayer, module: Any, calls: list[Factors]) -> Factors:
+        """A layer may be called several times, or never."""
+        if not calls:
+            like = at_least_float32(module.weight[:0])
+            return Factors(*(like.new_zeros(self.sequences, 0, n) for n in layer.shape))
+        return calls[0] if len(calls) == 1 else Factors(*map(_along_rows, zip(*calls, strict=True)))
+
+    def confirm(self, run: Callable[[], Tensor]) -> None:
+        """Against autograd's own gradient of the first value that `run` gives, one per sequence."""
+        pairs = list(zip(self.layers, self.modules, strict=True))
+        parameters = [getattr(module, name) for layer, module in pairs for name in layer.names]
+        with Changes() as changes:
+            for parameter in parameters:
+                changes.on_close(partial(parameter.requires_grad_, parameter.requires_grad))
+                parameter.requires_grad_()
+            values = run()
+            ours = self.factors(values, torch.ones_like(values), again=True)
+            with as_stored():
+                true = iter(torch.autograd.grad(values[0], parameters, materialize_grads=True))
+        gaps, sizes = [], []
+        for (layer, module), factors in zip(pairs, ours, strict=True):
+            expected = torch.cat([_as_columns(module, next(true)) for _ in layer.names], 1).float()
+            gaps.append(float((next(factors.split(1)).gradients[0] - expected).norm()))
+            sizes.append(float(expected.norm()))
+        slack = 5e-2 if parameters[0].dtype in HALVES or torch.is_autocast_enabled("cpu") else 1e-3
+        for layer, gap, size in zip(self.layers, gaps, sizes, strict=True):
+            if not gap <= slack * (size + 1e-3 * max(sizes)):
+                raise _unconfirmed(layer)
+
+
+def _along_rows(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat(list(tensors), 1)
+
+
+def _as_columns(module: nn.Module, gradient: Tensor) -> Tensor:
+    if gradient.ndim == 1:
+        return gradient[:, None]
+    return gradient if isinstance(module, nn.Linear) else gradient.T
+
+
+def _unconfirmed(layer: LinearLayer) -> CausalError:
+    return CausalError(
+        f"The gradient of each example at {layer.path!r} cannot be confirmed: the model uses its "
+        "weight outside its call, or mixes the examples' rows. Leave it out of parameters=."
+    )

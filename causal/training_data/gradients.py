@@ -1,0 +1,84 @@
+"""Some prompts' gradients at the chosen layers, a batch at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from causal.data.prompts import Prompts
+from causal.engine.batch import Batch
+from causal.engine.call import Call
+from causal.engine.passes import Passes
+from causal.hooks.gradients.linear_layers import Factors, LayerCalls, LinearLayer
+from causal.hooks.lowlevel.tensors import at_least_float32, to_device
+from causal.metrics import Metric
+
+
+class ExampleGradients:
+    """Attributes:
+    at_once: The most numbers of whole gradients that are made at a time.
+    """
+
+    def __init__(
+        self, call: Call, prompts: Prompts, metric: Metric, layers: Sequence[LinearLayer]
+    ) -> None:
+        self.call, self.layers = call, layers
+        self.at_once = min(call.budget // 64, 1 << (24 if call.device.type == "cpu" else 30))
+        stream = call.arch.locations[call.arch.embedding].width
+        extra = 2 * sum(sum(layer.shape) for layer in layers) // stream
+        seqs = metric.sequences(call.encoder, prompts)
+        self.passes = Passes(call, prompts, metric, seqs=seqs, extra=extra)
+
+    def _run(self, batch: Batch) -> tuple[LayerCalls, Callable[[], Tensor]]:
+        calls = LayerCalls(self.call.model.hf, self.layers, len(batch.seqs))
+        return calls, lambda: batch.logits(within=calls.recording())
+
+    def confirm(self) -> None:
+        """On the shortest example and its neighbour, which have one sequence each."""
+        first, *others = sorted(self.passes.seqs, key=lambda seq: seq.lengths)[:2]
+        seqs = [first, *(s for s in others if self.call.may_pad or s.lengths == first.lengths)]
+        with self.call.differentiating():
+            calls, logits = self._run(batch := self.passes.batch(seqs))
+            calls.confirm(lambda: batch.values(logits())[0])
+
+    def of_metric(self, batch: Batch) -> list[Factors]:
+        calls, logits = self._run(batch)
+        values = batch.values(logits())
+        return calls.factors(values, torch.ones_like(values))
+
+    def of_noise(self, batch: Batch, seed: int) -> list[Factors]:
+        """Random gradients whose covariance is each example's Gauss-Newton matrix.
+
+        Random signs on all outputs vary far less than a sampled label does, which in a confident
+        model is nearly always the prediction.
+        """
+        calls, run = self._run(batch)
+        logits, counts = run(), np.bincount(batch.scorer.reads.seq)
+        drawn = [
+            np.random.default_rng([seed, seq.example]).integers(
+                2, size=(n, logits.shape[1]), dtype=np.int8
+            )
+            for seq, n in zip(batch.seqs, counts, strict=True)
+        ]
+        signs = to_device(2 * np.concatenate(drawn) - 1, logits.device)
+        return calls.factors(logits, _times_root_of_hessian(logits, signs))
+
+    def of_each_output(self, batch: Batch) -> Iterator[list[Factors]]:
+        """Gradients whose outer products add up to each example's Gauss-Newton matrix."""
+        calls, run = self._run(batch)
+        logits, targets = run(), batch.scorer.reads.target
+        for target in np.unique(targets):
+            for output in range(logits.shape[1]):
+                chosen = np.outer(targets == target, np.arange(logits.shape[1]) == output)
+                weights = _times_root_of_hessian(logits, to_device(chosen, logits.device))
+                yield calls.factors(logits, weights, again=True)
+
+
+def _times_root_of_hessian(logits: Tensor, vectors: Tensor) -> Tensor:
+    """R v, where R R' = diag(p) - p p' is the Hessian of cross-entropy in the logits."""
+    chances = at_least_float32(logits.detach()).softmax(-1)
+    scaled = chances.sqrt() * vectors
+    return (scaled - chances * scaled.sum(-1, keepdim=True)).to(logits)

@@ -1,0 +1,179 @@
+"""`Influence`, and its check by retraining."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from causal.data.prompts import Prompts
+from causal.data.sequences import Array
+from causal.engine.call import Call
+from causal.engine.options import Memory
+from causal.engine.precision import Precision
+from causal.engine.sweep import baseline_of
+from causal.errors import CausalError, check_count
+from causal.hooks.edits import EditsLike
+from causal.metrics import MetricLike
+from causal.model import load
+from causal.progress import progress_bar
+from causal.results.base import Result
+from causal.results.retraining import Retraining
+from causal.storage import objects
+
+if TYPE_CHECKING:
+    from causal.plots.canvas import Picture
+
+_BARS = 6
+
+
+@dataclass
+class Study:
+    """What `influence` was given, which measuring a retrained model needs again."""
+
+    train: Prompts
+    test: Prompts | None
+    metric: MetricLike
+    edits: EditsLike
+    tokenizer: Any
+    precision: Precision
+    memory: Memory
+
+    def measured(self, trained: Any, tests: list[int]) -> Array:
+        if trained is None:
+            raise CausalError("The training function returned None. Return the trained model.")
+        model = load(trained, tokenizer=self.tokenizer)
+        call = Call(model, False, self.memory, precision=self.precision).under(self.edits)
+        prompts = (self.train if self.test is None else self.test)[tests]
+        if self.test is not None:
+            return baseline_of(call, prompts, self.metric).baseline
+        return np.nansum(baseline_of(call, prompts, "logprob", per_token=True).baseline, 0)
+
+
+class _Trial(NamedTuple):
+    condition: str
+    test: int
+    removed: tuple[int, ...]
+    predicted: float
+
+
+class Influence(Result, kind="influence"):
+    """Each training example's influence on each test example, or on itself."""
+
+    _selectable = None
+    _study: Study | None = None
+
+    @property
+    def scores(self) -> xr.DataArray:
+        """`(test, train)`, positive where it helps. Self-influence is a single row."""
+        return self.dataset["scores"]
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row for each test and training example, with their texts and your columns."""
+        table = self.dataset.rename(scores="score").to_dataframe(["test", "train"])
+        first = ["score", "text", "answer", "test_text", "test_answer"]
+        return table[[*first, *sorted(set(table) - set(first), key=str)]].reset_index()
+
+    def top(self, k: int = 10, *, harmful: bool = False) -> pd.DataFrame:
+        """For each test example, the `k` training examples that help it most, or harm it most."""
+        check_count("k", k)
+        ranks = np.argsort(self.scores.to_numpy() * (1 if harmful else -1), kind="stable")[:, :k]
+        parts = (self._with(self.dataset.isel(test=[i], train=own)) for i, own in enumerate(ranks))
+        return pd.concat([part.to_frame() for part in parts], ignore_index=True)
+
+    def verify(
+        self,
+        train_function: Callable[[Prompts], object],
+        k: int = 5,
+        *,
+        seed: int = 0,
+        progress: bool | None = None,
+    ) -> Retraining:
+        """Retrain without the top examples, and set the true change beside the predicted one.
+
+        It trains once on everything, once for each test example, and once without random
+        examples. `sel(test=...)` first picks fewer. For self-influence it leaves out each of the
+        top examples alone, and as many random ones.
+
+        Args:
+            train_function: From some of the training `Prompts` to a model trained on them, from
+                the same start and seed each time.
+            k: How many examples to leave out.
+            seed: Picks the random ones.
+            progress: Show a bar.
+        """
+        check_count("k", k)
+        if (study := self._study) is None:
+            raise CausalError(
+                "A saved result holds the prompts as text only. Call influence again to verify it."
+            )
+        if k >= self.dataset.sizes["train"]:
+            raise CausalError(f"k={k} would leave no example to train on. Lower it.")
+        trials = pd.DataFrame(self._trials(k, np.random.default_rng(seed), study.test is None))
+        groups, everything = trials.groupby("removed", sort=False), np.arange(len(study.train))
+        with progress_bar(1 + groups.ngroups, progress, "retraining", "model") as bar:
+
+            def without(removed: Any, tests: pd.Series) -> Array:
+                trained = train_function(study.train[np.setdiff1d(everything, removed)])
+                bar.update()
+                return study.measured(trained, tests.tolist())
+
+            trials["before"], trials["true"] = without((), trials["test"]), np.nan
+            for removed, own in groups:
+                trials.loc[own.index, "true"] = without(removed, own["test"]) - own["before"]
+        columns = {
+            name: ("trial", own.to_numpy() if own.dtype.kind in "if" else objects(own.tolist()))
+            for name, own in trials.items()
+        }
+        title = f"{self.info['title']}, against retraining"
+        return Retraining(xr.Dataset(columns), self.info | {"title": title, "k": k})
+
+    def _trials(self, k: int, generator: np.random.Generator, own: bool) -> Iterator[_Trial]:
+        scores, train = self.scores.to_numpy(), self.dataset["train"].to_numpy()
+        changes = scores if self.info["metric"] == "loss" else -scores
+        if self.info["normalized"]:
+            changes = changes * np.sqrt(self.dataset["self_influence"].to_numpy())
+        random = generator.permutation(len(train))[:k]
+        for test, row, change in zip(self.dataset["test"].to_numpy(), scores, changes, strict=True):
+            for condition, chosen in (("top", np.argsort(-row)[:k]), ("random", random)):
+                for group in chosen[:, None] if own else [chosen]:
+                    removed = tuple(sorted(train[group].tolist()))
+                    yield _Trial(
+                        condition, removed[0] if own else test, removed, change[group].sum()
+                    )
+
+    def _alone(self, example: int) -> Self:
+        return self.sel(test=example)
+
+    def _title(self) -> str:
+        return f"{super()._title()}, {self.dataset.sizes['train']:,} training examples"
+
+    def _table(self) -> pd.DataFrame:
+        table = self.top(max(1, 8 // self.dataset.sizes["test"])).head(10)
+        return table[["test", "train", "score", "answer"]].assign(text=table["text"].str[:60])
+
+    def _notes(self) -> list[str]:
+        return [
+            f"Over {self.info['parameters']:,} parameters, {100 * self.info['share']:.2g}% of the "
+            "model's. These are estimates; verify checks them by retraining."
+        ]
+
+    def _draw(self) -> Picture:
+        from causal.plots.canvas import label
+        from causal.plots.charts import draw_bars
+
+        first = self._with(self.dataset.isel(test=[0]))
+        ends = pd.concat([first.top(_BARS), first.top(_BARS, harmful=True)[::-1]])
+        ends = ends.drop_duplicates("train").sort_values("score", ascending=False)
+        names = [f"{r.train}: {label(r.text, 50)}" + _arrow(r.answer) for r in ends.itertuples()]
+        on = label(ends["test_text"].iloc[0], 60) + _arrow(ends["test_answer"].iloc[0])
+        name = "normalised influence" if self.info["normalized"] else "influence"
+        return draw_bars(ends["score"].set_axis(names), name, f"{self._title()}\non: {on}", 75)
+
+
+def _arrow(answer: object) -> str:
+    return f" → {answer!s:.14}" if answer else ""
