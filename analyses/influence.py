@@ -1,6 +1,7 @@
 """Influence against retraining, and as a finder of flipped labels, on sentence polarity."""
 
 import copy
+import functools
 
 import numpy as np
 import pandas as pd
@@ -77,18 +78,22 @@ def leave_one_out(n=1000, tests=10, left_out=100, seed=1):
     return {"against retraining": pd.DataFrame(rows).T}
 
 
-def fine_tuned(train, seed, epochs=2, rate=5e-5, each_epoch=lambda hf: None):
-    """All weights, in batches of 16 sentences of similar length."""
+def fine_tuned(train, seed, epochs=2, rate=2e-5, each_epoch=lambda model: None, everything=None):
+    """All weights, without dropout, in batches of 16 sentences of similar length."""
     hf, tokenizer = untrained(seed)
-    order = np.argsort([len(text) for text in train.text], kind="stable")
-    batches = np.array_split(order, len(order) // 16)
+    rows = pd.Index(train.data["row"])
+    plan = (everything or train).text
+    order = np.argsort([len(text) for text in plan], kind="stable")
+    # A sentence that is left out leaves a gap, and moves no other.
+    batches = [
+        own[own >= 0] for own in map(rows.get_indexer, np.array_split(order, len(plan) // 16))
+    ]
     optimiser, generator = (
         torch.optim.AdamW(hf.parameters(), rate, fused=True),
         np.random.default_rng(seed),
     )
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, epochs * len(batches))
     for _ in range(epochs):
-        hf.train()
         for number in generator.permutation(len(batches)):
             part = train[batches[number]]
             inputs = tokenizer(
@@ -98,18 +103,18 @@ def fine_tuned(train, seed, epochs=2, rate=5e-5, each_epoch=lambda hf: None):
             optimiser.step()
             schedule.step()
             optimiser.zero_grad()
-        each_epoch(causal.load(copy.deepcopy(hf.eval()), tokenizer=tokenizer))
+        each_epoch(causal.load(copy.deepcopy(hf), tokenizer=tokenizer))
     return causal.load(hf, tokenizer=tokenizer)
 
 
-def flipped_labels(n=2000, seed=1):
+def flipped_labels(n=2000, seed=2, rate=2e-5):
     train, snapshots = labelled("train", n, seed), []
     flipped = np.random.default_rng(seed).permutation(n) < n // 20
     train = train.replace(answer=np.array(train.answer) ^ flipped)
-    model = fine_tuned(train, seed, each_epoch=snapshots.append)
+    model = fine_tuned(train, seed, rate=rate, each_epoch=snapshots.append)
     # Each epoch's mean rate.
     run, late = (
-        list(zip(snapshots, (3.75e-5, 1.25e-5), strict=True)),
+        list(zip(snapshots, (0.75 * rate, 0.25 * rate), strict=True)),
         ["*.layer.5.*.*lin*", "*classifier"],
     )
     scores = {
@@ -127,5 +132,13 @@ def flipped_labels(n=2000, seed=1):
     return {"flipped labels in the first fifth": pd.Series(found)}
 
 
+def retraining(n=192, tests=5, k=8, seed=2):
+    """The defaults, over all linear layers, against fine-tuning again."""
+    train, test = labelled("train", n, seed), labelled("dev", tests, seed)
+    fine_tune = functools.partial(fine_tuned, seed=seed, epochs=3, rate=5e-5, everything=train)
+    found = causal.influence(fine_tune(train), train, test)
+    return {"trials": found.verify(fine_tune, k).to_frame().drop(columns="removed")}
+
+
 if __name__ == "__main__":
-    main(__doc__, leave_one_out, flipped_labels)
+    main(__doc__, leave_one_out, flipped_labels, retraining)

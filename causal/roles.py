@@ -30,6 +30,7 @@ from causal.metrics import Metric
 from causal.model import Model
 from causal.results.roles import FIXED_ROLES, HeadRoles
 from causal.storage import objects
+from causal.sweeps import Layout
 from causal.verbs import verb
 
 _FEWEST = 20
@@ -72,7 +73,6 @@ def head_roles(
     check_count("n", n)
     check_count("length", length, least=3)
     call = Call(model, progress, memory, checkpoint, executor, precision=precision).under(edits)
-    site = Site("pattern", stack="encoder" if len(call.arch.stacks) == 2 else None)
     trees = None if treebank is None else Treebank(treebank, call.encoder)
     relations = [] if trees is None else _common_relations(trees)
     ids, second = _repeated(call, n, length, seed)
@@ -82,7 +82,8 @@ def head_roles(
         found = (pattern[:, queries, :, queries - lag] for lag in (1, length, length - 1))
         return np.stack([to_numpy(own.float().mean(0).sum(0)) for own in found])
 
-    prompts = Prompts(ids)
+    prompts, stack = Prompts(ids), "encoder" if len(call.arch.stacks) == 2 else None
+    (site,) = Layout(call, prompts, Site("pattern", stack=stack), "layer").sites
     scores = [_summed(call.stage("repeated"), prompts, site, weights, length) / n]
     seen = queries + 1 if call.arch.causal else ids.shape[1]
     roles, chance, cases = list(FIXED_ROLES), [np.mean(1 / seen)] * 3, [n * len(queries)] * 3
@@ -93,7 +94,11 @@ def head_roles(
         found = _summed(call.stage("syntax"), trees.prompts, site, hits, key)
         scores.append(found / np.array(counts)[:, None, None])
         roles += [*relations, *(f"{relation} (reversed)" for relation in relations)]
-        chance += [max(own.values()) / own.total() for own in offsets] * 2
+        for unseen in (1, -1):  # In a causal model, the side on which the head cannot be.
+            reached = (
+                [n for d, n in own.items() if d * unseen * call.arch.causal <= 0] for own in offsets
+            )
+            chance += [max(own, default=0) / n for own, n in zip(reached, counts, strict=False)]
         cases += counts
     table, layers = np.concatenate(scores), [point.layer for point in call.arch.points(site)]
     dataset = xr.Dataset(

@@ -11,9 +11,11 @@ from analyses import (
     function_vectors,
     greater_than,
     images,
+    influence,
     ioi,
     lora,
     mediation,
+    structure,
     tracing,
 )
 from causal import Site, tasks
@@ -147,3 +149,23 @@ def test_function_vectors_raise_held_out_accuracy_on_two_tasks(data):
     assert (
         sum(table["accuracy"][2] > table["accuracy"][[0, 3]].max() + 0.1 for table in tables) >= 2
     )
+
+
+def test_berts_heads_for_determiners_and_objects_are_clarks(data):
+    roles = causal.head_roles(real(structure.BERT), treebank=structure.treebank("test", 80), n=1)
+    assert roles.sites("det", 1) + roles.sites("obj", 1) == [
+        Site("head", 7, head=head) for head in (10, 9)
+    ]
+
+
+@pytest.mark.full
+def test_berts_trees_beat_a_chain_most_in_the_middle(data):
+    found = structure.structural_probe(800, [0, 6, 11], masked=30)
+    uuas = found["probes"].set_index("layer")["uuas"]
+    assert uuas.idxmax() == 6 and uuas[6] > found["chain"] + 0.15
+
+
+@pytest.mark.full
+def test_influence_on_distilberts_last_layer_is_retraining(data):
+    table = influence.leave_one_out(300, 4, 30)["against retraining"]
+    assert (table["correlation"][["exact", "ekfac"]] > 0.95).all()

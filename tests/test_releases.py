@@ -154,6 +154,14 @@ def test_a_saved_tuned_lens_opens():
     assert lens.to_frame()["tuned lens"].tolist() == [1, 0]
 
 
+def test_a_saved_basis_opens():
+    basis = concepts.load(SAVED / "basis-v1.safetensors")
+    close(basis.encode(torch.tensor([3.0, 2.0])), [0, 3])
+    close(basis.decode(torch.tensor([0.0, 3.0])), [4, 4.5])
+    assert basis.splice["recovered"] == 0.75 and basis.site(1).layer == 0
+    assert basis.plot().axes and "<table" in basis._repr_html_()
+
+
 LOADERS = {
     "circuit-v1.json": causal.Circuit.load,
     "diffmask-v1.safetensors": causal.DiffMask.load,

@@ -12,6 +12,7 @@ from causal.engine.batch import Batch, to_numpy
 from causal.engine.checkpoints.folder import Record
 from causal.errors import CausalError, check_choice
 from causal.explained import ExplainedPrompts
+from causal.hooks.edits import Composite, Mean, Patch, Set
 from causal.hooks.gradients.decomposition import decomposing, parts, require_sum, split_by
 from causal.hooks.interventions.batch_actions import Capture, Transform
 
@@ -21,6 +22,11 @@ def cd(
 ) -> Array:
     """The tokens of each span in `phrases` are relevant together, and share their score evenly."""
     call, names = explained.call, [phrases] if isinstance(phrases, str) else list(phrases)
+    if setting := [e for e in call.active_edits if isinstance(e, Mean | Patch | Set | Composite)]:
+        raise CausalError(
+            f"{setting[0]} sets values, which are neither part's. Use Zero or Add with 'cd', or "
+            "another method."
+        )
     inputs = [seq.inputs[0] for seq in explained.examples]
     for name in names:
         if not any(tokens.span(name) for tokens in inputs):

@@ -106,7 +106,11 @@ def attribute(
     rows = run_method(explained, method, options)
     if metric is not None and "metric" not in explained.notes:
         warn(f"{method} does not depend on a metric, so metric= changes nothing.")
-    plain = {name: value for name, value in options.items() if isinstance(value, str | int | float)}
+    plain = {
+        name: value
+        for name, value in options.items()
+        if isinstance(value, str | int | float) or name == "phrases"
+    }
     result = explained.attribution(rows, method, options=plain, **explained.notes)
     for name, values in (explained.extras | ({} if source is None else {"source": source})).items():
         result.dataset[name] = (("example", "position")[: values.ndim], values)

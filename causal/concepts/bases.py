@@ -34,8 +34,9 @@ _NAMES = {"varimax": "Varimax", "spine": "SPINE", "sae": "Top-k autoencoder"}
 _ROWS_IN_A_STEP, _ROWS_AT_ONCE, _TOP_WORDS = 256, 2048, 8
 # So many times the median length: the stream at a token that serves as a sink for attention.
 _OUTLIER = 8
-# SPINE's authors' noise on the input, and their mean activity.
-_NOISE, _ACTIVITY = 0.2, 0.15
+# SPINE's noise on the input, its mean activity, and the weight of its error. At a weight of 1,
+# vectors of our scale make a third of the features active.
+_NOISE, _ACTIVITY, _ERROR_WEIGHT = 0.5, 0.15, 0.15
 
 
 @verb
@@ -141,7 +142,9 @@ def _sizes(
 
 
 def _embeddings(call: Call) -> LabelledVectors:
-    tokens = np.arange(call.encoder.vocabulary)
+    """The table may be padded with rows that no text reaches."""
+    size, tokenizer = call.encoder.vocabulary, call.encoder.tokenizer
+    tokens = np.arange(size if tokenizer is None else min(size, len(tokenizer)))
     none = np.full_like(tokens, -1)
     return LabelledVectors(call.embed(tokens.tolist()).cpu()[None], none, none, tokens, none)
 
@@ -197,7 +200,7 @@ def _autoencoder(
         if not spine:
             return error
         busy = (features.mean(0) - _ACTIVITY).relu().square().mean()
-        return error + busy + (features * (1 - features)).mean()
+        return _ERROR_WEIGHT * error + busy + (features * (1 - features)).mean()
 
     rates = [0.1 / width**0.5, 0.01, 0.3 / width**0.5, 0.01]
     descend(call.stage("training"), parameters, loss, rates, info["steps"], info["seed"], identity)

@@ -30,8 +30,8 @@ def scalar_mix(
     model: Model,
     prompts: Corpus,
     labels: Labels,
-    site: SiteLike = "resid_post",
     *,
+    site: SiteLike = "resid_post",
     held_out: float = 0.25,
     steps: int = 400,
     seed: int = 0,
@@ -55,7 +55,7 @@ def scalar_mix(
 
     Examples:
         >>> heads = Site("head", [0, 1], head=0, position=-1)
-        >>> causal.concepts.scalar_mix(model, sentences, number, heads).weights.shape
+        >>> causal.concepts.scalar_mix(model, sentences, number, site=heads).weights.shape
         (2,)
     """
     check_count("steps", steps)

@@ -113,7 +113,7 @@ def tcav(
     distances = ((vectors[0].mean(1) - vectors[1].mean(1)) * main).sum(-1).abs()
     steps = distances[:, None, None] * torch.stack([main, -main, directions[:, 1, 0]], 1)
     moves = [[Add(layer, step)] for layer, row in zip(sites, steps, strict=True) for step in row]
-    key = ["tcav", own.seqs, others.seqs, site, method, runs, seed]
+    key = ["tcav", *(each.identity(None).aspects for each in (own, others)), method, runs, seed]
     (moved,) = measure(
         call.stage("moved"), Sweep(prompts, Listed(moves, key), metric, advise=False)
     )
@@ -122,7 +122,7 @@ def tcav(
         {
             "scores": (by_run, (slopes > 0).mean(-1)),
             "sensitivity": (by_run, slopes.mean(-1)),
-            "shift": (by_run, np.einsum("lsru,lu->lsr", differences.numpy(), gradients.mean(0))),
+            "p": ("layer", _p(np.einsum("lsru,lu->slr", differences.numpy(), gradients.mean(0)))),
             "accuracy": (by_run, accuracy),
             "effect": (
                 by_move,
@@ -145,6 +145,16 @@ def tcav(
     return ConceptSensitivity(
         with_columns(dataset, prompts), info | {"noise_floor": moved.info["noise_floor"]}
     )
+
+
+def _p(shifts: Array) -> Array:
+    """From the gradient times each set's difference of means, `[set, layer, run]`.
+
+    A probe's direction would not do: its noise, over a real concept's length, passes unused ones.
+    """
+    concept, random = shifts / (np.sqrt((shifts[1] ** 2).mean(1, keepdims=True)) + 1e-30)
+    larger = abs(random).max(0) >= abs(concept.mean(1, keepdims=True))
+    return np.asarray((1 + larger.sum(1)) / (1 + larger.shape[1]))
 
 
 def _gradients(passes: Passes, sites: list[Site]) -> Array:

@@ -94,7 +94,10 @@ class Treebank:
                 "A treebank is the path of a CoNLL-U file, or prompts with its trees: "
                 "read_conllu(path, ['head', 'deprel'])."
             )
-        self.prompts = given = given.replace(answer=None, foil=None)
+        # A decoder's first token draws the attention that has no better use, and dwarfs the rest.
+        starts = encoder.task == "decoder" and getattr(encoder.tokenizer, "bos_token", None)
+        bos = True if starts and given.bos is None and not given.chat else given.bos
+        self.prompts = given = given.replace(answer=None, foil=None, bos=bos)
         self.seqs = encoder.examples(given, read=False)
         self.words = [words_of(given, number) for number in range(len(given))]
         self.relations = [np.array(own, str) for own in given.data["deprel"]]

@@ -93,7 +93,7 @@ def plot_lines(
         axes.xaxis.set_major_formatter(lambda value, _: f"{value:g}")
         axes.xaxis.set_minor_formatter(lambda value, _: "")
     elif x.dtype.kind == "i":
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.set(xlabel=labels[0], ylabel=labels[1])
     limit_values(axes)
     if any(names):

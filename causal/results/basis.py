@@ -93,7 +93,9 @@ class Basis(Shown):
 
     def _table(self) -> pd.DataFrame:
         table = self.to_frame().query("density > 0").head(_SHOWN)
-        return table.assign(words=[" ".join(map(repr, own[:6])) for own in table["words"]])
+        return table.assign(
+            words=[" | ".join(repr(w.strip(" "))[1:-1] for w in own[:6]) for own in table["words"]]
+        )
 
     def _title(self) -> str:
         return f"{self.info['title']}\n{self.info['model']}, {len(self):,} features"

@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from causal.data.prompts import Prompts
-from causal.errors import CausalError, check_choice, check_count
+from causal.errors import CausalError, check_choice, check_count, warn
 from causal.hooks.sites import Site
 from causal.results.base import Result
 
@@ -51,7 +51,12 @@ class HeadRoles(Result, kind="head_roles"):
 
     def sites(self, role: str, k: int = 5) -> list[Site]:
         """Those heads, for an edit or for `ablate`."""
-        return self._sites(self.top(role, k))
+        if (weak := (table := self.top(role, k)).query("score <= baseline")).size:
+            warn(
+                f"{len(weak)} of these heads score no more for {role!r} than its baseline. A "
+                "left-to-right model shows a head that follows its dependent in the reversed role."
+            )
+        return self._sites(table)
 
     def random(self, role: str, k: int = 5, seed: int = 0) -> list[Site]:
         """As many other heads, drawn at random, as a control for `sites`."""

@@ -31,16 +31,8 @@ class ConceptSensitivity(Result, kind="tcav"):
 
     @property
     def p(self) -> xr.DataArray:
-        """How often a random concept does as much to the metric, in any of these layers.
-
-        What a set of examples does is the gradient times its difference of means, for either
-        `method`: a probe's noise would grow with the concept's size, and pass unused ones.
-        """
-        concept, random = self.dataset["shift"].transpose("set", ...)
-        spread = np.sqrt((random**2).mean("run")) + 1e-30
-        larger = (abs(random) / spread).max("layer") >= abs(concept.mean("run")) / spread
-        share = (1 + larger.sum("run")) / (1 + random.sizes["run"])
-        return share.drop_vars("set", errors="ignore").rename("p")
+        """How often a random concept does as much to the metric, in any layer that was tested."""
+        return self.dataset["p"]
 
     @property
     def p_of_t_test(self) -> xr.DataArray:

@@ -12,6 +12,7 @@ from causal.data.prompts import Prompts
 from causal.engine.batch import Batch
 from causal.engine.call import Call
 from causal.engine.passes import Passes
+from causal.errors import CausalError, warn
 from causal.hooks.gradients.linear_layers import Factors, LayerCalls, LinearLayer
 from causal.hooks.lowlevel.tensors import at_least_float32, to_device
 from causal.metrics import Metric
@@ -33,16 +34,25 @@ class ExampleGradients:
         self.passes = Passes(call, prompts, metric, seqs=seqs, extra=extra)
 
     def _run(self, batch: Batch) -> tuple[LayerCalls, Callable[[], Tensor]]:
-        calls = LayerCalls(self.call.model.hf, self.layers, len(batch.seqs))
+        calls = LayerCalls(self.call.model.hf, self.call.arch, self.layers, batch.seqs)
         return calls, lambda: batch.logits(within=calls.recording())
 
-    def confirm(self) -> None:
-        """On the shortest example and its neighbour, which have one sequence each."""
+    def keep_confirmed(self) -> None:
+        """Try the layers on the two shortest examples, which have one sequence each."""
         first, *others = sorted(self.passes.seqs, key=lambda seq: seq.lengths)[:2]
         seqs = [first, *(s for s in others if self.call.may_pad or s.lengths == first.lengths)]
         with self.call.differentiating():
             calls, logits = self._run(batch := self.passes.batch(seqs))
-            calls.confirm(lambda: batch.values(logits())[0])
+            kept = calls.confirmed(lambda: batch.values(logits())[0])
+        if left := [layer.path for layer in self.layers if layer not in kept]:
+            cause = (
+                f"Each example's gradient cannot be confirmed in {len(left)} layers, first "
+                f"{left[0]!r}: they take only some tokens, or their weights are used elsewhere too."
+            )
+            if not kept:
+                raise CausalError(f"{cause} Name others in parameters=.")
+            warn(f"{cause} They are left out.")
+        self.layers = kept
 
     def of_metric(self, batch: Batch) -> list[Factors]:
         calls, logits = self._run(batch)

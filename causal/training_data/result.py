@@ -10,14 +10,14 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from causal.data.prompts import Prompts
+from causal.data.prompts import Indexer, Prompts, chosen_rows
 from causal.data.sequences import Array
 from causal.engine.call import Call
 from causal.engine.options import Memory
 from causal.engine.precision import Precision
 from causal.engine.sweep import baseline_of
-from causal.errors import CausalError, check_count
-from causal.hooks.edits import EditsLike
+from causal.errors import CausalError, check_choice, check_count
+from causal.hooks.edits import Edit
 from causal.metrics import MetricLike
 from causal.model import load
 from causal.progress import progress_bar
@@ -38,7 +38,7 @@ class Study:
     train: Prompts
     test: Prompts | None
     metric: MetricLike
-    edits: EditsLike
+    edit_stack: tuple[tuple[Edit, ...], ...]
     tokenizer: Any
     precision: Precision
     memory: Memory
@@ -47,7 +47,8 @@ class Study:
         if trained is None:
             raise CausalError("The training function returned None. Return the trained model.")
         model = load(trained, tokenizer=self.tokenizer)
-        call = Call(model, False, self.memory, precision=self.precision).under(self.edits)
+        call = Call(model, False, self.memory, precision=self.precision)
+        call = call.replace(edit_stack=self.edit_stack)
         prompts = (self.train if self.test is None else self.test)[tests]
         if self.test is not None:
             return baseline_of(call, prompts, self.metric).baseline
@@ -71,6 +72,12 @@ class Influence(Result, kind="influence"):
     def scores(self) -> xr.DataArray:
         """`(test, train)`, positive where it helps. Self-influence is a single row."""
         return self.dataset["scores"]
+
+    def __getitem__(self, selection: Indexer) -> Self:
+        """Some of its test examples, by place."""
+        return self._with(
+            self.dataset.isel(test=chosen_rows(self.dataset.sizes["test"], selection))
+        )
 
     def to_frame(self) -> pd.DataFrame:
         """One row for each test and training example, with their texts and your columns."""
@@ -147,7 +154,8 @@ class Influence(Result, kind="influence"):
                     )
 
     def _alone(self, example: int) -> Self:
-        return self.sel(test=example)
+        check_choice("example=", example, range(-(n := self.dataset.sizes["test"]), n))
+        return self[example]
 
     def _title(self) -> str:
         return f"{super()._title()}, {self.dataset.sizes['train']:,} training examples"
@@ -166,7 +174,7 @@ class Influence(Result, kind="influence"):
         from causal.plots.canvas import label
         from causal.plots.charts import draw_bars
 
-        first = self._with(self.dataset.isel(test=[0]))
+        first = self[0]
         ends = pd.concat([first.top(_BARS), first.top(_BARS, harmful=True)[::-1]])
         ends = ends.drop_duplicates("train").sort_values("score", ascending=False)
         names = [f"{r.train}: {label(r.text, 50)}" + _arrow(r.answer) for r in ends.itertuples()]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from numbers import Real
@@ -23,7 +24,7 @@ from causal.engine.options import ExecutorLike, Folder, Memory
 from causal.engine.precision import Precision
 from causal.errors import CausalError, check_choice, check_count
 from causal.explained import target_names, with_answers
-from causal.hooks.edits import EditsLike, as_edits
+from causal.hooks.edits import EditsLike
 from causal.hooks.gradients.linear_layers import Factors, LinearLayer, linear_layers
 from causal.metrics import Metric, MetricLike, choose_metric, require_distribution
 from causal.model import Model, load
@@ -113,10 +114,9 @@ def influence(
     key, found = [method, layers, damping, samples, seed], dict[str, Array]()
     for number, (source, rate) in enumerate(snapshots or [(model, 1)]):
         own = call.stage(f"snapshot-{number}").replace(memory=call.budget // 2)
-        if source is not model:
-            own = _on_snapshot(own, source, parameters, layers).under(edits)
+        own = own if source is model else _on_snapshot(own, source, parameters, layers)
         gradients = ExampleGradients(own, train, loss, layers)
-        gradients.confirm()
+        gradients.keep_confirmed()
         fitted, parts = curvature(gradients), {}
         if test is None or normalize:
             parts["self_influence"] = _on_themselves(gradients, fitted, key)
@@ -128,6 +128,7 @@ def influence(
     if not all(np.isfinite(own).all() for own in found.values()):
         raise CausalError("Some gradients are not finite. Load the model in float32.")
 
+    layers = list(gradients.layers)
     size = sum(layer.size for layer in layers)
     info = call.info(train, gradients.passes.seqs) | {
         "title": f"{'Self-influence' if test is None else 'Influence'} by {_NAMES[method]}",
@@ -136,7 +137,7 @@ def influence(
         "share": size / sum(own.numel() for own in model.hf.parameters()),
     }  # fmt: skip
     result = Influence(_labelled(call, train, test, found), info)
-    result._study = Study(train, test, metric, as_edits(edits), model.tokenizer, precision, memory)
+    result._study = Study(train, test, metric, call.edit_stack, model.tokenizer, precision, memory)
     return result
 
 
@@ -205,15 +206,19 @@ def _on_snapshot(
     parameters: str | Sequence[str] | None,
     layers: list[LinearLayer],
 ) -> Call:
+    device = str(call.device) if isinstance(source, str | os.PathLike) else None
     if not isinstance(source, Model):
-        source = load(source, tokenizer=call.model.tokenizer, device=str(call.device))
+        source = load(source, tokenizer=call.model.tokenizer, device=device)
     if linear_layers(source.hf, parameters) != layers:
         raise CausalError(
             f"The snapshot {source._name} has other layers than the model. Give snapshots of its "
             "own training run."
         )
     asked: Precision = "full" if call.in_half else "auto"
-    return Call(source, call.progress, call.memory, call.checkpoint, call.executor, precision=asked)
+    other = Call(
+        source, call.progress, call.memory, call.checkpoint, call.executor, precision=asked
+    )
+    return other.replace(edit_stack=call.edit_stack)
 
 
 def _each_example(
@@ -292,4 +297,7 @@ def _labelled(
         },
     )  # fmt: skip
     dataset = dataset if own is None else dataset.assign(self_influence=("example", own))
-    return with_columns(dataset, train, "train score").rename(example="train")
+    dataset = with_columns(dataset, train, "train score").rename(example="train")
+    columns = with_columns(xr.Dataset(), test).coords if test is not None else {}
+    named = {f"test_{name}": ("test", own.data) for name, own in columns.items()}
+    return dataset.assign_coords({k: v for k, v in named.items() if k not in dataset.variables})

@@ -99,17 +99,17 @@ def test_the_parts_stay_in_scale_on_a_real_model(name):
     close((found.scores + found.dataset["irrelevant"])[0], [found.dataset["total"].item()] * 5)
     assert (
         abs(found.scores).max() < 20
-        and found.to_frame().nlargest(1, "score")["token"].item() == " France"
+        and found.to_frame()[1:].nlargest(1, "score")["token"].item() == " France"
     )
 
 
 def test_what_has_no_rule_is_refused():
-    for model, edits in (
-        (tiny("mixtral"), ()),
-        (tiny("gpt2"), causal.Set(Site("mlp_out", 1), torch.arange(32.0))),
-    ):
-        with pytest.raises(CausalError, match="cannot follow this model"):
-            causal.attribute(model, IDS, "cd", edits=edits)
+    with pytest.raises(CausalError, match="cannot follow this model"):
+        causal.attribute(tiny("mixtral"), IDS, "cd")
+    with pytest.raises(CausalError, match="sets values"):
+        causal.attribute(tiny("gpt2"), IDS, "cd", edits=causal.Set(Site("mlp_out", 1), 0.3))
+    with pytest.warns(causal.CausalWarning, match="No ReLU"):
+        causal.attribute(tiny("gpt-oss"), IDS, "deconvnet")
     with pytest.raises(CausalError, match="overlap"):
         prompts = Prompts(IDS, spans={"a": (0, 2), "b": (1, 3)})
         causal.attribute(tiny("gpt2"), prompts, "cd", phrases=["a", "b"])

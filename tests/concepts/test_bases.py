@@ -124,7 +124,7 @@ def test_the_mix_goes_to_the_one_layer_that_has_the_labels():
     plant = causal.Apply(
         Site("attn_in", 1), lambda rows, at: rows + 3 * torch.tensor(USED)[at.example, None]
     )
-    found = concepts.scalar_mix(model, IDS, USED, site, edits=[*noise, plant], steps=150)
+    found = concepts.scalar_mix(model, IDS, USED, site=site, edits=[*noise, plant], steps=150)
     assert found.weights[1] > 0.8 and found.centre_of_gravity == pytest.approx(1, abs=0.1)
     assert found.info["accuracy"] == 1 and found.dataset["without"][1] < 0.7
     assert found.weights.sum() == pytest.approx(1) and found.site(1).directions.sum() > 0
@@ -133,7 +133,7 @@ def test_the_mix_goes_to_the_one_layer_that_has_the_labels():
         (0 * USED, site, "Every label"),
     ):
         with pytest.raises(CausalError, match=message):
-            concepts.scalar_mix(model, IDS, labels, where)
+            concepts.scalar_mix(model, IDS, labels, site=where)
 
 
 def test_description_length_is_short_for_a_planted_label_and_not_for_its_control():

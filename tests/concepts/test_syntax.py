@@ -76,7 +76,7 @@ def test_the_figures_are_those_of_networkx_and_scipy_with_pieces_averaged():
     found = concepts.structural_probe(model, trees, site, rank=4, held_out=trees[:2], steps=5)
     hits, chain, correlations = [], [], []
     for text, tree, names in zip(texts[:2], heads, relations, strict=False):
-        stream = model.run(text, record=site)[site][0]
+        stream = model.run(Prompts(text, bos=True), record=site)[site][0, 1:]
         owner = np.cumsum([c == " " for c in text])
         inside = np.array([c != " " for c in text])
         vectors = torch.stack([stream[(owner == w) & inside].mean(0) for w in range(len(tree))])
@@ -164,13 +164,24 @@ def test_roles_are_read_from_the_models_own_attention(family):
                 hits.append((own.argmax(-1) == heads[word] - 1) & own.any(-1))
     close(found.scores.sel(role="odd"), np.mean(forward, 0))
     close(found.scores.sel(role="odd (reversed)"), np.mean(backward, 0))
-    close(
-        found.dataset["baseline"].sel(role="odd"), max(map(offsets.count, offsets)) / len(offsets)
-    )
+    seen = [offset for offset in offsets if offset < 0 or family in ("bert", "bart")]
+    close(found.dataset["baseline"].sel(role="odd"), max(map(seen.count, seen)) / len(offsets))
     sites = found.sites("induction", 2)
     assert not set(sites) & set(found.random("induction", 2))
     best = found.scores.sel(role="induction", layer=sites[0].layer, head=sites[0].head)
     assert best == found.scores.sel(role="induction").max()
+
+
+def test_a_hybrid_has_roles_in_its_layers_of_attention():
+    config = tf.JambaConfig(
+        vocab_size=61, hidden_size=16, intermediate_size=16, num_hidden_layers=4, num_experts=1,
+        num_attention_heads=2, num_key_value_heads=2, attn_layer_period=2, attn_layer_offset=1,
+        use_mamba_kernels=False, mamba_d_state=4,
+    )  # fmt: skip
+    found = causal.head_roles(causal.load(tf.JambaForCausalLM(config)), n=1, length=4)
+    assert found.scores["layer"].values.tolist() == [1, 3]
+    with pytest.warns(causal.CausalWarning, match="no more for 'induction' than its baseline"):
+        found.sites("induction", 4)
 
 
 @pytest.mark.slow

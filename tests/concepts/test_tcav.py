@@ -94,3 +94,10 @@ def test_a_collection_serves_for_the_examples(tmp_path):
     model, given = tiny("llama"), (with_bit(0, 0), IDS[:60])
     stores = [causal.collect(model, own, EMBEDDED, tmp_path / str(len(own))) for own in given]
     close(*(concepts.tcav(model, ASKED, EMBEDDED, *own, runs=2).effect for own in (given, stores)))
+    options = {"runs": 2, "checkpoint": tmp_path / "work"}
+    concepts.tcav(model, ASKED, EMBEDDED, *stores, **options)
+    moved = causal.collect(
+        model, given[0], EMBEDDED, tmp_path / "moved", edits=causal.Add(EMBEDDED, 1.0)
+    )
+    with pytest.raises(CausalError, match="made with another"):
+        concepts.tcav(model, ASKED, EMBEDDED, moved, stores[1], **options)

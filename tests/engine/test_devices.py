@@ -12,6 +12,7 @@ import causal
 from causal import Add, AnyOf, Apply, Block, Mean, Noise, Patch, Set, Site, Zero, concepts
 from causal.metrics import activation, generated
 from tests.chat import tokenizer
+from tests.concepts.test_syntax import treebank
 from tests.conftest import close, numbers
 from tests.devices import HOST, Accelerators, device_of
 from tests.families import WIDTH, build, random_pairs
@@ -181,6 +182,23 @@ VERBS = {
     "alter": lambda m: causal.score(m, PROMPTS, concepts.alter(m, IDS, LAST, LABELS, 1, rounds=1)),
     "amnesic": lambda m: concepts.amnesic(m, IDS, Site("resid_post", 1), (IDS % 2).tolist()),
     "align": lambda m: concepts.align(m, SHORT, LAST, held_out=SHORT, steps=3),
+    "influence": lambda m: [
+        causal.influence(m, IDS[:6], PAIRS, method, parameters="*.self_attn.k_proj", normalize=True)
+        for method in ("ekfac", "tracin")
+    ],
+    "influence, exact": lambda m: causal.influence(
+        m, IDS[:2, :2], SHORT, "exact", parameters="*.1.self_attn.v_proj"
+    ),
+    "head_roles": lambda m: causal.head_roles(m, treebank=treebank(12, 0), n=2, length=4),
+    "tcav": lambda m: concepts.tcav(m, SHORT, Site("resid_post"), IDS[:8], IDS, runs=2),
+    "structural_probe": lambda m: concepts.structural_probe(
+        m, treebank(16, 0), rank=4, steps=2
+    ).dataset["depth_directions"],
+    "scalar_mix": lambda m: concepts.scalar_mix(m, IDS, LABELS, steps=3).weights,
+    "basis": lambda m: [
+        list(concepts.basis(m, IDS, Site("resid_post", 1), method, size=4, steps=2).splice.values())
+        for method in ("varimax", "spine", "sae")
+    ],
     "top_examples": lambda m: concepts.top_examples(m, IDS, Site("neuron", 1, unit=7), 3),
     "nearest": lambda m: concepts.nearest(m, IDS, Site("resid_post", 1), IDS[3], 3),
     **{f"attribute, {name}": attribution(name) for name in causal.attribution.METHODS},

@@ -16,8 +16,10 @@ import causal
 from causal import CausalError, Site, Zero, concepts
 from causal.engine.batch import Batch
 from causal.engine.call import Call
+from causal.engine.checkpoints.folder import Checkpoint
 from causal.engine.jobs import Tally
 from causal.hooks.runtime.forward import ForwardRunner
+from tests.concepts.test_syntax import treebank
 from tests.conftest import close, numbers
 from tests.families import build, random_pairs, tiny
 
@@ -67,6 +69,15 @@ VERBS = {
     ),
     "probe": (of(concepts.probe, IDS, site=NARROW, labels=(IDS % 2).tolist()), [{"site": LAST}]),
     "direction": (lambda m, **o: concepts.direction(m, PAIRS, LAST, **o).directions, []),
+    "influence": (
+        of(causal.influence, IDS, PAIRS, method="tracin", parameters="*.mlp"),
+        [{"metric": "prob"}, {"parameters": "*.up_proj"}, {"method": "ekfac"}],
+    ),
+    "head_roles": (of(causal.head_roles, treebank=treebank(12, 0), length=4), [{"seed": 1}]),
+    "tcav": (
+        of(concepts.tcav, PAIRS, LAST, IDS[:8], np.concatenate([IDS, IDS + 1]), runs=3),
+        [{"seed": 1}, {"metric": "prob"}],
+    ),
     "top_examples": (of(concepts.top_examples, IDS, Site("neuron", 1, unit=7), 3), []),
     "amnesic": (of(concepts.amnesic, IDS, NARROW, LABELS), [{"method": "mean"}, {"seed": 1}]),
     "amnesic, by word": (
@@ -125,7 +136,10 @@ def test_work_from_an_executor_resumes_and_serves_no_other_call(name, tmp_path, 
     max(pieces, key=lambda piece: len(list(piece.parent.iterdir()))).unlink()
     close(numbers(verb(model, checkpoint=tmp_path)), expected, 1e-3)
     assert len(list(tmp_path.rglob("*.npz"))) == len(pieces)
-    monkeypatch.delattr(Tally, "_run")
+    if name == "influence":  # Its tests' gradients are too large to keep.
+        monkeypatch.delattr(Checkpoint, "add")
+    else:
+        monkeypatch.delattr(Tally, "_run")
     close(numbers(verb(model, checkpoint=tmp_path)), expected, 1e-3)
 
 
@@ -165,6 +179,25 @@ def test_interrupted_training_resumes_to_the_same_bits(name, tmp_path, monkeypat
     if name != "find_circuit":
         with pytest.raises(CausalError, match="made with another"):
             TRAINED[name](model, checkpoint=tmp_path, steps=7)
+
+
+@pytest.mark.parametrize(
+    "fit",
+    [
+        of(concepts.scalar_mix, IDS, LABELS),
+        of(concepts.structural_probe, treebank(16, 0), rank=4),
+        of(concepts.basis, IDS, Site("resid_post", 1), "sae", size=4),
+    ],
+    ids=["scalar_mix", "structural_probe", "basis"],
+)
+def test_a_fit_on_recorded_vectors_resumes(fit, tmp_path, monkeypatch):
+    with ThreadPoolExecutor(2) as pool:
+        expected = fit(tiny("llama"), steps=4, checkpoint=tmp_path, executor=pool)
+    with pytest.raises(CausalError, match="made with another"):
+        fit(tiny("llama"), steps=5, checkpoint=tmp_path)
+    monkeypatch.delattr(Tally, "_run")
+    monkeypatch.delattr(torch.optim.Adam, "step")
+    assert repr(fit(tiny("llama"), steps=4, checkpoint=tmp_path)) == repr(expected)
 
 
 @pytest.mark.parametrize(

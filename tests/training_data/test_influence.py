@@ -5,6 +5,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+import transformers as tf
 from captum.influence import TracInCP
 from sklearn.linear_model import LogisticRegression
 
@@ -47,6 +48,7 @@ def relatively_close(got, expected, tolerance=1e-4):
     quick_first(["gpt2", "llama", "opt", "mixtral", "bloom", "bert", "distilbert", "bart", "t5"]),
 )
 @pytest.mark.parametrize("tests", [1, 3])
+@pytest.mark.filterwarnings("ignore:.*are left out, first .*mlp")
 def test_tracin_is_the_product_of_autograds_gradients(family, tests):
     model = tiny(family)
     classes, before = model.encoder.task == "classifier", state(model.hf)
@@ -267,12 +269,44 @@ def test_an_interrupted_curvature_resumes_from_its_sums(tmp_path, monkeypatch):
     assert sorted(sum(seen, [])) == sorted([*range(150)] * 2)
 
 
-def test_a_weight_that_is_also_used_outside_its_layer_is_refused():
+def test_a_weight_that_is_also_used_outside_its_layer_is_left_out():
     hf = build("bert")
-    dense = hf.bert.pooler.dense
-    hf.classifier.register_forward_pre_hook(lambda m, args: args[0] @ dense.weight)
-    with pytest.raises(CausalError, match="pooler.dense' cannot be confirmed"):
-        causal.influence(causal.load(hf), LABELLED, ASKED)
+    hf.classifier.register_forward_pre_hook(lambda m, args: args[0] @ hf.bert.pooler.dense.weight)
+    run = functools.partial(causal.influence, causal.load(hf), LABELLED, ASKED, "tracin")
+    with pytest.warns(causal.CausalWarning, match="in 1 layers, first 'bert.pooler.dense'"):
+        assert len(run().info["layers"]) == 19
+    with pytest.raises(CausalError, match="cannot be confirmed"):
+        run(parameters="*.pooler")
+
+
+@pytest.mark.parametrize("expert", range(4))
+def test_an_experts_rows_are_never_given_to_other_examples(expert):
+    torch.manual_seed(0)
+    config = tf.SwitchTransformersConfig(
+        vocab_size=61, d_model=16, d_ff=16, d_kv=4, num_heads=2, num_layers=2, num_decoder_layers=1,
+        num_sparse_encoder_layers=1, num_sparse_decoder_layers=0, num_experts=4,
+        decoder_start_token_id=0,
+    )  # fmt: skip
+    model = causal.load(tf.SwitchTransformersForConditionalGeneration(config))
+    chosen = ["encoder.block.0.*.q", f"encoder.*.expert_{expert}"]
+    with pytest.warns(causal.CausalWarning, match=f"expert_{expert}"):
+        found = causal.influence(
+            model,
+            Prompts([tokens(6, seed) for seed in range(4)], 5),
+            method="tracin",
+            parameters=chosen,
+        )
+    assert len(found.info["layers"]) == 1
+
+
+def test_an_open_edit_holds_in_snapshots_and_retrained_models():
+    model, twin, edit = tiny("gpt2"), build("gpt2"), causal.Zero(causal.Site("head", 1, head=0))
+    run = functools.partial(causal.influence, model, TEXTS, Prompts(TEXTS[0], 5), "tracin")
+    with model.edit(edit):
+        found = run(snapshots=[(twin, 1)])
+    relatively_close(found.scores, run(edits=edit).scores.to_numpy())
+    before = found.verify(lambda part: twin, 1).to_frame()["before"][0]
+    close(before, causal.score(model, Prompts(TEXTS[0], 5), edit)[0])
 
 
 @pytest.mark.parametrize(
@@ -297,5 +331,7 @@ def test_bad_input_is_refused(family, train, options, message):
 
 
 def test_chosen_parameters_that_are_left_out_are_named():
-    with pytest.warns(causal.CausalWarning, match="4 chosen parameters .* 'transformer.h.0.ln_1"):
+    with pytest.warns(causal.CausalWarning, match="4 parameters .* 'transformer.h.0.ln_1"):
         causal.influence(tiny("gpt2"), TEXTS, method="tracin", parameters="transformer.h.0")
+    with pytest.warns(causal.CausalWarning, match="9 parameters are left out"):
+        causal.influence(tiny("mixtral"), TEXTS, method="tracin")

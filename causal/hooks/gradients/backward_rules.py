@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from causal.errors import CausalError
+from causal.errors import CausalError, warn
 from causal.hooks.lowlevel.attention import route, routes
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.tensors import widest_float
@@ -143,9 +143,10 @@ class _PositiveGradient(torch.autograd.Function):
 class _Rectified(TorchFunctionMode):
     def __init__(self, guided: bool) -> None:
         super().__init__()
-        self.guided = guided
+        self.guided, self.used = guided, False
 
     def rule(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Any:
+        self.used = True
         return _PositiveGradient.apply(x, function, self.guided)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -154,9 +155,13 @@ class _Rectified(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def positive_gradients(model: nn.Module, guided: bool) -> AbstractContextManager[None]:
+@contextmanager
+def positive_gradients(model: nn.Module, guided: bool) -> Iterator[None]:
     """Guided backpropagation, or else DeconvNet."""
-    return in_force(model, mode := _Rectified(guided), mode.rule)
+    with in_force(model, mode := _Rectified(guided), mode.rule):
+        yield
+    if not mode.used:
+        warn("No ReLU, GELU or SiLU was found in the model, so these scores are gradient_norm's.")
 
 
 class Rescale(TorchFunctionMode):

@@ -64,7 +64,7 @@ def require_sum(decomposed: Tensor, plain: Tensor) -> None:
 def _unsplit(cause: str) -> CausalError:
     return CausalError(
         f"Contextual decomposition cannot follow this model: {cause}. It has no rule for the "
-        "choice of experts, for a GRU, or for an edit that sets values. Use 'lrp' or 'erasure'."
+        "choice of experts, a GRU, or any other step of that kind. Use 'lrp' or 'erasure'."
     )
 
 

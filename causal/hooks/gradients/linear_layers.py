@@ -14,11 +14,14 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from causal.data.sequences import TokenSequence
 from causal.errors import CausalError, unknown, warn
 from causal.hooks.architecture.adapters import adapter_parameters
+from causal.hooks.architecture.hook_points import Architecture
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.float32 import HALVES, as_stored
 from causal.hooks.lowlevel.tensors import at_least_float32, plain_weight
@@ -73,14 +76,22 @@ def linear_layers(hf: Any, patterns: str | Sequence[str] | None) -> list[LinearL
     )
     if not chosen:
         raise CausalError(f"{limit}, unlike {left[0]!r}. Name others in parameters=.")
-    if wanted and left:
-        warn(f"{limit}, so {len(left)} chosen parameters are left out, first {left[0]!r}.")
+    # Of the default, only what users would not expect to be missing.
+    if left := [name for name in left if wanted or _is_bulk(hf, name)]:
+        warn(f"{limit}, so {len(left)} parameters are left out, first {left[0]!r}.")
     layers = []
     for path, names in chosen.items():
         out, width = plain_weight(modules[path]).shape  # type: ignore[union-attr]
         columns = width * ("weight" in names) + ("bias" in names)
         layers.append(LinearLayer(path, tuple(sorted(names, reverse=True)), (out, columns)))
     return layers
+
+
+def _is_bulk(hf: Any, name: str) -> bool:
+    """Such as a table of experts, or a quantised matrix."""
+    module = hf.get_submodule(name.rpartition(".")[0])
+    usual = isinstance(module, nn.Embedding | nn.Conv1d) or module is hf.get_output_embeddings()
+    return hf.get_parameter(name).squeeze().ndim > 1 and not usual or hasattr(module, "quant_state")
 
 
 def _matching(names: list[str], patterns: str | Sequence[str]) -> list[str]:
@@ -97,11 +108,19 @@ def _matching(names: list[str], patterns: str | Sequence[str]) -> list[str]:
 
 
 class LayerCalls:
-    """The inputs and outputs of some layers, in one pass over so many sequences."""
+    """The inputs and outputs of some layers, in one pass over these sequences."""
 
-    def __init__(self, hf: Any, layers: Sequence[LinearLayer], sequences: int) -> None:
-        self.layers, self.sequences = layers, sequences
+    def __init__(
+        self,
+        hf: Any,
+        arch: Architecture,
+        layers: Sequence[LinearLayer],
+        seqs: Sequence[TokenSequence],
+    ) -> None:
+        self.layers, self.sequences = layers, len(seqs)
         self.modules = [hf.get_submodule(layer.path) for layer in layers]
+        self.lengths = set(np.max([seq.lengths for seq in seqs], 0).tolist())
+        self.in_blocks = {module for block in arch.all_layers for module in block.module.modules()}
         self.calls: list[tuple[int, Tensor, Tensor]] = []
 
     @contextmanager
@@ -123,12 +142,21 @@ class LayerCalls:
         slopes = torch.autograd.grad(values, outputs, weights, again, materialize_grads=True)
         found: list[list[Factors]] = [[] for _ in self.layers]
         for (number, x, _), slope in zip(self.calls, slopes, strict=True):
+            if not self._is_by_sequence(number, x):
+                raise CausalError(
+                    f"{self.layers[number].path!r} takes only some tokens, as an expert does, so "
+                    "its rows cannot be told apart by example. Name other layers in parameters=."
+                )
             found[number].append(self._by_sequence(self.layers[number], slope, x))
         return list(map(self._joined, self.layers, self.modules, found))
 
+    def _is_by_sequence(self, number: int, x: Tensor) -> bool:
+        """Whether each sequence has an equal run of its rows."""
+        if x.ndim == 2 and self.modules[number] in self.in_blocks:
+            return len(x) / self.sequences in self.lengths
+        return len(x) == self.sequences
+
     def _by_sequence(self, layer: LinearLayer, slope: Tensor, x: Tensor) -> Factors:
-        if x[..., 0].numel() % self.sequences:
-            raise _unconfirmed(layer)
         slope, x = (
             at_least_float32(t).reshape(self.sequences, -1, t.shape[-1]) for t in (slope, x)
         )
@@ -145,8 +173,8 @@ class LayerCalls:
             return Factors(*(like.new_zeros(self.sequences, 0, n) for n in layer.shape))
         return calls[0] if len(calls) == 1 else Factors(*map(_along_rows, zip(*calls, strict=True)))
 
-    def confirm(self, run: Callable[[], Tensor]) -> None:
-        """Against autograd's own gradient of the first value that `run` gives, one per sequence."""
+    def confirmed(self, run: Callable[[], Tensor]) -> list[LinearLayer]:
+        """Those that run, and match autograd on the first of `run`'s values for each sequence."""
         pairs = list(zip(self.layers, self.modules, strict=True))
         parameters = [getattr(module, name) for layer, module in pairs for name in layer.names]
         with Changes() as changes:
@@ -154,6 +182,10 @@ class LayerCalls:
                 changes.on_close(partial(parameter.requires_grad_, parameter.requires_grad))
                 parameter.requires_grad_()
             values = run()
+            mixed = {number for number, x, _ in self.calls if not self._is_by_sequence(number, x)}
+            self.calls = [call for call in self.calls if call[0] not in mixed]
+            if not (called := {number for number, *_ in self.calls}):
+                return []
             ours = self.factors(values, torch.ones_like(values), again=True)
             with as_stored():
                 true = iter(torch.autograd.grad(values[0], parameters, materialize_grads=True))
@@ -163,9 +195,8 @@ class LayerCalls:
             gaps.append(float((next(factors.split(1)).gradients[0] - expected).norm()))
             sizes.append(float(expected.norm()))
         slack = 5e-2 if parameters[0].dtype in HALVES or torch.is_autocast_enabled("cpu") else 1e-3
-        for layer, gap, size in zip(self.layers, gaps, sizes, strict=True):
-            if not gap <= slack * (size + 1e-3 * max(sizes)):
-                raise _unconfirmed(layer)
+        near = np.less_equal(gaps, slack * (np.array(sizes) + 1e-3 * max(sizes)))
+        return [layer for n, layer in enumerate(self.layers) if n in called and near[n]]
 
 
 def _along_rows(tensors: Sequence[Tensor]) -> Tensor:
@@ -176,10 +207,3 @@ def _as_columns(module: nn.Module, gradient: Tensor) -> Tensor:
     if gradient.ndim == 1:
         return gradient[:, None]
     return gradient if isinstance(module, nn.Linear) else gradient.T
-
-
-def _unconfirmed(layer: LinearLayer) -> CausalError:
-    return CausalError(
-        f"The gradient of each example at {layer.path!r} cannot be confirmed: the model uses its "
-        "weight outside its call, or mixes the examples' rows. Leave it out of parameters=."
-    )
