@@ -26,9 +26,16 @@ nav:
       - Neurons and features: node-circuits.md
       - The circuit explorer: explorer.md
       - Attribution: attribution.md
+      - Decomposition and guided gradients: decomposition.md
       - Learned masks: masks.md
       - Which method should I use?: audit.md
       - Concepts: concepts.md
+      - Concept sensitivity: tcav.md
+      - Syntax trees: syntax.md
+      - Which layers hold a label: layers.md
+      - Sparse bases: bases.md
+      - Roles of heads: roles.md
+      - Training data: influence.md
   - Big jobs: scaling.md
   - Reproductions: reproductions.md
   - Benchmarks: benchmarks.md

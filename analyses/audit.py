@@ -24,6 +24,7 @@ LIGHTER = {
 def report(model, prompts, more=None, **options):
     methods = {name: (name, LIGHTER.get(name, {})) for name in METHODS}
     methods["lrp, fixed attention"] = ("lrp", {"fixed_attention": True})
+    methods["cd, decomposed attention"] = ("cd", {"fixed_attention": False})
     found = causal.audit(model, prompts, methods | (more or {}), **options)
     return {"report": found.to_frame().round(2), "verdicts": "\n" + "\n".join(found.verdicts)}
 

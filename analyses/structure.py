@@ -123,7 +123,7 @@ def sentiment_concepts(n=100, placebos=10, seed=2):
     return {"concepts": table[:12], f"of {placebos} placebos, significant in some layer": passed}
 
 
-def bases(n=2000):
+def bases(n=1000):
     model, texts, rows = causal.load("gpt2"), labelled("train", n, 1).text, {}
     for method in ("varimax", "spine", "sae"):
         found = concepts.basis(model, texts, Site("resid_pre", 6), method)

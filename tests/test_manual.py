@@ -56,6 +56,10 @@ SMALLER = {
     'fact, "subject")': 'fact, "subject", samples=1)',
     "samples=2": "samples=1",
     "range(400)": "range(40)",
+    "[:600]": "[:16]",
+    "range(60)": "range(2)",
+    "ioi(64)": "ioi(10)",
+    "n=4)": "n=1)",
     "steps=250": "steps=5",
     "steps=40": "steps=5",
     "steps=20": "steps=5",
@@ -101,9 +105,11 @@ def test_a_notebook_runs_at_its_full_size(path):
 @pytest.mark.slow
 @pytest.mark.parametrize("size", ["smaller", pytest.param("whole", marks=pytest.mark.full)])
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_the_manuals_examples_run(page, size, tmp_path, monkeypatch):
+def test_the_manuals_examples_run(page, size, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    for name in re.findall(r"en_ewt[\w.-]+", code)[:1]:
+        shutil.copy(request.getfixturevalue("data") / "ud-english-ewt" / name, name)
     if size == "smaller":
         monkeypatch.setattr(causal, "load", shared)
         warnings.simplefilter("ignore", causal.CausalWarning)  # Of too few examples or steps.

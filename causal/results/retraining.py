@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -10,6 +10,14 @@ from causal.results.base import Result
 
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
+
+
+def notes_on_scale(info: dict[str, Any]) -> list[str]:
+    if info["method"] == "tracin":
+        return ["TracIn's scores are to scale only if its snapshots cover the training run."]
+    if info["method"] == "ekfac" and info["parameters"] > 10 * info["examples"]:
+        return ["With so few examples for the parameters, the ranking is surer than the sizes."]
+    return []
 
 
 class Retraining(Result, kind="retraining"):
@@ -23,8 +31,7 @@ class Retraining(Result, kind="retraining"):
         return self.to_frame()[["condition", "test", "predicted", "true"]].head(12)
 
     def _notes(self) -> list[str]:
-        note = "TracIn's prediction is to scale only if its snapshots cover the training run."
-        return [note] * (self.info["method"] == "tracin")
+        return notes_on_scale(self.info)
 
     def _draw(self) -> Picture:
         from causal.plots.charts import draw_against

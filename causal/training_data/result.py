@@ -22,7 +22,7 @@ from causal.metrics import MetricLike
 from causal.model import load
 from causal.progress import progress_bar
 from causal.results.base import Result
-from causal.results.retraining import Retraining
+from causal.results.retraining import Retraining, notes_on_scale
 from causal.storage import objects
 
 if TYPE_CHECKING:
@@ -157,9 +157,6 @@ class Influence(Result, kind="influence"):
         check_choice("example=", example, range(-(n := self.dataset.sizes["test"]), n))
         return self[example]
 
-    def _title(self) -> str:
-        return f"{super()._title()}, {self.dataset.sizes['train']:,} training examples"
-
     def _table(self) -> pd.DataFrame:
         table = self.top(max(1, 8 // self.dataset.sizes["test"])).head(10)
         return table[["test", "train", "score", "answer"]].assign(text=table["text"].str[:60])
@@ -167,7 +164,8 @@ class Influence(Result, kind="influence"):
     def _notes(self) -> list[str]:
         return [
             f"Over {self.info['parameters']:,} parameters, {100 * self.info['share']:.2g}% of the "
-            "model's. These are estimates; verify checks them by retraining."
+            "model's. These are estimates; verify checks them by retraining.",
+            *notes_on_scale(self.info),
         ]
 
     def _draw(self) -> Picture:

@@ -72,7 +72,8 @@ def influence(
             none.
         test: The predictions: their answers, or else the model's own. Without it, each training
             example's influence on itself is scored, which finds wrong labels.
-        method: `"ekfac"` and `"exact"` predict how far the metric would fall without the example.
+        method: `"exact"` predicts how far the metric would fall without the example. So does
+            `"ekfac"`, but only as a ranking where parameters far outnumber the examples.
             `"tracin"` multiplies the two gradients, with no curvature between them.
         parameters: Names of modules or parameters, with `*` for any text. By default the
             adapter's, or else those of all linear layers.
@@ -134,7 +135,7 @@ def influence(
         "title": f"{'Self-influence' if test is None else 'Influence'} by {_NAMES[method]}",
         "method": method, "metric": read.name, "damping": damping, "seed": seed,
         "normalized": normalize, "layers": [layer.path for layer in layers], "parameters": size,
-        "share": size / sum(own.numel() for own in model.hf.parameters()),
+        "examples": len(train), "share": size / sum(own.numel() for own in model.hf.parameters()),
     }  # fmt: skip
     result = Influence(_labelled(call, train, test, found), info)
     result._study = Study(train, test, metric, call.edit_stack, model.tokenizer, precision, memory)
