@@ -3,6 +3,7 @@
 The examples are the two halves of each sentence of the polarity data, and the model DistilBERT.
 """
 
+import contextlib
 import functools
 import signal
 import tempfile
@@ -64,8 +65,11 @@ def captum(model, train, test, layers):
     order = np.argsort([len(ids) for ids, _ in rows], kind="stable")
     loader = torch.utils.data.DataLoader([rows[i] for i in order], 32, collate_fn=batch)
     net, loss = Logits(model.hf.requires_grad_(False)), torch.nn.CrossEntropyLoss(reduction="sum")
+    hooks = contextlib.ExitStack()
     for name in layers:
-        model.hf.get_submodule(name).requires_grad_()
+        # Its hooks need each layer's input to take gradients.
+        layer = model.hf.get_submodule(name).requires_grad_()
+        hooks.enter_context(layer.register_forward_pre_hook(lambda _, x: x[0].requires_grad_()))
     if layers == ["classifier"]:
         theirs = TracInCPFast(
             net, model.hf.classifier, loader, [""], lambda *_: 1.0, loss, vectorize=True
@@ -75,7 +79,8 @@ def captum(model, train, test, layers):
         theirs = TracInCP(
             net, loader, [""], lambda *_: 1.0, names, loss, sample_wise_grads_per_batch=True
         )
-    return theirs.influence(batch(asked)).cpu().numpy()[:, order.argsort()]
+    with hooks:
+        return theirs.influence(batch(asked)).cpu().numpy()[:, order.argsort()]
 
 
 def tracin(args, n=10_000):

@@ -36,14 +36,13 @@ class Identity:
 
     def squared_norms(self, layers: list[Factors]) -> Tensor:
         """Each example's gradient, against its own `solve`."""
-        each = (
-            torch.cat([self._squares(number, part).sum((1, 2)) for part in own.split(self.at_once)])
-            for number, own in enumerate(layers)
-        )
+        each = (self._squares(number, own) for number, own in enumerate(layers))
         return torch.stack([own.cpu() for own in each]).sum(0)
 
     def _squares(self, layer: int, factors: Factors) -> Tensor:
-        return factors.gradients.square_()
+        return torch.stack(
+            [own.square_().sum((1, 2)) for _, own in factors.tiles(self.at_once)]
+        ).sum(0)
 
 
 class Kronecker(Identity):
@@ -65,8 +64,8 @@ class Kronecker(Identity):
 
         def eigenvalues(batch: Batch) -> Iterator[Tensor]:
             for number, factors in enumerate(train.of_noise(batch, seed)):
-                parts = self._rotated(number, factors).split(self.at_once)
-                yield sum(part.gradients.square_().sum(0) for part in parts)  # type: ignore[misc]
+                tiles = self._rotated(number, factors).tiles(self.at_once)
+                yield torch.cat([own.square_().sum(0) for _, own in tiles])
 
         self.bases = train.passes.total(covariances, key, "covariances", seqs)
         for number, covariance in enumerate(self.bases):
@@ -97,8 +96,13 @@ class Kronecker(Identity):
         return gradients
 
     def _squares(self, layer: int, factors: Factors) -> Tensor:
-        squares = self._rotated(layer, factors).gradients.square_()
-        return squares.mul_(self.inverses[layer].to(squares))
+        tiles, inverse = (
+            self._rotated(layer, factors).tiles(self.at_once),
+            self.inverses[layer].to(factors.slopes),
+        )
+        return torch.stack(
+            [own.square_().flatten(1) @ inverse[at].flatten() for at, own in tiles]
+        ).sum(0)
 
 
 class GaussNewton(Identity):

@@ -11,6 +11,7 @@ from torch import Tensor
 from causal.data.prompts import Prompts
 from causal.engine.batch import Batch
 from causal.engine.call import Call
+from causal.engine.checkpoints.folder import Record
 from causal.engine.passes import Passes
 from causal.errors import CausalError, warn
 from causal.hooks.gradients.linear_layers import Factors, LayerCalls, LinearLayer
@@ -20,14 +21,15 @@ from causal.metrics import Metric
 
 class ExampleGradients:
     """Attributes:
-    at_once: The most numbers of whole gradients that are made at a time.
+    at_once: The most numbers of the examples' gradients that are made at a time. On a CPU,
+        they stay in its cache.
     """
 
     def __init__(
         self, call: Call, prompts: Prompts, metric: Metric, layers: Sequence[LinearLayer]
     ) -> None:
         self.call, self.layers = call, layers
-        self.at_once = min(call.budget // 64, 1 << (24 if call.device.type == "cpu" else 30))
+        self.at_once = min(call.budget // 64, 1 << (20 if call.device.type == "cpu" else 30))
         stream = call.arch.locations[call.arch.embedding].width
         extra = 2 * sum(sum(layer.shape) for layer in layers) // stream
         seqs = metric.sequences(call.encoder, prompts)
@@ -58,6 +60,26 @@ class ExampleGradients:
         calls, logits = self._run(batch)
         values = batch.values(logits())
         return calls.factors(values, torch.ones_like(values))
+
+    def whole(self) -> list[Tensor]:
+        """Every example's gradient of the metric, `[example, out, in]` for each layer."""
+        found: dict[int, Tensor] = {}
+
+        def keep(batch: Batch) -> Record:
+            for number, (slopes, inputs) in enumerate(self.of_metric(batch)):
+                if number not in found:
+                    found[number] = slopes.new_empty(
+                        len(self.passes.prompts), *self.layers[number].shape
+                    )
+                for place, example in enumerate(batch.examples):
+                    own = slice(*np.searchsorted(batch.example, [place, place + 1]))
+                    rows = (slopes[own].flatten(0, 1).T, inputs[own].flatten(0, 1))
+                    torch.mm(*rows, out=found[number][example])
+            return {}
+
+        assert self.call.executor is None and self.call.checkpoint is None
+        self.passes.map(keep, None, gradients=True)
+        return list(found.values())
 
     def of_noise(self, batch: Batch, seed: int) -> list[Factors]:
         """Random gradients whose covariance is each example's Gauss-Newton matrix.

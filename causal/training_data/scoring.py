@@ -243,18 +243,7 @@ def _on_tests(
     own = replace(metric, data=test.data) if metric.data else metric
     tests = ExampleGradients(train.call.locally(), test, own, train.layers)
 
-    def whole(batch: Batch) -> Record:
-        found = (batch.per_example(own.gradients) for own in tests.of_metric(batch))
-        return {str(number): own.cpu().numpy() for number, own in enumerate(found)}
-
-    found = tests.passes.map(whole, None, gradients=True)
-    devices = (
-        next(train.call.model.hf.get_submodule(own.path).parameters()).device
-        for own in train.layers
-    )
-    solved = curvature.solve(
-        [torch.from_numpy(found.pop(str(n))).to(device) for n, device in enumerate(devices)]
-    )
+    solved = curvature.solve(tests.whole())
 
     def products(layers: list[Factors]) -> Tensor:
         each = (_products(*pair, train.at_once) for pair in zip(layers, solved, strict=True))
@@ -266,13 +255,11 @@ def _on_tests(
 
 def _products(factors: Factors, tests: Tensor, at_once: int) -> Tensor:
     """`[example, test]`."""
-    tests = tests.to(factors.slopes)
-    if len(tests) <= 2:  # It is then quicker to make no whole gradient.
-        return torch.stack(
-            [(factors.slopes @ own * factors.inputs).sum((1, 2)) for own in tests], 1
-        )
-    parts = factors.split(at_once)
-    return torch.cat([part.gradients.flatten(1) @ tests.flatten(1).T for part in parts])
+    (slopes, inputs), tests = factors, tests.to(factors.slopes)
+    if min(len(tests), slopes.shape[1]) <= 2:  # It is then quicker to make no whole gradient.
+        return torch.stack([(slopes @ own * inputs).sum((1, 2)) for own in tests], 1)
+    tiles = factors.tiles(at_once)
+    return torch.stack([own.flatten(1) @ tests[:, at].flatten(1).T for at, own in tiles]).sum(0)
 
 
 def _labelled(

@@ -51,10 +51,12 @@ class Factors(NamedTuple):
         """`[seq, out, in]`."""
         return self.slopes.mT @ self.inputs
 
-    def split(self, numbers: int) -> Iterator[Factors]:
-        """Parts whose gradients hold at most so many numbers, or are those of one sequence."""
-        step = max(1, numbers // (self.slopes.shape[-1] * self.inputs.shape[-1]))
-        return map(Factors, self.slopes.split(step), self.inputs.split(step))
+    def tiles(self, numbers: int) -> Iterator[tuple[slice, Tensor]]:
+        """Some outputs at a time, and their part of `gradients`, of about so many numbers."""
+        step = max(1, numbers // (len(self.inputs) * self.inputs.shape[-1]))
+        for start in range(0, self.slopes.shape[-1], step):
+            outputs = slice(start, start + step)
+            yield outputs, self.slopes[..., outputs].mT @ self.inputs
 
 
 def linear_layers(hf: Any, patterns: str | Sequence[str] | None) -> list[LinearLayer]:
@@ -192,7 +194,7 @@ class LayerCalls:
         gaps, sizes = [], []
         for (layer, module), factors in zip(pairs, ours, strict=True):
             expected = torch.cat([_as_columns(module, next(true)) for _ in layer.names], 1).float()
-            gaps.append(float((next(factors.split(1)).gradients[0] - expected).norm()))
+            gaps.append(float((factors.slopes[0].T @ factors.inputs[0] - expected).norm()))
             sizes.append(float(expected.norm()))
         slack = 5e-2 if parameters[0].dtype in HALVES or torch.is_autocast_enabled("cpu") else 1e-3
         near = np.less_equal(gaps, slack * (np.array(sizes) + 1e-3 * max(sizes)))
