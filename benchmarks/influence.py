@@ -63,7 +63,9 @@ def captum(model, train, test, layers):
         for p in (train, test)
     )
     order = np.argsort([len(ids) for ids, _ in rows], kind="stable")
-    loader = torch.utils.data.DataLoader([rows[i] for i in order], 32, collate_fn=batch)
+    # Its mode for a last layer runs the tests again for each batch, so it gets large ones.
+    size = 256 if layers == ["classifier"] else 32
+    loader = torch.utils.data.DataLoader([rows[i] for i in order], size, collate_fn=batch)
     net, loss = Logits(model.hf.requires_grad_(False)), torch.nn.CrossEntropyLoss(reduction="sum")
     hooks = contextlib.ExitStack()
     for name in layers:
