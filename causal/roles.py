@@ -23,6 +23,7 @@ from causal.engine.options import ExecutorLike, Folder, Memory
 from causal.engine.passes import Passes
 from causal.engine.precision import Precision
 from causal.errors import CausalError, check_count
+from causal.hooks.architecture.hook_points import HookPoint
 from causal.hooks.edits import EditsLike
 from causal.hooks.interventions.batch_actions import Transform
 from causal.hooks.sites import Site
@@ -30,7 +31,6 @@ from causal.metrics import Metric
 from causal.model import Model
 from causal.results.roles import FIXED_ROLES, HeadRoles
 from causal.storage import objects
-from causal.sweeps import Layout
 from causal.verbs import verb
 
 _FEWEST = 20
@@ -83,7 +83,9 @@ def head_roles(
         return np.stack([to_numpy(own.float().mean(0).sum(0)) for own in found])
 
     prompts, stack = Prompts(ids), "encoder" if len(call.arch.stacks) == 2 else None
-    (site,) = Layout(call, prompts, Site("pattern", stack=stack), "layer").sites
+    points = (HookPoint(stack, "pattern", layer) for layer in range(call.arch.depth(stack)))
+    attending = [n for n, point in enumerate(points) if point not in call.arch.absent]
+    site = Site("pattern", attending or None, stack=stack)
     scores = [_summed(call.stage("repeated"), prompts, site, weights, length) / n]
     seen = queries + 1 if call.arch.causal else ids.shape[1]
     roles, chance, cases = list(FIXED_ROLES), [np.mean(1 / seen)] * 3, [n * len(queries)] * 3

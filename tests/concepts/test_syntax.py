@@ -172,6 +172,13 @@ def test_roles_are_read_from_the_models_own_attention(family):
     assert best == found.scores.sel(role="induction").max()
 
 
+def test_a_masked_model_needs_no_mask_in_its_text():
+    model, trees = causal.load(tf.BertForMaskedLM(build("bert").config)), treebank(20, 0)
+    assert causal.head_roles(model, treebank=trees, n=1).scores.shape == (7, 3, 4)
+    assert concepts.structural_probe(model, trees, rank=2, steps=1).uuas.shape == (3,)
+    assert concepts.basis(model, trees, Site("resid_pre", 1), size=2).splice["mean"] > 0
+
+
 def test_a_hybrid_has_roles_in_its_layers_of_attention():
     config = tf.JambaConfig(
         vocab_size=61, hidden_size=16, intermediate_size=16, num_hidden_layers=4, num_experts=1,
