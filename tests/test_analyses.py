@@ -152,7 +152,7 @@ def test_function_vectors_raise_held_out_accuracy_on_two_tasks(data):
 
 
 def test_berts_heads_for_determiners_and_objects_are_clarks(data):
-    roles = causal.head_roles(real(structure.BERT), treebank=structure.treebank("test", 80), n=1)
+    roles = causal.head_roles(real(structure.BERT), treebank=structure.treebank("test", 500), n=1)
     assert roles.sites("det", 1) + roles.sites("obj", 1) == [
         Site("head", 7, head=head) for head in (10, 9)
     ]
