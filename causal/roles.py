@@ -142,7 +142,7 @@ def _summed(
     """`[role, layer, head]`, from what `read` makes of each `[seq, query, head, key]`."""
     seqs, points = call.encoder.examples(prompts, read=False), call.arch.points(site)
     passes = Passes(call, prompts, Metric("kl"), seqs=seqs, records=site)
-    heads, sums = max(call.arch.locations[point].heads for point in points), [np.zeros(())]
+    heads, sums = max(call.arch.locations[point].heads for point in points), np.zeros(())
 
     def each_layer(batch: Batch) -> Record:
         found: list[Array] = []
@@ -153,10 +153,11 @@ def _summed(
         return {"sums": np.stack(padded, 1)}
 
     def add(record: Record) -> None:
-        sums[0] = sums[0] + record["sums"]
+        nonlocal sums
+        sums = sums + record["sums"]
 
     passes.stream(each_layer, passes.identity(["head_roles", key]), add)
-    return sums[0]
+    return sums
 
 
 def _common_relations(trees: Treebank) -> list[str]:

@@ -8,7 +8,6 @@ import xarray as xr
 from torch import Tensor
 
 from causal.concepts.samples import Corpus, Labels, Samples, plain_site
-from causal.data.splits import held_apart
 from causal.engine.call import Call
 from causal.engine.options import ExecutorLike, Folder, Memory
 from causal.engine.precision import Precision
@@ -64,10 +63,9 @@ def scalar_mix(
     if len(samples.points) < 2:
         raise CausalError(f"A mix takes several layers, unlike {samples.site}. For one, use probe.")
     rows = samples.gathered()
-    held = np.isin(rows.example, held_apart(samples.prompts._keys, held_out, seed)[1])
+    held = samples.held_out(rows, held_out, seed)
     fitted, vectors = torch.from_numpy(np.flatnonzero(~held)), rows.vectors.float()
     (depth, _, width), classes = vectors.shape, torch.from_numpy(rows.label)
-    samples.check_counts(np.bincount(rows.label[~held]), width)
     spreads = torch.stack([layer[fitted].std(0) for layer in vectors]).clamp_min(1e-6)
     for layer, spread in zip(vectors, spreads, strict=True):
         layer.sub_(layer[fitted].mean(0)).div_(spread)
@@ -96,11 +94,10 @@ def scalar_mix(
         "without": ("layer", [accuracy(own) for own in shares * (1 - torch.eye(depth))]),
         "directions": (("layer", "row", "unit"), (contrasts / spreads[:, None]).numpy()),
     }
-    majority = float(np.mean(rows.label[held] == np.bincount(rows.label[~held]).argmax()))
     info = samples.info(title=f"Scalar mix of {samples.site.kind}", method="scalar_mix", seed=seed)
     info |= {
         "accuracy": accuracy(shares),
-        "majority": majority,
+        "majority": rows.majority(held),
         "where": site_to_json(samples.site),
     }
     return ScalarMix(xr.Dataset(variables, {"layer": samples.layers}), info)

@@ -23,7 +23,6 @@ from causal.concepts.samples import (
 )
 from causal.data.prompts import Pairs
 from causal.data.sequences import Array, Ints
-from causal.data.splits import held_apart
 from causal.engine.call import Call
 from causal.engine.options import ExecutorLike, Folder, Memory
 from causal.engine.precision import Precision
@@ -101,9 +100,8 @@ def probe(
     call = Call(model, progress, memory, checkpoint, executor, precision=precision).under(edits)
     samples = Samples(call, prompts, plain_site(site, layers=True), labels)
     rows, generator = samples.gathered(), np.random.default_rng(seed)
-    held = np.isin(rows.example, held_apart(samples.prompts._keys, held_out, seed)[1])
+    held = samples.held_out(rows, held_out, seed)
     (depth, _, width), classes = rows.vectors.shape, len(samples.classes)
-    samples.check_counts(np.bincount(rows.label[~held]), width)
     if samples.by_word:
         kinds = np.unique(rows.token, return_inverse=True)[1]
         control = generator.choice(rows.label, kinds.max() + 1)[kinds]
@@ -131,9 +129,10 @@ def probe(
     if description_length:
         dataset = dataset.assign(bits=("layer", bits[0]), control_bits=("layer", bits[1]))
         dataset = dataset.assign(compression=len(turn) * np.log2(classes) / dataset["bits"])
-    majority = float(np.mean(rows.label[held] == np.bincount(rows.label[~held]).argmax()))
     info = samples.info(title=f"Linear probes of {samples.site.kind}", method="probe", seed=seed)
-    return Probes(dataset, info | {"majority": majority, "where": site_to_json(samples.site)})
+    return Probes(
+        dataset, info | {"majority": rows.majority(held), "where": site_to_json(samples.site)}
+    )
 
 
 def _online_code(vectors: Array, labels: Ints, turn: Ints, classes: int, strength: float) -> float:

@@ -17,6 +17,7 @@ from causal.data.batches import by_example, cut, joined
 from causal.data.fields import plain
 from causal.data.prompts import Column, PromptsLike, as_prompts
 from causal.data.sequences import Array, Ints, TokenSequence
+from causal.data.splits import held_apart
 from causal.data.words import tokens_of_words, words_of
 from causal.engine.batch import Batch
 from causal.engine.budget import require_room
@@ -48,6 +49,10 @@ class LabelledVectors:
     def __getitem__(self, rows: Array) -> LabelledVectors:
         vectors, *columns = vars(self).values()
         return LabelledVectors(vectors[:, rows], *(column[rows] for column in columns))
+
+    def majority(self, held: Array) -> float:
+        """The accuracy, on the rows `held`, of guessing the commonest class of the others."""
+        return float(np.mean(self.label[held] == np.bincount(self.label[~held]).argmax()))
 
 
 class ClassMeans:
@@ -220,6 +225,12 @@ class Samples:
         groups = by_example(self.seqs if examples is None else [self.seqs[i] for i in examples])
         order = [s.example for b in cut(groups, 1024, self.call.may_pad) for s in joined(groups, b)]
         return rows[pd.Index(order).get_indexer(pd.Index(rows.example)).argsort(kind="stable")]
+
+    def held_out(self, rows: LabelledVectors, share: float, seed: int) -> Array:
+        """Which rows a classifier is measured on. The rest must be enough to fit it."""
+        held = np.isin(rows.example, held_apart(self.prompts._keys, share, seed)[1])
+        self.check_counts(np.bincount(rows.label[~held]), rows.vectors.shape[-1])
+        return held
 
     def example_means(self) -> Tensor:
         """`[layer, example, unit]`."""

@@ -20,7 +20,7 @@ from causal.engine.precision import Precision
 from causal.engine.training import descend
 from causal.errors import CausalError, check_count
 from causal.hooks.edits import EditsLike
-from causal.hooks.sites import Site, SiteLike, site_to_json
+from causal.hooks.sites import SiteLike, site_to_json
 from causal.model import Model
 from causal.results.syntax import ABSENT, StructuralProbes
 from causal.verbs import verb
@@ -85,7 +85,7 @@ def structural_probe(
             f"There are {len(fitted)} sentences of several words to fit on, and {len(unseen)} to "
             f"measure on. Give at least {_FEWEST} and one, and better a thousand of each."
         )
-    samples = _samples(call.stage("fitted"), trees, site)
+    samples = Samples(call.stage("fitted"), trees.prompts, site)
     identity = samples.identity(
         ["structural_probe", trees.heads, fitted, rank, steps, batch_size, seed]
     )
@@ -95,7 +95,7 @@ def structural_probe(
     maps = loss.maps.cpu() / loss.scale.mT
     del loss, vectors
 
-    vectors = _word_vectors(_samples(call.stage("held-out"), others, site), others, unseen)
+    vectors = _word_vectors(Samples(call.stage("held-out"), others.prompts, site), others, unseen)
     dataset = _measured([(own @ maps).double() for own in vectors], others, unseen)
     both = zip(("distance_directions", "depth_directions"), maps.mT.chunk(2, 1), strict=True)
     dataset = dataset.assign({name: (("layer", "row", "unit"), own.numpy()) for name, own in both})
@@ -104,11 +104,6 @@ def structural_probe(
     )
     info |= {"where": site_to_json(site), "classes": None}
     return StructuralProbes(dataset.assign_coords(layer=samples.layers), info)
-
-
-def _samples(call: Call, trees: Treebank, site: Site) -> Samples:
-    """A token's label is the number of its word."""
-    return Samples(call, trees.prompts, site, [list(range(len(own))) for own in trees.heads])
 
 
 def _word_vectors(samples: Samples, trees: Treebank, chosen: Ints) -> list[Tensor]:

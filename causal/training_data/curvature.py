@@ -12,7 +12,7 @@ from causal.data.sequences import Reads
 from causal.engine.batch import Batch
 from causal.errors import CausalError
 from causal.hooks.gradients.linear_layers import Factors, LinearLayer
-from causal.hooks.lowlevel.tensors import widest_float
+from causal.hooks.lowlevel.tensors import in_float64
 from causal.training_data.gradients import ExampleGradients
 
 # Of the mean eigenvalue.
@@ -152,6 +152,5 @@ def _damping(given: float | None, eigenvalues: Tensor) -> float:
 
 
 def _eigenvectors(covariance: Tensor) -> Tensor:
-    wide = covariance if widest_float(covariance.device) == torch.float64 else covariance.cpu()
-    vectors: Tensor = torch.linalg.eigh(wide.double()).eigenvectors
+    vectors: Tensor = torch.linalg.eigh(in_float64(covariance)).eigenvectors
     return vectors.to(covariance.dtype).to(covariance.device)

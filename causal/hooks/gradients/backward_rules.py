@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from causal.errors import CausalError, warn
 from causal.hooks.lowlevel.attention import route, routes
 from causal.hooks.lowlevel.changes import Changes
-from causal.hooks.lowlevel.tensors import widest_float
+from causal.hooks.lowlevel.tensors import in_float64
 
 _ACTIVATIONS = ("tanh", "gelu", "relu", "silu")
 ELEMENTWISE = (*_ACTIVATIONS, "sigmoid", "exp", "erf", "pow", "square", "sqrt", "rsqrt")
@@ -35,11 +35,6 @@ def is_live(value: Any) -> bool:
 
 def _with_gradient_of(value: Tensor, stand_in: Tensor) -> Tensor:
     return value.detach() + (stand_in - stand_in.detach()).to(value.dtype)
-
-
-def _precise(x: Tensor) -> Tensor:
-    """In float64, which a quotient of small differences needs: on the host, if need be."""
-    return (x if widest_float(x.device) == torch.float64 else x.cpu()).detach().double()
 
 
 def _secant(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -190,7 +185,8 @@ class Rescale(TorchFunctionMode):
         return self.reference.popleft()
 
     def _slope(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        x0, x1 = _precise(self._earlier(x)), _precise(x)
+        # A quotient of small differences needs float64.
+        x0, x1 = in_float64(self._earlier(x)), in_float64(x)
         near = (x1 - x0).abs() <= 1e-9 * x0.abs().clamp_min(1e-200)
         x0 = torch.where(near, x1 - 1e-6 * x1.abs() - 1e-30, x0)
         slope = (function(x1.clone()) - function(x0.clone())) / (x1 - x0)
@@ -203,7 +199,7 @@ class Rescale(TorchFunctionMode):
     def _softmax(self, scores: Tensor) -> Tensor:
         # Log-weights change by the scores' change less the log-normaliser's, whose own change
         # is shared among the keys by the logarithmic mean of their two weights.
-        now = _precise(scores).log_softmax(-1).clamp_min(-600)
+        now = in_float64(scores).log_softmax(-1).clamp_min(-600)
         before = self._earlier(now)
         gap = now - before
         between = torch.where(gap.abs() < 1e-9, now.exp(), (now.exp() - before.exp()) / gap)

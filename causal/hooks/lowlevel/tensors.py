@@ -45,6 +45,11 @@ def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
+def in_float64(x: Tensor) -> Tensor:
+    """Detached, and on the host if its device has no float64."""
+    return (x if widest_float(x.device) == torch.float64 else x.cpu()).detach().double()
+
+
 def first_tensor(value: Any) -> Tensor | None:
     """The tensor that a module's arguments or output lead with."""
     if isinstance(value, Tensor):
