@@ -1,6 +1,7 @@
-"""DiffMask (De Cao et al. 2020): the digit-counting task, sentiment, and masks over components."""
+"""DiffMask (De Cao et al. 2020) on digits, sentiment and questions, and masks over components."""
 
 import time
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,7 @@ from analyses.ioi import PUBLISHED
 from causal import Site, tasks
 
 SST = "distilbert-base-uncased-finetuned-sst-2-english"
+SQUAD = "distilbert/distilbert-base-cased-distilled-squad"
 MASK_FILE = "diffmask-sst.safetensors"
 
 
@@ -111,18 +113,58 @@ def sentences(split):
     return [line.partition("\t")[0] for line in lines[1:]]
 
 
-def sentiment(n=500):
+def sentiment(n=1000, seed=1):
     model, start = causal.load(SST), time.perf_counter()
-    mask = causal.DiffMask(model).fit(sentences("train"))
+    mask = causal.DiffMask(model).fit(sentences("train"), seed=seed)
     minutes = (time.perf_counter() - start) / 60
     mask.save(MASK_FILE)
-    history = mask.history.groupby(mask.history.step // 100).mean()
+    shown = [text for text in sentences("dev") if 10 <= len(text.split()) <= 18][:4]
+    mask.explain(shown).plot("diffmask-sentiment.png")
     return {
         "minutes": minutes,
-        "training": history,
         "held out": mask.info["held_out"],
         "on the dev sentences": mask.evaluate(sentences("dev")[:n]),
     }
+
+
+def sufficiency(n=100):
+    """Every method at its defaults."""
+    model = causal.load(SST)
+    if not Path(MASK_FILE).exists():
+        sentiment()
+    methods = [causal.DiffMask.load(MASK_FILE, model), "integrated_gradients", "lrp", "erasure"]
+    report = causal.audit(model, sentences("dev")[:n], methods, tests=["perturbation"])
+    gaps = report.compare("DiffMask").loc["sufficiency"]
+    return {"report": report.to_frame(), "sufficiency less DiffMask's": gaps}
+
+
+def reading_questions(n, seed):
+    """Made-up passages of two sentences, each with a question on one of them."""
+    generator, questions, passages = np.random.default_rng(seed), [], []
+    lists = (
+        "Anna Peter Maria David Laura Simon Emma Oscar Julia Martin".split(),
+        "piano boat house horse camera farm painting bicycle".split(),
+        "Paris Lima Oslo Cairo Dublin Tokyo Madrid Vienna".split(),
+        range(1950, 2020),
+    )
+    forms = (
+        "Who bought a {1}?",
+        "What did {0} buy?",
+        "Where did {0} buy a {1}?",
+        "When did {0} buy a {1}?",
+    )
+    for _ in range(n):
+        facts = list(zip(*(generator.choice(own, 2, replace=False) for own in lists), strict=True))
+        passages.append(" ".join("{} bought a {} in {} in {}.".format(*fact) for fact in facts))
+        questions.append(generator.choice(forms).format(*facts[generator.integers(2)]))
+    return causal.Prompts(questions, text_pair=passages)
+
+
+def questions(n=1500):
+    model, unseen = causal.load(SQUAD), reading_questions(200, 1)
+    mask = causal.DiffMask(model).fit(reading_questions(n, 0), steps=n // 10)
+    mask.explain(unseen[:4]).plot("diffmask-questions.png")
+    return {"on new questions": mask.evaluate(unseen)}
 
 
 def agreement_neurons(n=4):
@@ -166,4 +208,13 @@ def ioi_heads(n=64):
 
 
 if __name__ == "__main__":
-    main(__doc__, digits, sentiment, agreement_neurons, agreement_neurons_later, ioi_heads)
+    main(
+        __doc__,
+        digits,
+        sentiment,
+        sufficiency,
+        questions,
+        agreement_neurons,
+        agreement_neurons_later,
+        ioi_heads,
+    )

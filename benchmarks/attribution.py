@@ -80,24 +80,12 @@ def erasure(args):
 
 
 def explain(args):
-    """`DiffMask.explain` against forward passes over the same sentences, batched by length."""
-    model = load(args, SST)
-    texts = sorted(sentences("dev")[:64], key=lambda text: len(model.tokens(text)))
+    """`DiffMask.explain` against erasure. Its time does not depend on how long it trained."""
+    model, texts = load(args, SST), sentences("dev")[:64]
     mask = causal.DiffMask(model).fit(texts[:16], steps=2)
-
-    @torch.no_grad()
-    def forward():
-        for start in range(0, 64, 16):
-            model.hf(
-                **model.tokenizer(texts[start : start + 16], padding=True, return_tensors="pt").to(
-                    args.device
-                )
-            )
-
-    yield {
-        "forward passes": seconds(lambda: mask.explain(texts, progress=False), args.repeats)[0]
-        / seconds(forward, args.repeats)[0]
-    }
+    ours = seconds(lambda: mask.explain(texts, progress=False), args.repeats)[0]
+    erasure = seconds(lambda: causal.attribute(model, texts, progress=False), args.repeats)[0]
+    yield {"DiffMask": ours, "erasure": erasure, "ratio": erasure / ours}
 
 
 def audit(args):

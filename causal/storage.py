@@ -21,12 +21,11 @@ from causal.errors import CausalError, warn
 
 PathLike = str | os.PathLike[str]
 NETCDF_VERSION = 1
-TENSORS_VERSION = 1
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _OTHER_FORMATS = (
     ".xlsx .json .jsonl .parquet .html .png .pdf .svg .txt .pkl .pt .npz .nc .gz .zip".split()
 )
-_LOADERS = "Circuit, DiffMask, LearnedMask and causal.concepts each have a load of their own."
+_LOADERS = "Circuit, DiffMask, LearnedMask, Rationalizer and causal.concepts each have their load."
 
 
 @contextmanager
@@ -134,15 +133,17 @@ def read_netcdf(path: PathLike) -> tuple[str, xr.Dataset, dict[str, Any]]:
 
 
 def write_tensors(
-    path: PathLike, kind: str, tensors: Mapping[str, Tensor], info: dict[str, Any]
+    path: PathLike, kind: str, tensors: Mapping[str, Tensor], info: dict[str, Any], version: int = 1
 ) -> None:
-    metadata = {"format_version": str(TENSORS_VERSION), "kind": kind, "info": to_json(info)}
+    metadata = {"format_version": str(version), "kind": kind, "info": to_json(info)}
     copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     with atomic(path) as temporary:
         temporary.write_bytes(safetensors.torch.save(copies, metadata))
 
 
-def read_tensors(path: PathLike, *kinds: str) -> tuple[str, dict[str, Tensor], dict[str, Any]]:
+def read_tensors(
+    path: PathLike, *kinds: str, newest: int = 1
+) -> tuple[str, dict[str, Tensor], dict[str, Any]]:
     try:
         with safetensors.safe_open(Path(path).expanduser(), "pt") as file:
             metadata = file.metadata() or {}
@@ -151,11 +152,11 @@ def read_tensors(path: PathLike, *kinds: str) -> tuple[str, dict[str, Tensor], d
         raise CausalError(
             f"Cannot read {path} as safetensors ({error}). Give a file that causal saved."
         ) from error
-    check_version(path, metadata.get("format_version"), TENSORS_VERSION)
-    if metadata["kind"] not in kinds:
+    if "format_version" in metadata and metadata["kind"] not in kinds:
         raise CausalError(
             f"{path} holds the kind {metadata['kind']!r}, not {kinds[0]!r}. {_LOADERS}"
         )
+    check_version(path, metadata.get("format_version"), newest)
     return metadata["kind"], tensors, json.loads(metadata["info"])
 
 

@@ -7,7 +7,7 @@ from typing import Generic, Self, TypeVar
 import numpy as np
 
 from causal.data.batches import BatchSize, by_example, cut, in_batches, joined
-from causal.data.sequences import TokenSequence, examples_of
+from causal.data.sequences import Ints, StackInput, TokenSequence, examples_of
 from causal.hooks.interventions.positions import NEVER
 
 T = TypeVar("T")
@@ -74,6 +74,23 @@ class Minibatches(BatchSize, Generic[T]):
             return [function(self.prepared(joined(self.groups, batch)))]
 
         return list(in_batches(self.groups, self, self._pad, run))
+
+
+def numbered(n: int, size: int, prepare: Callable[[Ints], T]) -> Minibatches[T]:
+    """For `n` examples that are not prompts. `prepare` gets the numbers of a batch."""
+    return Minibatches(
+        placeholders(n),
+        size,
+        False,
+        lambda seqs: prepare(np.array(examples_of(seqs))),
+        lambda _: 1,
+        0,
+    )
+
+
+def placeholders(n: int) -> list[TokenSequence]:
+    """Each example counts as one token."""
+    return [TokenSequence(example, (StackInput((0,), 1),)) for example in range(n)]
 
 
 def shuffled(n: int, seed: int, length: int) -> list[int]:

@@ -13,9 +13,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from causal.data.sequences import Array, StackInput, TokenSequence
+from causal.data.sequences import Array
 from causal.engine.checkpoints.folder import Identity, Record
-from causal.engine.minibatches import Minibatches, shuffled
+from causal.engine.minibatches import Minibatches, numbered, shuffled
 from causal.engine.options import RunOptions
 from causal.engine.runner import open_checkpoint
 from causal.errors import CausalError, warn
@@ -165,15 +165,11 @@ def descend(
         schedule.step()
         return {"loss": value.item()}
 
-    # One empty batch, over and over.
-    batches = Minibatches(
-        [TokenSequence(0, (StackInput((), 0),))], 1, False, lambda _: None, lambda _: 0, 0
-    )
     state = TrainingState(
         [p.requires_grad_() for p in parameters], optimiser, generator, (), schedule
     )
     with torch.enable_grad():
-        train(options, state, batches, step, steps, seed, identity)
+        train(options, state, numbered(1, 1, lambda _: None), step, steps, seed, identity)
     for parameter in parameters:
         parameter.requires_grad_(False)
 

@@ -190,6 +190,15 @@ class HookManager:
         changes.after(self.module, check)
 
 
+def class_logits(output: object) -> Tensor:
+    """`[example, class]`. A lone logit is that of class 1 against class 0."""
+    logits = first_tensor(output)
+    if logits is None or logits.ndim > 2:
+        raise CausalError("The module must return logits as [example, class], or [example].")
+    logits = logits.reshape(len(logits), -1)
+    return logits if logits.shape[1] > 1 else torch.nn.functional.pad(logits, (1, 0))
+
+
 def _leading(output: Any) -> Tensor:
     if (tensor := first_tensor(output)) is None:
         raise CausalError(f"The module returns {output!r:.60}, with no tensor. Return its logits.")

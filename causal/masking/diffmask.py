@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 import numpy as np
@@ -23,8 +22,9 @@ from causal.engine.training import train
 from causal.errors import CausalError, check_choice, check_count, warn
 from causal.hooks.manager import HookManager
 from causal.hooks.sites import SiteLike
-from causal.masking.diffmask_loss import divergences, training_step
+from causal.masking.diffmask_loss import softening, training_step
 from causal.masking.gates import Gates
+from causal.masking.hard_masks import FIGURES, all_figures, figures, open_to_margin
 from causal.masking.targets import CleanRun, ModelTarget, ModuleTarget
 from causal.metrics import divergence
 from causal.model import Model
@@ -38,10 +38,8 @@ if TYPE_CHECKING:
 
 # For a bare module, its input or a tuple of them, with examples first.
 Inputs: TypeAlias = PromptsLike | Tensor | tuple[Tensor, ...]
-_FIGURES = ["divergence", "agreement", "kept"]
 _MOST_HELD_OUT, _FEWEST_TO_SPLIT = 512, 10
-# What is added to the gates' logits, in turn, if new examples may miss the margin all the same.
-_SHIFTS = (0, 0.5, 1, 1.5, 2, 3)
+_FORMAT_VERSION = 2
 
 
 class DiffMask(Shown):
@@ -59,7 +57,7 @@ class DiffMask(Shown):
         sites: For a bare module, the submodules to read. Input masks replace the first.
 
     Attributes:
-        history: The divergence, share kept and multiplier at each step.
+        history: The loss, divergence, share kept and multiplier at each step, under soft masks.
         info: How it was made, with the held-out figures of `evaluate` under `"held_out"`.
     """
 
@@ -107,17 +105,17 @@ class DiffMask(Shown):
         """Train the gates; an interrupt keeps what was learned. The model is not changed.
 
         Args:
-            steps: 600 by default, or 250 a depth for hidden masks, which train one at a time.
-            held_out: Of this share (512 examples at most), half decide whether all gates must be
-                opened a little to meet the margin, and half give the reported figures. Under ten
-                prompts, none are held out.
+            steps: 300 by default. Hidden masks train a depth at a time: 150 each, and at least 600.
+            held_out: Of this share (512 examples at most), half decide how far the gates must be
+                opened to meet the margin, and half give the reported figures. Under ten prompts,
+                none are held out.
             mask: For a bare module, `[example, position]`: which tokens are real.
 
         Returns:
             Itself.
         """
         if steps is None:
-            steps = max(600, 250 * len(self._target.layers) * (self.kind == "hidden"))
+            steps = 300 if self.kind == "input" else max(600, 150 * len(self._target.layers))
         check_count("steps", steps)
         check_count("batch_size", batch_size)
         check_share(held_out)
@@ -129,16 +127,25 @@ class DiffMask(Shown):
             widths = self._begin(sample := fitted.sample(8, seed), seed)
             self.info = data.info | fingerprint(self._target.module) | {"kind": self.kind}
             self.info |= {"margin": self.margin, "seed": seed, "widths": widths, "examples": n}
-            key = ["DiffMask", self.kind, self.margin, steps, batch_size, held_out, seed]
+            key = [
+                "DiffMask",
+                self.kind,
+                self.margin,
+                steps,
+                batch_size,
+                held_out,
+                seed,
+                _FORMAT_VERSION,
+            ]
             (state, step), identity = (
-                training_step(self._gates, self.margin, steps, seed),
+                training_step(self._gates, self.margin, softening(sample), steps, seed),
                 data.identity(key),
             )
             self.history = train(
                 data.options, state, fitted, step, steps, seed, identity, len(sample)
             )
-            if len(self.history) == steps:
-                self._open_as_needed(tuning)
+            for depth in self._checked_depths():
+                open_to_margin(self._gates, depth, tuning, self.margin)
             self.info["held_out" if n >= _FEWEST_TO_SPLIT else "on_training_set"] = self._judged(
                 held
             )
@@ -158,60 +165,26 @@ class DiffMask(Shown):
         self._fitted.adapt([state.to(states[0].device) for state in states], self._target.start())
         last = len(states) - 1
         if self.kind == "hidden":
-            again = runs[0].rerun(last, runs[0].states[last])
+            again = runs[0].rerun(last, runs[0].states[last], False)
             if divergence(runs[0].logits, again).max() > self.margin / 10:
                 raise CausalError(
                     "The later layers cannot be run alone in this model. Use kind='input'."
                 )
         return widths
 
-    @torch.no_grad()
-    def _figures(
-        self, depth: int, run: CleanRun, generator: torch.Generator | None = None
-    ) -> Array:
-        """`[example, figure]` for the hard mask; with a generator, for as many random tokens."""
-        free = run.free.cpu()
-        keep = (self._gates.log_keep(run.states)[depth].exp().cpu() > 0.5) & free
-        if generator is not None:
-            drawn = torch.rand(free.shape, generator=generator).masked_fill(~free, 2)
-            keep = drawn.argsort().argsort() < keep.sum(1, keepdim=True)
-        kept = keep.sum(1) / free.sum(1).clamp_min(1)
-        return np.stack(
-            [*map(to_numpy, (*divergences(self._gates, run, depth, keep | ~free), kept))], 1
-        )
-
     def _checked_depths(self) -> Sequence[int]:
         depths = range(len(self._gates.depths))
         return depths[-1:] if self._gates.on_input else depths
 
-    def _all_figures(self, runs: Minibatches[CleanRun], depth: int) -> pd.DataFrame:
-        return pd.DataFrame(np.concatenate(runs.map(partial(self._figures, depth))), None, _FIGURES)
-
-    def _open_as_needed(self, runs: Minibatches[CleanRun]) -> None:
-        """Opening does not always help, as the baseline was learned along with the gates."""
-        gates = self._gates
-        for depth in self._checked_depths():
-            probes = gates.depths if gates.on_input else [gates.depths[depth]]
-            bounds: dict[float, float] = {}
-            for shift in _SHIFTS:
-                for probe in probes:
-                    probe.bias.data += shift - max(bounds, default=0)
-                gaps = self._all_figures(runs, depth)["divergence"]
-                # A few flipped predictions make most of the mean, so it is uncertain.
-                bounds[shift] = gaps.mean() + 2 * gaps.sem(ddof=0)
-                if bounds[shift] <= self.margin:
-                    break
-            for probe in probes:
-                probe.bias.data += min(bounds, key=bounds.__getitem__) - max(bounds)
-
     def _judged(self, runs: Minibatches[CleanRun]) -> dict[str, float]:
-        table = pd.DataFrame(
-            [self._all_figures(runs, depth).mean() for depth in self._checked_depths()]
-        )
-        if (worst := table["divergence"].max()) > self.margin:
+        found = [all_figures(self._gates, depth, runs) for depth in self._checked_depths()]
+        table = pd.DataFrame([own.mean() for own in found])
+        # A few flipped predictions make most of the mean, so it is uncertain.
+        doubts = [2 * own["divergence"].sem(ddof=0) for own in found]
+        if (table["divergence"] - doubts).max() > self.margin:
             warn(
-                f"The divergence is {worst:.3g}, past the margin of {self.margin}. Train for more "
-                "steps."
+                f"The divergence is {table['divergence'].max():.3g}, past the margin of "
+                f"{self.margin}. Fit on more prompts."
             )
         elif table["kept"].min() == 1:
             warn(
@@ -247,16 +220,16 @@ class DiffMask(Shown):
         """
         generator, depths = torch.Generator().manual_seed(seed), self._checked_depths()
 
-        def figures(run: CleanRun) -> Array:
+        def both(run: CleanRun) -> Array:
             return np.stack(
-                [self._figures(d, run, g) for d in depths for g in (None, generator)], 1
+                [figures(self._gates, d, run, g) for d in depths for g in (None, generator)], 1
             )
 
         with self._target.examples(prompts, mask, progress, memory) as data:
-            means = data.map(figures).mean(0)
+            means = data.map(both).mean(0)
         rows = [[self._target.layers[depth] for depth in depths], ["learned", "random"]]
         return pd.DataFrame(
-            means, pd.MultiIndex.from_product(rows, names=["layer", "mask"]), _FIGURES
+            means, pd.MultiIndex.from_product(rows, names=["layer", "mask"]), FIGURES
         ).reset_index()
 
     @verb
@@ -281,7 +254,7 @@ class DiffMask(Shown):
 
         @torch.no_grad()
         def chances(run: CleanRun) -> Array:
-            kept = gates.log_keep(run.states).exp().cpu().where(run.free.cpu(), 1)
+            kept = gates.log_keep(run.states, run.real).exp().cpu().where(run.free.cpu(), 1)
             return to_numpy(kept.where(run.real.cpu(), torch.nan).transpose(0, 1))
 
         with self._target.examples(prompts, mask, progress, memory) as data:
@@ -302,6 +275,7 @@ class DiffMask(Shown):
             "diffmask",
             self._gates.state_dict(),
             self.info | {"history": self.history.to_dict("list")},
+            _FORMAT_VERSION,
         )
 
     @classmethod
@@ -313,12 +287,13 @@ class DiffMask(Shown):
         sites: SiteLike | None = None,
     ) -> DiffMask:
         """Read a saved mask. It is an error if `model` is not the one that it was trained on."""
-        _, tensors, info = read_tensors(path, "diffmask")
+        _, tensors, info = read_tensors(path, "diffmask", newest=_FORMAT_VERSION)
         mask = cls(model, info["kind"], margin=info["margin"], sites=sites)
         require_same_model(info, fingerprint(mask._target.module), "mask")
         mask.history, mask.info = pd.DataFrame(info.pop("history")), info
         with torch.random.fork_rng(devices=[]):
-            mask._fitted = Gates(info["widths"], mask.kind)
+            # The gates of version 1 read no context.
+            mask._fitted = Gates(info["widths"], mask.kind, "probes.0.context.weight" in tensors)
         mask._fitted.load_state_dict(tensors)
         return mask
 
@@ -338,4 +313,4 @@ class DiffMask(Shown):
     def _draw(self) -> Picture:
         from causal.plots.charts import draw_history
 
-        return draw_history(self.history, self._title(), {"divergence": self.margin})
+        return draw_history(self.history, self._title(), {})

@@ -1,91 +1,93 @@
-"""DiffMask's objective: keep as little as the margin allows."""
+"""DiffMask's training: each gate learns how much its token lowers the divergence."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor, nn
+from scipy.optimize import brentq
 
 from causal.engine.minibatches import shuffled
 from causal.engine.training import Figures, Multiplier, TrainingState
-from causal.masking.gates import GATES, Gates
+from causal.masking.gates import Gates
 from causal.masking.targets import CleanRun
 from causal.metrics import divergence
 
-# Training aims below the margin, to leave room for new examples.
-_AIM = 0.6
+# The mean top probability to which a surer model's output is softened.
+_CONFIDENCE = 0.85
+# Training masks aim at this many margins: within one, too few predictions move to learn from.
+_OVERSHOOT = 3
+# How much more it costs an earlier input gate to underrate a token than to overrate it.
+_CAUTION = 20
+
+
+def softening(runs: Sequence[CleanRun]) -> float:
+    """The temperature. A sure model's divergence has no slope until its prediction flips."""
+
+    def excess(temperature: float) -> float:
+        tops = [(run.logits.float() / temperature).softmax(-1).amax(-1) for run in runs]
+        return torch.cat(tops).mean().item() - _CONFIDENCE
+
+    return float(brentq(excess, 1, 1e4, xtol=0.01)) if excess(1) > 0 > excess(1e4) else 1.0
+
+
+def adam(
+    probes: Sequence[torch.nn.Module], width: int, steps: int
+) -> tuple[torch.optim.Adam, torch.optim.lr_scheduler.LRScheduler]:
+    # Adam moves every weight alike, so a layer's output moves with its width.
+    rate = 0.04 / width**0.5
+    named = [pair for probe in probes for pair in probe.named_parameters()]
+    groups = [
+        {"params": [own for name, own in named if name != "baseline"], "lr": rate},
+        # A quick baseline would learn to spell out the class, and so hide the tokens that do.
+        {"params": [own for name, own in named if name == "baseline"], "lr": rate / 4},
+    ]
+    optimiser = torch.optim.Adam(groups, betas=(0.9, 0.99))
+    return optimiser, torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, steps)
 
 
 def training_step(
-    gates: Gates, margin: float, steps: int, seed: int
+    gates: Gates, margin: float, temperature: float, steps: int, seed: int
 ) -> tuple[TrainingState, Callable[[int, CleanRun], Figures]]:
-    generator = torch.Generator().manual_seed(seed)
-    count = len(gates.depths)
-    # Adam moves every weight alike, so a layer's output moves with its width.
-    pace = 0.03 if gates.on_input or count == 1 else 0.08
-    groups = [
-        {"params": probe.net.parameters(), "lr": pace / len(probe.centre) ** 0.5}
-        for probe in gates.depths
-    ]
-    # A quick baseline would learn to spell out the class, and so hide the tokens that do.
-    groups += [
-        {"params": [p.baseline], "lr": min(0.003, 0.017 / len(p.baseline) ** 0.5)}
-        for p in gates.depths
-    ]
-    groups.append({"params": [probe.bias for probe in gates.depths], "lr": 0.02})
-    optimiser = torch.optim.Adam(groups, betas=(0.9, 0.99))
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimiser, lambda n: min((n + 1) / 20, 1, 0.05 + 2.5 * (1 - n / steps))
+    generator, count = torch.Generator().manual_seed(seed), len(gates.depths)
+    optimiser, schedule = adam(gates.depths, max(len(p.centre) for p in gates.depths), steps)
+    depths, multipliers = (
+        shuffled(count, seed, steps),
+        [Multiplier(0.1, 0.5, 0.1, 1e3) for _ in range(count)],
     )
-    rate, shares = 0.04 * (1 if gates.on_input else min(count, 4)), (0.1, 0.02, 2)
-    multipliers = [Multiplier(rate, *(s / margin for s in shares)) for _ in range(count)]
-    depths = shuffled(count, seed, steps)
 
     def step(number: int, run: CleanRun) -> Figures:
-        if gates.on_input:
-            # Every example is probed to a depth of its own, and half of them to the last.
-            at = torch.randint(2 * count, (len(run.free),), generator=generator)
-            at, logits = at.clamp_max(count - 1), gates.logits(run.states, range(count))
-            used = torch.arange(count)[:, None] <= at
-        else:
-            at = torch.full((len(run.free),), depths[number])
-            logits, used = gates.logits(run.states, [depths[number]]), at[None] >= 0
-        used = used.to(logits.device)[..., None] & run.free.to(logits.device)
-        keep = torch.where(used, GATES.sample(logits, generator), 1).prod(0)
-        opens = torch.where(used, GATES.log_open(logits), 0)
-        # A gate that is drawn shut has no gradient, and could never learn that it is needed.
-        lifeline = opens.exp().sum(0) * (keep.detach() == 0)
-        keep = keep + (lifeline - lifeline.detach())
-        chances = opens.sum(0).exp()
-        gaps = divergences(gates, run, int(at[0]), keep)[0].cpu()
-        kept = (chances.cpu() * run.free.cpu()).sum() / run.free.sum().clamp_min(1).cpu()
-        weights = torch.tensor([multipliers[depth].value for depth in at.tolist()])
-        # A saturated gate's probability has no slope left, so it gets a steady push: shut if it
-        # is wide open, and open if it is shut while the margin is being missed.
-        strain = (weights.to(logits)[:, None] * margin / 0.7) ** 2
-        pushes = nn.functional.softplus(logits - 2) + strain * nn.functional.softplus(-logits)
-        push = ((pushes * used).sum() / used.sum().clamp_min(1)).cpu()
-        # Around a flipped prediction the slope says little, but open gates are sure to mend it.
-        shutness = (-opens.sum((0, 2)) / run.free.sum(1).clamp_min(1).to(opens)).cpu()
-        blame = (gaps.detach() - margin).relu() * shutness
-        loss = kept + 0.02 * push + (weights * (gaps + 0.3 * blame)).mean()
+        trained = range(count) if gates.on_input else [depths[number]]
+        worth = gates.worth(run.states, run.real, trained)
+        free, last = run.free.to(worth.device), worth[-1].detach()
+        # Masks are soft, and each of its own size, so that every token has a slope to learn from.
+        multiplier = multipliers[trained[-1]]
+        shifts = torch.normal(math.log(multiplier.value), 1.5, (len(free), 1), generator=generator)
+        keep = (last + shifts.to(last)).sigmoid().where(free, 1).requires_grad_()
+        logits = run.rerun(*gates.masked(run.states, trained[-1], keep), True)
         optimiser.zero_grad()
-        (loss / (1 + margin * weights.mean())).backward()
-        torch.nn.utils.clip_grad_norm_(gates.parameters(), 1.0)
+        divergence(run.logits, logits / temperature).mean().backward()
+        assert keep.grad is not None
+        # Each example counts alike, or a few flipped ones would be all that is learned from.
+        slopes, tokens = keep.grad.where(free, 0), free.sum(1, True).clamp_min(1)
+        sizes = (slopes.square().sum(1, True) / tokens).sqrt() + 1e-12
+        # A hidden gate cannot know the answer, so it keeps what counts either way.
+        wanted = (-slopes if gates.on_input else slopes.abs()) / sizes
+        # An earlier gate shuts for good, so it learns a high estimate of what the last will say.
+        errors = worth - torch.cat([last.expand_as(worth[:-1]), wanted[None]])
+        early = torch.arange(len(worth), device=worth.device)[:, None, None] < len(worth) - 1
+        costs = errors.square() * torch.where(early & (errors > 0), 1 / _CAUTION, 1)
+        losses = costs.where(free, 0).sum((1, 2)) / tokens.sum()
+        losses.sum().backward()
         optimiser.step()
         schedule.step()
-        for depth in set(at.tolist()):
-            multipliers[depth].update(gaps[at == depth].mean().item() / (_AIM * margin) - 1)
+        gap = divergence(run.logits, logits).mean().item()
+        multiplier.update(gap / (_OVERSHOOT * margin) - 1)
         return {
-            "divergence": gaps.mean().item(),
-            "kept": kept.item(),
-            "multiplier": weights.mean().item(),
+            "loss": losses[-1].item(),
+            "divergence": gap,
+            "kept": (keep.where(free, 0).sum() / tokens.sum()).item(),
+            "multiplier": multiplier.value,
         }
 
     tensors = list(gates.state_dict(keep_vars=True).values())
     return TrainingState(tensors, optimiser, generator, multipliers, schedule), step
-
-
-def divergences(gates: Gates, run: CleanRun, depth: int, keep: Tensor) -> tuple[Tensor, Tensor]:
-    """Each example's divergence, and whether its prediction stands."""
-    logits = run.rerun(0 if gates.on_input else depth, gates.masked(run.states, depth, keep))
-    return divergence(run.logits, logits), logits.argmax(-1) == run.logits.argmax(-1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +15,16 @@ GATES = HardConcrete(temperature=0.2, low=-0.2, high=1.0)
 
 
 class Probe(nn.Module):
-    """Gates of one depth. `centre` and `spread` standardise its state, whatever the model."""
+    """Gates of one depth. `centre` and `spread` standardise its state, whatever the model.
+
+    With `context`, the prompt's mean state scales its hidden units, as a word counts for or
+    against an answer depending on what that answer is.
+    """
 
     centre: Tensor
     spread: Tensor
 
-    def __init__(self, width: int, reads: int, masks: int) -> None:
+    def __init__(self, width: int, reads: int, masks: int, context: bool) -> None:
         super().__init__()
         hidden = max(32, width // 4)
         first = nn.Linear(reads, hidden)
@@ -30,58 +34,66 @@ class Probe(nn.Module):
             for parameter in first.parameters():
                 parameter.data *= 3
         self.net = nn.Sequential(weight_norm(first), nn.Tanh(), weight_norm(nn.Linear(hidden, 1)))
+        self.context = nn.Linear(width, hidden, bias=False) if context else None
         self.bias, self.baseline = nn.Parameter(torch.tensor(5.0)), nn.Parameter(torch.zeros(masks))
         self.register_buffer("centre", torch.zeros(width))
         self.register_buffer("spread", torch.ones(width))
 
+    @torch.no_grad()
+    def adapt(self, state: Tensor) -> None:
+        """From `[token, unit]`. Medians, as a few tokens have huge activations."""
+        self.centre.copy_(state.float().median(0).values)
+        spread = (state.to(self.centre) - self.centre).abs().mean(0)
+        self.spread.copy_(1.25 * spread + 0.01 * spread.mean() + 1e-8)
+
     def standardised(self, state: Tensor) -> Tensor:
         return ((state.to(self.centre) - self.centre) / self.spread).clamp(-6, 6)
 
-    def forward(self, features: Tensor) -> Tensor:
-        logits: Tensor = 10 * torch.tanh(self.net(features)[..., 0] / 4) + self.bias
-        return logits
+    def forward(self, state: Tensor, real: Tensor, beside: Tensor | None = None) -> Tensor:
+        """Each token's worth, `[example, position]`. `beside` is standardised already."""
+        state, real = self.standardised(state), real.to(self.centre.device)[..., None]
+        hidden = self.net[:2](state if beside is None else torch.cat([beside, state], -1))
+        if self.context is not None:
+            mean = state.where(real, 0).sum(1, True) / real.sum(1, True).clamp_min(1)
+            hidden = hidden * (1 + self.context(mean))
+        worth: Tensor = self.net[2](hidden)[..., 0] / 4
+        return worth
 
 
 class Gates(nn.Module):
     """Input gates read the embedding too, and multiply up; hidden gates stand alone."""
 
-    def __init__(self, widths: Sequence[int], kind: str) -> None:
+    def __init__(self, widths: Sequence[int], kind: str, context: bool = True) -> None:
         super().__init__()
         self.on_input = kind == "input"
         sizes = [
             (w, w + widths[0] * self.on_input, widths[0] if self.on_input else w) for w in widths
         ]
-        self.depths = [Probe(*size) for size in sizes]
+        self.depths = [Probe(*size, context and self.on_input) for size in sizes]
         self.probes = nn.ModuleList(self.depths)
 
     @torch.no_grad()
     def adapt(self, states: Sequence[Tensor], start: Tensor | None) -> None:
-        """From each depth's `[token, unit]`. Medians, as a few tokens have huge activations."""
+        """From each depth's `[token, unit]`."""
         for probe, state in zip(self.depths, states, strict=True):
-            probe.centre.copy_(state.float().median(0).values)
-            spread = (state - probe.centre).abs().mean(0)
-            probe.spread.copy_(1.25 * spread + 0.01 * spread.mean() + 1e-8)
+            probe.adapt(state)
         if start is not None:
             first = self.depths[0]
             first.baseline.copy_((start - first.centre) / first.spread)
 
-    def logits(self, states: Sequence[Tensor], depths: Sequence[int]) -> Tensor:
+    def worth(self, states: Sequence[Tensor], real: Tensor, depths: Iterable[int]) -> Tensor:
         """`[depth, example, position]`."""
-        first, found = self.depths[0].standardised(states[0]), []
-        for depth in depths:
-            state = self.depths[depth].standardised(states[depth])
-            found.append(
-                self.depths[depth](torch.cat([first, state], -1) if self.on_input else state)
-            )
-        return torch.stack(found)
+        first = self.depths[0].standardised(states[0]) if self.on_input else None
+        return torch.stack([self.depths[d](states[d], real, first) for d in depths])
 
-    def log_keep(self, states: Sequence[Tensor]) -> Tensor:
-        opens = GATES.log_open(self.logits(states, range(len(states))))
+    def log_keep(self, states: Sequence[Tensor], real: Tensor) -> Tensor:
+        biases = torch.stack([probe.bias for probe in self.depths])[:, None, None]
+        opens = GATES.log_open(10 * self.worth(states, real, range(len(states))).tanh() + biases)
         return opens.cumsum(0) if self.on_input else opens
 
-    def masked(self, states: Sequence[Tensor], depth: int, keep: Tensor) -> Tensor:
-        """The state that is replaced at this depth, with the share `1 - keep` from the baseline."""
+    def masked(self, states: Sequence[Tensor], depth: int, keep: Tensor) -> tuple[int, Tensor]:
+        """The depth that is replaced, and its state with the share `1 - keep` of the baseline."""
         at = 0 if self.on_input else depth
         probe, state = self.depths[at], states[at]
         baseline = (probe.centre + probe.spread * probe.baseline).to(state)
-        return torch.lerp(baseline, state, keep.to(state)[..., None])
+        return at, torch.lerp(baseline, state, keep.to(state)[..., None])

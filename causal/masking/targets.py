@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,23 +16,23 @@ from torch import Tensor
 
 from causal.data.batches import BatchSize
 from causal.data.prompts import PromptsLike, as_prompts
-from causal.data.sequences import Array, StackInput, TokenSequence, examples_of
+from causal.data.sequences import Array, TokenSequence, examples_of
 from causal.engine.budget import budget_of
 from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Identity, Record
-from causal.engine.minibatches import Minibatches
+from causal.engine.minibatches import Minibatches, placeholders
 from causal.engine.options import RunOptions
 from causal.engine.passes import Passes
 from causal.engine.runner import MapJob, gathered, run_jobs
 from causal.errors import CausalError
 from causal.explained import TokenLabels, token_dataset
 from causal.hooks.edits import Set
+from causal.hooks.gradients.backward_rules import steadier_slopes
 from causal.hooks.interventions.batch_actions import Capture
-from causal.hooks.lowlevel.tensors import first_tensor
-from causal.hooks.manager import HookManager
+from causal.hooks.manager import HookManager, class_logits
 from causal.hooks.sites import Site, SiteLike, as_sites
 from causal.interrupts import guarded
-from causal.metrics import require_distribution
+from causal.metrics import Metric, require_distribution
 from causal.model import Model
 
 
@@ -42,14 +43,14 @@ class CleanRun:
     Attributes:
         states: At each depth, `[example, position, unit]`.
         real, free: `[example, position]`: where there is a token, and where it may be masked.
-        rerun: From a depth and its new state to logits.
+        rerun: From a depth and its new state to logits, and whether their gradient is wanted.
     """
 
     states: list[Tensor]
     real: Tensor
     free: Tensor
     logits: Tensor
-    rerun: Callable[[int, Tensor], Tensor]
+    rerun: Callable[[int, Tensor, bool], Tensor]
 
 
 @dataclass
@@ -113,18 +114,27 @@ class ModelTarget:
         call = Call(self.model, *options)
         prompts = as_prompts(prompts).replace(answer=None, foil=None)
         passes, labels = Passes(call, prompts, "kl"), TokenLabels(call, prompts)
+        extracts = call.encoder.task == "extractor"
+
+        def output(logits: Tensor) -> Tensor:
+            """An extracted answer is one choice among all pairs of a start and an end."""
+            return (logits[::2, :, None] + logits[1::2, None]).flatten(1) if extracts else logits
 
         @torch.no_grad()
         def clean(seqs: Sequence[TokenSequence]) -> CleanRun:
-            batch = passes.batch(seqs)
+            both_ends = [replace(seq, answer=(0, 0)) for seq in seqs]
+            batch = passes.batch(both_ends, Metric("logprob")) if extracts else passes.batch(seqs)
             captures = [Capture(point, is_input=point.kind == "embed") for point in self.points]
-            logits, real = batch.logits(captures), batch.real()
+            logits, real = output(batch.logits(captures)), batch.real()
             free, states = real.clone(), [capture.value[:, :, 0] for capture in captures]
             for row, seq in zip(free, seqs, strict=True):
                 row[: seq.lengths[0]] = torch.from_numpy(~labels.special[seq.example])
-            return CleanRun(
-                states, real, free, logits, lambda d, x: batch.logits_from(self.points[d], x)
-            )
+
+            def rerun(depth: int, state: Tensor, slopes: bool) -> Tensor:
+                with steadier_slopes(self.module) if slopes else nullcontext():
+                    return output(batch.logits_from(self.points[depth], state))
+
+            return CleanRun(states, real, free, logits, rerun)
 
         def tokens(size: int) -> int:
             return min(passes.size.tokens, size * math.ceil(np.mean(labels.lengths)))
@@ -160,8 +170,7 @@ class ModuleTarget:
             )
         if options.checkpoint is not None:
             raise CausalError("A checkpoint cannot tell bare modules apart. Drop checkpoint=.")
-        # Each example counts as one token.
-        seqs = [TokenSequence(example, (StackInput((0,), 1),)) for example in range(len(inputs[0]))]
+        seqs = placeholders(len(inputs[0]))
 
         @torch.no_grad()
         def clean(seqs: Sequence[TokenSequence]) -> CleanRun:
@@ -174,11 +183,13 @@ class ModuleTarget:
                 )
             real = masks[0][examples_of(seqs)] if masks else torch.ones(states[0].shape[:2]).bool()
 
-            def rerun(depth: int, state: Tensor) -> Tensor:
-                return _logits(self.hooks.run(*args, edits=Set(self.sites[depth], state)).output)
+            def rerun(depth: int, state: Tensor, slopes: bool) -> Tensor:
+                return class_logits(
+                    self.hooks.run(*args, edits=Set(self.sites[depth], state)).output
+                )
 
             real = real.to(states[0].device)
-            return CleanRun(states, real, real, _logits(run.output), rerun)
+            return CleanRun(states, real, real, class_logits(run.output), rerun)
 
         def labels() -> xr.Dataset:
             shape = n, width = len(seqs), clean(seqs[:1]).real.shape[1]
@@ -190,11 +201,3 @@ class ModuleTarget:
             yield TargetExamples(
                 options, seqs, clean, int, budget_of(options.memory, inputs[0].device), labels, {}
             )
-
-
-def _logits(output: object) -> Tensor:
-    logits = first_tensor(output)
-    if logits is None or logits.ndim > 2:
-        raise CausalError("The module must return logits as [example, class], or [example].")
-    logits = logits.reshape(len(logits), -1)
-    return logits if logits.shape[1] > 1 else torch.nn.functional.pad(logits, (1, 0))

@@ -4,7 +4,6 @@ import torch
 
 import causal
 from causal import CausalError, CausalWarning, DiffMask, LearnedMask, Site
-from causal.engine.training import Multiplier
 from tests.conftest import close, state
 from tests.families import build, random_pairs, tiny
 from tests.toys import keyed, keyed_classifier
@@ -71,15 +70,15 @@ def test_training_is_seeded_on_a_decoder(kind):
 def test_open_gates_and_interrupts_are_reported(monkeypatch):
     prompts, calls = keyed(20, 0)[0], iter(range(5))
     with pytest.warns(CausalWarning, match="Every gate is open"):
-        DiffMask(keyed_classifier()).fit(prompts, steps=1)
+        DiffMask(keyed_classifier(), margin=1e-12).fit(prompts, steps=1)
     with pytest.warns(CausalWarning, match="Every gate is shut"):
         DiffMask(keyed_classifier(), margin=100).fit(prompts, steps=150)
 
-    def update(self, excess):
+    def step(self):
         if next(calls, None) == 4:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(Multiplier, "update", update)
+    monkeypatch.setattr(torch.optim.lr_scheduler.LinearLR, "step", step)
     with pytest.warns(CausalWarning) as caught:
         mask = DiffMask(keyed_classifier()).fit(prompts)
     assert "interrupted" in str(caught[0].message) and mask.explain(prompts).scores.notnull().all()

@@ -116,6 +116,11 @@ def relevance(model: nn.Module, fixed_attention: bool) -> AbstractContextManager
     return in_force(model, _Relevance(fixed_attention), _secant)
 
 
+def steadier_slopes(model: nn.Module) -> AbstractContextManager[None]:
+    """For learning what to mask: a gradient says little of a token's removal, and LRP more."""
+    return relevance(model, False) if routes(model) else in_force(model, Linearised(), _secant)
+
+
 class _PositiveGradient(torch.autograd.Function):
     """A rectifier that lets only positive gradients back: if `guided`, times its own slope."""
 
