@@ -44,6 +44,7 @@ def amnesic(
     labels: Labels,
     method: ErasureMethod = "leace",
     *,
+    keep: Labels | None = None,
     held_out: float = 0.25,
     rounds: int = 20,
     seed: int = 0,
@@ -64,6 +65,7 @@ def amnesic(
 
     Args:
         method: As for `erase`.
+        keep: As for `erase`.
         held_out: The share of the examples that are measured.
         rounds: As for `erase`.
         metric: A name from `causal.metrics`, or a function. With labels per word and neither
@@ -84,7 +86,7 @@ def amnesic(
         call.stage("vectors"), as_prompts(prompts), plain_site(site, layers=True), labels
     )
     fitted, held = held_apart(samples.prompts._keys, held_out, seed)
-    shifts, means = fit_shifts(samples, fitted, method, rounds, seed)
+    shifts, means = fit_shifts(samples, fitted, method, rounds, seed, keep)
     table = np.full((len(samples.table), max(map(len, samples.table)) + 1), -1)
     for row, classes in zip(table, samples.table, strict=True):
         row[: len(classes)] = classes
@@ -97,6 +99,7 @@ def amnesic(
         layer = samples.site._narrow(layer=point.layer if isinstance(point.layer, int) else None)
         variants += [[Apply(layer, f)] for f in (shift, Shift(basis, basis, shift.centre), restore)]
     key = ["amnesic", samples.seqs, samples.site, table, fitted, method, rounds, seed]
+    key += [] if keep is None else [[shift.reads for shift in shifts]]
     listed, info = Listed(variants, key), {}
 
     if samples.by_word and metric is None and samples.prompts.answer is None:
@@ -113,6 +116,8 @@ def amnesic(
     edited, *kl = ((name, (list(coords), table.reshape(shape))) for name, table in found.items())
     variables = dict([edited, ("baseline", (["example"], baseline)), *kl])
     dataset = xr.Dataset(variables, coords).assign_coords(rank=("layer", ranks))
+    if not samples.by_word:
+        dataset["erased_class"] = ("example", table[held, 0])
     dataset = with_columns(dataset, samples.prompts[held])
     title = f"Amnesic probing of {samples.site.kind} by {method}"
     return Amnesia(

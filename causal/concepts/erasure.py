@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from causal.concepts.adversary import adversarial_directions, span_of
 from causal.concepts.probes import fit_linear
 from causal.concepts.samples import ClassMeans, Corpus, LabelledVectors, Labels, Samples, plain_site
 from causal.data.sequences import Ints
@@ -26,7 +27,7 @@ from causal.progress import progress_bar
 from causal.storage import PathLike, write_tensors
 from causal.verbs import verb
 
-ErasureMethod: TypeAlias = Literal["leace", "inlp", "mean"]
+ErasureMethod: TypeAlias = Literal["leace", "inlp", "mean", "adversarial"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +87,7 @@ def erase(
     labels: Labels,
     method: ErasureMethod = "leace",
     *,
+    keep: Labels | None = None,
     rounds: int = 20,
     seed: int = 0,
     edits: EditsLike = (),
@@ -100,8 +102,11 @@ def erase(
     Args:
         method: `"leace"` makes the smallest edit that does so (Belrose et al. 2023). `"mean"`
             projects out the differences of class means. `"inlp"` projects out one probe after
-            another, and holds all vectors in memory; the others stream.
-        rounds: The most probes that INLP projects out.
+            another. `"adversarial"` goes on from the class means until a small network fails
+            too. These last two hold all vectors in memory.
+        keep: For `"adversarial"`: the labels of a control concept, which is left as it is. What
+            it gives away of the erased one then stays readable.
+        rounds: The most probes or networks that are projected out.
         edits: In force while fitting: to erase from several layers, pass the earlier erasers.
 
     Returns:
@@ -113,17 +118,25 @@ def erase(
     """
     call = Call(model, progress, memory, checkpoint, executor, precision=precision).under(edits)
     samples = Samples(call, prompts, plain_site(site), labels)
-    (shift,), _ = fit_shifts(samples, None, method, rounds, seed)
+    (shift,), _ = fit_shifts(samples, None, method, rounds, seed, keep)
     return Eraser(samples.site, shift, samples.info(method=method))
 
 
 def fit_shifts(
-    samples: Samples, examples: Ints | None, method: ErasureMethod, rounds: int, seed: int
+    samples: Samples,
+    examples: Ints | None,
+    method: ErasureMethod,
+    rounds: int,
+    seed: int,
+    keep: Labels | None,
 ) -> tuple[list[Shift], Tensor]:
     """An eraser for each layer, and the class means `[layer, class, unit]`."""
     from concept_erasure import LeaceFitter
 
-    check_choice("method", method, ("leace", "inlp", "mean"))
+    check_choice("method", method, get_args(ErasureMethod))
+    if keep is not None and method != "adversarial":
+        raise CausalError(f"{method!r} cannot spare a control concept. Pass method='adversarial'.")
+    controls = None if keep is None else Samples(samples.call, samples.prompts, samples.site, keep)
     check_count("rounds", rounds)
     means, fitters = ClassMeans(len(samples.classes)), dict[int, Any]()
     # The package's defaults trade exact erasure for stability; shrinkage alone does not.
@@ -138,7 +151,7 @@ def fit_shifts(
                 fitters[layer] = LeaceFitter(vectors.shape[1], len(members), **exact)
             fitters[layer].update(vectors, members.T)
 
-    if method == "inlp":
+    if method in ("inlp", "adversarial"):
         add(rows := samples.gathered(examples))
     else:
         samples.stream(add, examples)
@@ -146,20 +159,22 @@ def fit_shifts(
     if method == "leace":
         erasers = ((f.eraser, f.eraser.proj_left.any(0)) for f in fitters.values())
         return [Shift(e.proj_right[u], e.proj_left.T[u], e.bias) for e, u in erasers], means.values
+    if method == "adversarial":
+        places = zip(rows.example, rows.position, strict=True)
+        control = np.array([controls.table[e][p] if controls else 0 for e, p in places])
+        game = (rows.label, control, rows.example, rounds, seed, samples.call.progress)
+        return [
+            Shift(*adversarial_directions(v, *game), v.mean(0)) for v in rows.vectors
+        ], means.values
     if method == "mean":
         bases = [
-            _basis(layer[1:] - layer[0])
+            span_of(layer[1:] - layer[0])
             for layer in means.values[:, torch.from_numpy(means.counts > 0)]
         ]
     else:
         options = (rows.label, rows.example, rounds, seed, samples.call.progress)
         bases = [_nullspace(vectors, *options) for vectors in rows.vectors]
     return [Shift(basis, basis, torch.zeros(width)) for basis in bases], means.values
-
-
-def _basis(rows: Tensor) -> Tensor:
-    _, sizes, axes = torch.linalg.svd(rows.double(), full_matrices=False)
-    return axes[sizes > 1e-5 * sizes[:1].sum()]
 
 
 def _nullspace(
@@ -186,7 +201,7 @@ def _nullspace(
             if len(basis) and accuracy <= majority + 0.01:
                 return basis
             found = torch.from_numpy(weights).to(basis)
-            basis = torch.cat([basis, _basis(found - found @ basis.T @ basis).to(basis)])
+            basis = torch.cat([basis, span_of(found - found @ basis.T @ basis).to(basis)])
             bar.update()
     if warns:
         warn(

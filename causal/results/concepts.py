@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 import xarray as xr
 
-from causal.errors import check_choice
+from causal.errors import CausalError, check_choice
 from causal.hooks.kinds import KINDS
 from causal.hooks.sites import Site, require_one_vector, site_from_json
 from causal.results.base import Result
@@ -117,6 +117,23 @@ class Amnesia(Effects, kind="amnesia"):
 
     _drops_axes = False
 
+    @property
+    def concept_effect(self) -> xr.DataArray:
+        """`(layer, condition, label)`: what being in a class adds to the metric, beyond the first.
+
+        It is the part that passes through the erased directions (CausaLM, Feder et al. 2021).
+        Score every example on the same answer.
+        """
+        if "erased_class" not in self.dataset:
+            raise CausalError("A concept's effect takes one label for each example. Give those.")
+        lost, classes = self.baseline - self.edited, self.info["classes"]
+        means = [
+            lost.where(self.dataset["erased_class"] == n).mean("example")
+            for n in range(len(classes))
+        ]
+        table = xr.concat(means, pd.Index(classes, name="label"))
+        return (table - means[0]).transpose(..., "label").rename("concept_effect")
+
     def _table(self) -> pd.DataFrame:
         table = pd.DataFrame(self.edited.mean("example").to_pandas()).rename_axis(columns=None)
         return table.assign(
@@ -141,14 +158,16 @@ class Alignment(Result, kind="alignment"):
 
     @property
     def site(self) -> Site:
-        """The site, confined to the subspace's orthonormal directions."""
-        return site_from_json(self.info["where"]).replace(
-            directions=torch.tensor(self.dataset["directions"].to_numpy())
-        )
+        """The site, confined to the subspace's orthonormal directions if one was learned."""
+        site, rows = site_from_json(self.info["where"]), self.dataset.get("directions")
+        return site if rows is None else site.replace(directions=torch.tensor(rows.to_numpy()))
 
     @property
     def accuracy(self) -> xr.DataArray:
-        """For each `condition`, the share of pairs in which the foil beats the answer."""
+        """For each `condition`, the share of pairs in which the foil beats the answer.
+
+        In a bare module it must beat every other class.
+        """
         return (self.dataset["edited"] < 0).mean("example").rename("accuracy")
 
     def to_frame(self) -> pd.DataFrame:
