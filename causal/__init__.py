@@ -8,6 +8,7 @@ causal.patch(model, causal.tasks.ioi(8), "head")
 
 from causal import concepts, hooks, metrics, tasks
 from causal.attribution import (
+    adversarial_attention,
     attention_graph,
     attribute,
     contrastive_projection,
@@ -18,6 +19,7 @@ from causal.attribution import (
 from causal.behaviour import audit_reasoning, function_vector, patchscope, steer
 from causal.circuits import Circuit, find_circuit, score_edges, score_nodes
 from causal.concepts.collection import collect
+from causal.counterfactual import counterfactuals
 from causal.data.fields import AnyOf
 from causal.data.prompts import Pairs, Prompts
 from causal.errors import CausalError, CausalWarning
@@ -29,6 +31,7 @@ from causal.masking import DiffMask, LearnedMask, learn_mask
 from causal.mediation import mediate, path_patch, screen, select_mediators, self_repair, trace
 from causal.model import Model, load
 from causal.patching import ablate, patch, score, sweep
+from causal.rationales import Rationalizer
 from causal.readout import logit_attribution, logit_lens
 from causal.results.attribution import Attribution, compare
 from causal.results.base import load_result
@@ -41,9 +44,11 @@ from causal.training_data import influence
 __all__ = [
     "Add", "AnyOf", "Apply", "Attribution", "Block", "CausalError", "CausalWarning", "Circuit",
     "DiffMask", "Effects", "LearnedMask", "Mean", "Model", "Noise", "Pairs", "Patch", "Prompts",
-    "Set", "Site", "Zero", "ablate", "attention_graph", "attribute", "audit", "audit_reasoning",
+    "Rationalizer", "Set", "Site", "Zero", "ablate", "adversarial_attention", "attention_graph",
+    "attribute", "audit", "audit_reasoning",
     "collect", "compare", "complement", "composition", "concepts", "contrastive_projection",
-    "find_circuit", "function_vector", "head_roles", "hooks", "influence", "interactions",
+    "counterfactuals", "find_circuit", "function_vector", "head_roles", "hooks", "influence",
+    "interactions",
     "learn_mask", "likely_foils", "load", "load_result", "logit_attribution", "logit_lens",
     "mediate", "metrics", "patch", "patchscope", "path_patch", "plot", "routing", "score",
     "score_edges", "score_nodes", "screen", "select_mediators", "self_repair", "smallest_set",

@@ -7,6 +7,7 @@ import torch
 import transformers as tf
 
 import causal
+from causal.hooks.control_models import small_classifier
 from tests.families import VOCAB, build
 
 WEIGHTS = torch.randn(VOCAB, generator=torch.Generator().manual_seed(0)) / 2
@@ -60,6 +61,52 @@ def keyed_classifier():
         hf(ids, labels=labels).loss.backward()
         optimiser.step()
     return causal.load(hf)
+
+
+PLAIN = "a the film plot cast was is very and story".split()
+POLAR = ["bad", "good"]
+
+
+def reviews(n, seed):
+    """Texts in which one word gives the class, with the classes and that word's places."""
+    generator = np.random.default_rng(seed)
+    texts, labels, places = [], generator.integers(2, size=n), generator.integers(5, size=n)
+    for label, place in zip(labels, places, strict=True):
+        words = generator.choice(PLAIN, generator.integers(5, 9)).tolist()
+        words[place] = POLAR[label]
+        texts.append(" ".join(words))
+    return texts, labels, places
+
+
+def worded(task="SequenceClassification", seed=0):
+    """An untrained BERT for those texts, and its tokenizer. `goods` is two tokens."""
+    torch.manual_seed(seed)
+    hf, tokenizer = small_classifier([*PLAIN, *POLAR, "##s", ",", "."], 24)
+    hf.config.id2label = dict(enumerate(["no", "yes"]))
+    return getattr(tf, f"BertFor{task}")(hf.config).eval(), tokenizer
+
+
+def taught(ids, labels, steps=60):
+    hf, tokenizer = worded()
+    optimiser = torch.optim.Adam(hf.parameters(), 3e-3)
+    inputs = tokenizer.pad({"input_ids": list(map(list, ids))}, return_tensors="pt")
+    for _ in range(steps):
+        optimiser.zero_grad()
+        hf(**inputs, labels=torch.tensor(labels)).loss.backward()
+        optimiser.step()
+    return causal.load(hf, tokenizer=tokenizer)
+
+
+@functools.cache
+def review_classifier():
+    texts, labels, _ = reviews(128, 100)
+    return taught(worded()[1](texts)["input_ids"], labels)
+
+
+@functools.cache
+def review_filler():
+    hf, tokenizer = worded("MaskedLM")
+    return causal.load(hf, tokenizer=tokenizer)
 
 
 class Autoencoder(torch.nn.Module):

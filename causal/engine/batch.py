@@ -75,11 +75,13 @@ class Batch:
             since=since,
         )  # fmt: skip
 
-    def logits_from(self, point: HookPoint, values: Tensor) -> Tensor:
+    def logits_from(
+        self, point: HookPoint, values: Tensor, actions: Iterable[Action] = ()
+    ) -> Tensor:
         """With the embedding or stream at `point` replaced. Earlier blocks are skipped."""
         done = point.layer + (point.kind == "resid_post") if isinstance(point.layer, int) else 0
         swap = Transform(point, lambda _: values[:, :, None], is_input=point.kind == "embed")
-        return self.logits([swap], within=self.hooked.skipping(done), since=point)
+        return self.logits([swap, *actions], within=self.hooked.skipping(done), since=point)
 
     def visit(self, actions: Sequence[Action]) -> None:
         """Run only as far as the last of these actions."""

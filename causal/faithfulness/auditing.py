@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,6 +23,7 @@ from causal.explained import ExplainedPrompts
 from causal.faithfulness import perturbation
 from causal.faithfulness.methods import AuditedMethod, MethodLike, audited_methods
 from causal.faithfulness.perturbation import SHARES, Scores, rank_correlation, ranks
+from causal.faithfulness.retraining import RemoveAndRetrain
 from causal.faithfulness.shortcuts import RULES, planted
 from causal.hooks.control_models import randomised
 from causal.hooks.edits import EditsLike, as_edits
@@ -51,6 +52,8 @@ def audit(
     tests: Sequence[str] = TESTS,
     removals: Sequence[str | Mapping[str, Any]] = ("delete", "mask"),
     rationales: str | ArrayLike | None = None,
+    retrain: Callable[[Prompts], Any] | None = None,
+    retrain_shares: Sequence[float] = (0.1, 0.3, 0.5),
     seed: int = 0,
     metric: MetricLike = None,
     edits: EditsLike = (),
@@ -69,10 +72,14 @@ def audit(
             `(name, options)`, a function `(model, prompts) -> scores`, a trained `DiffMask`, an
             `Attribution`, or scores `[example][token]`.
         tests: Which to run. Completeness, agreement and cost are always reported.
-        removals: Ways of removing a token: names, or dicts of erasure's options. Polarity and
-            predictive power use the first.
+        removals: Ways of removing a token: names, or dicts of erasure's options. Polarity,
+            predictive power and retraining use the first.
         rationales: People's choice of tokens, as a span's name or 0/1 `[example][token]`. It
             adds `plausibility`, which says nothing about the model.
+        retrain: From training `Prompts`, as token ids, to a new model trained on them. It adds
+            `roar`, the held-out accuracy that is lost without each method's top tokens. The
+            prompts' answers must be their true labels.
+        retrain_shares: Of the tokens. Each costs one training for each method.
         metric: What the named methods explain and the tests measure; it should rise with the
             model's confidence. By default each method and test has its usual one.
 
@@ -91,7 +98,10 @@ def audit(
     # A report has no noise floor to show the rounding of differences.
     call = call.replace(half=None).under(edits := as_edits(edits))
     require_distribution(call.encoder, "audit")
-    removes = not set(tests) <= {"randomization", "shortcuts"}
+    removes = not set(tests) <= {"randomization", "shortcuts"} or retrain is not None
+    roar = None
+    if retrain is not None:
+        roar = RemoveAndRetrain(call, as_prompts(prompts), retrain, retrain_shares, seed)
     audited, ways = (
         audited_methods(call, methods, prompts),
         _removals(call, removals if removes else ["mask"], seed),
@@ -129,6 +139,12 @@ def audit(
         precisions = _shortcuts(audited, seed, progress, notes)
         dataset["shortcuts"] = (("explainer", "rule", "planted"), precisions)
         dataset = dataset.assign_coords(rule=list(RULES))
+    if roar is not None:
+        whole, right = roar.accuracies(explained, first, scores)
+        columns["roar"] = whole - right.mean(1)
+        table = np.insert(right, 0, whole, axis=1)
+        dataset["retrained"] = (("explainer", "removed", "example"), table)
+        dataset = dataset.assign_coords(removed=[0.0, *roar.shares])
     if truth is not None:
         columns["plausibility"] = np.array([list(map(_precision, truth, rows)) for rows in scores])
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 FEWEST = 10
 _LOWER_IS_BETTER = ("sufficiency", "completeness_error", "randomization")
-_JUDGED = ("comprehensiveness", "sufficiency", "polarity", "predictive_power", "shortcuts")
+_JUDGED = ("comprehensiveness", "sufficiency", "polarity", "predictive_power", "shortcuts", "roar")
 _BY_CONSTRUCTION = {
     "erasure": "comprehensiveness and polarity remove tokens just as it does",
     "diffmask": "it is trained to keep a sufficient set",
@@ -46,6 +46,12 @@ class Audit(Result, kind="audit"):
         """The fall in confidence, over `(measure, removal, explainer, share, example)`."""
         check_choice("part of this audit", "curves", self.dataset)
         return self.dataset["curves"]
+
+    @property
+    def retrained(self) -> xr.DataArray:
+        """The held-out accuracy after retraining, over `(explainer, removed)`."""
+        check_choice("part of this audit", "retrained", self.dataset)
+        return self.dataset["retrained"].mean("example")
 
     @property
     def _methods(self) -> list[str]:

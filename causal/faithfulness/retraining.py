@@ -1,0 +1,89 @@
+"""Remove and retrain (ROAR, Hooker et al. 2019)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from causal.data.prompts import Prompts, require_one_answer
+from causal.data.sequences import Array
+from causal.data.splits import held_apart
+from causal.engine.call import Call
+from causal.engine.removal import Removal
+from causal.errors import CausalError
+from causal.explained import ExplainedPrompts, likeliest
+from causal.faithfulness.perturbation import Scores, ranks
+from causal.model import Model, load
+from causal.progress import progress_bar
+
+_HELD_OUT = 0.25
+
+
+class RemoveAndRetrain:
+    """It checks its arguments when made, as training comes late and takes long."""
+
+    def __init__(
+        self,
+        call: Call,
+        labelled: Prompts,
+        train: Callable[[Prompts], Any],
+        shares: Sequence[float],
+        seed: int,
+    ) -> None:
+        if not callable(train):
+            raise CausalError("retrain= takes a function from training Prompts to a trained model.")
+        self.shares = np.atleast_1d(shares).tolist()
+        if not self.shares or not all(0 < share <= 1 for share in self.shares):
+            raise CausalError(
+                f"retrain_shares are shares of the tokens, such as 0.3, not {shares}."
+            )
+        if labelled.answer is None or labelled.readout is not None:
+            raise CausalError("Retraining needs true labels as answer=, and no readout=.")
+        require_one_answer(labelled, "Retraining")
+        if any(len(seq.answer) > 1 for seq in call.encoder.examples(labelled, advise=False)):
+            raise CausalError("Retraining is judged by accuracy. Give a class, or one token.")
+        self.call, self.labelled, self.train, self.seed = call, labelled, train, seed
+        self.fitted, self.held = held_apart(labelled._keys, _HELD_OUT, seed)
+        self.truth = np.array([s.answer[0] for s in call.encoder.examples(labelled, advise=False)])
+
+    def accuracies(
+        self, explained: ExplainedPrompts, removal: Removal, scores: Scores
+    ) -> tuple[Array, Array]:
+        """Which held-out examples are right: on whole texts, and `[method, share, example]`."""
+        total = 1 + len(scores) * len(self.shares)
+        with progress_bar(total, self.call.progress, "retraining", "model") as bar:
+
+            def without(rows: Sequence[Array], share: float) -> Array:
+                texts = [self._text(explained, removal, *own, share) for own in enumerate(rows)]
+                right = self._retrained(texts)
+                bar.update()
+                return right
+
+            whole = without(scores[0], 0)
+            return whole, np.array([[without(rows, s) for s in self.shares] for rows in scores])
+
+    def _text(
+        self, explained: ExplainedPrompts, removal: Removal, example: int, row: Array, share: float
+    ) -> list[int]:
+        keep = explained.special[example].copy()
+        keep[~keep] = ranks(row, self.seed) >= math.ceil(share * len(row) - 1e-9)
+        _, ids, hidden = removal.inputs(explained.examples[example], keep)[0]
+        # The user's training knows no mask of ours, so masked tokens become the stand-in.
+        return [self.call.encoder.stand_in() if at in hidden else t for at, t in enumerate(ids)]
+
+    def _retrained(self, texts: list[list[int]]) -> Array:
+        call = self.call
+        prompts = self.labelled.replace(text=texts, spans={}, bos=None, chat=False, text_pair=None)
+        trained = self.train(prompts[self.fitted])
+        if trained is None or trained is call.model or trained is call.model.hf:
+            raise CausalError("retrain= must return a new model, trained from the start each time.")
+        model = (
+            trained if isinstance(trained, Model) else load(trained, tokenizer=call.model.tokenizer)
+        )
+        right = np.full(len(texts), np.nan)
+        said = likeliest(Call(model, False, call.memory), prompts[self.held], 1)[1][:, 0]
+        right[self.held] = said == self.truth[self.held]
+        return right

@@ -1,0 +1,28 @@
+"""Whether a selector tells the predictor the label by where its mask lies."""
+
+import numpy as np
+
+from causal.data.sequences import Array, Ints
+
+_FOLDS = 5
+
+
+def read_from_masks(kept: Array, free: Array, labels: Ints, seed: int) -> tuple[Array, Array]:
+    """Which examples are got right with the tokens hidden: from the mask, and from length alone."""
+    from sklearn.ensemble import RandomForestClassifier
+    from sklearn.model_selection import KFold, cross_val_predict
+
+    lengths, gaps = free.sum(1, keepdims=True), np.diff(kept, prepend=False).sum(1)
+    forwards, backwards = np.zeros((2, len(kept), lengths.max()))
+    for row, (own, places) in enumerate(zip(kept, free, strict=True)):
+        forwards[row, : places.sum()], backwards[row, : places.sum()] = (
+            own[places],
+            own[places][::-1],
+        )
+    masks = np.c_[lengths, kept.sum(1), gaps, forwards, backwards]
+    forest = RandomForestClassifier(min_samples_leaf=3, random_state=seed)
+    folds = KFold(min(_FOLDS, len(labels)), shuffle=True, random_state=seed)
+    with_masks, without = (
+        cross_val_predict(forest, own, labels, cv=folds) for own in (masks, lengths)
+    )
+    return with_masks == labels, without == labels

@@ -1,0 +1,47 @@
+"""What `adversarial_attention` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import pandas as pd
+import xarray as xr
+
+from causal.results.attribution import Attribution, Row
+
+
+class AdversarialAttention(Attribution, kind="adversarial_attention"):
+    """The `real`, `adversarial` and `uniform` attention of the token that is read.
+
+    `scores` is the mean over layers and heads.
+    """
+
+    @property
+    def weights(self) -> xr.DataArray:
+        """The adversary's, `(example, layer, head, position)`."""
+        return self.dataset["weights"]
+
+    @property
+    def attention_distance(self) -> xr.DataArray:
+        """The Jensen-Shannon divergence from the real `scores`, which is at most 0.69."""
+        return self.dataset["attention_distance"]
+
+    @property
+    def output_distance(self) -> xr.DataArray:
+        """The total variation distance from the real output."""
+        return self.dataset["output_distance"]
+
+    def _table(self) -> pd.DataFrame:
+        both = self.dataset[["attention_distance", "output_distance"]]
+        return both.mean("example").to_dataframe().reset_index()
+
+    def _rows(self) -> Iterator[Row]:
+        return (row for row in super()._rows() if row.name != "uniform")
+
+    def _notes(self) -> list[str]:
+        said = [
+            f"{row.explainer}: attention {row.attention_distance:.2f} (JS), output "
+            f"{row.output_distance:.2g} (TV)"
+            for row in self._table().query("explainer != 'real'").itertuples()
+        ]
+        return [f"Mean distances of {'; of '.join(said)}.", *super()._notes()[1:]]
