@@ -19,6 +19,7 @@ nav:
       - Coming from TransformerLens or nnsight: migrating.md
   - Methods:
       - Patching: patching.md
+      - Counterfactual text: counterfactuals.md
       - Mediation and tracing: mediation.md
       - Generation and steering: generation.md
       - Reasoning: reasoning.md
@@ -28,6 +29,7 @@ nav:
       - Attribution: attribution.md
       - Decomposition and guided gradients: decomposition.md
       - Learned masks: masks.md
+      - Rationales: rationales.md
       - Which method should I use?: audit.md
       - Concepts: concepts.md
       - Concept sensitivity: tcav.md

@@ -18,7 +18,7 @@ def perplexity(gpt2, texts):
     )
 
 
-def flips(n=150):
+def flips(n=100):
     model, gpt2, texts, rows = causal.load(SST), causal.load("gpt2"), sentences("dev")[:n], {}
     for method, same_length in (("infill", False), ("infill", True), ("hotflip", False)):
         start = time.perf_counter()
@@ -35,23 +35,21 @@ def flips(n=150):
     return {"flips": pd.DataFrame(rows).T}
 
 
-def rationales(n=5000, seed=1):
+def rationales(n=2400, seed=1):
     """On an encoder that has never seen a review's label."""
     encoder, train, test = (
         causal.load(BASE),
         labelled("train", n, seed),
-        labelled("dev", n // 5, seed),
+        labelled("dev", n // 3, seed),
     )
     tables = {}
     for method in ("hardkuma", "fresh", "bernoulli"):
-        fitted = causal.Rationalizer(encoder, method, keep=0.3).fit(
-            train, steps=min(300, n // 10), seed=seed
-        )
+        fitted = causal.Rationalizer(encoder, method, keep=0.3).fit(train, steps=n // 16, seed=seed)
         tables[method] = fitted.evaluate(test).set_index("from")["accuracy"]
     return {"accuracy": pd.DataFrame(tables)}
 
 
-def attention(n=100):
+def attention(n=50):
     model, texts = causal.load(SST), sentences("dev")[:n]
     found = causal.adversarial_attention(model, texts)
     found[[len(text.split()) < 16 for text in texts]][:3].plot("adversarial-attention.png")

@@ -113,7 +113,7 @@ def sentences(split):
     return [line.partition("\t")[0] for line in lines[1:]]
 
 
-def sentiment(n=1000, seed=1):
+def sentiment(n=1000, seed=2):
     model, start = causal.load(SST), time.perf_counter()
     mask = causal.DiffMask(model).fit(sentences("train"), seed=seed)
     minutes = (time.perf_counter() - start) / 60
@@ -127,7 +127,7 @@ def sentiment(n=1000, seed=1):
     }
 
 
-def sufficiency(n=100):
+def sufficiency(n=80):
     """Every method at its defaults."""
     model = causal.load(SST)
     if not Path(MASK_FILE).exists():
@@ -136,6 +136,20 @@ def sufficiency(n=100):
     report = causal.audit(model, sentences("dev")[:n], methods, tests=["perturbation"])
     gaps = report.compare("DiffMask").loc["sufficiency"]
     return {"report": report.to_frame(), "sufficiency less DiffMask's": gaps}
+
+
+def sparsest(n=20):
+    """How little a search for each sentence keeps, with hindsight."""
+    model, texts = causal.load(SST), sentences("dev")[:n]
+    found = {
+        "greedy erasure": causal.smallest_set(model, texts, "reduce", beam=1),
+        "per-example gates": causal.attribute(model, texts, "diffmask"),
+    }
+    free = (~(own := found["greedy erasure"].dataset)["special"]) & own["scores"].notnull()
+    return {
+        name: (own.scores > 0.5).where(free).mean("position").mean().item()
+        for name, own in found.items()
+    }
 
 
 def reading_questions(n, seed):
@@ -213,6 +227,7 @@ if __name__ == "__main__":
         digits,
         sentiment,
         sufficiency,
+        sparsest,
         questions,
         agreement_neurons,
         agreement_neurons_later,

@@ -7,6 +7,8 @@ import causal
 from analyses import (
     blimp,
     concepts,
+    counterfactuals,
+    diffmask,
     feature_circuits,
     function_vectors,
     greater_than,
@@ -169,3 +171,16 @@ def test_berts_trees_beat_a_chain_most_in_the_middle(data):
 def test_influence_on_distilberts_last_layer_is_retraining(data):
     table = influence.leave_one_out(300, 4, 30)["against retraining"]
     assert (table["correlation"][["exact", "ekfac"]] > 0.95).all()
+
+
+def test_a_briefly_trained_diffmask_does_without_most_of_a_review(data):
+    short = [text for text in diffmask.sentences("train") if len(text.split()) < 14]
+    mask = causal.DiffMask(real(diffmask.SST), margin=0.25).fit(short[:900], steps=60)
+    learned, random = mask.evaluate(short[900:1100]).itertuples()
+    assert learned.kept < 0.4 and learned.agreement > 0.85 > random.agreement + 0.1
+
+
+@pytest.mark.full
+def test_counterfactuals_flip_reviews_with_few_words(data):
+    table = counterfactuals.flips(40)["flips"]
+    assert (table["flipped"] >= 0.95).all() and (table["words changed"] <= 0.2).all()

@@ -83,7 +83,9 @@ def surface():
     return found
 
 
-_CLASSES = "Add AnyOf Apply Block DiffMask Mean Noise Pairs Patch Prompts Set Site Zero"
+_CLASSES = (
+    "Add AnyOf Apply Block DiffMask Mean Noise Pairs Patch Prompts Rationalizer Set Site Zero"
+)
 CONSTRUCTED = [*(getattr(causal, name) for name in _CLASSES.split()), causal.hooks.HookManager]
 
 
@@ -146,6 +148,14 @@ def test_saved_circuits_with_positions_open(name):
     score = causal.score_nodes if name.startswith("node") else causal.score_edges
     expected = score(model, PAIRS, positions="span").top(20)
     assert circuit == expected and set(circuit.edges) == set(expected.edges)
+
+
+def test_a_saved_diffmask_with_context_and_a_rationalizer_open():
+    model, expected = saved_model(), json.loads((SAVED / "expected.json").read_text())
+    mask = causal.DiffMask.load(SAVED / "diffmask-v2.safetensors", model)
+    close(mask.explain(PAIRS).scores[1], expected["diffmask-v2"])
+    rationalizer = causal.Rationalizer.load(SAVED / "rationalizer-v1.safetensors", model)
+    close(rationalizer.predict(PAIRS)["p(odd)"], expected["rationalizer"])
 
 
 def test_a_saved_tuned_lens_opens():

@@ -15,7 +15,7 @@ from causal.metrics import divergence
 # The mean top probability to which a surer model's output is softened.
 _CONFIDENCE = 0.85
 # Training masks aim at this many margins: within one, too few predictions move to learn from.
-_OVERSHOOT = 3
+_OVERSHOOT = 2
 # How much more it costs an earlier input gate to underrate a token than to overrate it.
 _CAUTION = 20
 

@@ -50,7 +50,7 @@ def all_figures(gates: Gates, depth: int, runs: Minibatches[CleanRun]) -> pd.Dat
 
 
 def open_to_margin(gates: Gates, depth: int, runs: Minibatches[CleanRun], margin: float) -> None:
-    """Raise the bias until the margin is met, with a standard error to spare.
+    """Raise the bias until the margin is met.
 
     It goes step by step, since a larger mask may flip a prediction that a smaller one left.
     """
@@ -67,6 +67,6 @@ def open_to_margin(gates: Gates, depth: int, runs: Minibatches[CleanRun], margin
         if lowest is not None:
             break
         gaps, tried = all_figures(gates, depth, runs)["divergence"], size
-        lowest = bias if gaps.mean() + gaps.sem(ddof=0) <= margin else None
+        lowest = bias if gaps.mean() <= margin else None
     # Where the needed tokens stand apart from the rest, the safest threshold lies between them.
     kept(bias if lowest is None else (lowest + bias - 1) / 2)

@@ -120,7 +120,7 @@ class Rationalizer(Shown):
             raise CausalError(f"Every label is {labels[0]!r}. Add examples of another class.")
         self.info = {}
         self._build(len(classes), seed)
-        _fit_head(self._whole, texts.features(texts.free, "whole"), numbers)
+        _fit_head(self._whole, texts.whole, numbers)
         if self.method in _GATES:
             self.history = self._train(texts, numbers, steps, batch_size, seed)
         _fit_head(self._predictor, texts.features(self._selected(texts), "rationales"), numbers)
@@ -192,7 +192,7 @@ class Rationalizer(Shown):
 
     def _attributed(self, texts: Texts) -> Array:
         """For each text, of the class that the predictor of whole texts gives it."""
-        said = _logits(self._whole, texts.features(texts.free, "whole")).argmax(1)
+        said = _logits(self._whole, texts.whole).argmax(1)
         weights, scores = self._whole.weight, np.zeros(texts.free.shape)
         for label in np.unique(said).tolist():
             rows, metric = (

@@ -90,6 +90,10 @@ class Texts:
 
         return passes.map(values, key, stage=stage)["values"]
 
+    @cached_property
+    def whole(self) -> Array:
+        return self.features(self.free, "whole")
+
     def features(self, kept: Array, stage: str) -> Array:
         """What the predictor reads. Dropped tokens are gone from the ids, so none can reach it."""
         seqs, blank = [], self.call.encoder.stand_in()

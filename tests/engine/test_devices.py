@@ -173,6 +173,12 @@ VERBS = {
     "likely_foils": lambda m: causal.likely_foils(m, PROMPTS[:1], 2),
     "attention_graph": lambda m: causal.attention_graph(m, [5, 6, 7]),
     "DiffMask": lambda m: [diffmask(m, kind) for kind in ("input", "hidden")],
+    "Rationalizer": lambda m: [
+        causal.Rationalizer(m, method).fit(causal.Prompts(IDS, LABELS), steps=2).predict(PROMPTS)
+        for method in ("hardkuma", "bernoulli", "fresh")
+    ],
+    "counterfactuals": lambda m: causal.counterfactuals(m, IDS[:3], "hotflip").corrupt.text,
+    "adversarial_attention": lambda m: causal.adversarial_attention(m, PROMPTS, steps=2),
     "audit": lambda m: causal.audit(
         m, PROMPTS[:2], ["gradient_x_input"], tests=["perturbation", "polarity", "randomization"]
     ),

@@ -67,6 +67,11 @@ VERBS = {
         of(causal.audit, PAIRS, methods=["erasure", "lrp"], tests=["perturbation", "polarity"]),
         [{"seed": 1}, {"metric": "prob"}, {"methods": ["rollout", "lrp"]}],
     ),
+    "counterfactuals": (
+        lambda m, **o: causal.counterfactuals(m, IDS[:4], "hotflip", **o).corrupt.text,
+        [{"candidates": 8}],
+    ),
+    "adversarial_attention": (of(causal.adversarial_attention, PAIRS, steps=3), [{"seed": 1}]),
     "probe": (of(concepts.probe, IDS, site=NARROW, labels=(IDS % 2).tolist()), [{"site": LAST}]),
     "direction": (lambda m, **o: concepts.direction(m, PAIRS, LAST, **o).directions, []),
     "influence": (
@@ -92,6 +97,11 @@ TRAINED = {
     ),
     "align": of(concepts.align, PAIRS, LAST, steps=6, batch_size=2),
     "find_circuit": of(causal.find_circuit, PAIRS, 0.3, method="mask", steps=6),
+    "Rationalizer": lambda m, **o: (
+        causal.Rationalizer(m)
+        .fit(causal.Prompts(IDS, LABELS), **{"steps": 6, "batch_size": 4} | o)
+        .history
+    ),
     "DiffMask": lambda m, **o: (
         causal.DiffMask(m, "hidden").fit(IDS, **{"steps": 6, "batch_size": 4} | o).history
     ),

@@ -6,7 +6,7 @@ import causal
 from causal import CausalError, CausalWarning, DiffMask, LearnedMask, Site
 from tests.conftest import close, state
 from tests.families import build, random_pairs, tiny
-from tests.toys import keyed, keyed_classifier
+from tests.toys import keyed, keyed_classifier, reviews, worded
 
 
 @pytest.mark.parametrize("n", [40, 2000])
@@ -34,7 +34,6 @@ def test_input_masks_keep_the_planted_token(n, tmp_path):
         DiffMask.load(tmp_path / "mask.safetensors", tiny("bert"))
 
 
-@pytest.mark.full
 def test_hidden_masks_follow_the_class_to_the_first_token():
     unseen, labels, places = keyed(50, 1)
     kept = (
@@ -47,6 +46,24 @@ def test_hidden_masks_follow_the_class_to_the_first_token():
     for needed in (kept[np.arange(50), 0, places], kept[:, -2, 0]):
         assert sum(needed[labels == label].all() for label in range(4)) >= 3
     assert kept[:, -2, 1:].mean() < 0.1
+
+
+@pytest.mark.filterwarnings("ignore:Every gate|The divergence")
+def test_an_extracted_answer_is_judged_by_both_of_its_ends():
+    hf, tokenizer = worded("QuestionAnswering")
+    model, texts = causal.load(hf, tokenizer=tokenizer), reviews(8, 0)[0]
+    mask = DiffMask(model, margin=1e3).fit(texts, steps=2)
+    probe, gaps = mask._gates.depths[0], []
+    for text in texts:
+        embedded = hf.get_input_embeddings()(tokenizer(text, return_tensors="pt")["input_ids"])
+        masked = embedded.clone()
+        masked[0, 1:-1] = probe.centre + probe.spread * probe.baseline
+        before, after = (
+            torch.cat(hf(inputs_embeds=x)[:2]).log_softmax(1) for x in (embedded, masked)
+        )
+        gaps.append((before.exp() * (before - after)).sum().item())
+    learned = mask.evaluate(texts).iloc[0]
+    assert learned["kept"] == 0 and learned["divergence"] == pytest.approx(np.mean(gaps), 1e-3)
 
 
 def test_per_example_masks_keep_the_planted_token():
