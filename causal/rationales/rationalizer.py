@@ -123,6 +123,8 @@ class Rationalizer(Shown):
         _fit_head(self._whole, texts.whole, numbers)
         if self.method in _GATES:
             self.history = self._train(texts, numbers, steps, batch_size, seed)
+            if len(self.history) < steps:  # What an unfinished selector keeps must not be resumed.
+                texts = Texts(call.replace(checkpoint=None), prompts)
         _fit_head(self._predictor, texts.features(self._selected(texts), "rationales"), numbers)
         self.info = call.info(prompts, texts.labels.examples) | fingerprint(self.encoder.hf)
         self.info |= {
