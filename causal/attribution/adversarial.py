@@ -149,21 +149,32 @@ def _search(
         own = row[..., : seq.lengths[0]]
         drawn = np.random.default_rng([seed, *seq.inputs[0].key]).normal(0, 0.1, own.shape)
         own += torch.from_numpy(drawn)
-    optimiser = torch.optim.Adam([scores.requires_grad_()], 0.3, betas=(0.8, 0.9))
-    best, furthest, penalty = real, torch.zeros(len(real)), torch.full((len(real),), 0.1)
-    for _ in range(steps):
-        weights = spread(scores)
+    best, furthest = real, torch.zeros(len(real))
+
+    def tried(weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        nonlocal best, furthest
         (distance, stands), unlike = attention.moved(weights), attention.unlike(weights)
         within = (distance <= tolerance) & stands
         better = within & (unlike > furthest)
         best = weights.detach().where(better[:, None, None, None], best)
         furthest = unlike.detach().where(better, furthest)
-        penalty = (penalty * torch.where(within, 0.8, 1.5)).clamp(1e-3, 1e3)
+        return distance, unlike, within
+
+    optimiser = torch.optim.Adam([scores.requires_grad_()], 0.4, betas=(0.5, 0.9))
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimiser, 0.1 ** (1 / steps))
+    penalty = torch.full((len(real),), 0.1)
+    for _ in range(steps):
+        distance, unlike, within = tried(spread(scores))
+        penalty = (penalty * torch.where(within, 0.8, 1.3)).clamp(1e-3, 1e3)
         optimiser.zero_grad()
         # Logarithms, as both distances start with no slope.
         excess = (2 * distance / tolerance).clamp_min(1).log()
         ((penalty * excess - (unlike + 1e-6).log()) / (1 + penalty)).sum().backward()
         optimiser.step()
+        schedule.step()
+    # If the search ended outside the tolerance, a part of the way there is inside.
+    for halvings in range(8):
+        tried(torch.lerp(best, spread(scores.detach()), 0.5**halvings))
     with torch.no_grad():
         kinds = (real, best, spread(torch.zeros_like(real)))
         columns = {

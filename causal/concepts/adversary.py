@@ -48,7 +48,7 @@ def adversarial_directions(
         for number in range(rounds + 1):
             reads = torch.linalg.pinv(taken := torch.cat([writes, spared])).T[: len(writes)]
             rest = centred - centred @ reads.T @ writes
-            if len(taken) == vectors.shape[1] or rest.std() < 1e-6 * centred.std():
+            if len(taken) == vectors.shape[1] or rest.std() <= 1e-6 * centred.std():
                 break
             features = np.c_[(rest / rest.std()).numpy(), known]
             right, slopes = _attack(features, labels, held, seed)

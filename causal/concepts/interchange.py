@@ -11,6 +11,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from causal.data.fields import plain
 from causal.data.prompts import Pairs, require_one_answer
 from causal.data.sequences import Array, Ints
 from causal.data.splits import held_apart, hold_out
@@ -115,13 +116,15 @@ class ModuleInterchange:
     def unpacked(pairs: object) -> dict[str, Any]:
         if isinstance(pairs, tuple) and len(pairs) == 3:
             clean, corrupt = (own if isinstance(own, tuple) else (own,) for own in pairs[:2])
-            labels = torch.as_tensor(pairs[2]).cpu()
+            labels = np.array(plain(pairs[2]))
             rows = {own.shape[:1] if isinstance(own, Tensor) else None for own in clean + corrupt}
-            if rows == {labels.shape} and labels.numel() and (labels == labels.long()).all():
-                return {"clean": clean, "corrupt": corrupt, "labels": labels.long()}
+            whole = labels.dtype.kind in "biuf" and (labels % 1 == 0).all()
+            if rows == {labels.shape} and labels.size and whole:
+                return {"clean": clean, "corrupt": corrupt, "labels": torch.tensor(labels).long()}
         raise CausalError(
             "A bare module's pairs are (clean, corrupt, labels): its input tensor or a tuple of "
-            "them, twice, and the class that each interchange should give, all with a row a pair."
+            "them, twice, and the number of the class that each interchange should give, all with "
+            "a row a pair."
         )
 
     @property

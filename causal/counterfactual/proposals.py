@@ -35,7 +35,8 @@ def whole_words(encoder: Encoder) -> dict[int, str]:
     names = zip(ids, tokenizer.batch_decode([[token] for token in ids]), strict=True)
     words = {token: name.strip() for token, name in names if WORD.fullmatch(name.strip())}
     both = zip(words.items(), _spellings(encoder, list(words.values())), strict=True)
-    return {token: word for (token, word), spelling in both if spelling == [token]}
+    # Where tokens are bytes or characters, a space is one too, and no token is a word.
+    return {token: word for (token, word), spelling in both if spelling == [token]} or words
 
 
 def _spellings(encoder: Encoder, words: Sequence[str]) -> list[list[int]]:

@@ -76,9 +76,9 @@ def audit(
             predictive power and retraining use the first.
         rationales: People's choice of tokens, as a span's name or 0/1 `[example][token]`. It
             adds `plausibility`, which says nothing about the model.
-        retrain: From training `Prompts`, as token ids, to a new model trained on them. It adds
-            `roar`, the held-out accuracy that is lost without each method's top tokens. The
-            prompts' answers must be their true labels.
+        retrain: From training `Prompts`, as token ids and class numbers, to a new model trained
+            on them. It adds `roar`, the held-out accuracy that is lost without each method's top
+            tokens. The prompts' answers must be their true labels.
         retrain_shares: Of the tokens. Each costs one training for each method.
         metric: What the named methods explain and the tests measure; it should rise with the
             model's confidence. By default each method and test has its usual one.
@@ -99,13 +99,13 @@ def audit(
     call = call.replace(half=None).under(edits := as_edits(edits))
     require_distribution(call.encoder, "audit")
     removes = not set(tests) <= {"randomization", "shortcuts"} or retrain is not None
-    roar = None
-    if retrain is not None:
-        roar = RemoveAndRetrain(call, as_prompts(prompts), retrain, retrain_shares, seed)
     audited, ways = (
         audited_methods(call, methods, prompts),
         _removals(call, removals if removes else ["mask"], seed),
     )
+    first, roar = next(iter(ways.values())), None
+    if retrain is not None:
+        roar = RemoveAndRetrain(call, as_prompts(prompts), retrain, first, retrain_shares, seed)
     explained = ExplainedPrompts(call, _as_predicted(call, as_prompts(prompts)), metric)
     if (n := len(explained.prompts)) < FEWEST:
         warn(f"{n} examples are too few for a verdict. Use at least {FEWEST}, and better 100.")
@@ -116,7 +116,7 @@ def audit(
     scores, errors, costs = zip(*found, strict=True)
 
     columns: dict[str, Array] = {}
-    dataset, notes, first = xr.Dataset(), list[str](), next(iter(ways.values()))
+    dataset, notes = xr.Dataset(), list[str]()
     if "perturbation" in tests:
         measures = ["comprehensiveness", "sufficiency"]
         curves = np.stack(
@@ -140,7 +140,7 @@ def audit(
         dataset["shortcuts"] = (("explainer", "rule", "planted"), precisions)
         dataset = dataset.assign_coords(rule=list(RULES))
     if roar is not None:
-        whole, right = roar.accuracies(explained, first, scores)
+        whole, right = roar.accuracies(explained, scores)
         columns["roar"] = whole - right.mean(1)
         table = np.insert(right, 0, whole, axis=1)
         dataset["retrained"] = (("explainer", "removed", "example"), table)

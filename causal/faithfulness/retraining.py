@@ -13,7 +13,7 @@ from causal.data.sequences import Array
 from causal.data.splits import held_apart
 from causal.engine.call import Call
 from causal.engine.removal import Removal
-from causal.errors import CausalError
+from causal.errors import CausalError, warn
 from causal.explained import ExplainedPrompts, likeliest
 from causal.faithfulness.perturbation import Scores, ranks
 from causal.model import Model, load
@@ -30,6 +30,7 @@ class RemoveAndRetrain:
         call: Call,
         labelled: Prompts,
         train: Callable[[Prompts], Any],
+        removal: Removal,
         shares: Sequence[float],
         seed: int,
     ) -> None:
@@ -43,34 +44,45 @@ class RemoveAndRetrain:
         if labelled.answer is None or labelled.readout is not None:
             raise CausalError("Retraining needs true labels as answer=, and no readout=.")
         require_one_answer(labelled, "Retraining")
-        if any(len(seq.answer) > 1 for seq in call.encoder.examples(labelled, advise=False)):
+        seqs = call.encoder.examples(labelled, advise=False)
+        if any(len(seq.answer) > 1 for seq in seqs):
             raise CausalError("Retraining is judged by accuracy. Give a class, or one token.")
-        self.call, self.labelled, self.train, self.seed = call, labelled, train, seed
+        if call.encoder.task == "masked" and removal.way in ("mask", "token"):
+            raise CausalError(
+                "A retrained model could not tell a removed token from the one to predict. Put "
+                "'delete' first in removals=."
+            )
+        self.truth = np.array([seq.answer[0] for seq in seqs])
+        # Numbers, as a new model might number the same names otherwise.
+        self.labelled = labelled.replace(answer=self.truth.tolist())
+        self.call, self.train, self.removal, self.seed = call, train, removal, seed
         self.fitted, self.held = held_apart(labelled._keys, _HELD_OUT, seed)
-        self.truth = np.array([s.answer[0] for s in call.encoder.examples(labelled, advise=False)])
 
-    def accuracies(
-        self, explained: ExplainedPrompts, removal: Removal, scores: Scores
-    ) -> tuple[Array, Array]:
+    def accuracies(self, explained: ExplainedPrompts, scores: Scores) -> tuple[Array, Array]:
         """Which held-out examples are right: on whole texts, and `[method, share, example]`."""
         total = 1 + len(scores) * len(self.shares)
         with progress_bar(total, self.call.progress, "retraining", "model") as bar:
 
             def without(rows: Sequence[Array], share: float) -> Array:
-                texts = [self._text(explained, removal, *own, share) for own in enumerate(rows)]
+                texts = [self._text(explained, *own, share) for own in enumerate(rows)]
                 right = self._retrained(texts)
                 bar.update()
                 return right
 
             whole = without(scores[0], 0)
+            if whole[self.held].mean() <= np.bincount(self.truth[self.held]).max() / len(self.held):
+                warn(
+                    "Retrained on whole texts, the model does no better than guessing, so it has "
+                    "nothing to lose. Train longer, or on more prompts."
+                )
             return whole, np.array([[without(rows, s) for s in self.shares] for rows in scores])
 
     def _text(
-        self, explained: ExplainedPrompts, removal: Removal, example: int, row: Array, share: float
+        self, explained: ExplainedPrompts, example: int, row: Array, share: float
     ) -> list[int]:
         keep = explained.special[example].copy()
         keep[~keep] = ranks(row, self.seed) >= math.ceil(share * len(row) - 1e-9)
-        _, ids, hidden = removal.inputs(explained.examples[example], keep)[0]
+        _, ids, hidden = self.removal.inputs(explained.examples[example], keep)[0]
         # The user's training knows no mask of ours, so masked tokens become the stand-in.
         return [self.call.encoder.stand_in() if at in hidden else t for at, t in enumerate(ids)]
 

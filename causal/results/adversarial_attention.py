@@ -36,12 +36,14 @@ class AdversarialAttention(Attribution, kind="adversarial_attention"):
         return both.mean("example").to_dataframe().reset_index()
 
     def _rows(self) -> Iterator[Row]:
-        return (row for row in super()._rows() if row.name != "uniform")
+        alone = self.dataset.sizes["explainer"] == 1
+        return (row for row in super()._rows() if alone or row.name != "uniform")
 
     def _notes(self) -> list[str]:
         said = [
             f"{row.explainer}: attention {row.attention_distance:.2f} (JS), output "
             f"{row.output_distance:.2g} (TV)"
-            for row in self._table().query("explainer != 'real'").itertuples()
+            for row in self._table().itertuples()
+            if row.explainer != "real"
         ]
-        return [f"Mean distances of {'; of '.join(said)}.", *super()._notes()[1:]]
+        return [f"Mean distances of {'; of '.join(said)}."] * bool(said) + super()._notes()[1:]

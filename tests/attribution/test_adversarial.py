@@ -74,6 +74,12 @@ def test_it_equals_an_edit_in_other_families(family):
     assert 0 < found.output_distance[1, 1] <= 0.01
 
 
+def test_a_sensitive_model_still_gets_an_adversary():
+    found = adversarial_attention(tiny("gpt2"), [*PROMPTS, tokens(6, 2)], None)
+    assert (found.attention_distance[1] > 1e-4).all() and (found.output_distance[1] <= 0.01).all()
+    assert all(found.sel(explainer=name).plot().axes for name in ("real", "uniform"))
+
+
 def test_a_tolerance_is_a_probability():
     with pytest.raises(CausalError, match="probability"):
         adversarial_attention(tiny("bert"), PROMPTS, tolerance=5)

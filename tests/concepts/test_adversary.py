@@ -95,3 +95,9 @@ def test_an_adversary_that_still_reads_is_reported():
     ids = np.c_[np.ones(500, int), np.resize(TOKENS, 500)]
     with pytest.warns(CausalWarning, match="still reads"):
         concepts.erase(coded(vectors), ids, SITE, ids[:, 1] % 2, "adversarial", rounds=1)
+
+
+def test_a_site_that_never_varies_loses_nothing():
+    model, ids, concept, control = confounded(100)
+    first = SITE.replace(position=0)
+    assert concepts.erase(model, ids, first, concept, "adversarial", keep=control).rank == 0

@@ -76,6 +76,7 @@ def test_without_a_rank_a_models_whole_site_is_patched():
     [
         (pairs()[:2], "clean, corrupt, labels"),
         ((*pairs()[:2], [0, 1]), "a row a pair"),
+        ((*pairs()[:2], ["yes"] * 200), "number of the class"),
         ((*pairs()[:2], [2] * 200), "from 0 to 1"),
         (random_pairs(), "causal.load"),
     ],

@@ -91,10 +91,11 @@ def test_the_next_token_changes_to_the_foil(family):
 
 
 @some_are_missed
-def test_a_conversation_keeps_its_turns():
+@pytest.mark.parametrize("method", ["infill", "hotflip"])
+def test_a_conversation_keeps_its_turns(method):
     model, chat = chat_model(), said("system", "Be a B", "user", "a b c d e f")
     filler = review_filler()
-    pairs = counterfactuals(model, [chat], filler=filler, keep="system", budget=1.0)
+    pairs = counterfactuals(model, [chat], method, filler=filler, keep="system", budget=1.0)
     system, user = pairs.corrupt.text[0].messages
     assert pairs.data["found"] == [True] and system == chat[0] and user != chat[1]
     assert model.run(pairs.corrupt).logits.argmax().item() == pairs.foil[0] != pairs.answer[0]
