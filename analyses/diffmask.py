@@ -175,9 +175,10 @@ def reading_questions(n, seed):
 
 
 def questions(n=1500):
+    """The margin is the one that the authors use on SQuAD."""
     model, unseen = causal.load(SQUAD), reading_questions(200, 1)
-    mask = causal.DiffMask(model).fit(reading_questions(n, 0), steps=n // 10)
-    mask.explain(unseen[:4]).plot("diffmask-questions.png")
+    mask = causal.DiffMask(model, margin=1.0).fit(reading_questions(n, 0), steps=n // 10)
+    mask.explain(unseen[:3]).plot("diffmask-questions.png")
     return {"on new questions": mask.evaluate(unseen)}
 
 

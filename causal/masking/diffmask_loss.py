@@ -72,7 +72,7 @@ def training_step(
         sizes = (slopes.square().sum(1, True) / tokens).sqrt() + 1e-12
         # A hidden gate cannot know the answer, so it keeps what counts either way.
         wanted = (-slopes if gates.on_input else slopes.abs()) / sizes
-        # An earlier gate shuts for good, so it learns a high estimate of what the last will say.
+        # An earlier gate learns a high estimate of what the last will say.
         errors = worth - torch.cat([last.expand_as(worth[:-1]), wanted[None]])
         early = torch.arange(len(worth), device=worth.device)[:, None, None] < len(worth) - 1
         costs = errors.square() * torch.where(early & (errors > 0), 1 / _CAUTION, 1)

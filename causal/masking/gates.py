@@ -61,7 +61,10 @@ class Probe(nn.Module):
 
 
 class Gates(nn.Module):
-    """Input gates read the embedding too, and multiply up; hidden gates stand alone."""
+    """Input gates read the embedding too, and multiply up; hidden gates stand alone.
+
+    Those of format version 1 have no `context`, and there the last is one more factor.
+    """
 
     def __init__(self, widths: Sequence[int], kind: str, context: bool = True) -> None:
         super().__init__()
@@ -89,7 +92,10 @@ class Gates(nn.Module):
     def log_keep(self, states: Sequence[Tensor], real: Tensor) -> Tensor:
         biases = torch.stack([probe.bias for probe in self.depths])[:, None, None]
         opens = GATES.log_open(10 * self.worth(states, real, range(len(states))).tanh() + biases)
-        return opens.cumsum(0) if self.on_input else opens
+        if self.depths[0].context is None:
+            return opens.cumsum(0) if self.on_input else opens
+        # Earlier gates only forecast the last, so they drop nothing that it keeps.
+        return torch.cat([opens[:-1].cumsum(0).maximum(opens[-1]), opens[-1:]])
 
     def masked(self, states: Sequence[Tensor], depth: int, keep: Tensor) -> tuple[int, Tensor]:
         """The depth that is replaced, and its state with the share `1 - keep` of the baseline."""

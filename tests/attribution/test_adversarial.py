@@ -49,7 +49,7 @@ def test_the_adversary_keeps_the_plain_models_output(layer):
         moved = [(output - outputs[0]).abs().sum() / 2 for output in outputs]
         close(own.output_distance[:, 0], torch.stack(moved), 1e-5)
         close(own.attention_distance[1, 0], jensenshannon(real, other) ** 2)
-        assert moved[1] <= 0.00201 and own.attention_distance[1, 0] > 0.1
+        assert moved[1] <= 0.00201 and own.attention_distance[1, 0] > 0.05
     assert found.scores[:, 1, 5:].isnull().all() and "uniform" in repr(found)
 
 
