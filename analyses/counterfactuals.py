@@ -43,8 +43,9 @@ def rationales(n=2400, seed=1):
         labelled("dev", n // 3, seed),
     )
     tables = {}
-    for method in ("hardkuma", "fresh", "bernoulli"):
-        fitted = causal.Rationalizer(encoder, method, keep=0.3).fit(train, steps=n // 16, seed=seed)
+    for method, epochs in (("hardkuma", 2), ("fresh", 1), ("bernoulli", 1)):
+        fitted = causal.Rationalizer(encoder, method, keep=0.3)
+        fitted.fit(train, steps=epochs * n // 16, seed=seed)
         tables[method] = fitted.evaluate(test).set_index("from")["accuracy"]
     return {"accuracy": pd.DataFrame(tables)}
 

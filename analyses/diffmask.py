@@ -127,7 +127,7 @@ def sentiment(n=1000, seed=2):
     }
 
 
-def sufficiency(n=80):
+def sufficiency(n=100):
     """Every method at its defaults."""
     model = causal.load(SST)
     if not Path(MASK_FILE).exists():
