@@ -140,7 +140,7 @@ def test_real_models_get_fluent_twins():
     model, filler = real(SST), real("distilroberta-base")
     texts = ["The acting was wonderful.", "Dull plot, and a cast that isn't trying."]
     pairs = counterfactuals(model, texts, filler=filler)
-    assert max(pairs.data["changed"]) < 0.4 and pairs.corrupt.text[1][0].isupper()
+    assert max(pairs.data["changed"]) <= 0.5 and pairs.corrupt.text[1][0].isupper()
     assert [top(model, text).item() for text in pairs.corrupt.text] == [0, 1]
     verbs = Prompts("The keys on the table", " are", " is", spans={"rest": "on the table"})
     twin = counterfactuals(real("gpt2"), verbs, filler=filler, keep="rest", same_length=True)

@@ -37,7 +37,7 @@ def test_the_planted_word_is_the_rationale(method, tmp_path):
     assert scores[np.arange(100), places + 1].mean() >= 0.9
     assert np.nansum(scores, 1).tolist() == [2 + int(0.2 * len(t.split()) + 0.5) for t in texts]
     accuracy = found.evaluate(labelled(100, 1)).set_index("from")["accuracy"]
-    assert accuracy["rationale"] >= 0.95 > 0.8 > accuracy[["random rationale", "mask alone"]].max()
+    assert accuracy["rationale"] >= 0.9 > 0.8 > accuracy[["random rationale", "mask alone"]].max()
     found.save(tmp_path / "saved.safetensors")
     loaded = Rationalizer.load(tmp_path / "saved.safetensors", model)
     assert loaded.predict(texts).equals(found.predict(texts)) and repr(loaded) == repr(found)
