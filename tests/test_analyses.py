@@ -177,7 +177,7 @@ def test_a_briefly_trained_diffmask_does_without_most_of_a_review(data):
     short = [text for text in diffmask.sentences("train") if len(text.split()) < 14]
     mask = causal.DiffMask(real(diffmask.SST), margin=0.25).fit(short[:900], steps=60)
     learned, random = mask.evaluate(short[900:1100]).itertuples()
-    assert learned.kept < 0.4 and learned.agreement > 0.85 > random.agreement + 0.1
+    assert learned.kept < 0.4 and learned.divergence < min(0.35, random.divergence / 2)
 
 
 @pytest.mark.full

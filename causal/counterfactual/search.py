@@ -77,7 +77,7 @@ def counterfactuals(
         of words `changed`. Where none was found, the twins are equal.
 
     Examples:
-        >>> pairs = causal.counterfactuals(classifier, "a wonderful film", "hotflip")
+        >>> pairs = causal.counterfactuals(classifier, "a warm and funny film", "hotflip")
         >>> pairs.answer, pairs.foil, pairs.data["found"]
         (['POSITIVE'], ['NEGATIVE'], [True])
     """
