@@ -26,7 +26,7 @@ from causal.engine.precision import Precision
 from causal.engine.removal import REMOVAL_OPTIONS, Removal
 from causal.errors import CausalError, check_choice, warn
 from causal.explained import ExplainedPrompts
-from causal.hooks.edits import Composite, EditsLike, Mean, Noise, Patch
+from causal.hooks.edits import Composite, EditsLike, Mean, Noise, Patch, names_tokens
 from causal.masking.per_example import diffmask
 from causal.metrics import MetricLike
 from causal.model import Model
@@ -154,8 +154,7 @@ def _each_token(call: Call, prompts: Prompts) -> tuple[Prompts, Array]:
     if prompts.readout is not None:
         raise CausalError("per_token=True reads each token of the answer in turn. Drop readout=.")
     for edit in call.active_edits:
-        placed = any(site.position is not None or site.key is not None for site in edit.sites)
-        if placed or isinstance(edit, Patch | Mean | Noise | Composite):
+        if names_tokens(edit) or isinstance(edit, Patch | Mean | Noise | Composite):
             raise CausalError(
                 f"per_token=True lengthens the prompt, which would move {edit}. Explain the whole "
                 "answer, or drop that edit."

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from causal.data.sequences import Array, Ints
-from causal.data.splits import split
+from causal.data.splits import held_rows
 from causal.errors import CausalError, warn
 from causal.progress import progress_bar
 
@@ -41,8 +41,7 @@ def adversarial_directions(
     centred = vectors.double() - vectors.double().mean(0)
     known = pd.get_dummies(control, drop_first=True).to_numpy(float)
     writes, spared = _own_directions(centred, labels, known)
-    distinct = np.unique(example)
-    held = np.isin(example, distinct[split(len(distinct), 0.2, seed)[1]])
+    held = held_rows(example, 0.2, seed)
     guess = pd.Series(labels).groupby(control).transform(lambda own: own.mode()[0]).to_numpy()
     with progress_bar(rounds, progress, "adversary", "round") as bar:
         for number in range(rounds + 1):

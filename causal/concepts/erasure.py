@@ -14,7 +14,7 @@ from causal.concepts.adversary import adversarial_directions, span_of
 from causal.concepts.probes import fit_linear
 from causal.concepts.samples import ClassMeans, Corpus, LabelledVectors, Labels, Samples, plain_site
 from causal.data.sequences import Ints
-from causal.data.splits import split
+from causal.data.splits import held_rows
 from causal.engine.call import Call
 from causal.engine.options import ExecutorLike, Folder, Memory
 from causal.engine.precision import Precision
@@ -187,8 +187,7 @@ def _nullspace(
     warns: bool = True,
 ) -> Tensor:
     """Orthonormal rows, each round's at right angles to the earlier ones."""
-    distinct = np.unique(example)
-    held = np.isin(example, distinct[split(len(distinct), 0.2, seed)[1]])
+    held = held_rows(example, 0.2, seed)
     majority, basis = np.bincount(labels[held]).max() / held.sum(), vectors[:0]
     with progress_bar(rounds, progress, "INLP", "round") as bar:
         for _ in range(rounds):

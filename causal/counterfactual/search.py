@@ -15,7 +15,7 @@ from causal.engine.call import Call
 from causal.engine.options import ExecutorLike, Folder, Memory
 from causal.engine.precision import Precision
 from causal.errors import CausalError, check_choice, check_count, warn
-from causal.hooks.edits import EditsLike
+from causal.hooks.edits import EditsLike, names_tokens
 from causal.metrics import require_distribution
 from causal.model import Model, load
 from causal.verbs import verb
@@ -94,16 +94,16 @@ def counterfactuals(
         raise CausalError("A filler reads text, and these are token ids. Use method='hotflip'.")
     if taken := [name for name in ("found", "changed", "swaps") if name in prompts.data]:
         raise CausalError(f"The result has a column {taken[0]!r} of its own. Rename yours.")
-    sites = [site for edit in call.active_edits for site in edit.sites]
-    placed = any(site.position is not None or site.key is not None for site in sites)
+    placed = any(map(names_tokens, call.active_edits))
     if not same_length and (placed or prompts.readout is not None):
         raise CausalError(
             "Swaps would move the tokens that are read or edited. Pass same_length=True."
         )
     bare = prompts.replace(answer=None, foil=None)
     words = Words(call.encoder, bare, [keep] if isinstance(keep, str) else list(keep or ()))
-    proposer = HotFlip(call, words)
-    if method == "infill":
+    if method == "hotflip":
+        proposer = HotFlip(call, words)
+    else:
         filler = filler if isinstance(filler, Model) else load(filler, device=call.device)
         proposer = Infill(call, words, Call(filler, progress, memory, checkpoint))
     search = _Search(Goals(call, prompts, words), proposer, candidates, same_length)

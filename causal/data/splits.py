@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from causal.data.prompts import Pairs, part_of
-from causal.data.sequences import Ints
+from causal.data.sequences import Array, Ints
 from causal.errors import CausalError
 
 
@@ -29,6 +29,12 @@ def held_apart(texts: Sequence[Hashable], share: float, seed: int) -> tuple[Ints
     groups = pd.factorize(pd.Series(texts))[0]
     held = np.isin(groups, split(int(groups.max()) + 1, share, seed)[1])
     return np.flatnonzero(~held), np.flatnonzero(held)
+
+
+def held_rows(example: Ints, share: float, seed: int) -> Array:
+    """Which rows are held out, where `example` says whose each is. Examples stay whole."""
+    distinct = np.unique(example)
+    return np.isin(example, distinct[split(len(distinct), share, seed)[1]])
 
 
 def hold_out(pairs: Pairs, held_out: float | Pairs, seed: int) -> tuple[Pairs, Pairs]:

@@ -15,6 +15,7 @@ from causal.data.sequences import Array, Ints, Reads, TokenSequence
 from causal.engine.batch import to_numpy
 from causal.engine.call import Call
 from causal.errors import CausalError, check_choice, check_count
+from causal.hooks.edits import names_tokens
 from causal.model import Model
 
 WAYS = ("mask", "delete", "token", "background", "infill")
@@ -55,8 +56,7 @@ class Removal:
             if getattr(self, name) is not None and self.way != way:
                 raise CausalError(f"{name}= has no use here. Pass removal={way!r} with it.")
         encoder, edits = self.call.encoder, self.call.active_edits
-        placed = any(s.position is not None or s.key is not None for e in edits for s in e.sites)
-        if self.way == "delete" and placed:
+        if self.way == "delete" and any(map(names_tokens, edits)):
             raise CausalError(
                 "Deleting tokens would move those that an edit names. Remove by 'token' or 'mask'."
             )

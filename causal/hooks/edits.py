@@ -262,3 +262,8 @@ def _tensor(value: Tensor | ArrayLike) -> Tensor:
     except (TypeError, ValueError, RuntimeError) as error:
         raise CausalError(f"Expected a number, array or tensor, not {value!r:.80}.") from error
     return tensor
+
+
+def names_tokens(edit: Edit) -> bool:
+    """Whether it would land on other tokens if a prompt's were moved."""
+    return any(site.position is not None or site.key is not None for site in edit.sites)

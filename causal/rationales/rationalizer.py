@@ -317,15 +317,12 @@ class Rationalizer(Shown):
         )
         drawn = np.where(free, np.random.default_rng(seed).random(free.shape), 2)
         random = drawn.argsort(1).argsort(1) < kept.sum(1, keepdims=True)
-        ways = {
-            "rationale": (self._predictor, kept),
-            "random rationale": (self._predictor, random),
-            "whole text": (self._whole, free),
+        logits = {
+            "rationale": _logits(self._predictor, texts.features(kept, "")),
+            "random rationale": _logits(self._predictor, texts.features(random, "")),
+            "whole text": _logits(self._whole, texts.whole),
         }
-        right = {
-            name: _logits(head, texts.features(own, "")).argmax(1) == truth
-            for name, (head, own) in ways.items()
-        }
+        right = {name: own.argmax(1) == truth for name, own in logits.items()}
         right["mask alone"], right["length alone"] = read_from_masks(kept, free, truth, seed)
         table = pd.DataFrame(right).astype(float)
         floor = max(table["length alone"].mean(), np.bincount(truth).max() / len(truth))
@@ -337,7 +334,7 @@ class Rationalizer(Shown):
                 f"against {floor:.2f} by chance. The selector may smuggle the label. Compare "
                 "method='fresh'."
             )
-        shares = [(own.sum(1) / free.sum(1)).mean() for _, own in ways.values()]
+        shares = [(own.sum(1) / free.sum(1)).mean() for own in (kept, random, free)]
         return (
             pd.DataFrame({"accuracy": table.mean(), "kept": [*shares, 0.0, 0.0]})
             .rename_axis("from")
