@@ -3,7 +3,7 @@ READY := .venv/.ready
 # Packages are compiled when first imported, which is quicker than all of them at install.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-full census lint docs notebooks
+.PHONY: demo test test-slow test-full test-lowest test-newest census lint docs notebooks
 
 demo: $(READY)
 	$(BIN)/causal patch --model gpt2 --task ioi --site head --plot heads.png
@@ -18,6 +18,16 @@ test-slow: $(READY)
 # Whole data sets, whole notebooks and long training, which CI has no time for.
 test-full: $(READY)
 	$(BIN)/pytest -n 2 -m full
+
+# The quick tests with the oldest and the latest versions that pyproject.toml allows.
+test-lowest: PYTHON ?= python3.11
+test-lowest: RESOLUTION := lowest-direct
+test-newest: PYTHON ?= python3.13
+test-newest: RESOLUTION := highest
+test-lowest test-newest: $(READY)
+	$(BIN)/uv venv --quiet --clear --python $(PYTHON) .venv-$@
+	$(BIN)/uv pip install --quiet --python .venv-$@ --resolution $(RESOLUTION) -e ".[test]"
+	.venv-$@/bin/pytest -n 2 -m "not slow and not full"
 
 # Every model family in transformers against plain hooks. Rewrites docs/families.md.
 census: $(READY)

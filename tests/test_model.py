@@ -11,9 +11,8 @@ from tests.conftest import SMOL, SST, A, B, S, close, real
 
 @pytest.fixture(scope="module")
 def bridge():
-    from transformer_lens.model_bridge import TransformerBridge
-
-    return TransformerBridge.boot_transformers("distilgpt2", device="cpu")
+    bridges = pytest.importorskip("transformer_lens.model_bridge")
+    return bridges.TransformerBridge.boot_transformers("distilgpt2", device="cpu")
 
 
 @pytest.mark.slow

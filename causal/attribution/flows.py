@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse.csgraph import maximum_flow
+import scipy
 
 from causal.data.sequences import Array
 
@@ -33,9 +32,10 @@ def maximum_flows(layers: Sequence[Array], source: int) -> Array:
     values, flows = capacities[layer, row, column], np.zeros(n)
     # Numbered token by token, the nodes that can reach an input are one corner of the matrix.
     ends = (row * (depth + 1) + layer + 1, column * (depth + 1) + layer)
-    graph = sparse.csr_array((values, ends), shape=(n * (depth + 1),) * 2)
+    graph = scipy.sparse.csr_array((values, ends), shape=(n * (depth + 1),) * 2)
     for sink in range(source + 1 if looks_left else n):
         skipped = sink * (depth + 1) * looks_left
         places = (source * (depth + 1) + depth - skipped, sink * (depth + 1) - skipped)
-        flows[sink] = maximum_flow(graph[skipped:, skipped:], *places).flow_value / _UNIT
+        flow = scipy.sparse.csgraph.maximum_flow(graph[skipped:, skipped:], *places)
+        flows[sink] = flow.flow_value / _UNIT
     return flows

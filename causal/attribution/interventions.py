@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
 from numpy.typing import ArrayLike
-from scipy.special import comb
 
 from causal.data.sequences import Array
 from causal.engine.batch import Batch
@@ -136,7 +136,7 @@ def shapley(
 def _exact(game: Game) -> Array:
     present = (np.arange(2**game.n)[:, None] >> np.arange(game.n) & 1).astype(bool)
     others = present.sum(1, keepdims=True) - present
-    weights = np.where(present, 1, -1) / (game.n * comb(game.n - 1, others))
+    weights = np.where(present, 1, -1) / (game.n * scipy.special.comb(game.n - 1, others))
     return game(present) @ weights
 
 

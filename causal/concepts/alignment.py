@@ -21,7 +21,6 @@ from causal.engine.options import EngineName, Folder, Memory, RunOptions
 from causal.engine.precision import Precision
 from causal.engine.training import Figures, TrainingState, train
 from causal.errors import CausalError, check_count
-from causal.hooks import transformerlens
 from causal.hooks.edits import EditsLike, as_edits
 from causal.hooks.manager import HookManager
 from causal.hooks.sites import SiteLike, require_one_vector, site_to_json
@@ -97,13 +96,13 @@ def align(
     def search(
         stage: str, own: ModelInterchange | ModuleInterchange
     ) -> tuple[Tensor, pd.DataFrame]:
-        subspace = transformerlens.learned_subspace(width, rank, seed)
+        subspace = _orthonormal(width, rank, seed)
         optimiser = torch.optim.Adam(subspace.parameters(), 0.5 / width**0.5)
         schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, steps)
         batches, loss_of, identity = own.objective(batch_size, [rank, steps, batch_size, seed])
 
         def step(number: int, batch: Any) -> Figures:
-            loss = loss_of(batch, subspace.basis.T)
+            loss = loss_of(batch, subspace.weight.T)
             optimiser.zero_grad()
             loss.backward()
             optimiser.step()
@@ -113,11 +112,11 @@ def align(
         state = TrainingState(list(subspace.parameters()), optimiser, schedule=schedule)
         with differentiating():
             history = train(own.options.stage(stage), state, batches, step, steps, seed, identity)
-        return subspace.basis.T.detach().clone(), history
+        return subspace.weight.T.detach().clone(), history
 
     learned, history = search("learned", fitted)
     forced, _ = search("control", fitted.arbitrary(seed))
-    random = transformerlens.learned_subspace(width, rank, seed + 1).basis.T.detach()
+    random = _orthonormal(width, rank, seed + 1).weight.T.detach()
     real = unseen.measured([learned, random, None], real=True)
     fake = unseen.arbitrary(seed).measured([forced], real=False)
     dataset = _conditions(
@@ -131,6 +130,13 @@ def align(
     title = f"Interchange in {rank} learned dimension{'s' * (rank > 1)} of {site}"
     info = {"title": title, "method": "das"}
     return Alignment(unseen.labelled(dataset), unseen.info | info | {"seed": seed} | where)
+
+
+def _orthonormal(width: int, rank: int, seed: int) -> Any:
+    """A module whose `weight`, `[width, rank]`, keeps orthonormal columns as it is trained."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return nn.utils.parametrizations.orthogonal(nn.Linear(rank, width, bias=False))
 
 
 def _conditions(edited: Array, *names: str) -> xr.Dataset:

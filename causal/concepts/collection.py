@@ -20,6 +20,7 @@ from causal.engine.options import ExecutorLike, Memory
 from causal.engine.passes import Passes
 from causal.engine.precision import Precision
 from causal.errors import CausalError
+from causal.extras import imported
 from causal.hooks.edits import EditsLike
 from causal.hooks.kinds import KINDS
 from causal.hooks.lowlevel import deferred
@@ -65,6 +66,7 @@ def collect(
         >>> causal.concepts.probe(model, store, last, number).accuracy.item() > 0.8
         True
     """
+    imported("zarr", "collect")  # Before a long corpus is tokenised.
     call = Call(model, progress, memory, None, executor, precision=precision).under(edits)
     prompts, sites = as_prompts(prompts), tuple(dict.fromkeys(as_sites(sites)))
     _check_sites(call, sites)

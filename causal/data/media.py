@@ -16,6 +16,7 @@ from torch import Tensor
 
 from causal.data.fields import One
 from causal.errors import CausalError
+from causal.extras import imported
 
 Medium: TypeAlias = Literal["image", "audio"]
 _Image: TypeAlias = Image.Image | str | os.PathLike[str] | np.ndarray | Tensor
@@ -165,8 +166,7 @@ def _sound(value: Any) -> Sound:
 
 
 def _read_sound(path: str | os.PathLike[str]) -> tuple[np.ndarray, int]:
-    import soundfile
-
+    soundfile = imported("soundfile", "Reading a sound file")
     with open(path, "rb") as file:
         try:
             samples, rate = soundfile.read(file, dtype="float32", always_2d=True)

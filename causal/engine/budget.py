@@ -6,7 +6,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from causal.data.batches import BatchSize
 from causal.data.sequences import TokenSequence
@@ -19,7 +18,6 @@ from causal.hooks.runtime.hooked_model import HookedModel
 _CPU_ROWS, _DEVICE_ROWS, _LOGIT_ROWS = 1024, 32768, 256
 # The allocator holds on to freed blocks, so tensors may fill only this share of the budget.
 _FILL = 0.6
-_SIZE = TypeAdapter(ByteSize)
 
 
 @dataclass
@@ -46,6 +44,8 @@ class Limits(BatchSize):
 
 
 def readable(size: float) -> str:
+    from pydantic import ByteSize
+
     return ByteSize(int(size)).human_readable(decimal=True, separator=" ")
 
 
@@ -54,8 +54,10 @@ def budget_of(memory: int | float | str | None, device: torch.device) -> int:
         if device.type == "cuda":
             return torch.cuda.mem_get_info(device)[0] // 2
         return max(1, free_memory() // 2)
+    from pydantic import ByteSize, TypeAdapter, ValidationError
+
     try:
-        budget = int(_SIZE.validate_python(memory))
+        budget = int(TypeAdapter(ByteSize).validate_python(memory))
     except ValidationError:
         budget = 0
     if budget < 1:

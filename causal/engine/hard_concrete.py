@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
+import scipy
 import torch
-from scipy.optimize import brentq
 from torch import Tensor
 
 
@@ -48,7 +48,7 @@ class BudgetedGates:
     def _shifted(self, size: float) -> Tensor:
         fixed = self.logits.detach()
         size, reach = min(size, 0.98 * fixed.numel()), float(fixed.abs().max()) + 30
-        shift = brentq(
+        shift = scipy.optimize.brentq(
             lambda b: float(self.gates.log_open(fixed + b).exp().sum()) - size,
             -reach,
             reach,

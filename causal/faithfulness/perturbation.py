@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.stats import rankdata
+import scipy
 
 from causal.attribution.interventions import Game, drops
 from causal.data.sequences import Array
@@ -39,7 +39,7 @@ def correlation(a: Array, b: Array) -> float:
 
 def rank_correlation(a: Array, b: Array) -> float:
     """Two equal rankings count as 1, even if they rank nothing."""
-    a, b = rankdata(a), rankdata(b)
+    a, b = scipy.stats.rankdata(a), scipy.stats.rankdata(b)
     return 1.0 if len(a) >= 3 and np.array_equal(a, b) else correlation(a, b)
 
 

@@ -1,4 +1,4 @@
-"""Everything that knows TransformerLens: its hook names, live bridges, and classes that we use."""
+"""Everything that knows TransformerLens: its hook names, live bridges and factored matrices."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from causal.errors import CausalError
+from causal.extras import imported
 
 _IN_BLOCK = {
     "hook_resid_pre": "resid_pre", "hook_in": "resid_pre",
@@ -52,20 +53,9 @@ def parse_hook_name(name: str) -> tuple[str, int | None, str] | None:
     return _IN_BLOCK[match[2]], int(match[1]), match[2]
 
 
-def learned_subspace(width: int, rank: int, seed: int) -> Any:
-    """TransformerLens's trainable subspace, whose `basis` is orthonormal `[width, rank]`."""
-    from transformer_lens.tools.analysis.interchange import LearnedSubspace
-
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        return LearnedSubspace(width, rank)
-
-
 def factored(left: torch.Tensor, right: torch.Tensor) -> Any:
     """TransformerLens's `FactoredMatrix` for `left @ right`."""
-    from transformer_lens import FactoredMatrix
-
-    return FactoredMatrix(left, right)
+    return imported("transformer_lens", "A factored matrix").FactoredMatrix(left, right)
 
 
 def is_bridge(source: Any) -> bool:

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
+import scipy
 import torch
-from scipy.optimize import brentq
 
 from causal.engine.minibatches import shuffled
 from causal.engine.training import Figures, Multiplier, TrainingState
@@ -27,7 +27,11 @@ def softening(runs: Sequence[CleanRun]) -> float:
         tops = [(run.logits.float() / temperature).softmax(-1).amax(-1) for run in runs]
         return torch.cat(tops).mean().item() - _CONFIDENCE
 
-    return float(brentq(excess, 1, 1e4, xtol=0.01)) if excess(1) > 0 > excess(1e4) else 1.0
+    return (
+        float(scipy.optimize.brentq(excess, 1, 1e4, xtol=0.01))
+        if excess(1) > 0 > excess(1e4)
+        else 1.0
+    )
 
 
 def adam(

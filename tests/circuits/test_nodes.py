@@ -4,8 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import sae_lens
-import sparsify
 import torch
 
 import causal
@@ -49,6 +47,7 @@ def test_relp_conserves_the_logit():
 
 def sparsified(**options):
     torch.manual_seed(0)
+    sparsify = pytest.importorskip("sparsify")
     coder = sparsify.Sae(WIDTH, sparsify.SaeConfig(num_latents=20, k=4, **options))
     torch.nn.init.normal_(coder.W_dec, 0, 0.3)
     return coder
@@ -58,6 +57,7 @@ def transcoder(reads):
     torch.manual_seed(0)
     names = {"hook_name": f"blocks.1.{reads}", "hook_name_out": "blocks.1.hook_mlp_out"}
     sizes = {"d_in": WIDTH, "d_sae": 20, "d_out": WIDTH, "apply_b_dec_to_input": False}
+    sae_lens = pytest.importorskip("sae_lens")
     config = sae_lens.TranscoderConfig(**sizes, metadata=sae_lens.saes.sae.SAEMetadata(**names))
     coder = sae_lens.Transcoder(config)
     for weight in coder.parameters():

@@ -43,15 +43,15 @@ def test_text_files_give_the_clean_files_result(tmp_path, name, text):
 
 
 def test_workbooks_frames_and_datasets(tmp_path):
-    import datasets
-
     book = openpyxl.Workbook()
     for row in [["A title"], [], HEADER, *ROWS]:
         book.active.append(row)
     book.create_sheet("notes").append(["nothing here"])
     book.save(tmp_path / "pairs.xlsx")
-    for source in (tmp_path / "pairs.xlsx", FRAME, datasets.Dataset.from_pandas(FRAME)):
+    for source in (tmp_path / "pairs.xlsx", FRAME):
         assert rows_of(Pairs.read(source)) == ROWS
+    datasets = pytest.importorskip("datasets")
+    assert rows_of(Pairs.read(datasets.Dataset.from_pandas(FRAME))) == ROWS
 
 
 def test_named_columns_spans_and_numbers(tmp_path):

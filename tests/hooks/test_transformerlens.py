@@ -16,13 +16,12 @@ IDS = [*tokens(7, 1), 3]
 
 
 def bridge_of(family, folder, **changes):
-    from transformer_lens.model_bridge import TransformerBridge
-
+    bridges = pytest.importorskip("transformer_lens.model_bridge")
     hf = build(family, **changes)
     hf = tf.BertForMaskedLM(hf.config).eval() if family == "bert" else hf
     hf.save_pretrained(folder)
     tokenizer = word_tokenizer()
-    return TransformerBridge.boot_transformers(
+    return bridges.TransformerBridge.boot_transformers(
         str(folder), device="cpu", hf_model=hf, tokenizer=tokenizer
     )
 

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from causal.errors import CausalError
+from causal.extras import imported
 
 # Ways to start a LoRA that take a part out of the base weights.
 _ALTERING = ("pissa", "olora", "corda", "loftq", "lora_ga")
@@ -39,12 +40,9 @@ def unwrap(model: Any) -> Any:
 
 def load_adapter(name: str, load_base: Callable[[str], Any], where: dict[str, Any]) -> Any:
     """The model of an adapter's folder or hub name, with the adapter unmerged."""
-    try:
-        import peft
-    except ImportError:
-        raise CausalError(f"{name!r} is a PEFT adapter. Run: pip install peft") from None
     from transformers.utils import has_file
 
+    peft = imported("peft", f"The PEFT adapter {name!r}")
     where = {key: value for key, value in where.items() if key != "trust_remote_code"}
     weights = "/".join(filter(None, [where.get("subfolder"), "adapter_model.safetensors"]))
     if not has_file(name, weights, **{k: v for k, v in where.items() if k != "subfolder"}):

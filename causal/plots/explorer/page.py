@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.resources import files
-from importlib.util import find_spec
 from typing import Any
 
+from causal.extras import missing
 from causal.storage import PathLike, atomic, to_json
 
 # In the order in which they need each other. They share one scope.
@@ -58,11 +58,17 @@ class Page:
         with atomic(path) as temporary:
             temporary.write_text(self.html, encoding="utf-8")
 
+    @property
+    def _why_not_live(self) -> str | None:
+        return missing("anywidget", "Switching nodes off")
+
     def _repr_html_(self) -> str:
+        advice = self._rerun and self._why_not_live
         return (
             '<div><iframe title="Circuit explorer" sandbox="allow-scripts allow-downloads" '
             'style="width:100%;height:780px;border:1px solid #8884" '
-            f'srcdoc="{html.escape(self.html)}"></iframe></div>'
+            f'srcdoc="{html.escape(self.html)}"></iframe>'
+            f"{f'<p>{html.escape(advice)}</p>' if advice else ''}</div>"
         )
 
     @cached_property
@@ -74,6 +80,6 @@ class Page:
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         """A front end without widgets falls back on `_repr_html_`."""
-        if self._rerun is None or find_spec("anywidget") is None:
+        if self._rerun is None or self._why_not_live:
             return {}
         return {**self._widget._repr_mimebundle_(**options)[0], "text/plain": repr(self)}

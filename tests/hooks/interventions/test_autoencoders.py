@@ -1,7 +1,6 @@
 """Autoencoders from SAELens and sparsify."""
 
 import pytest
-import sae_lens
 import torch
 
 import causal
@@ -10,6 +9,7 @@ from tests import reference
 from tests.conftest import close
 from tests.families import WIDTH, tiny, tokens
 
+sae_lens, sparsify = map(pytest.importorskip, ("sae_lens", "sparsify"))
 # The last is the mask token, for BERT.
 IDS = [*tokens(7, 1), 3]
 
@@ -68,8 +68,6 @@ def test_an_autoencoder_of_one_head(seen):
 
 
 def test_a_sparsify_autoencoder(seen):
-    import sparsify
-
     torch.manual_seed(0)
     sae = sparsify.SparseCoder(WIDTH, sparsify.SparseCoderConfig(num_latents=20, k=4))
     features = sae.encoder(seen["mlp_out", 1] - sae.b_dec).relu()
@@ -78,8 +76,6 @@ def test_a_sparsify_autoencoder(seen):
 
 
 def test_an_autoencoder_of_another_tensor_is_refused():
-    import sparsify
-
     for features, words in (
         (trained_on("blocks.2.hook_mlp_out"), r"Use it at Site\('mlp_out', 2\)"),
         (trained_on("blocks.1.hook_resid_pre"), "another tensor"),

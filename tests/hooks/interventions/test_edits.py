@@ -132,10 +132,12 @@ def test_apply_is_told_each_rows_place():
 
 
 def test_features_keep_the_reconstruction_error():
-    from sae_lens import StandardSAE, StandardSAEConfig
-
+    sae_lens = pytest.importorskip("sae_lens")
     torch.manual_seed(0)
-    model, sae = tiny("gpt2"), StandardSAE(StandardSAEConfig(d_in=WIDTH, d_sae=20))
+    model, sae = (
+        tiny("gpt2"),
+        sae_lens.StandardSAE(sae_lens.StandardSAEConfig(d_in=WIDTH, d_sae=20)),
+    )
     site = Site("resid_pre", 1, features=sae)
     features = sae.encode(reference.forward(model.hf, IDS)[1]["resid_pre", 1])
     close(model.run(IDS, record=site)[site][0], features)

@@ -154,6 +154,7 @@ def test_a_vector_decodes_to_what_it_promotes():
 def test_composition_is_the_papers_ratio_of_norms(kind):
     model = tiny("llama")
     scores = causal.composition(model, kind).scores
+    pytest.importorskip("transformer_lens")
     written, qk = model.ov(0, 3, fold=True).AB, model.qk(2, 1, fold=True).AB
     read = {"q": qk, "k": qk.T, "v": model.ov(2, 1, fold=True).AB}[kind]
     expected = (written @ read).norm() / written.norm() / read.norm()
