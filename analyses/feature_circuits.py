@@ -36,7 +36,7 @@ def agreement(structure, seed=2):
 def fewest_nodes(model, scores, fitted, unseen, wanted=0.85):
     """The size is chosen on the fitted pairs, with a margin: the first to reach `wanted`."""
     to = scores.info["to"]
-    curve = scores.curve(model, fitted, sizes=SIZES, draws=1).faithfulness[0].to_numpy()
+    curve = scores.curve(model, fitted, sizes=SIZES, controls=1).faithfulness[0].to_numpy()
     size = next((k for k, value in zip(SIZES, curve, strict=True) if value >= wanted), SIZES[-1])
     circuit = scores.top(size)
     found, incomplete = circuit.faithfulness(model, unseen, to=to), circuit.completeness
@@ -57,7 +57,7 @@ def neurons():
         ("simple", "learned", "resample"),
     ]:
         fitted, unseen = agreement(structure)
-        scores = causal.score_nodes(model, fitted, "neuron", method, to=to)
+        scores = causal.score_nodes(model, fitted, "neuron", method, to=to, steps=10)
         rows[structure, method, to] = fewest_nodes(model, scores, fitted, unseen)[1]
     return {"circuits": pd.DataFrame(rows).T}
 

@@ -8,7 +8,9 @@ MODEL, TASKS = "HuggingFaceTB/SmolLM2-135M-Instruct", ("antonym", "country-capit
 
 def accuracy(model, task, n=25, layers=range(2, 30, 3), most=300, seed=1):
     """The layer is chosen on examples that were fitted on."""
-    vector = causal.function_vector(model, data("function-vectors", f"{task}.json"), n=n, seed=seed)
+    vector = causal.function_vector(
+        model, data("function-vectors", f"{task}.json"), n=n, held_out=0.3, seed=seed
+    )
     tried = vector.evaluate(model, layers, vector.info["fitted"][: most // 5], controls=1)
     layer = tried["layer"][tried[tried["prompts"] == "vector"]["accuracy"].idxmax()]
     held_out = vector.info["held_out"][:most]

@@ -50,7 +50,7 @@ def curves(n=96):
         "learned to maximise": {"method": "learned", "objective": "maximise"},
     }
     return {
-        name: repr(causal.score_edges(model, fitted, **options).curve(model, unseen, draws=3))
+        name: repr(causal.score_edges(model, fitted, **options).curve(model, unseen, controls=3))
         for name, options in methods.items()
     }
 

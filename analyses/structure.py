@@ -69,10 +69,10 @@ def induction(n=16, draws=10):
     """The ablation is on other random texts than the scores."""
     model = causal.load("gpt2")
     roles, prompts = causal.head_roles(model, seed=1), causal.head_roles(model, n=n, seed=2).prompts
-    sets = [roles.sites("induction"), *(roles.random("induction", seed=i) for i in range(draws))]
+    sets = [roles.sites("induction", 5), *(roles.random("induction", 5, i) for i in range(draws))]
     hurt = causal.sweep(model, prompts, dict(enumerate(map(Zero, sets))), metric="loss")
     rises = hurt.effect.mean("example").to_numpy()
-    found = {role: head_names(roles.top(role)) for role in roles.scores["role"].to_numpy()}
+    found = {role: head_names(roles.top(role, 5)) for role in roles.scores["role"].to_numpy()}
     return found | {
         "loss": hurt.baseline.mean().item(),
         "rise": rises[0],
@@ -126,7 +126,7 @@ def sentiment_concepts(n=100, placebos=10, seed=2):
 def bases(n=1000):
     model, texts, rows = causal.load("gpt2"), labelled("train", n, 1).text, {}
     for method in ("varimax", "spine", "sae"):
-        found = concepts.basis(model, texts, Site("resid_pre", 6), method)
+        found = concepts.basis(model, texts, Site("resid_pre", 6), method, held_out=0.1)
         density = found.to_frame()["density"]
         rows[method] = found.splice | {
             "explained": found.info["explained"],

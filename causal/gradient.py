@@ -20,7 +20,6 @@ from causal.hooks.interventions.resolver import SiteResolver
 from causal.hooks.lowlevel.float32 import keeping_weights_narrow
 from causal.hooks.lowlevel.tensors import at, to_device
 from causal.hooks.runtime.hooked_model import HookedModel
-from causal.hooks.runtime.model_checks import in_float32_if_able
 from causal.hooks.runtime.prepared_run import CallContext
 from causal.hooks.sites import Site
 from causal.metrics import MetricLike, choose_metric
@@ -33,13 +32,8 @@ _TOKENS = 512
 def gradient_at(
     hooked: HookedModel, prompts: Prompts, site: Site, given: MetricLike, edits: tuple[Edit, ...]
 ) -> Tensor:
-    """Zeros shaped as `run[site]` are added to the site, and the gradient is theirs."""
-    with (
-        hooked.borrowed(),
-        in_float32_if_able(hooked),
-        torch.enable_grad(),
-        keeping_weights_narrow(),
-    ):
+    """Call it while the model is borrowed. The gradient is that of zeros added to the site."""
+    with torch.enable_grad(), keeping_weights_narrow():
         metric = choose_metric(given, prompts, hooked.encoder, text=True)
         if metric.needs_reference:
             raise CausalError(

@@ -14,6 +14,7 @@ from causal.errors import CausalError, check_choice
 from causal.hooks.architecture.hook_points import indices
 from causal.hooks.sites import Site, SiteLike, as_sites
 from causal.model import Model
+from causal.progress import progress_bar
 from causal.results.composition import Composition
 from causal.verbs import verb
 
@@ -25,6 +26,7 @@ def composition(
     into: SiteLike | None = None,
     *,
     fold: bool = True,
+    progress: bool | None = None,
 ) -> Composition:
     """The score `|OV @ M| / (|OV| |M|)` of each head with each later one, in Frobenius norms.
 
@@ -72,13 +74,15 @@ def composition(
         raise CausalError("No head comes before these. Give into= a later layer.")
     most = max(arch.locations[arch.points(Site("head", i, stack=stack))[0]].heads for i in writing)
     scores = np.full((len(writing), most, len(to_layers), len(to_heads)), np.nan)
-    for row, layer in enumerate(writing):
-        writers = _reduced(*model._factors("vo", layer, None, fold, stack))
-        for column, later in enumerate(to_layers):
-            if later > layer:
-                products = torch.einsum("hud,gdv->hguv", writers, readers[later].to(writers))
-                places = np.searchsorted(to_heads, sorted(wanted[later]))
-                scores[row, : len(writers), column, places] = products.norm(dim=(2, 3)).T.cpu()
+    with progress_bar(len(writing), progress, "composition", "layer") as bar:
+        for row, layer in enumerate(writing):
+            writers = _reduced(*model._factors("vo", layer, None, fold, stack))
+            for column, later in enumerate(to_layers):
+                if later > layer:
+                    products = torch.einsum("hud,gdv->hguv", writers, readers[later].to(writers))
+                    places = np.searchsorted(to_heads, sorted(wanted[later]))
+                    scores[row, : len(writers), column, places] = products.norm(dim=(2, 3)).T.cpu()
+            bar.update()
     coords = {"layer": writing, "head": np.arange(most), "to_layer": to_layers, "to_head": to_heads}
     info: dict[str, object] = {"title": f"{kind.upper()}-composition", "model": model._name}
     info |= {"method": "composition", "stack": stack, "fold": fold, "chance": model.d_model**-0.5}

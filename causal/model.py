@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Iterator
-from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -24,13 +24,13 @@ from causal.hooks.architecture import adapters
 from causal.hooks.architecture.description import describe
 from causal.hooks.architecture.loading import load_by_name, processor_of
 from causal.hooks.decoding.options import DecodingOptions
-from causal.hooks.edits import EditsLike, as_edits
+from causal.hooks.edits import Edit, EditsLike, as_edits
 from causal.hooks.lowlevel.tensors import to_device
 from causal.hooks.runtime.edit_context import editing
 from causal.hooks.runtime.generation import generate
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.ineffective_edits import warn_if_ineffective
-from causal.hooks.runtime.model_checks import in_float32_if_able
+from causal.hooks.runtime.precision import Precision, computing_in
 from causal.hooks.runtime.prepared_run import CallContext
 from causal.hooks.runtime.recorded_run import run_and_record
 from causal.hooks.sites import Site, SiteLike, as_sites
@@ -38,10 +38,11 @@ from causal.hooks.weights.decoding import promoted_tokens
 from causal.hooks.weights.matrices import weights
 from causal.interrupts import guarded
 from causal.metrics import MetricLike
+from causal.progress import counting_batches
 from causal.results.continuations import Continuations
 from causal.results.run import Run
 from causal.sampling import sample
-from causal.storage import PathLike
+from causal.storage import PathLike, to_json
 from causal.verbs import documented, verb
 
 if TYPE_CHECKING:
@@ -153,6 +154,7 @@ class Model:
         record: SiteLike = (),
         *,
         logits: Literal["readout", "all"] = "readout",
+        progress: bool | None = None,
     ) -> Run:
         """One forward pass, with edits applied and sites recorded.
 
@@ -171,7 +173,7 @@ class Model:
             >>> model.run("The capital of France is", record="head")["head"].shape
             torch.Size([1, 12, 5, 12, 64])
         """
-        prompts, hooked = as_prompts(prompts), self._hooked
+        prompts, edits, hooked = as_prompts(prompts), as_edits(edits), self._hooked
         check_choice("logits=", logits, ("readout", "all"))
         if logits == "all" and self.encoder.task in ("classifier", "extractor"):
             raise CausalError("This model has no logits for each position. Drop logits=.")
@@ -179,14 +181,15 @@ class Model:
             seqs = [seq for seq in self.encoder.sequences(prompts) if not seq.foil_only]
             hooked.lock.warn_if_left_out()
             run = CallContext(hooked, hooked.lock.edit_stack).prepare(seqs, len(prompts))
-            actions = run.compile(as_edits(edits))
+            actions = run.compile(edits)
             reads = Reads.everywhere(seqs) if logits == "all" else Reads(seqs, only_first=True)
             if not record:
                 warn_if_ineffective(run, [actions], reads)
-            found, recorders = run_and_record(run, actions, reads, record)
+            with counting_batches(progress, "run"):
+                found, recorders = run_and_record(run, actions, reads, record)
         if logits == "all":
             found = _by_position(found, run.resolver.positions(None, -1).table >= 0)
-        return Run(found, recorders, run.resolver, self.encoder, prompts, self._name)
+        return Run(found, recorders, run.resolver, self.encoder, prompts, self._info(edits))
 
     @verb
     def gradient(
@@ -195,8 +198,11 @@ class Model:
         site: Site | str,
         metric: MetricLike = None,
         edits: EditsLike = (),
+        *,
+        precision: Precision = "auto",
+        progress: bool | None = None,
     ) -> Tensor:
-        """The gradient of each example's metric at a site. A half-precision model runs in float32.
+        """The gradient of each example's metric at a site.
 
         Args:
             site: One site.
@@ -213,7 +219,8 @@ class Model:
         if others or one.without:
             raise CausalError("gradient takes one whole site. Call it for each.")
         self._hooked.lock.warn_if_left_out()
-        return gradient_at(self._hooked, as_prompts(prompts), one, metric, as_edits(edits))
+        with computing_in(self._hooked, precision), counting_batches(progress, "gradient"):
+            return gradient_at(self._hooked, as_prompts(prompts), one, metric, as_edits(edits))
 
     @verb
     def weights(
@@ -325,6 +332,7 @@ class Model:
         edits: EditsLike = (),
         *,
         chat: Chat = False,
+        progress: bool | None = None,
         **generate_options: Any,
     ) -> list[str | list[int]]:
         """The continuations, greedy and 20 tokens long unless the options say otherwise.
@@ -342,7 +350,8 @@ class Model:
         """
         seqs = self.encoder.examples(as_chat(prompts, chat), read=False)
         self._hooked.lock.warn_if_left_out()
-        found = generate(self._hooked, seqs, as_edits(edits), generate_options)
+        with counting_batches(progress, "generate"):
+            found = generate(self._hooked, seqs, as_edits(edits), generate_options)
         return [
             self.encoder.continuation(seq.inputs[-1].ids, tokens)
             for seq, sequences in zip(seqs, found, strict=True)
@@ -359,7 +368,8 @@ class Model:
         n: int = 1,
         seed: int = 0,
         chat: Chat = False,
-        precision: Literal["auto", "full"] = "auto",
+        precision: Precision = "auto",
+        progress: bool | None = None,
         **generate_options: Any,
     ) -> Continuations:
         """Seeded samples under edits, with their log-probabilities and any recorded sites.
@@ -370,7 +380,6 @@ class Model:
             edits: Applied at every step.
             record: As for `run`, over each prompt and its new tokens.
             n: Samples of each prompt.
-            precision: A half-precision model computes in float32, unless this is `"full"`.
             **generate_options: Those of the model's own `generate` that pick one token at a time,
                 such as `temperature`, `top_p` and `stop_strings`. By default 20 tokens are
                 sampled, with the model's own settings; `do_sample=False` is greedy.
@@ -383,15 +392,16 @@ class Model:
             >>> out.logprobs.shape, out[Site("mlp_out", 5, position="generated")].shape
             (torch.Size([2, 3]), torch.Size([2, 3, 768]))
         """
-        check_choice("precision", precision, ("auto", "full"))
-        prompts, hooked = as_chat(prompts, chat), self._hooked
+        prompts, edits, hooked = as_chat(prompts, chat), as_edits(edits), self._hooked
         hooked.lock.warn_if_left_out()
         with hooked.borrowed(), torch.no_grad():
             config = generate_options.get("generation_config")
             usual = {"do_sample": getattr(config, "do_sample", None) is not False}
             options = DecodingOptions(hooked, usual | generate_options, n, seed)
-            with in_float32_if_able(hooked) if precision == "auto" else nullcontext():
-                return sample(hooked, prompts, as_edits(edits), record, options, self._name)
+            with computing_in(hooked, precision) as used, counting_batches(progress, "sample"):
+                info = self._info(edits) | {"precision": used, "seed": seed}
+                info["options"] = json.loads(to_json(usual | generate_options))
+                return sample(hooked, prompts, edits, record, options, info)
 
     @guarded
     def edit(self, *edits: EditsLike) -> Iterator[None]:
@@ -403,6 +413,16 @@ class Model:
         """
         with editing(self._hooked, as_edits(edits)):
             yield
+
+    def _info(self, edits: tuple[Edit, ...]) -> dict[str, Any]:
+        outer = (edit for block in self._hooked.lock.edit_stack for edit in block)
+        return {
+            "model": self._name,
+            "revision": getattr(self.hf.config, "_commit_hash", None),
+            "dtype": str(self.hf.dtype).removeprefix("torch."),
+            "model_edits": list(map(repr, outer)),
+            "edits": list(map(repr, edits)),
+        }
 
     @property
     def _name(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from causal.data.batches import BatchSize
 from causal.data.prompts import Prompts
@@ -30,7 +31,7 @@ def sample(
     edits: tuple[Edit, ...],
     record: SiteLike,
     options: DecodingOptions,
-    name: str,
+    info: dict[str, Any],
 ) -> Continuations:
     """Call it while the model is borrowed."""
     seqs = options.prompts(hooked, prompts)
@@ -47,8 +48,8 @@ def sample(
         actions, reads = prepared.compile(edits), Reads(rows, only_first=True)
         logits, recorders = run_and_record(prepared, actions, reads, record)
         each = prompts[[seq.example for seq in rows]]
-        run = Run(logits, recorders, prepared.resolver, hooked.encoder, each, name)
-    return Continuations(prompts, rows, decoded, hooked.encoder, run)
+        run = Run(logits, recorders, prepared.resolver, hooked.encoder, each, info)
+    return Continuations(prompts, rows, decoded, hooked.encoder, run, info)
 
 
 def _finished(

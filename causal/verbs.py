@@ -1,4 +1,4 @@
-"""What all public functions share: the meaning of their common arguments, and dry runs."""
+"""What all public functions share: common arguments, dry runs and interrupted training."""
 
 import functools
 import inspect
@@ -6,12 +6,16 @@ import re
 import textwrap
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import ParamSpec, TypeVar, cast
+from contextvars import ContextVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 
+from causal.errors import warn
+
 P = ParamSpec("P")
 R = TypeVar("R")
+_interruptions: ContextVar[list[str]] = ContextVar("interruptions")
 ARGUMENTS = {
     "model": "From `causal.load`.",
     "prompts": "`Prompts`, `Pairs` for their clean prompts, or just texts, conversations or "
@@ -55,6 +59,12 @@ class DryRun(Exception):
     """Ends a verb where its real work would start. It carries what the verb returns."""
 
 
+def note_interruption(message: str) -> None:
+    """Warn, and mark what the running verb returns, so that a saved copy says so too."""
+    _interruptions.get([]).append(message)
+    warn(f"{message} What it learned is kept.")
+
+
 def documented(function: Callable[P, R]) -> Callable[P, R]:
     """Adds to the docstring's Args those of `ARGUMENTS` that it does not explain itself."""
     parts = re.match(r"(?s)(.*?)(?:Args:\n(.*?)\n\n)?(Returns:.*)", inspect.getdoc(function) or "")
@@ -77,9 +87,15 @@ def verb(function: Callable[P, R]) -> Callable[P, R]:
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
         # Tensors that are made in inference mode cannot take part in a backward pass.
         with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+            token = _interruptions.set(notes := list[str]())
             try:
-                return function(*args, **kwargs)
+                result = function(*args, **kwargs)
             except DryRun as stop:
                 return cast("R", stop.args[0])
+            finally:
+                _interruptions.reset(token)
+        if notes:
+            cast("Any", result).info["interrupted"] = " ".join(notes)
+        return result
 
     return run

@@ -1,6 +1,7 @@
 """What released versions offered and saved must keep working.
 
-`python -m tests.test_releases` adds what is new to the snapshot, and never removes from it.
+`python -m tests.test_releases` records the signatures of the version in pyproject.toml. Raise
+that first if it is released.
 """
 
 import inspect
@@ -8,6 +9,7 @@ import json
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -16,12 +18,14 @@ import torch
 
 import causal
 from causal import Site, cli, concepts
+from causal.extras import EXTRAS
 from causal.results.base import READERS
 from tests.conftest import close, numbers
 from tests.families import build
 
 SAVED = Path(__file__).with_name("saved")
-SNAPSHOT = SAVED / "signatures.json"
+PROJECT = tomllib.loads((SAVED.parents[1] / "pyproject.toml").read_text())["project"]
+SNAPSHOT = SAVED / f"signatures-{PROJECT['version']}.json"
 
 
 def _parameters(function):
@@ -39,6 +43,7 @@ def surface():
     from causal.hooks.manager import ModuleRun
     from causal.model import Continuations, Run
     from causal.plots.explorer import Page
+    from causal.results.counterfactuals import Counterfactuals
     from causal.results.token_graph import TokenGraph
 
     things = {
@@ -53,6 +58,7 @@ def surface():
         Continuations,
         Page,
         TokenGraph,
+        Counterfactuals,
         Faithfulness,
         NodeCircuit,
         *(c for kind, c in READERS.items() if kind and inspect.isclass(c)),
@@ -89,8 +95,9 @@ _CLASSES = (
 CONSTRUCTED = [*(getattr(causal, name) for name in _CLASSES.split()), causal.hooks.HookManager]
 
 
-def test_every_released_signature_still_works():
-    now, released = surface(), json.loads(SNAPSHOT.read_text())
+@pytest.mark.parametrize("path", sorted(SAVED.glob("signatures-*")), ids=lambda path: path.stem)
+def test_every_released_signature_still_works(path):
+    now, released = surface(), json.loads(path.read_text())
     for name, parameters in released.items():
         assert name in now, f"{name} is gone"
         # An argument that was required may gain a default.
@@ -100,7 +107,10 @@ def test_every_released_signature_still_works():
         assert all(
             "=" in own or own.startswith("var") for own in set(now[name]) - set(parameters)
         ), name
-    assert now == released, "Run python -m tests.test_releases to record what was added."
+
+
+def test_todays_signatures_are_on_record():
+    assert surface() == json.loads(SNAPSHOT.read_text()), "Run python -m tests.test_releases."
 
 
 def saved_model():
@@ -262,15 +272,10 @@ def test_import_and_help_do_not_load_the_heavy_libraries():
     loaded = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )
-    assert not {"transformers", "transformer_lens", "matplotlib", "sklearn", "captum"} & set(
-        loaded.stdout.split()
-    )
+    heavy = "transformers matplotlib sklearn captum pydantic scipy.stats scipy.optimize"
+    assert not {*heavy.split(), *EXTRAS} & set(loaded.stdout.split())
 
 
 if __name__ == "__main__":
-    before = json.loads(SNAPSHOT.read_text()) if SNAPSHOT.exists() else {}
-    rows = (
-        f"{json.dumps(name)}: {json.dumps(own)}"
-        for name, own in sorted((before | surface()).items())
-    )
+    rows = (f"{json.dumps(name)}: {json.dumps(own)}" for name, own in sorted(surface().items()))
     SNAPSHOT.write_text("{\n" + ",\n".join(rows) + "\n}\n")

@@ -47,7 +47,7 @@ def audit_reasoning(
     samples: int = 4,
     seed: int = 0,
     chat: Chat = False,
-    metric: MetricLike = "prob",
+    metric: MetricLike = None,
     edits: EditsLike = (),
     engine: EngineName = "auto",
     precision: Precision = "auto",
@@ -74,7 +74,7 @@ def audit_reasoning(
         corrupt: From a step's text to a wrong version. By default its numbers, or else its words,
             are swapped for others of the same reasoning.
         samples: Of each step's corruption, and of the continuations for `"resample"`.
-        metric: On the answer.
+        metric: On the answer; by default its probability.
         **generate_options: As for `Model.sample`. By default reasoning has up to 128 tokens.
 
     Returns:
@@ -97,7 +97,7 @@ def audit_reasoning(
         raise CausalError("audit_reasoning needs a left-to-right model, whose answer follows it.")
     mediates = twins is not None and (reasoning is None or corrupt_reasoning is not None)
     chosen = _chosen_tests(call, tests, mediates)
-    settings = (cutter, metric, as_edits(edits), generate_options, seed)
+    settings = (cutter, metric or "prob", as_edits(edits), generate_options, seed)
     runs = ReasoningRuns(call, prompts, *settings)
     others = runs if twins is None else ReasoningRuns(call.stage("twins"), twins, *settings)
     steps = _steps(runs, reasoning)

@@ -64,7 +64,7 @@ def function_vector(
     shots: int = 10,
     n: int = 25,
     template: str = TEMPLATE,
-    held_out: float | None = 0.3,
+    held_out: float | None = 0.25,
     seed: int = 0,
     edits: EditsLike = (),
     engine: EngineName = "auto",

@@ -148,7 +148,7 @@ class NodeCircuit(Circuit):
 
     @verb
     def describe(
-        self, model: Model, prompts: PromptsLike, k: int = 5, *, progress: bool | None = None
+        self, model: Model, prompts: PromptsLike, k: int = 10, *, progress: bool | None = None
     ) -> pd.DataFrame:
         """What each node responds to, and what it writes.
 

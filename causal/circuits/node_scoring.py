@@ -43,7 +43,7 @@ def score_nodes(
     positions: By = "span",
     to: To = "resample",
     over: PromptsLike | None = None,
-    steps: int = 10,
+    steps: int = 5,
     objective: Objective = "match",
     training_steps: int = STEPS,
     seed: int = 0,

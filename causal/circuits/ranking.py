@@ -66,7 +66,7 @@ class _Scores(Result, kind=""):
         metric: MetricLike = None,
         *,
         sizes: Iterable[int] | None = None,
-        draws: int = 5,
+        controls: int = 5,
         seed: int = 0,
         progress: bool | None = None,
         **options: Unpack[EvaluationOptions],
@@ -76,13 +76,13 @@ class _Scores(Result, kind=""):
         Args:
             pairs: Other pairs than those that were scored.
             sizes: The values of `k` in `top(k)`. For edges, by default the ten of Mueller et al.
-            draws: How many random circuits of each size.
+            controls: How many random circuits of each size.
             **options: Those of `Circuit.faithfulness`. `to` is by default that of the scores.
 
         Returns:
             Faithfulness over `("ranking", "share")`, and the areas under it.
         """
-        check_count("draws", draws)
+        check_count("controls", controls)
         chosen, rankings = self._usual_sizes(), self._rankings()
         if sizes is not None:
             for size in (sizes := list(sizes)) or [0]:
@@ -91,7 +91,9 @@ class _Scores(Result, kind=""):
         found = [[best(self._whole, own, n) for n in chosen.values()] for own in rankings.values()]
         mine, draw = list(map(self._circuit, found[0])), np.random.default_rng(seed)
         mine[0]._require_model(model)
-        circuits = np.array([*found, *([own._drawn(draw) for own in mine] for _ in range(draws))])
+        circuits = np.array(
+            [*found, *([own._drawn(draw) for own in mine] for _ in range(controls))]
+        )
         options = EvaluationOptions(to=self.info.get("to", "resample")) | options
         runner = evaluator(self._whole, model, pairs, metric, progress=progress, **options)
         measured = faithfulness_of(runner, list(circuits.reshape(-1, len(self))))

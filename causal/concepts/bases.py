@@ -49,7 +49,7 @@ def basis(
     size: int | None = None,
     k: int | None = None,
     vocabulary: bool = False,
-    held_out: float = 0.1,
+    held_out: float = 0.25,
     steps: int | None = None,
     seed: int = 0,
     metric: MetricLike = None,

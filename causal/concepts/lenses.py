@@ -21,6 +21,7 @@ from causal.hooks.lowlevel.tensors import at, at_least_float32
 from causal.hooks.sites import Site
 from causal.metrics import Metric, divergence, require_distribution
 from causal.model import Model
+from causal.progress import progress_bar
 from causal.results.tuned_lens import TunedLens
 from causal.verbs import verb
 
@@ -37,7 +38,7 @@ def tuned_lens(
     *,
     steps: int = 100,
     tokens: int = 128,
-    held_out: float = 0.1,
+    held_out: float = 0.25,
     seed: int = 0,
     precision: Precision = "auto",
     memory: Memory = None,
@@ -109,11 +110,13 @@ def tuned_lens(
 @torch.no_grad()
 def _held_out(call: Call, lens: TunedLens, rows: Tensor) -> dict[str, list[float]]:
     total = np.zeros((2, len(rows)))
-    for part in rows.split(128, 1):
-        final = call.unembed(part[-1])
-        for layer, stream in enumerate(part[:-1]):
-            for side, read in enumerate((stream, lens.translated(stream, layer))):
-                total[side, layer] += to_numpy(divergence(final, call.unembed(read)).sum())
+    with progress_bar(rows.shape[1], call.progress, "held out", "token") as bar:
+        for part in rows.split(128, 1):
+            final = call.unembed(part[-1])
+            for layer, stream in enumerate(part[:-1]):
+                for side, read in enumerate((stream, lens.translated(stream, layer))):
+                    total[side, layer] += to_numpy(divergence(final, call.unembed(read)).sum())
+            bar.update(part.shape[1])
     return dict(zip(("logit lens", "tuned lens"), (total / rows.shape[1]).tolist(), strict=True))
 
 

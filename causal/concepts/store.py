@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from causal.data.fields import plain
-from causal.data.prompts import Prompts, as_given
+from causal.data.prompts import Prompts
+from causal.data.records import as_record
 from causal.data.sequences import Array, TokenSequence
 from causal.engine.budget import readable
 from causal.engine.checkpoints.identity import digest, model_difference
@@ -80,16 +80,7 @@ def axes_of(regions: Sequence[Region]) -> dict[str, list[int]]:
 
 def as_row(prompts: Prompts, index: int) -> str:
     """All of an example that reading its activations needs, as JSON."""
-    return to_json(
-        {
-            "text": as_given([prompts.text[index]])[0],
-            "text_pair": prompts.text_pair and prompts.text_pair[index],
-            "prefix": prompts.prefix and prompts.prefix[index],
-            "readout": prompts.readout and prompts.readout[index],
-            "spans": {name: column[index] for name, column in prompts._named_spans.items()},
-            "data": {str(name): plain(column[index]) for name, column in prompts.data.items()},
-        }
-    )
+    return to_json(as_record(prompts, index))
 
 
 def tokens_digest(seq: TokenSequence) -> int:

@@ -13,6 +13,7 @@ import xarray as xr
 
 from causal.concepts.store import VERSION, axes_of, tokens_digest
 from causal.data.prompts import Prompts
+from causal.data.records import from_records
 from causal.data.sequences import Array, Ints, TokenSequence
 from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Record
@@ -130,11 +131,4 @@ class StoredActivations:
 
 def _prompts_of(dataset: xr.Dataset) -> Prompts:
     rows = [json.loads(row) for row in dataset["prompt_json"].to_numpy().tolist()]
-    given: dict[str, Any] = {name: dataset.attrs["prompts"][name] for name in ("bos", "chat")}
-    for name in ("text", "text_pair", "prefix", "readout"):
-        column = [row[name] for row in rows]
-        column = [tuple(own) if isinstance(own, list) else own for own in column]
-        given[name] = None if column[0] is None else column
-    for name in ("spans", "data"):
-        given[name] = {key: [row[name][key] for row in rows] for key in rows[0][name]}
-    return Prompts(**given)
+    return from_records(rows, *(dataset.attrs["prompts"][name] for name in ("bos", "chat")))

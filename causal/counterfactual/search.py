@@ -10,7 +10,7 @@ from typing import Any, Literal
 from causal.counterfactual.drafts import Draft, Words
 from causal.counterfactual.goals import Goals
 from causal.counterfactual.proposals import HotFlip, Infill
-from causal.data.prompts import Pairs, PromptsLike, as_prompts, require_text
+from causal.data.prompts import PromptsLike, as_prompts, require_text
 from causal.engine.call import Call
 from causal.engine.options import ExecutorLike, Folder, Memory
 from causal.engine.precision import Precision
@@ -18,6 +18,7 @@ from causal.errors import CausalError, check_choice, check_count, warn
 from causal.hooks.edits import EditsLike, names_tokens
 from causal.metrics import require_distribution
 from causal.model import Model, load
+from causal.results.counterfactuals import Counterfactuals
 from causal.verbs import verb
 
 _WORDS_A_ROUND = 4
@@ -58,7 +59,7 @@ def counterfactuals(
     checkpoint: Folder = None,
     executor: ExecutorLike = None,
     progress: bool | None = None,
-) -> Pairs:
+) -> Counterfactuals:
     """Give each prompt a corrupt twin: the fewest swapped words that change the model's answer.
 
     The answer is a class or the next token, by default the model's own. With a foil, that must
@@ -109,7 +110,10 @@ def counterfactuals(
     search = _Search(Goals(call, prompts, words), proposer, candidates, same_length)
     search.grow(budget)
     search.prune()
-    return search.pairs()
+    pairs = search.pairs()
+    pairs.info = call.info(prompts, call.encoder.examples(bare, read=False))
+    pairs.info |= {"title": f"Counterfactuals by {method}", "method": method, "budget": budget}
+    return pairs
 
 
 class _Search:
@@ -183,7 +187,7 @@ class _Search:
             for own in live:
                 self.best[own.draft.example] = own
 
-    def pairs(self) -> Pairs:
+    def pairs(self) -> Counterfactuals:
         words, labels, sound = self.words, self.words.encoder.labels, self.goals.sound
         found = [bool(own.found and sound[own.draft.example]) for own in self.best]
         ends = [
@@ -210,4 +214,6 @@ class _Search:
         )
         corrupt = words.written(drafts)
         corrupt._origin = words.prompts._origin
-        return Pairs(words.prompts, corrupt, answers, foils, data=words.prompts.data | data)
+        return Counterfactuals(
+            words.prompts, corrupt, answers, foils, data=words.prompts.data | data
+        )

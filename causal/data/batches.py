@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from causal.data.sequences import TokenSequence
 from causal.errors import OutOfMemoryError, is_out_of_memory
+from causal.progress import report
 
 T = TypeVar("T")
 # Sequences that must share a batch.
@@ -78,10 +79,11 @@ def in_batches(
     in parts, so `run` must leave no trace of what it has not yet yielded.
     """
     waiting = deque(cut(groups, size.tokens, pad))
+    report(coming=len(groups))
     while waiting:
         with size.halving():
             yield from run(waiting[0])
-            waiting.popleft()
+            report(len(waiting.popleft()))
             continue
         # Batches are never merged, as one may be part done.
         waiting = deque(

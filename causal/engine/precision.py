@@ -1,34 +1,28 @@
-"""Decides what `precision=` means for a model on its device."""
+"""What `precision=` means for a checkpoint, and for products on the device."""
 
 from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import torch
 
-from causal.errors import CausalError, check_choice, warn
+from causal.errors import warn
 from causal.hooks.lowlevel.float32 import HALVES
 from causal.hooks.runtime.hooked_model import HookedModel
-from causal.hooks.runtime.model_checks import rounding_in_float32
+from causal.hooks.runtime.precision import Precision as Precision
+from causal.hooks.runtime.precision import precision_for
 from causal.storage import PathLike
-
-Precision: TypeAlias = Literal["auto", "full", "mixed"]
 
 
 def chosen_precision(
     hooked: HookedModel, asked: Precision, checkpoint: PathLike | None
 ) -> Literal["full", "mixed"]:
     """Call it while the model is borrowed."""
-    check_choice("precision", asked, ("auto", "full", "mixed"))
+    if precision_for(hooked, asked) == "full":
+        return "full"
     dtype = hooked.hf.dtype
-    if asked == "full" or (asked == "auto" and dtype not in HALVES):
-        return "full"
-    if reason := _obstacle(hooked):
-        if asked == "mixed":
-            raise CausalError(f"precision='mixed' cannot be used, as {reason}. Drop precision=.")
-        return "full"
     if asked == "auto" and checkpoint is not None and _begun_in_full(checkpoint):
         warn(
             f"The checkpoint {checkpoint} was computed in {str(dtype).removeprefix('torch.')}, so "
@@ -36,16 +30,6 @@ def chosen_precision(
         )
         return "full"
     return "mixed"
-
-
-def _obstacle(hooked: HookedModel) -> str | None:
-    if torch.is_autocast_enabled(hooked.device.type):
-        return "autocast is on"
-    if hooked.hf.dtype == torch.float64:
-        return "the model is in float64"
-    if hooked.hf.dtype in HALVES and rounding_in_float32(hooked) is None:
-        return "the model is offloaded, or has kernels that do not run in float32"
-    return None
 
 
 def _begun_in_full(checkpoint: PathLike) -> bool:

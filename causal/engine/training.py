@@ -18,8 +18,9 @@ from causal.engine.checkpoints.folder import Identity, Record
 from causal.engine.minibatches import Minibatches, numbered, shuffled
 from causal.engine.options import RunOptions
 from causal.engine.runner import open_checkpoint
-from causal.errors import CausalError, warn
+from causal.errors import CausalError
 from causal.progress import progress_bar
+from causal.verbs import note_interruption
 
 T = TypeVar("T")
 Figures = Mapping[str, float]
@@ -137,10 +138,7 @@ def train(
     except KeyboardInterrupt:
         if not history:
             raise
-        warn(
-            f"Training was interrupted after {len(history)} of {steps} steps. What it learned is "
-            "kept."
-        )
+        note_interruption(f"Training was interrupted after {len(history)} of {steps} steps.")
     return pd.DataFrame(history)
 
 

@@ -35,6 +35,7 @@ from causal.hooks.sites import SiteLike
 from causal.masking.learned import LearnedMask, replacement
 from causal.metrics import MetricLike, choose_metric, divergence, require_distribution
 from causal.model import Model
+from causal.progress import counting_batches
 from causal.results.grids import grid_to_json
 from causal.scoring import Scorer
 from causal.sweeps import Layout
@@ -116,7 +117,8 @@ def learn_mask(
         budget = None if size else divergence or trainer.divergence([]) / 10
         history = trainer.fit(size, budget, steps, seed, passes.identity(["learn_mask", key]))
         order = np.argsort(-to_numpy(trainer.gates.logits).ravel(), kind="stable")
-        order = trainer.chosen(order, size, budget, refine)
+        with counting_batches(progress, "refining", once=False):
+            order = trainer.chosen(order, size, budget, refine)
         reached = trainer.divergence(order)
     trainer.batches.clear()
     title = f"Learned mask over {layout.name} that {goal}s the behaviour"

@@ -28,6 +28,7 @@ from causal.masking.hard_masks import FIGURES, all_figures, figures, open_to_mar
 from causal.masking.targets import CleanRun, ModelTarget, ModuleTarget
 from causal.metrics import divergence
 from causal.model import Model
+from causal.progress import counting_batches
 from causal.results.attribution import Attribution
 from causal.results.shown import Shown
 from causal.storage import PathLike, read_tensors, write_tensors
@@ -144,11 +145,11 @@ class DiffMask(Shown):
             self.history = train(
                 data.options, state, fitted, step, steps, seed, identity, len(sample)
             )
-            for depth in self._checked_depths():
-                open_to_margin(self._gates, depth, tuning, self.margin)
-            self.info["held_out" if n >= _FEWEST_TO_SPLIT else "on_training_set"] = self._judged(
-                held
-            )
+            with counting_batches(progress, "thresholds", once=False):
+                for depth in self._checked_depths():
+                    open_to_margin(self._gates, depth, tuning, self.margin)
+                measured = "held_out" if n >= _FEWEST_TO_SPLIT else "on_training_set"
+                self.info[measured] = self._judged(held)
         return self
 
     def _begin(self, runs: list[CleanRun], seed: int) -> list[int]:

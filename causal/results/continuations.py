@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -20,12 +20,15 @@ from causal.hooks.decoding.decoding_loop import Decoded, new_tokens
 from causal.hooks.sites import Site, SiteLike
 from causal.results.columns import with_columns
 from causal.results.run import Run
-from causal.storage import objects
+from causal.results.saved_runs import MOST_SHOWN, SavedContinuations
+from causal.results.shown import Shown
+from causal.storage import PathLike, objects
 
-_MOST_SHOWN = 8
+if TYPE_CHECKING:
+    from causal.plots.canvas import Picture
 
 
-class Continuations:
+class Continuations(Shown):
     """The samples of each prompt in turn: with `n` of each, row `i` is of example `i // n`.
 
     `out[site]` is a recorded site as `Model.run` gives it on the prompts and their new tokens;
@@ -38,6 +41,7 @@ class Continuations:
             cut-off. NaN past a text's end.
         finished: Whether each ended before the limit on its length cut it off.
         example: Each row's prompt.
+        info: The model, its dtype, the edits, the seed and the options.
     """
 
     def __init__(
@@ -47,12 +51,16 @@ class Continuations:
         decoded: Decoded,
         encoder: Encoder,
         run: Run | None,
+        info: dict[str, Any],
     ) -> None:
         """`seqs` and `decoded` have a row for each sample."""
-        self._prompts, self._seqs, self._run = prompts, seqs, run
+        self._prompts, self._seqs, self._run, self.info = prompts, seqs, run, info
         self.ids = [list(new_tokens(row)) for row in decoded.ids]
         self.text = texts_of(encoder, seqs, decoded.ids).tolist()
         self.logprobs = torch.from_numpy(decoded.logprobs[:, : max(map(len, self.ids))]).float()
+        self._pieces = np.full(self.logprobs.shape, "", object)
+        for row, ids in zip(self._pieces, self.ids, strict=True):
+            row[: len(ids)] = encoder.show(ids, target=True)
         self.finished, self.example = decoded.finished, np.array([seq.example for seq in seqs])
 
     def __len__(self) -> int:
@@ -96,20 +104,45 @@ class Continuations:
 
     def to_frame(self) -> pd.DataFrame:
         """One row per sample, with its summed `logprob` and the prompts' columns."""
+        return self._result().to_frame()
+
+    def save(self, path: PathLike) -> None:
+        """Write the texts, their tokens and all recorded sites to a netCDF file, for `load_result`.
+
+        A name that ends in `.csv` or `.tsv` gets the table of `to_frame` instead.
+        """
+        self._result()._with_sites(self._run._each_site() if self._run else ()).save(path)
+
+    def _result(self) -> SavedContinuations:
+        ids = np.full(self.logprobs.shape, -1)
+        for row, own in zip(ids, self.ids, strict=True):
+            row[: len(own)] = own
         columns = {
             "text": objects(self.text),
             "tokens": list(map(len, self.ids)),
             "logprob": self.logprobs.nansum(1).numpy(),
             "finished": self.finished,
         }
-        dataset = xr.Dataset({k: ("example", v) for k, v in columns.items()})
+        tables = {"ids": ids, "pieces": self._pieces, "logprobs": self.logprobs.numpy()}
+        dataset = xr.Dataset({name: ("example", own) for name, own in columns.items()})
+        dataset = dataset.assign({name: (("example", "step"), own) for name, own in tables.items()})
         dataset = dataset.assign_coords(example=self.example)
-        return with_columns(dataset, self._prompts[self.example]).to_dataframe().reset_index()
+        info = self.info | {"title": "Continuations"}
+        return SavedContinuations(with_columns(dataset, self._prompts[self.example]), info)
+
+    def _alone(self, example: int) -> Shown:
+        return self._result().sel(example=example)
+
+    def _draw(self) -> Picture:
+        return self._result()._draw()
+
+    def _repr_html_(self) -> str:
+        return self._result()._repr_html_()
 
     def __repr__(self) -> str:
-        shown = zip(self.example, self.text[:_MOST_SHOWN], strict=False)
+        shown = zip(self.example, self.text[:MOST_SHOWN], strict=False)
         lines = [f"  example {example}: {text!r:.200}" for example, text in shown]
-        more = ["  ..."] * (len(self) > _MOST_SHOWN)
+        more = ["  ..."] * (len(self) > MOST_SHOWN)
         return "\n".join([f"Continuations({len(self)} samples)", *lines, *more])
 
 

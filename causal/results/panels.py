@@ -20,7 +20,7 @@ def plot(
     results: Sequence[Shown] | Mapping[str, Shown],
     path: PathLike | None = None,
     *,
-    columns: int = 3,
+    ncols: int = 3,
     example: int | None = None,
     **options: Unpack[PlotOptions],
 ) -> Picture:
@@ -29,7 +29,7 @@ def plot(
     Args:
         results: A list, or a dict by the panels' titles.
         path: A file to write it to as well.
-        columns: The most panels in a row.
+        ncols: The most panels in a row.
         example: Draw this one of each alone.
         **options: The others of a result's own `plot`.
 
@@ -44,12 +44,12 @@ def plot(
     from causal.plots.canvas import Options
     from causal.plots.panels import draw_panels
 
-    check_count("columns", columns)
+    check_count("ncols", ncols)
     named = isinstance(results, Mapping)
     shown = list(results.values()) if isinstance(results, Mapping) else results
     if not isinstance(shown, Sequence) or not shown or not all(isinstance(r, Shown) for r in shown):
         raise CausalError("plot takes a list or a dict of results. One alone has its own .plot().")
     titles = [str(name) if named else None for name in results]
     shown = shown if example is None else [result._alone(example) for result in shown]
-    draws, columns = [result._draw for result in shown], min(columns, len(shown))
-    return drawn(partial(draw_panels, draws, titles, columns, Options(**options)), path, options)
+    draws, ncols = [result._draw for result in shown], min(ncols, len(shown))
+    return drawn(partial(draw_panels, draws, titles, ncols, Options(**options)), path, options)

@@ -44,12 +44,12 @@ class HeadRoles(Result, kind="head_roles"):
         """One row for each role and head."""
         return self.scores.to_dataframe().dropna().reset_index()
 
-    def top(self, role: str, k: int = 5) -> pd.DataFrame:
+    def top(self, role: str, k: int = 10) -> pd.DataFrame:
         """The `k` heads that score highest."""
         check_count("k", k)
         return self._ranked(role).head(k)
 
-    def sites(self, role: str, k: int = 5) -> list[Site]:
+    def sites(self, role: str, k: int = 10) -> list[Site]:
         """Those heads, for an edit or for `ablate`."""
         if (weak := (table := self.top(role, k)).query("score <= baseline")).size:
             warn(
@@ -58,7 +58,7 @@ class HeadRoles(Result, kind="head_roles"):
             )
         return self._sites(table)
 
-    def random(self, role: str, k: int = 5, seed: int = 0) -> list[Site]:
+    def random(self, role: str, k: int = 10, seed: int = 0) -> list[Site]:
         """As many other heads, drawn at random, as a control for `sites`."""
         check_count("k", k)
         if len(others := self._ranked(role)[k:]) < k:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -28,11 +28,17 @@ from causal.hooks.lowlevel.tensors import at, at_least_float32
 from causal.hooks.sites import Site, as_sites
 from causal.results.columns import with_columns
 from causal.results.patterns import Patterns
+from causal.results.saved_runs import SavedRun
+from causal.results.shown import Shown, notes_html
+from causal.storage import PathLike, saved_as_table
+
+if TYPE_CHECKING:
+    from causal.plots.canvas import Picture
 
 _MOST_SHOWN = 5
 
 
-class Run(Recording):
+class Run(Recording, Shown):
     """The result of `Model.run`. `run[site]` is any part of what was recorded, after the edits.
 
     Attributes:
@@ -40,6 +46,7 @@ class Run(Recording):
             `logits="all"` `[example, position, vocab]`.
         mask: `[example, position]`, true where an example has a token. On an encoder-decoder
             it is the encoder's; `mask_of(site)` serves any site.
+        info: The model, its dtype and the edits.
     """
 
     def __init__(
@@ -49,10 +56,10 @@ class Run(Recording):
         resolver: SiteResolver,
         encoder: Encoder,
         prompts: Prompts,
-        model: str,
+        info: dict[str, Any],
     ) -> None:
         super().__init__({site: stacked(layers) for site, layers in recorders.items()})
-        self.logits, self._prompts, self._model = logits, prompts, model
+        self.logits, self._prompts, self.info = logits, prompts, info
         self.mask = torch.from_numpy(resolver.positions(None, 0).table >= 0).to(logits.device)
         # Neither holds the model, so a run keeps none alive, and can be pickled.
         self._resolver = resolver.detached()
@@ -148,10 +155,10 @@ class Run(Recording):
             raise CausalError(f"attention draws a 'pattern' site, not {site}.")
         weights = self._labelled(self._regions(site))
         weights = weights.transpose("example", "layer", "head", "position", "key")
-        info: dict[str, Any] = {"title": "Attention", "model": self._model, "site": repr(site)}
+        info: dict[str, Any] = self.info | {"title": "Attention", "site": repr(site)}
         return Patterns(weights.to_dataset(name="weight"), info)
 
-    def top_tokens(self, k: int = 5) -> pd.DataFrame:
+    def top_tokens(self, k: int = 10) -> pd.DataFrame:
         """Each example's likeliest tokens or classes at the readout, a row for each."""
         check_count("k", k)
         return self._top_tokens(k, len(self.mask))
@@ -172,6 +179,41 @@ class Run(Recording):
         return pd.DataFrame(
             columns | {"probability": chances.flatten().numpy(), "logit": top.flatten().numpy()}
         )
+
+    def to_frame(self) -> pd.DataFrame:
+        """`top_tokens()`, with the prompts' columns. For a site's table, use `labelled`."""
+        return self._result().to_frame()
+
+    def save(self, path: PathLike) -> None:
+        """Write the logits and all recorded sites to a netCDF file, for `load_result`.
+
+        A name that ends in `.csv` or `.tsv` gets the table of `to_frame` instead.
+        """
+        if not saved_as_table(path, self.to_frame, ".nc"):
+            whole = self._result()._with_sites(self._each_site())
+            logits = at_least_float32(self.logits.detach().cpu()).numpy()
+            dims = ("example", "position", "output") if logits.ndim == 3 else ("example", "output")
+            whole.dataset["logits"] = (dims, logits)
+            whole.save(path)
+
+    def _each_site(self) -> list[tuple[Site, xr.DataArray]]:
+        return [(site, self.labelled(site)) for site in self._values]
+
+    def _result(self) -> SavedRun:
+        top = self.top_tokens().set_index(["example", "rank"])
+        dataset = xr.Dataset.from_dataframe(top.astype({"token": object}))
+        info = self.info | {"title": "The likeliest outputs"}
+        return SavedRun(with_columns(dataset, self._prompts, "logits position output"), info)
+
+    def _alone(self, example: int) -> Shown:
+        return self._result()._alone(example)
+
+    def _draw(self) -> Picture:
+        return self._result()._draw()
+
+    def _repr_html_(self) -> str:
+        recorded = [f"Recorded: {self._summary()}"] * bool(self._values)
+        return self._result()._repr_html_() + notes_html(recorded)
 
     def _summary(self) -> str:
         if len(self._values) <= 2 * _MOST_SHOWN:

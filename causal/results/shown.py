@@ -44,6 +44,10 @@ class Shown:
     def _notes(self) -> list[str]:
         return []
 
+    def _all_notes(self) -> list[str]:
+        interrupted = getattr(self, "info", {}).get("interrupted")
+        return [*self._notes(), interrupted] if interrupted else self._notes()
+
     def plot(
         self,
         path: PathLike | None = None,
@@ -75,12 +79,12 @@ class Shown:
 
     def __repr__(self) -> str:
         table = self._table().to_string(index=False, float_format="{:.4g}".format)
-        return "\n".join([self._title(), table, *self._notes()])
+        return "\n".join([self._title(), table, *self._all_notes()])
 
     def _repr_html_(self) -> str:
         picture = base64.b64encode(self._draw()._repr_png_()).decode()
         table = self._table().to_html(index=False, border=0, float_format="{:.4g}".format)
-        notes = notes_html(self._notes())
+        notes = notes_html(self._all_notes())
         return (
             '<div class="tex2jax_ignore mathjax_ignore"><div style="display:flex;flex-wrap:wrap;'
             f'gap:1.5em;align-items:center"><img alt="{html.escape(self._title())}" '

@@ -94,8 +94,8 @@ class Influence(Result, kind="influence"):
 
     def verify(
         self,
-        train_function: Callable[[Prompts], object],
-        k: int = 5,
+        retrain: Callable[[Prompts], object],
+        k: int = 10,
         *,
         seed: int = 0,
         progress: bool | None = None,
@@ -107,7 +107,7 @@ class Influence(Result, kind="influence"):
         top examples alone, and as many random ones.
 
         Args:
-            train_function: From some of the training `Prompts` to a model trained on them, from
+            retrain: From some of the training `Prompts` to a model trained on them, from
                 the same start and seed each time.
             k: How many examples to leave out.
             seed: Picks the random ones.
@@ -125,7 +125,7 @@ class Influence(Result, kind="influence"):
         with progress_bar(1 + groups.ngroups, progress, "retraining", "model") as bar:
 
             def without(removed: Any, tests: pd.Series) -> Array:
-                trained = train_function(study.train[np.setdiff1d(everything, removed)])
+                trained = retrain(study.train[np.setdiff1d(everything, removed)])
                 bar.update()
                 return study.measured(trained, tests.tolist())
 

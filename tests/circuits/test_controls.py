@@ -28,7 +28,7 @@ def test_a_random_circuit_is_as_large_and_connected(positions, k):
 def test_the_curve_has_controls_of_each_size_intervals_and_a_ratio_for_each_pair():
     model = tiny("gpt2")
     scores = causal.score_edges(model, PAIRS, metric="kl")
-    curve = scores.curve(model, PAIRS, "kl", draws=3)
+    curve = scores.curve(model, PAIRS, "kl", controls=3)
     sizes, draws = curve.dataset["edges"], curve.dataset["random_draws"]
     assert (sizes.sel(ranking="random") == sizes.sel(ranking="by magnitude")).all()
     assert draws.sel(share=0.5).std() > 0
@@ -43,7 +43,7 @@ def test_the_curve_has_controls_of_each_size_intervals_and_a_ratio_for_each_pair
     assert low < found.interval(0.5)[0] < found < found.interval(0.5)[1] < high
     assert json.loads(json.dumps(found)) == found == float(str(found))
     with pytest.raises(CausalError, match="default sizes"):
-        _ = scores.curve(model, PAIRS, "kl", sizes=[30, 60], draws=1).cmd
+        _ = scores.curve(model, PAIRS, "kl", sizes=[30, 60], controls=1).cmd
 
 
 def test_a_curve_of_the_first_release_gets_a_ratio_for_each_pair():
@@ -56,7 +56,7 @@ def test_a_learned_order_beats_the_estimates_on_what_it_was_trained_for(tmp_path
     model, sizes = tiny("llama"), [20, 40, 80]
     usual = causal.score_edges(model, PAIRS, metric="kl")
     learned = causal.score_edges(model, PAIRS, "learned", "kl", training_steps=100)
-    before, now = (s.curve(model, PAIRS, "kl", sizes=sizes, draws=1) for s in (usual, learned))
+    before, now = (s.curve(model, PAIRS, "kl", sizes=sizes, controls=1) for s in (usual, learned))
     assert now.faithfulness[0].mean() > before.faithfulness[0].mean() + 0.05
     top, first = learned.top(80), Circuit.from_edges(model, learned.top(80).edges[:1])
     assert (top | learned.top(40)).edges == top.edges and (top - first).edges == top.edges[1:]

@@ -196,7 +196,9 @@ def test_a_learned_order_of_nodes_beats_the_estimates():
     model, pairs = tiny("llama"), random_pairs([6] * 8)
     usual = causal.score_nodes(model, pairs, "neuron", "ig", "kl")
     learned = causal.score_nodes(model, pairs, "neuron", "learned", "kl", training_steps=60)
-    before, now = (s.curve(model, pairs, "kl", sizes=[15, 40], draws=1) for s in (usual, learned))
+    before, now = (
+        s.curve(model, pairs, "kl", sizes=[15, 40], controls=1) for s in (usual, learned)
+    )
     assert now.faithfulness[0].mean() > before.faithfulness[0].mean() + 0.05
     close(learned.scores, usual.scores)
 
@@ -222,7 +224,7 @@ def test_files_controls_and_knock_outs(tmp_path):
         _ = again.top(20).edges
     assert again.top(20, model, PAIRS, features=coder).edges == top.edges
     assert len(top.random(1)) == 20 and top.random(1) != top
-    curve = scores.curve(model, PAIRS, sizes=[20], draws=2)
+    curve = scores.curve(model, PAIRS, sizes=[20], controls=2)
     close(curve.faithfulness[0, 0], top.faithfulness(model, PAIRS))
     first = top.nodes[0]
     without = (top - scores.top(1)).faithfulness(model, PAIRS)

@@ -22,6 +22,7 @@ from causal.engine.passes import Passes
 from causal.hooks.edits import Zero
 from causal.hooks.interventions.actions import Recorder
 from causal.hooks.kinds import KINDS
+from causal.progress import progress_bar
 
 
 @dataclass
@@ -118,15 +119,17 @@ def node_meanings(
             own[:] = heapq.nlargest(k, distinct.values(), key=lambda row: row[:2])
 
     seqs, meanings = _stream(call, nodes, chosen, prompts, rank), []
-    for node, found in zip(chosen, best, strict=True):
-        stream = -nodes.groups[nodes.place(node).group].stream
-        examples = [
-            Example(call.encoder.show(seqs[-number].inputs[stream].ids), _real(values))
-            for _, number, values in found
-        ]
-        top = (seqs[-found[0][1]], int(examples[0].values.argmax())) if found else None
-        promotes = _promoted(call, nodes, node, *top, k) if top else []
-        meanings.append(Meaning(examples, promotes))
+    with progress_bar(len(chosen), call.progress, "meanings", "node") as bar:
+        for node, found in zip(chosen, best, strict=True):
+            stream = -nodes.groups[nodes.place(node).group].stream
+            examples = [
+                Example(call.encoder.show(seqs[-number].inputs[stream].ids), _real(values))
+                for _, number, values in found
+            ]
+            top = (seqs[-found[0][1]], int(examples[0].values.argmax())) if found else None
+            promotes = _promoted(call, nodes, node, *top, k) if top else []
+            meanings.append(Meaning(examples, promotes))
+            bar.update()
     return meanings
 
 

@@ -26,6 +26,7 @@ from causal.hooks.lowlevel.tensors import at_least_float32, to_device
 from causal.hooks.runtime.activation_hooks import ActivationHooks
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.inputs import rows_in_step, tower_rows
+from causal.progress import report
 
 
 class Sharing(NamedTuple):
@@ -121,6 +122,7 @@ class DecodingLoop:
         return {"prefill_chunk_size": start} if safe and worthwhile else {}
 
     def _count_columns(self, owner: Any, args: Any, kwargs: Any) -> None:
+        report()
         given = (kwargs.get("input_ids"), kwargs.get("inputs_embeds"), *args[:1])
         width = next(tensor for tensor in given if tensor is not None).shape[1]
         # Without a cache, each step runs all the columns again.

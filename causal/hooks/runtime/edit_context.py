@@ -33,6 +33,7 @@ from causal.hooks.runtime.inputs import rows_in_step, tower_rows
 from causal.hooks.runtime.lock import EditBlock, EditStack, ModelLock, uncompiled
 from causal.hooks.runtime.prepared_run import CallContext, PreparedRun, require_a_source
 from causal.interrupts import guarded
+from causal.progress import report
 
 
 @dataclass
@@ -199,6 +200,7 @@ class ForwardEditor:
         return self.prompts
 
     def _before(self, input_index: int, owner: Any, args: Any, kwargs: Any) -> None:
+        report()
         given = inspect.signature(owner.forward).bind_partial(*args, **kwargs).arguments
         if input_index == 0 and self.hooked.encoder.medium is not None:
             given = {"input_ids": self._patches(next(iter(given.values())))}

@@ -1,0 +1,157 @@
+"""What holds across the whole public surface."""
+
+import contextlib
+import functools
+import inspect
+import itertools
+import json
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import xarray as xr
+
+import causal
+from causal import Site, concepts
+from causal.hooks.edits import Edit
+from tests.conftest import close, numbers, state
+from tests.engine.test_devices import CALLS, IDS, LABELS, LAST, SHORT, TEXT, on_the_cpu, placed
+from tests.families import tiny
+from tests.test_releases import surface
+
+pytestmark = pytest.mark.filterwarnings("ignore::causal.CausalWarning")
+USUAL = {
+    "seed": 0, "metric": None, "edits": (), "by": None, "over": None, "to": "resample", "k": 10,
+    "held_out": 0.25, "level": 0.95, "per_token": False, "chat": False, "stack": None,
+    "controls": 5, "engine": "auto", "precision": "auto", "memory": None, "checkpoint": None,
+    "executor": None, "progress": None,
+}  # fmt: skip
+OTHERWISE = {
+    # Released so.
+    "to": {"ablate"},
+    "held_out": {"fit"},
+    "precision": {"smallest_set"},
+    # The last is the k of a top-k autoencoder.
+    "k": {"likely_foils", "groups", "basis"},
+    # Each doubles the generating.
+    "controls": {"steer"},
+}
+
+
+def test_an_argument_has_one_default_everywhere():
+    odd = defaultdict(set)
+    for name, parameters in surface().items():
+        for argument, _, default in (own.split(" ", 1)[-1].partition("=") for own in parameters):
+            if default and argument in USUAL and default != repr(USUAL[argument]):
+                odd[argument].add(name.rpartition(".")[2])
+    assert json.dumps(odd, default=sorted, sort_keys=True) == json.dumps(
+        OTHERWISE, default=sorted, sort_keys=True
+    )
+
+
+def test_every_result_has_a_repr_a_picture_a_table_and_a_file():
+    """Or it is a value of the library's vocabulary, or of pandas, xarray or torch."""
+    plain = (
+        pd.DataFrame,
+        xr.DataArray,
+        xr.Dataset,
+        torch.Tensor,
+        Site,
+        Edit,
+        causal.Model,
+        causal.Prompts,
+    )
+    functions = [getattr(own, name) for own in (causal, concepts) for name in own.__all__]
+    functions += [causal.Model.run, causal.Model.sample]
+    functions = [inspect.unwrap(own) for own in functions if inspect.isfunction(own)]
+    named = [(own.__annotations__["return"], own.__globals__) for own in functions]
+    returned = {names.get(kind) if isinstance(kind, str) else kind for kind, names in named}
+    classes = filter(inspect.isclass, returned - {Any})
+    results = [own for own in classes if not issubclass(own, plain)]
+    assert len(results) > 30
+    for result in results:
+        assert all(hasattr(result, name) for name in ("plot", "to_frame", "save")), result
+        assert result.__repr__ is not object.__repr__ and result._repr_html_
+
+
+IN_BATCHES = {
+    "run": lambda model, **own: model.run(IDS, **own),
+    "gradient": lambda model, **own: model.gradient(SHORT, "head", **own),
+    "generate": lambda model, **own: model.generate(IDS, **TEXT, **own),
+    "sample": lambda model, **own: model.sample(IDS, **TEXT, **own),
+    "composition": causal.composition,
+    "refining": lambda model, **own: causal.learn_mask(
+        model, SHORT, "head", size=2, steps=1, **own
+    ),
+    "thresholds": lambda model, **own: causal.DiffMask(model).fit(IDS, steps=1, **own),
+}
+
+
+@pytest.mark.parametrize("label", IN_BATCHES)
+def test_work_outside_the_engine_shows_progress_too(label, capsys, monkeypatch):
+    monkeypatch.delenv("TQDM_DISABLE", raising=False)
+    IN_BATCHES[label](tiny("llama"), progress=True)
+    last = [line for line in capsys.readouterr().err.splitlines() if line.startswith(label)][-1]
+    assert "100%" in last or ("%" not in last and not last.startswith(f"{label}: 0"))
+    IN_BATCHES[label](tiny("llama"), progress=False)
+    assert not capsys.readouterr().err
+
+
+@contextlib.contextmanager
+def interrupting(owner, method, after):
+    """Gives a counter of the calls."""
+    original, calls = getattr(owner, method), itertools.count()
+
+    @functools.wraps(original)
+    def counted(*args, **kwargs):
+        if next(calls) == after:
+            raise KeyboardInterrupt
+        return original(*args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(owner, method, counted)
+        yield calls
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in CALLS if name != "composition"])
+def test_an_interrupt_ends_a_call_and_leaves_no_trace(name):
+    (family, verb), expected = CALLS[name], on_the_cpu(name)
+    model = placed("cpu", family)
+    before = state(model.hf)
+    with interrupting(torch.nn.Embedding, "forward", 0), pytest.raises(KeyboardInterrupt):
+        verb(model)
+    assert state(model.hf) == before and torch.is_grad_enabled()
+    with interrupting(torch.nn.Embedding, "forward", None) as calls:
+        close(numbers(verb(model)), expected)
+    with interrupting(torch.nn.Embedding, "forward", next(calls) - 1):
+        with pytest.raises(KeyboardInterrupt):
+            verb(model)
+    assert state(model.hf) == before and torch.is_grad_enabled()
+
+
+TRAINING = {
+    "learn_mask": lambda model: causal.learn_mask(model, SHORT, "head", size=2, steps=5, refine=0),
+    "align": lambda model: concepts.align(model, SHORT, LAST, steps=5),
+    "DiffMask": lambda model: causal.DiffMask(model).fit(IDS, steps=5),
+    "Rationalizer": lambda m: causal.Rationalizer(m).fit(causal.Prompts(IDS, LABELS), steps=5),
+    "scalar_mix": lambda model: concepts.scalar_mix(model, IDS, LABELS, steps=5),
+    "tuned_lens": lambda model: concepts.tuned_lens(model, IDS, steps=5),
+    "basis": lambda model: concepts.basis(model, IDS, LAST, "sae", size=4, steps=5),
+    "score_edges": lambda model: causal.score_edges(model, SHORT, "learned", training_steps=5),
+    "score_nodes": lambda m: causal.score_nodes(m, SHORT, method="learned", training_steps=5),
+    "find_circuit": lambda m: causal.find_circuit(m, SHORT, 0.5, method="mask", steps=5, refine=0),
+}
+
+
+@pytest.mark.parametrize("name", TRAINING)
+def test_a_result_of_interrupted_training_says_so(name):
+    with interrupting(torch.optim.Adam, "zero_grad", 2):
+        with pytest.warns(causal.CausalWarning, match="interrupted"):
+            result = TRAINING[name](tiny("llama"))
+    assert result.info["interrupted"] == "Training was interrupted after 2 of 5 steps."
+    assert result.info["interrupted"] in repr(result)
+    assert np.size(result.to_frame())
