@@ -3,7 +3,7 @@ READY := .venv/.ready
 # Packages are compiled when first imported, which is quicker than all of them at install.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-full test-lowest test-newest census lint docs notebooks
+.PHONY: demo test test-slow test-full test-lowest test-newest census lint docs notebooks pictures
 
 demo: $(READY)
 	$(BIN)/causal patch --model gpt2 --task ioi --site head --plot heads.png
@@ -29,7 +29,7 @@ test-lowest test-newest: $(READY)
 	$(BIN)/uv pip install --quiet --python .venv-$@ --resolution $(RESOLUTION) -e ".[test]"
 	.venv-$@/bin/pytest -n 2 -m "not slow and not full"
 
-# Every model family in transformers against plain hooks. Rewrites docs/families.md.
+# Every model family in transformers against plain hooks. Rewrites docs/reference/families.md.
 census: $(READY)
 	TQDM_DISABLE=1 $(BIN)/python -m tests.census
 
@@ -45,6 +45,10 @@ docs: $(READY)
 # Runs the notebooks and saves their outputs.
 notebooks: $(READY)
 	$(BIN)/python -m tests.notebooks notebooks/*.ipynb
+
+# Runs the guides and saves their pictures.
+pictures: $(READY)
+	$(BIN)/python -m tests.manual
 
 $(READY): pyproject.toml constraints.txt
 	python3 -m venv .venv

@@ -9,7 +9,9 @@ from pathlib import Path
 
 def data(*parts):
     if "CAUSAL_DATA" not in os.environ:
-        sys.exit("Set CAUSAL_DATA to a folder of the data sets that docs/reproductions.md lists.")
+        sys.exit(
+            "Set CAUSAL_DATA to the data sets of docs/reference/reproductions.md."
+        )
     return Path(os.environ["CAUSAL_DATA"], *parts)
 
 

@@ -4,7 +4,6 @@ import json
 import random
 
 import pandas as pd
-import sparsify
 import torch
 
 import causal
@@ -64,6 +63,8 @@ def neurons():
 
 def trained_autoencoder(vectors, steps, seed=0):
     """A small top-k one of sparsify's, and the share of variance that it leaves on unseen rows."""
+    import sparsify
+
     torch.manual_seed(seed)
     unseen, vectors = vectors[:2000], vectors[2000:]
     coder = sparsify.Sae(vectors.shape[1], sparsify.SaeConfig(num_latents=2048, k=16))

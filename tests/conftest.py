@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from transformers import GPTJPreTrainedModel
 
 import causal
 
@@ -67,7 +68,9 @@ def close(got, expected, tolerance=1e-4):
 
 
 # Those in which the fast engine skips layers but not positions.
-WHOLE_SEQUENCES = ("gptj", "gpt_neo", "bloom", "t5", "bart")
+WHOLE_SEQUENCES = ("gpt_neo", "bloom", "t5", "bart")
+# GPT-J's attention became pluggable after transformers 5.23.
+WHOLE_SEQUENCES += ("gptj",) * (not GPTJPreTrainedModel._supports_attention_backend)
 
 
 def both(method, model, *args, tolerance=1e-4, runner=None, **options):

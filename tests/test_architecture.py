@@ -17,7 +17,7 @@ from tests.conftest import both, close
 from tests.families import build, random_pairs
 
 ROOT = Path(__file__).parents[1]
-DIFFS = re.findall(r"(?s)```diff\n(.*?)```", (ROOT / "docs/architecture.md").read_text())
+DIFFS = re.findall(r"(?s)```diff\n(.*?)```", (ROOT / "docs/reference/architecture.md").read_text())
 
 
 def apply(diff, root):

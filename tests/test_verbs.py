@@ -43,7 +43,7 @@ def test_no_named_argument_is_typed_any(name):
 @functools.cache
 def shared_names():
     """What the API page says that the examples assume."""
-    page, names = Path(__file__).parents[1] / "docs/api.md", {}
+    page, names = Path(__file__).parents[1] / "docs/reference/api.md", {}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(causal, "load", real)
         exec(re.search(r"(?s)```python\n(.*?)```", page.read_text())[1], names)

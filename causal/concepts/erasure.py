@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from causal.concepts.adversary import adversarial_directions, span_of
+from causal.concepts.leace import Covariance, leace
 from causal.concepts.probes import fit_linear
 from causal.concepts.samples import ClassMeans, Corpus, LabelledVectors, Labels, Samples, plain_site
 from causal.data.sequences import Ints
@@ -131,25 +132,18 @@ def fit_shifts(
     keep: Labels | None,
 ) -> tuple[list[Shift], Tensor]:
     """An eraser for each layer, and the class means `[layer, class, unit]`."""
-    from concept_erasure import LeaceFitter
-
     check_choice("method", method, get_args(ErasureMethod))
     if keep is not None and method != "adversarial":
         raise CausalError(f"{method!r} cannot spare a control concept. Pass method='adversarial'.")
     controls = None if keep is None else Samples(samples.call, samples.prompts, samples.site, keep)
     check_count("rounds", rounds)
-    means, fitters = ClassMeans(len(samples.classes)), dict[int, Any]()
-    # The package's defaults trade exact erasure for stability; shrinkage alone does not.
-    exact = {"constrain_cov_trace": False, "svd_tol": 1e-6, "dtype": torch.float64}
+    means, covariances = ClassMeans(len(samples.classes)), [Covariance() for _ in samples.points]
 
     def add(rows: LabelledVectors) -> None:
-        members = means.add(rows)
-        for layer, vectors in enumerate(
-            rows.vectors if method == "leace" and len(rows.label) else ()
-        ):
-            if layer not in fitters:
-                fitters[layer] = LeaceFitter(vectors.shape[1], len(members), **exact)
-            fitters[layer].update(vectors, members.T)
+        means.add(rows)
+        if method == "leace" and len(rows.label):
+            for covariance, vectors in zip(covariances, rows.vectors, strict=True):
+                covariance.add(vectors)
 
     if method in ("inlp", "adversarial"):
         add(rows := samples.gathered(examples))
@@ -157,8 +151,8 @@ def fit_shifts(
         samples.stream(add, examples)
     samples.check_counts(means.counts, width := means.values.shape[-1])
     if method == "leace":
-        erasers = ((f.eraser, f.eraser.proj_left.any(0)) for f in fitters.values())
-        return [Shift(e.proj_right[u], e.proj_left.T[u], e.bias) for e, u in erasers], means.values
+        counts, layers = torch.from_numpy(means.counts), zip(covariances, means.values, strict=True)
+        return [Shift(*leace(own, mean, counts), own.mean) for own, mean in layers], means.values
     if method == "adversarial":
         places = zip(rows.example, rows.position, strict=True)
         control = np.array([controls.table[e][p] if controls else 0 for e, p in places])

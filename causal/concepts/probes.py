@@ -55,6 +55,7 @@ def fit_linear(
     # Separable classes have no finite optimum, and the accuracy settles long before.
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         warnings.filterwarnings("ignore", "The number of unique classes")
+        warnings.filterwarnings("ignore", "'C' was deprecated")  # Older versions have nothing else.
         fitted.fit(vectors, labels)
     return fitted, fitted[-1].coef_ / (fitted[0].scale_ if standardise else 1)
 

@@ -61,12 +61,10 @@ class ClassMeans:
     def __init__(self, classes: int) -> None:
         self._sums, self.counts = torch.zeros(()).double(), np.zeros(classes)
 
-    def add(self, rows: LabelledVectors) -> Tensor:
-        """Returns `[class, row]`, which is 1 for each row's class."""
+    def add(self, rows: LabelledVectors) -> None:
         members = torch.from_numpy(np.arange(len(self.counts))[:, None] == rows.label).double()
         self._sums = self._sums + torch.stack([members @ layer.double() for layer in rows.vectors])
         self.counts += members.sum(1).numpy()
-        return members
 
     @property
     def values(self) -> Tensor:

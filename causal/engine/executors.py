@@ -71,6 +71,13 @@ class _Pickler(cloudpickle.Pickler):
         return self.models.index(value)
 
 
+class _Unpickler(pickle.Unpickler):
+    models: list[Model]
+
+    def persistent_load(self, number: int) -> Model:
+        return self.models[number]
+
+
 def distribute(
     options: RunOptions, tallies: Sequence[Tally], checkpoint: Checkpoint | None
 ) -> Generator[Record, None, None]:
@@ -144,8 +151,8 @@ def _serve(
         if request.name not in _requests:
             _requests.clear()
             models = _callers_models.get((os.getpid(), request.name)) or _models(request.models)
-            unpickler = pickle.Unpickler(io.BytesIO(request.jobs))
-            unpickler.persistent_load = models.__getitem__  # type: ignore[method-assign]
+            unpickler = _Unpickler(io.BytesIO(request.jobs))
+            unpickler.models = models
             _requests[request.name] = unpickler.load()
         call, jobs = _requests[request.name]
         tally = Tally(jobs[job], job, groups, steps)

@@ -27,14 +27,16 @@ ExecutorLike: TypeAlias = Executor | DaskClient | None
 
 
 class Resources(TypedDict, total=False):
-    """Attributes:
-    memory: The most that batches and cached runs may take, in bytes or as `"2GB"`. By default
-        half of what is free.
-    checkpoint: A folder that keeps finished work, from which the same call resumes.
-    executor: A Dask client or a `concurrent.futures.Executor` to run batches of examples on.
-    precision: `"full"` computes in the model's own dtype, and `"mixed"` as in float32 but with
-        products in half precision. By default `"mixed"` for a half-precision model.
-    dry_run: Return an `Estimate` in place of the result.
+    """The keywords that `**resources` stands for.
+
+    Attributes:
+        memory: The most that batches and cached runs may take, in bytes or as `"2GB"`. By default
+            half of what is free.
+        checkpoint: A folder that keeps finished work, from which the same call resumes.
+        executor: A Dask client or a `concurrent.futures.Executor` to run batches of examples on.
+        precision: `"full"` computes in the model's own dtype, and `"mixed"` as in float32 but with
+            products in half precision. By default `"mixed"` for a half-precision model.
+        dry_run: Return an `Estimate` in place of the result.
     """
 
     memory: Memory

@@ -23,9 +23,11 @@ READERS: dict[str, Callable[[xr.Dataset, dict[str, Any]], Any]] = {}
 
 
 class Result(Shown):
-    """Attributes:
-    dataset: Every number, as an `xarray.Dataset`.
-    info: How it was made: model, revision, dtype, special tokens, edits, metric, versions.
+    """Labelled numbers, with a picture and a table.
+
+    Attributes:
+        dataset: Every number, as an `xarray.Dataset`.
+        info: How it was made: model, revision, dtype, special tokens, edits, metric, versions.
     """
 
     # Its name in saved files, which must never change.

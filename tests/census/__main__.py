@@ -20,5 +20,7 @@ if __name__ == "__main__":
     faults = sum(outcome in FAULTS for cells in found.values() for outcome, _ in cells.values())
     print(f"{len(found)} families, {faults} wrong or crashed cells")
     if not sys.argv[1:] and not faults:
-        Path(__file__).parents[2].joinpath("docs/families.md").write_text(page(found), "utf-8")
+        Path(__file__).parents[2].joinpath("docs/reference/families.md").write_text(
+            page(found), "utf-8"
+        )
     sys.exit(bool(faults))

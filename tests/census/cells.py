@@ -115,7 +115,9 @@ class Family:
     def _projection(self, block, kind):
         """Beside a state-space layer, the heads are attention's."""
         found = (m for path, m in block.named_modules() if path.endswith("self_attn.o_proj"))
-        return (kind == "head" and next(found, None)) or self.plain.part(block, kind)
+        module = (kind == "head" and next(found, None)) or self.plain.part(block, kind)
+        # A projection that holds a gate reads the heads after it.
+        return module.linear if hasattr(module, "gate_proj") else module
 
     def _in_experts(self, site, block, got):
         mixture, ids = Mixture(self.plain, block), self.clean[0]

@@ -8,7 +8,7 @@ import causal
 from causal import CausalError, Circuit, Pairs, Site
 from causal.circuits.edges.runner import EdgeBatch
 from causal.circuits.evaluation import evaluator
-from tests.conftest import close
+from tests.conftest import WHOLE_SEQUENCES, close
 from tests.families import quick_first, random_pairs, tiny, tokens
 
 X, X_ = tokens(4), [tokens(4)[0], 60, 59, tokens(4)[3]]
@@ -96,7 +96,7 @@ def test_estimates_by_span_add_up_to_those_without_and_are_slopes(family):
     close(totals[expected.index], expected, 1e-3)
     runner = evaluator(scores._whole, model, pairs, None)
     crossing = scores.scores.sender.str.contains(r"\.[kv]@").to_numpy()
-    assert crossing.any() == (family != "gptj")
+    assert crossing.any() == (family != "gptj" or "gptj" not in WHOLE_SEQUENCES)
     with runner.call.borrowed(), torch.no_grad():
         batch = EdgeBatch(runner, runner.seqs)
         for edge in np.argsort(-abs(scores.scores.to_numpy()) * crossing)[:6]:

@@ -288,7 +288,7 @@ class CachedPrefixRunner(PlainRunner):
                 return self._gather(tensor, rows)[None]
             return tensor
 
-        def replayed(module: nn.Module, tensor: Tensor) -> Tensor:
+        def replayed(module: nn.Module, tensor: Tensor, *_: Any, **__: Any) -> Tensor:
             kept = self.kept[module].reshape(*shape, -1)
             return self._gather(kept, rows).reshape(*tensor.shape[:-1], -1)
 

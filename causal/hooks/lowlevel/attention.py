@@ -43,7 +43,7 @@ class Attention:
         """The output `[batch, position, head, unit]`; `on_weights(weights, scores)` may edit."""
         from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-        arguments = (self.module, self.q, self.k, self.v, self.mask)
+        arguments = (self.module, self.q, self.k, self.v, self._additive_mask())
         eager = _eager_function(type(self.module).forward)
         if on_weights is not None:
             with CatchSoftmax(on_weights):
@@ -52,6 +52,12 @@ class Attention:
         if fused and all(self.options.get(name) is None for name in ("softcap", "s_aux")):
             return sdpa_attention_forward(*arguments, **self.options)
         return eager(*arguments, **self.options)
+
+    def _additive_mask(self) -> Tensor | None:
+        """A family that makes its own mask may make SDPA's, which eager attention would add."""
+        if self.mask is None or self.mask.dtype != torch.bool:
+            return self.mask
+        return torch.where(self.mask, self.q.new_zeros(()), torch.finfo(self.q.dtype).min)
 
 
 Handler = Callable[[Attention], AttentionOutput]

@@ -46,7 +46,7 @@ WIRINGS = {
 def test_the_census_finds_what_the_manual_says(family):
     cells = survey(family)
     assert not {name: cell for name, cell in cells.items() if cell[0] in FAULTS}
-    page = Path(__file__).parents[3].joinpath("docs/families.md").read_text("utf-8")
+    page = Path(__file__).parents[3].joinpath("docs/reference/families.md").read_text("utf-8")
     assert marks(cells) == listed(page, family) and cells["logits"][0] == "right"
     assert all(reason for outcome, reason in cells.values() if outcome == "refused")
 
