@@ -5,45 +5,66 @@ theme:
   font: false
 exclude_docs: "*.py"
 nav:
-  - Which question, which function: index.md
-  - Basics:
-      - Prompts and metrics: prompts.md
-      - Sites and edits: sites.md
-      - Looking inside: inside.md
-      - Results, statistics and figures: results.md
-      - Models: models.md
-      - Model families: families.md
-      - Hybrids and experts: experts.md
-      - Fine-tunes and quantised models: finetunes.md
-      - Images and sound: media.md
-      - Coming from TransformerLens or nnsight: migrating.md
-  - Methods:
-      - Patching: patching.md
-      - Counterfactual text: counterfactuals.md
-      - Mediation and tracing: mediation.md
-      - Generation and steering: generation.md
-      - Reasoning: reasoning.md
-      - Circuits: circuits.md
-      - Neurons and features: node-circuits.md
-      - The circuit explorer: explorer.md
-      - Attribution: attribution.md
-      - Decomposition and guided gradients: decomposition.md
-      - Learned masks: masks.md
-      - Rationales: rationales.md
-      - Which method should I use?: audit.md
-      - Concepts: concepts.md
-      - Concept sensitivity: tcav.md
-      - Syntax trees: syntax.md
-      - Which layers hold a label: layers.md
-      - Sparse bases: bases.md
-      - Roles of heads: roles.md
-      - Training data: influence.md
-  - Big jobs: scaling.md
-  - Reproductions: reproductions.md
-  - Benchmarks: benchmarks.md
-  - Stored formats: formats.md
-  - API reference: api.md
-  - Architecture: architecture.md
+  - Start:
+      - index.md
+      - migrating.md
+  - Guides:
+      - questions.md
+      - Parts:
+          - guides/patching.md
+          - guides/mediation.md
+          - guides/tracing.md
+          - guides/paths.md
+          - guides/lenses.md
+          - guides/inside.md
+          - guides/roles.md
+          - guides/groups.md
+      - Circuits:
+          - guides/circuits.md
+          - guides/node-circuits.md
+          - guides/explorer.md
+          - guides/component-masks.md
+      - Behaviour:
+          - guides/generation.md
+          - guides/function-vectors.md
+          - guides/reasoning.md
+      - Words:
+          - guides/attribution.md
+          - guides/decomposition.md
+          - guides/masks.md
+          - guides/rationales.md
+          - guides/counterfactuals.md
+          - guides/audit.md
+      - Concepts and data:
+          - guides/concepts.md
+          - guides/tcav.md
+          - guides/layers.md
+          - guides/syntax.md
+          - guides/bases.md
+          - guides/influence.md
+      - Your model:
+          - guides/experts.md
+          - guides/finetunes.md
+          - guides/media.md
+          - guides/scaling.md
+  - Ideas:
+      - ideas/prompts.md
+      - ideas/sites.md
+      - ideas/edits.md
+      - ideas/metrics.md
+      - ideas/engine.md
+      - ideas/precision.md
+      - ideas/results.md
+  - Reference:
+      - reference/api.md
+      - reference/options.md
+      - reference/models.md
+      - reference/families.md
+      - reference/cli.md
+      - reference/formats.md
+      - reference/benchmarks.md
+      - reference/reproductions.md
+      - reference/architecture.md
 plugins:
   - search
   - mkdocstrings:
@@ -66,3 +87,4 @@ markdown_extensions:
   - pymdownx.superfences
 validation:
   anchors: warn
+  omitted_files: warn

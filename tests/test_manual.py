@@ -1,5 +1,6 @@
 """The notebooks, the manual's examples and the installs, as a new user meets them."""
 
+import inspect
 import os
 import re
 import shutil
@@ -7,23 +8,19 @@ import subprocess
 import sys
 import sysconfig
 import warnings
-from pathlib import Path
 
 import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
 import causal
+from causal.verbs import ARGUMENTS
+from tests import manual
 from tests.conftest import real
+from tests.manual import PAGES, ROOT
 from tests.notebooks import executed, read
 
-ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
-PAGES = [
-    page
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    if "```python" in page.read_text()
-]
-
+GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
 
 # CI runs every line, on fewer examples and steps. The full tests run them as they are.
 SMALLER = {
@@ -107,14 +104,54 @@ def test_a_notebook_runs_at_its_full_size(path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_the_manuals_examples_run(page, size, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    for name in re.findall(r"en_ewt[\w.-]+", code)[:1]:
-        shutil.copy(request.getfixturevalue("data") / "ud-english-ewt" / name, name)
     if size == "smaller":
         monkeypatch.setattr(causal, "load", shared)
         warnings.simplefilter("ignore", causal.CausalWarning)  # Of too few examples or steps.
-    exec(smaller(code) if size == "smaller" else code, names := {})
-    assert "causal" in names
+    manual.run(page, lambda: request.getfixturevalue("data"), smaller if size == "smaller" else str)
+    made = {path.name for path in tmp_path.iterdir()}
+    assert manual.shown(page) - made <= {*manual.OF_STUDIES, manual.SCREENSHOT}
+
+
+def test_each_guide_asks_a_question_shows_a_picture_and_is_in_the_table():
+    table = (ROOT / "docs/questions.md").read_text()
+    for guide in GUIDES:
+        assert re.match(r"# .*\?\n", guide.read_text()) and f"guides/{guide.name}" in table
+        assert manual.shown(guide) or guide.stem == "scaling", guide
+    used = set().union(*map(manual.shown, PAGES))
+    assert used == {path.name for path in manual.PICTURES.glob("*.png")}
+
+
+def test_the_pages_name_every_function_with_its_own_arguments():
+    """So that they serve without the built API reference."""
+    pages = [page.read_text() for page in ROOT.glob("docs/**/*.md") if page.stem != "api"]
+    lacking = {}
+    for name, function in [*vars(causal).items(), *vars(causal.concepts).items()]:
+        if inspect.isfunction(function):
+            text = "".join(own for own in pages if re.search(rf"[`.]{name}[`(]", own))
+            code = " ".join(re.findall(r"(?s)```.*?```|`.*?`", text))
+            parameters = inspect.signature(function).parameters.values()
+            own = {p.name for p in parameters if p.default is not p.empty} - {*ARGUMENTS, "held_out", "k"}
+            lacking[name] = ({name} | own) - set(re.findall(r"\w+", code))
+    assert not {name: own for name, own in lacking.items() if own}
+
+
+_COMPARE = """
+theirs = [globals().pop(name) for name in ("tl", "nn", "pv") if name in globals()]
+assert theirs
+for numbers in theirs:
+    close(numbers, ours, 1e-3)
+del ours
+"""
+
+
+@pytest.mark.slow
+def test_the_peers_give_our_numbers_in_their_ten_jobs(tmp_path):
+    """In a process of its own, as nnsight changes all of Python's objects."""
+    start, *jobs = manual.blocks(manual.PEERS)
+    script = tmp_path / "jobs.py"
+    script.write_text(start + "from tests.conftest import close\n" + _COMPARE.join([*jobs, ""]))
+    subprocess.run([sys.executable, script], env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)
+    assert len(jobs) == 9
 
 
 @pytest.mark.slow
