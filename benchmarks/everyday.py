@@ -1,5 +1,7 @@
 """Recording, losses per token and heads' shares: python -m benchmarks.everyday"""
 
+import subprocess
+import sys
 import tracemalloc
 from functools import partial
 
@@ -104,5 +106,14 @@ def graph_memory(args):
         yield {"threshold": threshold, "edges": graph.number_of_edges(), "MB": peak / 1e6}
 
 
+def start(args):
+    """In new processes, with warm file caches."""
+    code = "import time; a = time.time(); import torch; b = time.time(); import causal; "
+    command = [sys.executable, "-c", code + "print(b - a, time.time() - b)"]
+    times = [subprocess.check_output(command).split() for _ in range(3 * args.repeats)]
+    alone, beyond = np.median(np.array(times, dtype=float), 0)
+    yield {"import torch s": alone, "then import causal s": beyond}
+
+
 if __name__ == "__main__":
-    main(__doc__, record_all, loss_sweep, head_out, graph_memory)
+    main(__doc__, record_all, loss_sweep, head_out, graph_memory, start)

@@ -6,40 +6,49 @@ model = causal.load("gpt2")
 causal.patch(model, causal.tasks.ioi(8), "head")
 """
 
-from causal import concepts, hooks, metrics, tasks
-from causal.attribution import (
-    adversarial_attention,
-    attention_graph,
-    attribute,
-    contrastive_projection,
-    interactions,
-    likely_foils,
-    smallest_set,
-)
-from causal.behaviour import audit_reasoning, function_vector, patchscope, steer
-from causal.circuits import Circuit, find_circuit, score_edges, score_nodes
-from causal.concepts.collection import collect
-from causal.counterfactual import counterfactuals
-from causal.data.fields import AnyOf
-from causal.data.prompts import Pairs, Prompts
-from causal.errors import CausalError, CausalWarning
-from causal.faithfulness import audit
-from causal.head_composition import composition
-from causal.hooks.edits import Add, Apply, Block, Mean, Noise, Patch, Set, Zero
-from causal.hooks.sites import Site, complement
-from causal.masking import DiffMask, LearnedMask, learn_mask
-from causal.mediation import mediate, path_patch, screen, select_mediators, self_repair, trace
-from causal.model import Model, load
-from causal.patching import ablate, patch, score, sweep
-from causal.rationales import Rationalizer
-from causal.readout import logit_attribution, logit_lens
-from causal.results.attribution import Attribution, compare
-from causal.results.base import load_result
-from causal.results.effects import Effects
-from causal.results.panels import plot
-from causal.roles import head_roles
-from causal.routes import routing
-from causal.training_data import influence
+import gc
+
+# Collections would walk all of torch's objects again and again: a quarter of the import's time.
+_collecting = gc.isenabled()
+gc.disable()
+try:
+    from causal import concepts, hooks, metrics, tasks
+    from causal.attribution import (
+        adversarial_attention,
+        attention_graph,
+        attribute,
+        contrastive_projection,
+        interactions,
+        likely_foils,
+        smallest_set,
+    )
+    from causal.behaviour import audit_reasoning, function_vector, patchscope, steer
+    from causal.circuits import Circuit, find_circuit, score_edges, score_nodes
+    from causal.concepts.collection import collect
+    from causal.counterfactual import counterfactuals
+    from causal.data.fields import AnyOf
+    from causal.data.prompts import Pairs, Prompts
+    from causal.errors import CausalError, CausalWarning
+    from causal.faithfulness import audit
+    from causal.head_composition import composition
+    from causal.hooks.edits import Add, Apply, Block, Mean, Noise, Patch, Set, Zero
+    from causal.hooks.sites import Site, complement
+    from causal.masking import DiffMask, LearnedMask, learn_mask
+    from causal.mediation import mediate, path_patch, screen, select_mediators, self_repair, trace
+    from causal.model import Model, load
+    from causal.patching import ablate, patch, score, sweep
+    from causal.rationales import Rationalizer
+    from causal.readout import logit_attribution, logit_lens
+    from causal.results.attribution import Attribution, compare
+    from causal.results.base import load_result
+    from causal.results.effects import Effects
+    from causal.results.panels import plot
+    from causal.roles import head_roles
+    from causal.routes import routing
+    from causal.training_data import influence
+finally:
+    if _collecting:
+        gc.enable()
 
 __all__ = [
     "Add", "AnyOf", "Apply", "Attribution", "Block", "CausalError", "CausalWarning", "Circuit",

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from causal.data.conversations import Chat
 from causal.data.encoding import Encoder
-from causal.data.prompts import PromptsLike, as_chat, as_prompts
+from causal.data.prompts import Prompts, PromptsLike, as_chat, as_prompts
 from causal.data.sequences import Array, Reads
 from causal.errors import CausalError, check_choice, check_count
 from causal.gradient import gradient_at
@@ -42,7 +42,7 @@ from causal.progress import counting_batches
 from causal.results.continuations import Continuations
 from causal.results.run import Run
 from causal.sampling import sample
-from causal.storage import PathLike, to_json
+from causal.storage import PathLike, to_json, versions
 from causal.verbs import documented, verb
 
 if TYPE_CHECKING:
@@ -189,7 +189,9 @@ class Model:
                 found, recorders = run_and_record(run, actions, reads, record)
         if logits == "all":
             found = _by_position(found, run.resolver.positions(None, -1).table >= 0)
-        return Run(found, recorders, run.resolver, self.encoder, prompts, self._info(edits))
+        return Run(
+            found, recorders, run.resolver, self.encoder, prompts, self._info(prompts, edits)
+        )
 
     @verb
     def gradient(
@@ -399,7 +401,7 @@ class Model:
             usual = {"do_sample": getattr(config, "do_sample", None) is not False}
             options = DecodingOptions(hooked, usual | generate_options, n, seed)
             with computing_in(hooked, precision) as used, counting_batches(progress, "sample"):
-                info = self._info(edits) | {"precision": used, "seed": seed}
+                info = self._info(prompts, edits) | {"precision": used, "seed": seed}
                 info["options"] = json.loads(to_json(usual | generate_options))
                 return sample(hooked, prompts, edits, record, options, info)
 
@@ -414,14 +416,17 @@ class Model:
         with editing(self._hooked, as_edits(edits)):
             yield
 
-    def _info(self, edits: tuple[Edit, ...]) -> dict[str, Any]:
+    def _info(self, prompts: Prompts, edits: tuple[Edit, ...]) -> dict[str, Any]:
         outer = (edit for block in self._hooked.lock.edit_stack for edit in block)
         return {
             "model": self._name,
             "revision": getattr(self.hf.config, "_commit_hash", None),
             "dtype": str(self.hf.dtype).removeprefix("torch."),
+            "bos": prompts.bos,
+            "chat": prompts.chat,
             "model_edits": list(map(repr, outer)),
             "edits": list(map(repr, edits)),
+            "versions": dict(versions()),
         }
 
     @property

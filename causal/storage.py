@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import re
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -168,3 +170,10 @@ def _label(value: object) -> object:
 
 def _tuples(value: object) -> object:
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    """Of the libraries that make a result."""
+    names = ("causal-hooks", "torch", "transformers")
+    return {name.removesuffix("-hooks"): metadata.version(name) for name in names}

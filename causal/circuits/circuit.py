@@ -470,6 +470,7 @@ class Circuit(Shown):
         metric: MetricLike = None,
         over: PromptsLike | None = None,
         corpus: PromptsLike | None = None,
+        progress: bool | None = None,
     ) -> Page:
         """An interactive page that needs no network: show it in a notebook, or `.save(path)`.
 
@@ -485,10 +486,10 @@ class Circuit(Shown):
             raise CausalError("Running the circuit needs both a model and prompts. Give both.")
         if model is not None:
             self._require_model(model)
-        return explored(self, model, prompts, metric, over, corpus)
+        return explored(self, model, prompts, metric, over, corpus, progress)
 
     def _details(
-        self, model: Model, shown: Prompts, corpus: PromptsLike | None, prompts: PromptsLike
+        self, call: Call, shown: Prompts, corpus: PromptsLike | None, prompts: PromptsLike
     ) -> dict[str, dict[str, Any]]:
         """What else the explorer shows of each node."""
         if corpus is not None:

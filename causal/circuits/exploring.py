@@ -39,6 +39,7 @@ def explored(
     metric: MetricLike,
     over: PromptsLike | None,
     corpus: PromptsLike | None,
+    progress: bool | None,
 ) -> Page:
     from causal.plots.explorer import Page
 
@@ -65,7 +66,7 @@ def explored(
     shown = as_prompts(prompts)[:_PROMPTS].replace(answer=None, foil=None)
     drawn = {name: data["nodes"][name] for name in views[-1]["boxes"]}
     data |= _on_prompts(model, shown, drawn)
-    for name, more in parts[-1]._details(model, shown, corpus, prompts).items():
+    for name, more in parts[-1]._details(Call(model, progress), shown, corpus, prompts).items():
         data["nodes"][name] |= more
     if not isinstance(prompts, Pairs):
         return Page(data)
@@ -73,7 +74,7 @@ def explored(
     chosen = own if metric is None and own in NAMES else metric
     measure = partial(circuit._measured, model, prompts, chosen, to=to, over=over)
     try:
-        measured = measure([part._kept for part in parts])
+        measured = measure([part._kept for part in parts], progress=progress)
     except CausalError as error:
         if metric is not None or over is not None:
             raise

@@ -168,9 +168,9 @@ class NodeCircuit(Circuit):
         return self.to_frame().assign(examples=examples, promotes=[own.promotes for own in found])
 
     def _details(
-        self, model: Model, shown: Prompts, corpus: PromptsLike | None, prompts: PromptsLike
+        self, call: Call, shown: Prompts, corpus: PromptsLike | None, prompts: PromptsLike
     ) -> dict[str, dict[str, Any]]:
-        call, nodes = Call(model), self._ranked()[:_MOST_NODES]
+        nodes = self._ranked()[:_MOST_NODES]
         meanings = node_meanings(call, self._whole, nodes, prompts if corpus is None else corpus)
         found = activations(call, self._whole, nodes, shown)
         return {

@@ -31,7 +31,12 @@ from causal.model import Model
 from causal.progress import progress_bar
 from causal.verbs import verb
 
-_USED_BY = {"threshold": ("acdc",), "candidates": ("acdc", "mask"), "steps": ("mask", "learned")}
+_USED_BY = {
+    "threshold": ("acdc",),
+    "candidates": ("acdc", "mask"),
+    "steps": ("mask",),
+    "training_steps": ("learned",),
+}
 
 
 @verb
@@ -49,6 +54,7 @@ def find_circuit(
     threshold: float | None = None,
     candidates: int | None = None,
     steps: int | None = None,
+    training_steps: int | None = None,
     seed: int = 0,
     metric: MetricLike = None,
     engine: EngineName = "auto",
@@ -73,7 +79,8 @@ def find_circuit(
             the wanted faithfulness. With a threshold nothing is refined.
         candidates: ACDC and masks start from this many of EAP-IG's top edges: by default twice
             and five times as many as suffice. As published, they start from all edges.
-        steps: Of training: by default 150 for a mask, and 400 for a learned ranking.
+        steps: Of a mask's training; by default 150.
+        training_steps: As for `score_edges`.
         **resources: See `Resources`. The search itself runs here, and a checkpoint keeps the
             edges' scores and a mask's training.
 
@@ -88,7 +95,13 @@ def find_circuit(
     check_choice("method", method, (*EDGE_METHODS, "acdc", "mask"))
     if not 0 < faithfulness <= 1:
         raise CausalError(f"faithfulness is a share such as 0.9, not {faithfulness}.")
-    _check_options(method, threshold=threshold, candidates=candidates, steps=steps)
+    _check_options(
+        method,
+        threshold=threshold,
+        candidates=candidates,
+        steps=steps,
+        training_steps=training_steps,
+    )
     check_count("refine", refine, least=0)
     call = Call(model, progress, engine=engine, **resources)
     if len(set(require_pairs(pairs, "find_circuit").clean._keys)) == 1 and np.isscalar(held_out):
@@ -102,7 +115,8 @@ def find_circuit(
     runner, priority = EdgeRunner(call.locally(), fitted, *setting, keep=True), abs(values)
     gap = require_gap(scores.info["clean"], scores.info["corrupt"])
     if method == "learned":
-        priority = ranked_by_training(call, runner, scores, "match", steps or STEPS, seed)._priority
+        order = ranked_by_training(call, runner, scores, "match", training_steps or STEPS, seed)
+        priority = order._priority
     with call.borrowed(), progress_bar(0, progress, "search", "circuit") as bar:
 
         def measured(kept: Array) -> float:

@@ -1,12 +1,10 @@
 """`Call`: all that a method may know of the model, and the options that it runs with."""
 
-import functools
 import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from importlib.metadata import version
 from typing import Any, Self, cast
 
 import torch
@@ -31,6 +29,7 @@ from causal.hooks.runtime.patch_grid import PatchGrid, patch_grid
 from causal.hooks.runtime.prepared_run import CallContext
 from causal.interrupts import guarded
 from causal.model import Model, require_model
+from causal.storage import versions
 
 
 class Call(RunOptions):
@@ -201,7 +200,7 @@ class Call(RunOptions):
             "chat": prompts.chat,
             "model_edits": edits[:outer],
             "edits": [*edits[outer:], *map(repr, held)],
-            "versions": dict(_versions()),
+            "versions": dict(versions()),
         }
 
     # The rest is for the engine and the circuits' runner. Methods leave it alone.
@@ -230,11 +229,3 @@ class Call(RunOptions):
     @cached_property
     def half_weights(self) -> dict[nn.Module, Tensor]:
         return {}
-
-
-@functools.cache
-def _versions() -> dict[str, str]:
-    return {
-        name.removesuffix("-hooks"): version(name)
-        for name in ("causal-hooks", "torch", "transformers")
-    }

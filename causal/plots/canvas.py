@@ -210,13 +210,14 @@ class Sheet:
             )
 
     def title(self, usual: str) -> None:
-        text = self.options.title
+        per_inch = 11 if self.host is None else 13 * self.host.get_position().width
+        letters = max(20, int(per_inch * self.figure.get_figwidth()))
+        lines = (textwrap.fill(line, letters, break_on_hyphens=False) for line in usual.split("\n"))
+        text = "\n".join(lines) if self.options.title is None else self.options.title
         if self.host is None:
-            self.figure.suptitle(usual if text is None else text)
-            return
-        inches = self.host.get_position().width * self.figure.get_figwidth()
-        lines = (textwrap.fill(line, max(20, int(13 * inches))) for line in usual.split("\n"))
-        self.host.set_title("\n".join(lines) if text is None else text, size="medium")
+            self.figure.suptitle(text)
+        else:
+            self.host.set_title(text, size="medium")
 
     def keep_text_plain(self) -> None:
         """The user's axes were made under settings that would take a token for mathematics."""

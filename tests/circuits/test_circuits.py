@@ -220,9 +220,9 @@ def test_curve_completeness_and_minimality():
 @pytest.mark.filterwarnings("ignore:Faithfulness is")
 def test_search_meets_its_target_and_reports_held_out_faithfulness(method):
     model, pairs, unseen = tiny("llama"), random_pairs([6] * 4), random_pairs([6] * 3, seed=1)
-    steps = 60 if method in ("mask", "learned") else None
+    steps = {"mask": {"steps": 60}, "learned": {"training_steps": 60}}.get(method, {})
     circuit = causal.find_circuit(
-        model, pairs, 0.8, method=method, metric="kl", held_out=unseen, steps=steps
+        model, pairs, 0.8, method=method, metric="kl", held_out=unseen, **steps
     )
     fitted, held = (circuit.faithfulness(model, own, "kl") for own in (pairs, unseen))
     assert circuit.info["faithfulness"] == pytest.approx(held) != pytest.approx(fitted, abs=1e-3)

@@ -72,6 +72,15 @@ def test_one_example_is_drawn_alone_with_its_own_tokens():
     assert shown == list(map(str, pairs.corrupt.text[1])) and "example 1" in figure.get_suptitle()
 
 
+def test_a_long_title_stays_in_the_picture(heads):
+    result = heads.sel(layer=0)
+    result.info = result.info | {"title": "Patched in from a-lab/a-model with an adapter, " * 4}
+    figure = result.plot()
+    figure.draw_without_rendering()
+    (title,) = figure.texts
+    assert 0 < title.get_window_extent().x0 < title.get_window_extent().x1 < figure.bbox.x1
+
+
 def test_results_share_one_scale(heads):
     figure = causal.plot({"first": heads[0], "rest": heads[1:]})
     largest = max(float(abs(own.effect.mean("example")).max()) for own in (heads[0], heads[1:]))
