@@ -269,6 +269,7 @@ def test_a_seed_gives_the_noise_that_it_gave_when_released(site, released):
 @pytest.mark.slow
 def test_import_and_help_do_not_load_the_heavy_libraries():
     code = "import causal.cli, sys; causal.cli._parser().format_help(); print(*sys.modules)"
+    code += "; import gc; assert gc.isenabled()"
     loaded = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )
