@@ -9,9 +9,7 @@ from pathlib import Path
 
 def data(*parts):
     if "CAUSAL_DATA" not in os.environ:
-        sys.exit(
-            "Set CAUSAL_DATA to the data sets of docs/reference/reproductions.md."
-        )
+        sys.exit("Set CAUSAL_DATA to the data sets of docs/reference/reproductions.md.")
     return Path(os.environ["CAUSAL_DATA"], *parts)
 
 

@@ -29,6 +29,7 @@ SMALLER = {
     "ioi(5)": "ioi(2)",
     "ioi(4": "ioi(2",
     "gender_bias(48)": "gender_bias(4)",
+    "ioi(8, seed": "ioi(2, seed",
     '"head", range(4, 11))': '"head", [5, 9], head=[7, 10])',
     '"head", range(4, 8))': '"head", 5, head=[1, 5])',
     "for _ in range(6)": "for _ in range(2)",
@@ -48,6 +49,7 @@ SMALLER = {
     "Prompts(questions,": "Prompts(questions[:2],",
     "faithfulness=0.8": "faithfulness=0.3",
     "refine=30": "refine=2",
+    "top(150)": "top(30)",
     "top(15)": "top(3)",
     "[:5]": "[:2]",
     'fact, "subject")': 'fact, "subject", samples=1)',
@@ -57,6 +59,7 @@ SMALLER = {
     "range(60)": "range(2)",
     "ioi(64)": "ioi(10)",
     "n=4)": "n=1)",
+    "steps=5, tokens": "steps=1, tokens",
     "steps=250": "steps=5",
     "steps=40": "steps=5",
     "steps=20": "steps=5",
@@ -104,6 +107,7 @@ def test_a_notebook_runs_at_its_full_size(path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_the_manuals_examples_run(page, size, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
+    warnings.filterwarnings("ignore", r"There are \d+ vectors")  # The page on concepts says so.
     if size == "smaller":
         monkeypatch.setattr(causal, "load", shared)
         warnings.simplefilter("ignore", causal.CausalWarning)  # Of too few examples or steps.
@@ -130,7 +134,11 @@ def test_the_pages_name_every_function_with_its_own_arguments():
             text = "".join(own for own in pages if re.search(rf"[`.]{name}[`(]", own))
             code = " ".join(re.findall(r"(?s)```.*?```|`.*?`", text))
             parameters = inspect.signature(function).parameters.values()
-            own = {p.name for p in parameters if p.default is not p.empty} - {*ARGUMENTS, "held_out", "k"}
+            own = {p.name for p in parameters if p.default is not p.empty} - {
+                *ARGUMENTS,
+                "held_out",
+                "k",
+            }
             lacking[name] = ({name} | own) - set(re.findall(r"\w+", code))
     assert not {name: own for name, own in lacking.items() if own}
 
