@@ -40,7 +40,7 @@ def run(page, data, changed=str):
 
 
 def screenshot():
-    """Of circuit.html, with the last head chosen."""
+    """Of circuit.html, with one head chosen."""
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as driver:

@@ -138,5 +138,8 @@ class LearnedMask(Shown):
     def _draw(self) -> Picture:
         from causal.plots.effects import draw_effects
 
+        # Not the gates, as refining may have swapped cells since.
         chances = self.probability.expand_dims("example", -1)
-        return draw_effects(chances, self._title(), "probability of an open gate", signed=False)
+        chosen = np.isin(np.arange(chances.size), self._arrays["order"]).reshape(chances.shape)
+        cells = chances.copy(data=chosen * 1.0).where(chances.notnull())
+        return draw_effects(cells, self._title(), "1 if chosen", signed=False)

@@ -24,7 +24,8 @@ def draw_audit(
             rows, places = intervals.loc[test], np.arange(len(methods))
             axes.hlines(places, rows["low"], rows["high"], color=series_colours(1)[0])
             axes.plot(rows["mean"], places, "o", color=series_colours(1)[0], markersize=4)
-            axes.axvline(rows["mean"]["random"], color=NEUTRAL, linestyle="--", linewidth=0.8)
+            if test != "polarity":  # There each method has a control of its own.
+                axes.axvline(rows["mean"]["random"], color=NEUTRAL, linestyle="--", linewidth=0.8)
             axes.set_title(f"{test}\n({direction} is better)", size="small")
         row[0].set_yticks(range(len(methods)), [label(method) for method in methods])
         row[0].set_ylim(len(methods) - 0.5, -0.5)

@@ -115,21 +115,24 @@ class Audit(Result, kind="audit"):
         )
 
     @property
+    def _level(self) -> float:
+        """A method gets several tries, so each is held to a stricter level (Bonferroni)."""
+        return 1 - 0.05 / max(1, len(self._values().keys() & _JUDGED))
+
+    @property
     def verdicts(self) -> list[str]:
         """The findings in plain words."""
         if (n := self.dataset.sizes["example"]) < FEWEST:
             return [f"No verdict: {n} examples are too few. Use at least {FEWEST}."]
         if len(self._methods) == 1:
             return []
-        # A method gets several tries, so each is held to a stricter level (Bonferroni).
-        level = 1 - 0.05 / max(1, len(self._values().keys() & _JUDGED))
-        gaps, means, found = self.compare(level=level).dropna(), self.to_frame(), []
+        gaps, means, found = self.compare(level=self._level).dropna(), self.to_frame(), []
         for method in self._methods[:-1]:
             mine = gaps[gaps.index.get_level_values("method") == method].droplevel("method")
             mine = mine[mine.index.isin(_JUDGED)]
             parts = {
                 "beats random on": mine["better"],
-                "does no better than random on": ~mine["better"] & ~mine["worse"],
+                "is not shown to beat random on": ~mine["better"] & ~mine["worse"],
                 "does worse than random on": mine["worse"],
             }
             said = [
@@ -166,7 +169,14 @@ class Audit(Result, kind="audit"):
         ].reset_index()
 
     def _notes(self) -> list[str]:
-        return [*self.verdicts, *self.info["notes"]]
+        notes = [*self.verdicts, *self.info["notes"]]
+        if self.dataset.sizes["example"] >= FEWEST and len(self._methods) > 1:
+            notes.append(f"Verdicts allow for several tests, as compare(level={self._level:.4g}).")
+        if "polarity_control" in self.dataset and len(self._methods) > 1:
+            means = statistics.mean(self.dataset["polarity_control"].to_numpy())
+            each = ", ".join(map("{} {:.2f}".format, self._methods[:-1], means))
+            notes.append(f"In polarity, the mark to beat is its sign on a random token: {each}.")
+        return notes
 
     def _repr_html_(self) -> str:
         table = self._table().set_index("method")

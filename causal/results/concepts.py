@@ -134,6 +134,11 @@ class Amnesia(Effects, kind="amnesia"):
         table = xr.concat(means, pd.Index(classes, name="label"))
         return (table - means[0]).transpose(..., "label").rename("concept_effect")
 
+    def _notes(self) -> list[str]:
+        cancel = " If all have one answer, their classes cancel here: read .concept_effect."
+        held = "These are the held-out examples." + cancel * ("erased_class" in self.dataset)
+        return [*super()._notes(), held]
+
     def _table(self) -> pd.DataFrame:
         table = pd.DataFrame(self.edited.mean("example").to_pandas()).rename_axis(columns=None)
         return table.assign(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import numpy as np
@@ -71,7 +71,7 @@ class Effects(Result, kind="effects"):
         if "source" not in self.dataset:
             raise CausalError(
                 "recovery needs the score of each pair's other twin, which this result lacks. "
-                "Take it from a sweep over Pairs."
+                "Take it from a sweep over Pairs, or a difference of two with the same gap."
             )
         whole = self.dataset["source"] - self.baseline
         gap = whole.where(self.edited.notnull()).transpose(*self.edited.dims)
@@ -161,6 +161,10 @@ class Effects(Result, kind="effects"):
             own.dataset[["edited", "baseline"]].assign(effect=own.effect) for own in (self, other)
         )
         dataset, info = self._less(other, mine, theirs)
+        if "source" in self.dataset and "source" in other.dataset:
+            gap, others = (own.dataset["source"] - own.baseline for own in (self, other))
+            if np.allclose(gap, others, 0, 1e-4 * float(abs(gap).max()), equal_nan=True):
+                dataset["source"] = dataset["baseline"] + gap.variable
         grid = self.info.get("grid", {"parts": {}})
         same_cells = grid == other.info.get("grid") and set(grid["parts"]) <= set(dataset.coords)
         return self._as_effects(dataset, info, same_cells)
@@ -203,9 +207,27 @@ class Effects(Result, kind="effects"):
 
         A loaded result needs its autoencoder as `features`.
         """
+        return self._sites(lambda ranking: ranking._ranked(k), features)
+
+    def random(
+        self, k: int = 10, seed: int = 0, *, features: SparseAutoencoder | None = None
+    ) -> list[Site]:
+        """As many other cells, drawn at random, as a control for `sites`."""
+        check_count("k", k)
+
+        def draw(ranking: Effects) -> Ints:
+            if len(others := ranking._ranked(ranking.edited.size)[k:]) < k:
+                raise CausalError(f"There are not {k} other cells to draw. Lower k=.")
+            return np.random.default_rng(seed).choice(np.sort(others), k, replace=False)
+
+        return self._sites(draw, features)
+
+    def _sites(
+        self, choose: Callable[[Effects], Ints], features: SparseAutoencoder | None
+    ) -> list[Site]:
         grid = self._grid_with(features)
         ranking = self.mean("target") if "target" in self.dataset.dims else self
-        labels = ranking._labels_of(cells := ranking._ranked(k))
+        labels = ranking._labels_of(cells := choose(ranking))
         numbers = np.zeros(len(cells), np.int64)
         # After `sel`, the result has only some of the grid's cells.
         for axis, known in grid.coords.items():

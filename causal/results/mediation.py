@@ -186,6 +186,11 @@ class Selection(Effects, kind="selection"):
         grid = self._grid_with(features)
         return [site for cell in self.info["order"][:k] for site in grid.cell(cell, public=True)]
 
+    def random(
+        self, k: int = 10, seed: int = 0, *, features: SparseAutoencoder | None = None
+    ) -> list[Site]:
+        raise CausalError("A selection has sets, not cells. Draw from `patch` of the same site.")
+
     def _table(self) -> pd.DataFrame:
         return self.effect.mean("example").to_dataframe().reset_index().head(12)
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, cast
 
 import xarray as xr
 
+from causal.data.sequences import Ints
 from causal.errors import CausalError
 from causal.hooks.sites import Site, SparseAutoencoder
 from causal.results.effects import Effects
@@ -73,10 +74,12 @@ class Trace(Effects, kind="trace"):
         info = {name: value for name, value in self.info.items() if name != "grid"}
         return Effects(data[["baseline", "source"]].assign(edited=edited), info)
 
-    def sites(self, k: int = 10, *, features: SparseAutoencoder | None = None) -> list[Site]:
-        """The cells of `top(k)` as sites, each over its window of layers."""
+    def _sites(
+        self, choose: Callable[[Effects], Ints], features: SparseAutoencoder | None
+    ) -> list[Site]:
+        """Each over its window of layers."""
         extent = (self.info["window"], self.info["depth"], self.info.get("gaps", {}))
-        return [widened(site, *extent) for site in super().sites(k, features=features)]
+        return [widened(site, *extent) for site in super()._sites(choose, features)]
 
     def _draw(self) -> Picture:
         from causal.plots.tracing import draw_trace

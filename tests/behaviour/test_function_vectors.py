@@ -15,7 +15,7 @@ from tests.conftest import close
 from tests.families import HEADS, build
 
 EXAMPLES = list(zip("abcdefghij", "ABCDEFGHIJ", strict=True))
-OPTIONS = {"heads": 3, "shots": 2, "n": 4, "template": "{input}: {output}\n"}
+OPTIONS = {"heads": 3, "shots": 2, "n": 4, "held_out": 0.3, "template": "{input}: {output}\n"}
 
 
 def model_of(family):

@@ -243,7 +243,7 @@ def test_every_verb_has_the_running_options():
     # These two are of the unedited model, and the second runs no prompts.
     lacking["tuned_lens"] = {"executor", "edits"}
     lacking["collect"] = {"checkpoint"}  # Its store is one.
-    lacking["composition"] = {"edits", "memory", "checkpoint", "executor", "progress"}
+    lacking["composition"] = {"edits", "memory", "checkpoint", "executor"}
     lacking |= dict.fromkeys(("score_edges", "score_nodes", "find_circuit"), {"edits"})
     for verb in (getattr(m, name) for m in (causal, concepts) for name in m.__all__):
         names = set(inspect.signature(verb).parameters) if inspect.isfunction(verb) else set()

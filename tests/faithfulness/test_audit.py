@@ -63,7 +63,7 @@ def test_bad_methods_are_named_in_plain_words(report):
     said = {verdict.split()[0]: verdict for verdict in report.verdicts}
     assert "beats random on comprehensiveness, sufficiency" in said["true"]
     assert "worse than random on comprehensiveness" in said["flipped"]
-    assert "no better than random on comprehensiveness" in said["noise"]
+    assert "not shown to beat random on comprehensiveness" in said["noise"]
     assert "fails weight randomization" in said["ignores"]
     assert "not faithfulness" in said["Plausibility"]
 
@@ -123,7 +123,9 @@ def test_always_positive_scores_get_no_credit_for_polarity():
         linear(), texts, {"ones": np.ones((24, 4))}, tests=["polarity"], removals=["delete"]
     )
     assert found.to_frame().polarity["ones"] == 1
-    assert "no better than random on polarity" in found.verdicts[0]
+    assert "not shown to beat random on polarity" in found.verdicts[0]
+    mark = found.to_frame()["polarity"].iloc[0] - found.compare().loc["polarity", "mean"].iloc[0]
+    assert f"random token: {found.to_frame().index[0]} {mark:.2f}" in repr(found)
 
 
 @pytest.mark.filterwarnings("ignore::causal.CausalWarning")

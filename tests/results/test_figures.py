@@ -81,6 +81,13 @@ def test_a_long_title_stays_in_the_picture(heads):
     assert 0 < title.get_window_extent().x0 < title.get_window_extent().x1 < figure.bbox.x1
 
 
+def test_a_learned_mask_draws_the_cells_that_it_chose_and_not_its_gates():
+    mask = causal.learn_mask(tiny("gpt2"), random_pairs([5] * 8), "head", size=2, steps=1)
+    chosen = sorted([site.layer, site.head] for site in mask.sites())
+    drawn = mask.plot().axes[0].images[0].get_array()
+    assert np.argwhere(drawn == 1).tolist() == chosen and drawn.sum() == 2
+
+
 def test_results_share_one_scale(heads):
     figure = causal.plot({"first": heads[0], "rest": heads[1:]})
     largest = max(float(abs(own.effect.mean("example")).max()) for own in (heads[0], heads[1:]))

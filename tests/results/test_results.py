@@ -77,3 +77,23 @@ def test_any_axes_can_be_drawn(n_axes):
 def test_heat_maps_are_centred_on_zero(result):
     low, high = result.plot().axes[0].images[0].get_clim()
     assert low == -high < 0
+
+
+def test_random_cells_are_others_than_the_top_ones_and_keep_the_sites_position():
+    found = causal.patch(tiny("gpt2"), random_pairs(), causal.Site("head", position=-1))
+    draws = [found.random(2, seed) for seed in range(60)]
+    cells, top = {repr(site) for own in draws for site in own}, set(map(repr, found.sites(2)))
+    assert cells == set(map(repr, found.sites(99))) - top and draws[0] == found.random(2)
+    assert all(one != two and one.position == -1 for one, two in draws)
+    with pytest.raises(causal.CausalError, match="Lower k"):
+        found.random(99)
+
+
+@pytest.mark.filterwarnings("ignore:.*gap")
+def test_a_difference_of_sweeps_has_a_recovery_if_their_gap_is_one():
+    model, pairs = tiny("gpt2"), random_pairs([5] * 6)
+    one, two = (causal.patch(model, pairs, site, by=()) for site in ("mlp_out", "v"))
+    close((one - two).recovery, one.recovery - two.recovery)
+    close((one - two).interval(of="recovery")["recovery"], one.recovery - two.recovery)
+    with pytest.raises(causal.CausalError, match="same gap"):
+        _ = (one - causal.patch(model, pairs, "v", by=(), mode="noise")).recovery

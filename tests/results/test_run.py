@@ -69,7 +69,7 @@ def test_logits_at_every_position():
     for own, ids in zip(run.logits, prompts.text, strict=True):
         close(own[: len(ids)], model.hf(torch.tensor([ids])).logits[0])
         assert not own[len(ids) :].any()
-    close(run.top_tokens()["logit"], model.run(prompts).logits.topk(5).values.flatten())
+    close(run.top_tokens(5)["logit"], model.run(prompts).logits.topk(5).values.flatten())
     with pytest.raises(CausalError, match="each position"):
         tiny("bert").run(prompts, logits="all")
 
