@@ -89,7 +89,7 @@ def test_random_cells_are_others_than_the_top_ones_and_keep_the_sites_position()
         found.random(99)
 
 
-@pytest.mark.filterwarnings("ignore:.*gap")
+@pytest.mark.filterwarnings("ignore:recovery is divided")
 def test_a_difference_of_sweeps_has_a_recovery_if_their_gap_is_one():
     model, pairs = tiny("gpt2"), random_pairs([5] * 6)
     one, two = (causal.patch(model, pairs, site, by=()) for site in ("mlp_out", "v"))
