@@ -194,7 +194,7 @@ def test_a_circuit_of_neurons(page, tmp_path):
     show(page, top.explore(model, PAIRS), tmp_path)
     assert "30 nodes, of 40" in page.locator("#title").inner_text()
     node(page, top.nodes[0]).click()
-    expected = top.top(1).describe(model, PAIRS).iloc[0]
+    expected = top.top(1).describe(model, PAIRS, k=5).iloc[0]
     assert page.locator("#promotes code").all_text_contents() == expected.promotes
     assert page.locator("#examples .text").count() == len(expected.examples) > 0
     loaded = Circuit.load(downloaded(page, "#export-circuit", tmp_path), model)
