@@ -195,10 +195,10 @@ def test_a_hybrid_has_roles_in_its_layers_of_attention():
 def test_gpt2s_induction_heads_are_found_and_needed():
     model = real("gpt2")
     roles = causal.head_roles(model, n=4)
-    found = roles.sites("induction")
+    found = roles.sites("induction", 5)
     assert {(own.layer, own.head) for own in found} == {(5, 1), (5, 5), (6, 9), (7, 2), (7, 10)}
     hurt, *others = (
         causal.ablate(model, roles.prompts, own, by=(), metric="loss").effect.mean()
-        for own in (found, *(roles.random("induction", seed=seed) for seed in range(3)))
+        for own in (found, *(roles.random("induction", 5, seed=seed) for seed in range(3)))
     )
     assert hurt > 4 * np.mean(np.abs(others))
