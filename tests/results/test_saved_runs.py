@@ -1,5 +1,7 @@
 """Runs, samples and counterfactuals, saved and opened again."""
 
+from importlib.metadata import version
+
 import pandas as pd
 import pytest
 import torch
@@ -36,7 +38,7 @@ def test_a_run_opens_with_its_logits_and_every_site(logits, tmp_path):
     run = tiny("llama").run(PROMPTS, Zero(Site("mlp_out", 0)), SITES, logits=logits)
     saved = again(run, tmp_path)
     close(saved.logits, run.logits, 0)
-    assert saved.info["versions"]["torch"] == torch.__version__ and "bos" in saved.info
+    assert saved.info["versions"]["torch"] == version("torch") and "bos" in saved.info
     assert len(saved.recorded) == len(SITES) and saved.info["edits"] == ["Zero(Site('mlp_out', 0))"]
     for got, site in zip(saved.recorded.values(), SITES, strict=True):
         same_labels(got, run.labelled(site))
