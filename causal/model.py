@@ -25,6 +25,7 @@ from causal.hooks.architecture.description import describe
 from causal.hooks.architecture.loading import load_by_name, processor_of
 from causal.hooks.decoding.options import DecodingOptions
 from causal.hooks.edits import Edit, EditsLike, as_edits
+from causal.hooks.lowlevel.float32 import keeping_weights_narrow
 from causal.hooks.lowlevel.tensors import to_device
 from causal.hooks.runtime.edit_context import editing
 from causal.hooks.runtime.generation import generate
@@ -154,6 +155,7 @@ class Model:
         record: SiteLike = (),
         *,
         logits: Literal["readout", "all"] = "readout",
+        precision: Precision = "auto",
         progress: bool | None = None,
     ) -> Run:
         """One forward pass, with edits applied and sites recorded.
@@ -177,7 +179,7 @@ class Model:
         check_choice("logits=", logits, ("readout", "all"))
         if logits == "all" and self.encoder.task in ("classifier", "extractor"):
             raise CausalError("This model has no logits for each position. Drop logits=.")
-        with hooked.borrowed():
+        with computing_in(hooked, precision) as used, keeping_weights_narrow():
             seqs = [seq for seq in self.encoder.sequences(prompts) if not seq.foil_only]
             hooked.lock.warn_if_left_out()
             run = CallContext(hooked, hooked.lock.edit_stack).prepare(seqs, len(prompts))
@@ -189,9 +191,8 @@ class Model:
                 found, recorders = run_and_record(run, actions, reads, record)
         if logits == "all":
             found = _by_position(found, run.resolver.positions(None, -1).table >= 0)
-        return Run(
-            found, recorders, run.resolver, self.encoder, prompts, self._info(prompts, edits)
-        )
+        info = self._info(prompts, edits) | {"precision": used}
+        return Run(found, recorders, run.resolver, self.encoder, prompts, info)
 
     @verb
     def gradient(

@@ -87,6 +87,8 @@ class Accelerators(TorchFunctionMode):
             return self._attribute(func, args[0])
         if name in ("to", "type_as", "cpu"):
             return self._to(args[0], *([HOST] if name == "cpu" else args[1:]), **kwargs)
+        if kwargs.get("out_dtype") is not None and name in ("mm", "bmm"):
+            return self._unrounded_product(func, *args)
         if func is torch.autograd.grad:
             slopes = zip(func(*args, **kwargs), _tensors(args[1]), strict=True)
             return tuple(s if s is None else _assigned(s.clone(), device_of(x)) for s, x in slopes)
@@ -104,6 +106,13 @@ class Accelerators(TorchFunctionMode):
             if name in _READS_VALUES:
                 self._waited()
         return _assigned(made, device)
+
+    def _unrounded_product(self, func, rows, matrix):
+        """CUDA alone gives a float32 result of two half-precision matrices."""
+        device = _common(func.__name__, [rows, matrix])
+        if device.type != "cuda" or rows.dtype != matrix.dtype or rows.itemsize != 2:
+            raise RuntimeError(f"out_dtype is not for {rows.dtype} and {matrix.dtype} on {device}")
+        return _assigned(func(rows.float(), matrix.float()), device)
 
     def _attribute(self, getter, tensor):
         name, device = getattr(getter.__self__, "__name__", ""), device_of(tensor)

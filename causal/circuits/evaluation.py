@@ -134,7 +134,7 @@ def noise_in_faithfulness(runner: CircuitRunner[Any], circuits: Sequence[Array])
         values = np.stack([batch.run(circuit) for circuit in circuits]) - batch.ablated
         return values / runner.gap
 
-    return runner.noise_floor(faithfulness)
+    return runner.noise_floor(faithfulness, runner.errors(faithfulness))
 
 
 def evaluator(
@@ -149,7 +149,7 @@ def evaluator(
     """From the arguments of `Circuit.faithfulness`."""
     if "dry_run" in options:
         raise CausalError("Only sweeps and score_edges estimate their cost. Drop dry_run=.")
-    call = Call(model, **options)
+    call = Call(model, **options).sharing_rows()
     if isinstance(whole, NodeSet):
         return NodeRunner(call, pairs, metric, to, over, whole)
-    return EdgeRunner(call, pairs, metric, to, over, whole.slots, differences=True)
+    return EdgeRunner(call, pairs, metric, to, over, whole.slots)

@@ -81,6 +81,7 @@ def score_nodes(
     check_training(method, objective, training_steps)
     check_count("steps", steps)
     call = Call(model, progress, memory, checkpoint, executor, precision=precision)
+    call = call if method == "learned" else call.sharing_rows()
     seqs = call.encoder.sequences(require_pairs(pairs, "A circuit").clean, advise=False)
     with call.borrowed():
         nodes = NodeSet.of(SiteResolver(call.arch, seqs), as_sites(sites), positions)

@@ -21,6 +21,7 @@ from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Identity, Record
 from causal.engine.jobs import Job
 from causal.engine.minibatches import Minibatches
+from causal.engine.noise_floor import amplifies_rounding, moved_by_rounding
 from causal.errors import CausalError
 from causal.hooks.interventions.site_readout import SiteReadout
 from causal.metrics import MetricLike, choose_metric
@@ -87,17 +88,30 @@ class CircuitRunner(Generic[B]):
     def one_example(self, example: int) -> B:
         return type(self).batch(self, [seq for seq in self.seqs if seq.example == example])
 
-    def noise_floor(self, measure: Callable[[B], Array]) -> float | None:
-        """The largest error in what `measure` makes of the first example, against float32."""
-        if not self.call.rounds_to_half:
-            return 0.0
+    def errors(self, measure: Callable[[B], Array]) -> Array | None:
+        """In what `measure` makes of the first example, against float32 if that is to be had."""
+        if not self.rounds_to_half:
+            return np.zeros(1)
         if (call := self.call.in_float32()) is None:
             return None
         values = []
         for runner in (self, type(self)(call, *self._arguments)):
             with runner.call.borrowed():
                 values.append(measure(runner.one_example(0)))
-        return float(abs(values[0] - values[1]).max())
+        return np.asarray(abs(values[0] - values[1]))
+
+    @property
+    def rounds_to_half(self) -> bool:
+        return self.call.in_half
+
+    def noise_floor(self, measure: Callable[[B], Array], errors: Array | None) -> float:
+        """The largest of its `errors`, and of those that rounding another way shows."""
+        floor = 0.0 if errors is None else float(errors.max())
+        if errors is None or amplifies_rounding(self.call):
+            with self.call.borrowed():
+                moved = moved_by_rounding(self.call, lambda: measure(self.one_example(0)), 2)
+            floor = max(floor, moved)
+        return floor
 
     def info(self) -> dict[str, Any]:
         about = {"metric": self.metric.name, "examples": len(self.pairs), "to": self.to}

@@ -10,7 +10,7 @@ import xarray as xr
 
 from causal.circuits.ablation import To
 from causal.circuits.circuit import model_info
-from causal.circuits.edges.runner import EdgeRunner
+from causal.circuits.edges.runner import EdgeBatch, EdgeRunner
 from causal.circuits.evaluation import require_gap
 from causal.circuits.learning import STEPS, Objective, check_training, learned_ranking
 from causal.circuits.positions import By, Slots
@@ -21,7 +21,7 @@ from causal.data.sequences import Array, Ints, TokenSequence
 from causal.engine.advice import warn_if_partly_read
 from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Identity, Record
-from causal.engine.noise_floor import cells_to_rerun
+from causal.engine.noise_floor import cells_to_rerun, exceeds_bound
 from causal.engine.options import EngineName, Estimate, Resources
 from causal.engine.runner import run_jobs
 from causal.errors import CausalError, check_choice, check_count
@@ -118,7 +118,7 @@ def score_edges(
     call = Call(model, progress, engine=engine, **resources)
     slots = slots_for(call, pairs, positions)
     if method != "learned":
-        return edge_scores(call, pairs, method, metric, to, over, slots, steps)
+        return edge_scores(call.sharing_rows(), pairs, method, metric, to, over, slots, steps)
     try:
         scores = edge_scores(call, pairs, "eap-ig", metric, to, over, slots, steps)
     except DryRun as stop:
@@ -206,7 +206,13 @@ def edge_scores(
     info["clean"], info["corrupt"] = unedited.mean(1).tolist()
     if exact:
         edges = cells_to_rerun(np.argsort(-abs(sums)))
-        info["noise_floor"] = runner.noise_floor(
-            lambda batch: np.concatenate([part for _, part in batch.effects(edges)])
-        )
+
+        def effects(batch: EdgeBatch) -> Array:
+            return np.concatenate([part for _, part in batch.effects(edges)])
+
+        errors = runner.errors(effects)
+        if call.half and errors is not None and exceeds_bound(errors, sums / len(pairs)):
+            in_float32 = call.stage("float32").replace(half=None)
+            return edge_scores(in_float32, pairs, method, metric, to, over, slots)
+        info["noise_floor"] = runner.noise_floor(effects, errors)
     return EdgeScores(xr.Dataset({"score": ("edge", sums / len(pairs))}), info)

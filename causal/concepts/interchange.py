@@ -15,13 +15,14 @@ from causal.data.fields import plain
 from causal.data.prompts import Pairs, require_one_answer
 from causal.data.sequences import Array, Ints
 from causal.data.splits import held_apart, hold_out
-from causal.engine.batch import Batch, to_numpy
+from causal.engine.batch import to_numpy
 from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Identity
 from causal.engine.minibatches import Minibatches, numbered
 from causal.engine.options import RunOptions
 from causal.engine.passes import Passes
 from causal.engine.sweep import measure
+from causal.engine.training_batch import TrainingBatch, training_batches
 from causal.engine.variants import Listed, Sweep
 from causal.errors import CausalError, warn
 from causal.hooks.edits import Edit, Patch, Set
@@ -79,14 +80,15 @@ class ModelInterchange:
         site, pairs = self.site, self.pairs
         targets = pairs.clean.replace(answer=pairs.foil, foil=None)
         passes = Passes(self.options, targets, "logprob", self.held)
-        passes.check([Patch(site, pairs.corrupt)])
+        batches = training_batches(passes, batch_size, Patch(site, pairs.corrupt), lambda b: b)
 
-        def loss(batch: Batch, basis: Tensor) -> Tensor:
+        def loss(batch: TrainingBatch, basis: Tensor) -> Tensor:
             patch = Patch(site._narrow(directions=basis), pairs.corrupt)
-            return -batch.values(batch.logits(batch.run.compile([patch]))).mean()
+            values = batch.values(batch.edited(batch.run.compile([patch])))
+            # Twins that are alike up to the site leave no path to the basis.
+            return 0 * basis.sum() - values.mean().to(basis.device)
 
-        identity = passes.identity(["align", pairs.corrupt, site, *key])
-        return passes.minibatches(batch_size, passes.batch, [site]), loss, identity
+        return batches, loss, passes.identity(["align", pairs.corrupt, site, *key])
 
     def measured(self, bases: Sequence[Tensor | None], real: bool) -> Array:
         """`[basis, example]`, where `None` is the whole site. If `real`, then with no edit."""

@@ -12,12 +12,15 @@ from causal.data.sequences import TokenSequence
 from causal.engine.memory import free_memory
 from causal.errors import CausalError
 from causal.hooks.architecture.hook_points import TOWERS, HookPoint
+from causal.hooks.lowlevel.products import BUFFER_SIZE, PARTS, splits_rows
 from causal.hooks.runtime.hooked_model import HookedModel
 
 # Matrix products gain nothing from more rows than these, and a CPU's caches lose.
 _CPU_ROWS, _DEVICE_ROWS, _LOGIT_ROWS = 1024, 32768, 256
 # The allocator holds on to freed blocks, so tensors may fill only this share of the budget.
 _FILL = 0.6
+# The share for the products of unedited rows, which are kept from call to call.
+KEPT_SHARE = 0.2
 
 
 @dataclass
@@ -90,6 +93,10 @@ class Sizes:
         self.stream = self._widest("resid_pre")
         self.hidden = self._widest("neuron") or 4 * self.stream
         self.pattern = self._widest("pattern")
+        # A product of split rows has an output for each part.
+        stored = hooked.hf.dtype
+        self.splits = stored != hooked.dtype and splits_rows(hooked.device, stored)
+        self.parts = PARTS[stored] if self.splits else 0
         reads = sum(max(1, len(seq.answer), len(seq.foil)) for seq in seqs)
         self.logits_per_token = self.logits * reads / sum(self.lengths)
 
@@ -106,10 +113,17 @@ class Sizes:
         dense = (p for p, at in self.arch.locations.items() if p.kind == kind and not at.routed)
         return max(map(self.of, dense), default=0)
 
+    def baseline(self, points: Collection[HookPoint]) -> int:
+        """What a fast runner keeps of the baseline, for variants that begin at these points."""
+        inside = any(point.kind not in ("embed", "resid_pre", "resid_post") for point in points)
+        mixers = sum(len(layer.mixers) for layer in self.arch.layers)
+        per_block = 3 * self.stream + inside * (6 * self.stream + 2 * self.hidden)
+        return self.depth * per_block + mixers * 8 * self.stream
+
     @property
     def block(self) -> int:
         """Alive at once inside one block."""
-        return 12 * self.stream + 4 * self.hidden + 3 * self.pattern
+        return 12 * self.stream + (4 + self.parts) * self.hidden + 3 * self.pattern
 
 
 def sweep_limits(
@@ -129,17 +143,15 @@ def sweep_limits(
     stored, widened = [p.nbytes for p in hooked.hf.parameters()], hooked.dtype != hooked.hf.dtype
     copied = not widened and (kept or hooked.device.type == "cpu")
     weights = sum(stored) if copied else 0
-    # One weight at a time is in float32.
-    passing = 2 * max(stored) * widened
+    # One weight at a time is in float32, or a slice of it.
+    passing = min(2 * max(stored), 4 * BUFFER_SIZE) * (widened and not sizes.splits)
     room -= passing
     reorder = 0 < weights <= room / 2
     room -= weights * reorder
     logit_rows = int(min(_LOGIT_ROWS, max(1, room / 8 // (3 * sizes.logits))))
-    inside = any(point.kind not in ("embed", "resid_pre", "resid_post") for point in points)
-    cached = sizes.depth * (3 * sizes.stream + inside * (6 * sizes.stream + 2 * sizes.hidden))
+    cached = sizes.baseline(points)
     # A point is held for the source run, and perhaps frozen or relayed too.
     per_token = kept + cached + 2 * sum(map(sizes.of, points)) + 3 * sizes.logits_per_token
-    per_token += sum(len(layer.mixers) for layer in hooked.arch.layers) * 8 * sizes.stream
     # An edit of experts, or of heads' shares, works on copies of a tensor with a place for each.
     wide = (p for p in points if hooked.arch.locations[p].routed or p.kind == "head_out")
     spread = max(map(sizes.of, wide), default=0)

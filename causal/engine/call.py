@@ -2,7 +2,7 @@
 
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, Self, cast
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from causal.data.encoding import Encoder
 from causal.data.prompts import Prompts
 from causal.data.sequences import TokenSequence
-from causal.engine.budget import budget_of
+from causal.engine.budget import KEPT_SHARE, budget_of
 from causal.engine.fast.onednn import PackedExperts, PackedLinear
 from causal.engine.options import EngineName, ExecutorLike, Folder, Memory, Resources, RunOptions
 from causal.engine.precision import Precision, chosen_precision, half_for_products
@@ -21,11 +21,12 @@ from causal.errors import CausalError, check_choice
 from causal.hooks.architecture.hook_points import Architecture
 from causal.hooks.edits import Edit, EditsLike, as_edits
 from causal.hooks.interventions.site_readout import Outputs, SiteReadout
-from causal.hooks.lowlevel.changes import backward_hooks
-from causal.hooks.lowlevel.float32 import HALVES, as_stored, in_float32, keeping_weights_narrow
+from causal.hooks.lowlevel.changes import Changes, backward_hooks
+from causal.hooks.lowlevel.float32 import HALVES, as_stored, keeping_weights_narrow
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.model_checks import rounding_in_float32
 from causal.hooks.runtime.patch_grid import PatchGrid, patch_grid
+from causal.hooks.runtime.precision import widened
 from causal.hooks.runtime.prepared_run import CallContext
 from causal.interrupts import guarded
 from causal.model import Model, require_model
@@ -55,7 +56,7 @@ class Call(RunOptions):
         for name in misspelt:
             check_choice("argument", name, Resources.__annotations__)
         super().__init__(progress, memory, checkpoint, executor, engine, dry_run)
-        self.model = require_model(model)
+        self.model, self.shares_rows = require_model(model), False
         self.hooked.lock.warn_if_left_out()
         self.edit_stack, self._edits = self.hooked.lock.edit_stack, tuple[Edit, ...]()
         with self.hooked.borrowed():  # A model that has changed is examined again.
@@ -74,6 +75,16 @@ class Call(RunOptions):
             self.edit_stack, self._edits = (*self.edit_stack, edits), edits
             vars(self).pop("context", None)
         return self
+
+    def sharing_rows(self) -> Self:
+        """The same call, with whole passes that look up the products of rows run before.
+
+        The last bits of a result then depend on earlier calls. Training would magnify those, so
+        nothing that leads to training may use this.
+        """
+        shared = self.replace(shares_rows=self.shares_rows or self.engine != "plain")
+        vars(shared)["context"] = self.context
+        return shared
 
     @property
     def arch(self) -> Architecture:
@@ -125,9 +136,11 @@ class Call(RunOptions):
 
     @guarded
     def borrowed(self) -> Iterator[None]:
-        hf = self.model.hf
-        widens = self.precision == "mixed" and hf.dtype in HALVES
-        with self.hooked.borrowed(), in_float32(hf) if widens else as_stored():
+        hooked = self.hooked
+        widens = self.precision == "mixed" and hooked.hf.dtype in HALVES
+        with hooked.borrowed(), widened(hooked) if widens else as_stored(), Changes() as changes:
+            if self.shares_rows and not hooked.known.room:
+                hooked.known.allow(changes, int(KEPT_SHARE * self.budget))
             yield
 
     @property
@@ -227,5 +240,5 @@ class Call(RunOptions):
         return {False: {}, True: {}}
 
     @cached_property
-    def half_weights(self) -> dict[nn.Module, Tensor]:
+    def half_weights(self) -> dict[Hashable, Tensor]:
         return {}

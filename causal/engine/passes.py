@@ -157,13 +157,20 @@ class Passes(Portable):
         return sums
 
     def minibatches(
-        self, examples: int, prepare: Callable[[Sequence[TokenSequence]], T], sites: Sequence[Site]
+        self,
+        examples: int,
+        prepare: Callable[[Sequence[TokenSequence]], T],
+        sites: Sequence[Site],
+        kept: int = 0,
     ) -> Minibatches[T]:
-        """For training on about so many `examples` at a step. `prepare` holds on to `sites`."""
+        """For training on about so many `examples` at a step.
+
+        `prepare` holds on to `sites`, and to `kept` further bytes for each token.
+        """
         sizes, call = Sizes(self.call.hooked, self.seqs), self.call
         points = [point for site in sites for point in call.arch.points(site)]
         tokens = min(self.size.tokens, examples * sizes.longest)
-        size = tokens * (sum(map(sizes.of, points)) + 2 * sizes.logits_per_token)
+        size = tokens * (kept + sum(map(sizes.of, points)) + 2 * sizes.logits_per_token)
         return Minibatches(
             self.seqs, tokens, call.may_pad, prepare, lambda _: size, call.budget // 2
         )

@@ -41,7 +41,7 @@ class PerturbedRuns:
     """
 
     def __init__(self, passes: Passes, examples: Sequence[TokenSequence]) -> None:
-        self.passes, self.call, self.examples = passes, passes.call, examples
+        self.passes, self.call, self.examples = passes, passes.call.sharing_rows(), examples
         self.limits = sweep_limits(self.call.hooked, passes.seqs, (), self.call.budget)
         if any(len(ids) > 1 for seq in examples if seq.members for ids in seq.scored.values()):
             raise CausalError("Removing tokens takes AnyOf answers of one token each. Give those.")
@@ -87,7 +87,7 @@ class PerturbedRuns:
             for row, index in enumerate(chosen):
                 yield inputs[index], {name: column[row] for name, column in found.items()}
 
-        with self._strategy.applied(call, self.limits):
+        with call.borrowed(), self._strategy.applied(call, self.limits):
             self.known.update(in_batches(groups, BatchSize(self.limits.rows), call.may_pad, run))
 
     def _metrics(self, batch: Batch, masks: list[Action]) -> dict[str, Array]:

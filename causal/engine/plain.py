@@ -1,12 +1,13 @@
 """The plain runner: one whole forward pass for each variant. The fast ones must agree with it."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from causal.data.sequences import Ints, TokenSequence
+from causal.data.sequences import Array, Ints, TokenSequence
 from causal.hooks.architecture.hook_points import HookPoint
 from causal.hooks.interventions.actions import Action, Program
 from causal.hooks.interventions.positions import NEVER
@@ -14,6 +15,8 @@ from causal.hooks.runtime.hooked_model import HookedModel
 from causal.scoring import Scorer
 
 Variant = Sequence[Action]
+Within = AbstractContextManager[object]
+Only = Array | None
 
 
 class PlainRunner:
@@ -29,24 +32,28 @@ class PlainRunner:
         self.hooked, self.seqs, self.joins = hooked, seqs, joins
         self.reads, self.outputs = scorer.reads, scorer.outputs
 
-    def baseline(self, program: Program) -> Tensor:
-        """The logits at the reads. A fast runner keeps what it needs of this pass."""
-        return self._whole_pass(program)
+    def baseline(self, program: Program, within: Within) -> Tensor:
+        """The logits at the reads. A fast runner keeps what it needs of this pass.
+
+        The model runs `within` that context, which sees every row of each layer.
+        """
+        return self._whole_pass(program, around=lambda _: within)
 
     def cost(self, variant: Variant) -> int:
         """The rows that it adds to those that are run together."""
         return NEVER
 
     def run(
-        self, shared: Variant, variants: Sequence[Variant], logit_rows: int
+        self, shared: Variant, variants: Sequence[Variant], logit_rows: int, only: Only = None
     ) -> Iterator[tuple[Ints, Ints, Tensor]]:
         """The variant, number and logits of each read that may have changed, some at a time.
 
         With no `logit_rows`, the run is for its recorders, and may give none.
+        With `only[variant, seq]`, other sequences may be left out.
         """
         reads = np.arange(len(self.reads))
         for owner, actions in enumerate(variants):
-            if actions:
+            if actions and (only is None or only[owner].any()):
                 yield (
                     np.full_like(reads, owner),
                     reads,

@@ -10,10 +10,13 @@ import torch
 
 from causal.errors import warn
 from causal.hooks.lowlevel.float32 import HALVES
+from causal.hooks.lowlevel.products import splits_rows
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.precision import Precision as Precision
 from causal.hooks.runtime.precision import precision_for
 from causal.storage import PathLike
+
+_FEWEST_VARIANTS = 16
 
 
 def chosen_precision(
@@ -39,6 +42,11 @@ def _begun_in_full(checkpoint: PathLike) -> bool:
     return any(b'"precision"' not in path.read_bytes() for path in manifests)
 
 
+def pays_for(variants: int) -> bool:
+    """Whether differences save more on so many variants than measuring their rounding costs."""
+    return variants >= (1 if "CAUSAL_HALF_PRODUCTS" in os.environ else _FEWEST_VARIANTS)
+
+
 def half_for_products(hooked: HookedModel) -> torch.dtype | None:
     """The dtype for variants' differences. `None` where float32 products are the quicker."""
     own, device = hooked.hf.dtype, hooked.device
@@ -49,5 +57,5 @@ def half_for_products(hooked: HookedModel) -> torch.dtype | None:
         fast = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
         return half if fast and half == torch.bfloat16 else None
     if device.type == "cuda" and own not in HALVES:
-        return half if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    return half
+        half = half if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return half if splits_rows(device, half) else None

@@ -25,7 +25,9 @@ from causal.hooks.interventions.origins import origin_points
 from causal.hooks.interventions.positions import NEVER
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.float32 import in_float32
+from causal.hooks.lowlevel.row_table import UNSHARED, RowTable
 from causal.hooks.runtime.hooked_model import HookedModel
+from causal.hooks.runtime.large_layers import large_layers
 from causal.hooks.runtime.model_checks import perturb_embeddings, rounding_in_float32, scramble
 from causal.hooks.runtime.prepared_run import CallContext
 from causal.metrics import Metric
@@ -158,6 +160,23 @@ def _drastic_edits(hooked: HookedModel, points: set[HookPoint], shortest: int) -
     return [[edit] for edit in edits]
 
 
+def _multiply_copies_once(
+    changes: Changes, hooked: HookedModel, seqs: Sequence[TokenSequence]
+) -> None:
+    """Copies of a variant must give each layer equal rows. Rows that differ are all multiplied."""
+    width = max(max(seq.lengths) for seq in seqs)
+
+    def multiply(forward: Callable[..., Tensor], *given: Tensor, **named: Any) -> Tensor:
+        rows = hooked.rows_running(seqs).get(0)
+        if rows is None or rows.owner is None:
+            return forward(*given, **named)
+        slots = np.where(rows.position < 0, UNSHARED, rows.seq * width + rows.position)
+        return RowTable().multiply(forward, slots, len(seqs) * width, *given, **named)
+
+    for layer in large_layers(hooked.arch) if not hooked.user_hooks else ():
+        changes.override(layer.module, partial(multiply, layer.module.forward))
+
+
 def _difference(got: Array, expected: Array, of_effect: float, of_scale: float) -> float | None:
     """`None` if it is within rounding. The last expected row serves for any further ones."""
     expected = expected[np.minimum(np.arange(len(got)), len(expected) - 1)]
@@ -229,7 +248,8 @@ class _SelfCheck:
                 p for p in hooked.arch.main_points if p.kind != "module" and p.layer is not None
             )
             variant = [Apply(min(points, key=hooked.arch.order).site, scramble)]
-            fault = self._comparer([variant], _precisions(hooked)[-1])([variant] * copies, strategy)
+            compare = self._comparer([variant], _precisions(hooked)[-1])
+            fault = compare([variant] * copies, strategy)
             tried, failed = (tried, rows) if fault else (size, failed)
             hooked.capabilities.batch_rows[strategy.runner] = (tried, failed)
         return rows <= tried
@@ -237,7 +257,9 @@ class _SelfCheck:
     def _values(self, variants: _Variants, strategy: Strategy, precision: _Precision) -> Array:
         """The baseline, then each variant, all run together."""
         sweep, context = Sweep(self.prompts, Listed(variants)), CallContext(self.call.hooked, ())
-        with precision.context(), strategy.applied(self.call):
+        with precision.context(), strategy.applied(self.call), Changes() as changes:
+            if len(variants) > 1 and all(variant is variants[0] for variant in variants):
+                _multiply_copies_once(changes, self.call.hooked, self.seqs)
             batch = VariantBatch(
                 context, sweep, self.metric, self.seqs, strategy, Limits(NEVER, NEVER)
             )
@@ -255,6 +277,7 @@ class _SelfCheck:
             """On these very prompts: some make a model, such as Pythia, far more sensitive."""
             with Changes() as changes:
                 perturb_embeddings(changes, self.call.hooked)
+                changes.set(self.call.hooked.known, "room", 0)
                 moved = self._values(variants, PLAIN, precision) - expected
             return float(np.nan_to_num(abs(moved), posinf=0).max())
 

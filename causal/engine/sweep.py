@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from causal import statistics
 from causal.data.batches import by_example, cut, in_batches, joined
 from causal.data.prompts import Prompts
 from causal.data.sequences import Array, Ints, TokenSequence, targets_of
@@ -19,11 +20,16 @@ from causal.engine.call import Call
 from causal.engine.checkpoints import identity_v1
 from causal.engine.checkpoints.folder import Identity, Record
 from causal.engine.fast.differences import Differences, baseline_bytes
-from causal.engine.fast.shared_prefix import SharedPrefix
 from causal.engine.generated import measure_generated
 from causal.engine.jobs import Job
-from causal.engine.noise_floor import noise_floor
+from causal.engine.noise_floor import (
+    amplifies_rounding,
+    errors_against,
+    exceeds_bound,
+    own_rounding,
+)
 from causal.engine.options import Estimate
+from causal.engine.precision import pays_for
 from causal.engine.runner import run_jobs
 from causal.engine.self_check import choose_strategy, points_of
 from causal.engine.sweep_table import SweepTable
@@ -47,7 +53,7 @@ def measure(call: Call, *sweeps: Sweep) -> list[Measured]:
     first, variants = sweeps[0], sum(len(sweep.variants) for sweep in sweeps)
     if isinstance(first.metric, Generated):
         return measure_generated(call, sweeps, first.metric)
-    examples = len(first.prompts)
+    call, examples = call.sharing_rows(), len(first.prompts)
     way_out = "Sweep fewer axes with by=, a part of the site, or a slice of the examples at a time."
     what = f"{variants:,} variants x {examples:,} examples"
     require_room(variants * examples, what, way_out)
@@ -64,21 +70,24 @@ def measure(call: Call, *sweeps: Sweep) -> list[Measured]:
             )
     tables = [SweepTable(len(job.sweep.variants), job.scored) for job in jobs]
     run_jobs(call, jobs, lambda record: tables[int(record["job"])].fill(record), identity_of(jobs))
+    effects = [table.edited - table.unedited["baseline"] for table in tables]
+    errors = [job.errors(own) for job, own in zip(jobs, effects, strict=True)]
+    if call.half is not None and any(map(_is_too_coarse, errors, effects)):
+        exact = call.stage("float32").replace(half=None)
+        return measure(exact, replace(first, advise=first.advise and not ineffective), *sweeps[1:])
     # In half precision a result warns of its rounding noise instead.
     if first.advise and first.variants.cover and not call.in_half and not ineffective:
         tables[0].warn_if_flat()
     results = [t.measured(job.sweep, job.info()) for t, job in zip(tables, jobs, strict=True)]
-    floors = [
-        noise_floor(call, job.sweep, job.metric, job.seqs, result)
-        for job, result in zip(jobs, results, strict=True)
-    ]
     # A method sets its sweeps' values against each other, so they share a floor.
-    floor = (
-        results[0].info.get("noise") if None in floors else max(filter(None, floors), default=0.0)
-    )
+    floor = max(job.noise_floor(own) for job, own in zip(jobs, errors, strict=True))
     for job, measured in zip(jobs, results, strict=True):
         measured.info["noise_floor"], measured.tokens = floor, job.target_tokens()
     return results
+
+
+def _is_too_coarse(errors: Array | None, effects: Array) -> bool:
+    return errors is not None and exceeds_bound(errors, statistics.mean(effects))
 
 
 def baseline_of(
@@ -92,7 +101,7 @@ def baseline_of(
     """Just the metric under some edits."""
     sweep = Sweep(prompts, Listed([]), metric, as_edits(edits), advise=advise, per_token=per_token)
     # With no variants there is nothing to skip, but the samples of a prompt share it.
-    call = call if isinstance(metric, Generated) else call.replace(engine="plain")
+    call = call if isinstance(metric, Generated) else call.sharing_rows().replace(engine="plain")
     return measure(call, sweep)[0]
 
 
@@ -135,29 +144,18 @@ class SweepJob(Job):
     @cached_property
     def size(self) -> Limits:
         points = points_of(self.call.arch, [*self.sweep.held, *self.sweep.variants.cover])
-        kept = baseline_bytes(self.call.hooked) * self._multiplies_differences
+        kept = baseline_bytes(self.call.arch) * self._multiplies_differences
         sliced = unembeds_in_slices(self.call.context, self.sweep)
         return sweep_limits(self.call.hooked, self.seqs, points, self.call.budget, kept, sliced)
 
     @property
     def _multiplies_differences(self) -> bool:
-        return self.call.half is not None and len(self.sweep.variants) > 0
+        return self.call.half is not None and pays_for(len(self.sweep.variants))
 
     @cached_property
     def strategy(self) -> Strategy:
         strategy = choose_strategy(self.call, self.sweep, self.metric, self.seqs, self.size.rows)
         return replace(strategy, packed=False) if self._multiplies_differences else strategy
-
-    @cached_property
-    def prefix(self) -> SharedPrefix | None:
-        """Edits that are held, or another model, may make the prompts' common start differ."""
-        sweep, call = self.sweep, self.call
-        edited = sweep.held or call.edit_stack or sweep.source_model or self.seqs[0].media
-        # A model that may be padded computes the same for a prefix, whatever follows it.
-        alike = call.arch.causal and call.may_pad and not call.in_half and not edited
-        if not alike or self.strategy.runner != "suffix":
-            return None
-        return SharedPrefix(call.hooked, self.seqs, 0.8 * call.budget - self.size.peak)
 
     def advise(self) -> bool:
         """Whether an edit can have no effect."""
@@ -176,11 +174,10 @@ class SweepJob(Job):
             self.strategy.applied(call, self.size),
         ):
             differences, copies = None, call.half_weights if self.size.reorder else None
-            if call.half is not None and len(left):
+            if call.half is not None and self._multiplies_differences and len(left):
                 differences = Differences(call.hooked, seqs, call.half, copies)
             arguments = (self.sweep, self.metric, seqs, self.strategy, self.size, differences)
-            begin = partial(VariantBatch, call.context, *arguments)
-            batch = self.prefix.during(begin) if self.prefix else begin()
+            batch = VariantBatch(call.context, *arguments)
             parts, count, last = list[VariantValues](), 0, time.monotonic()
             for part in batch.variants(left.tolist()):
                 parts.append(part)
@@ -204,6 +201,28 @@ class SweepJob(Job):
             "fast": np.array(self.strategy != PLAIN),
             "runner": np.array(self.strategy.runner),
         }
+
+    def errors(self, effects: Array) -> Array | None:
+        """Of a few cells, against float32. `None` if the model cannot run in that."""
+        call = self.call
+        # A checkpoint may have been begun on a device that multiplies differences.
+        resumed = call.precision == "mixed" and call.checkpoint is not None
+        if not (len(effects) and (call.in_half or resumed or self._multiplies_differences)):
+            return np.zeros(1)
+        if (exact := call.in_float32()) is None:
+            return None
+        with call.borrowed():
+            strategy = self.strategy
+        return errors_against(exact, self.sweep, self.metric, self.seqs, strategy, effects)
+
+    def noise_floor(self, errors: Array | None) -> float:
+        call, floor = self.call, 0.0 if errors is None else float(errors.max())
+        if len(self.sweep.variants) and (errors is None or amplifies_rounding(call)):
+            with call.borrowed():
+                floor = max(
+                    floor, own_rounding(call, self.sweep, self.metric, self.seqs, self.size)
+                )
+        return floor
 
     def info(self) -> dict[str, Any]:
         return self.call.info(self.sweep.prompts, self.seqs, self.sweep.held) | {

@@ -1,7 +1,7 @@
 """Runs a sweep's variants on one batch of examples, with the plain runner or a fast one."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -17,7 +17,7 @@ from causal.engine.fast import chunks, onednn
 from causal.engine.fast.cached_layers import CachedLayersRunner
 from causal.engine.fast.cached_prefix import CachedPrefixRunner
 from causal.engine.fast.differences import Differences
-from causal.engine.plain import PlainRunner, Variant
+from causal.engine.plain import Only, PlainRunner, Variant
 from causal.engine.variants import Sweep, flattened
 from causal.hooks.architecture.hook_points import HookPoint
 from causal.hooks.edits import Edit, Freeze, Relay
@@ -111,7 +111,13 @@ def unembeds_in_slices(context: CallContext, sweep: Sweep) -> bool:
 
 
 class VariantBatch(Batch):
-    """Makes the source and baseline runs at once; `variants` then runs the edited ones."""
+    """Makes the source and baseline runs at once; `variants` then runs the edited ones.
+
+    Attributes:
+        unedited: What the baseline gave at each read.
+    """
+
+    reads_all_logits = False
 
     def __init__(
         self,
@@ -125,8 +131,9 @@ class VariantBatch(Batch):
     ) -> None:
         super().__init__(context, seqs, len(sweep.prompts), metric, sweep.held)
         self.sweep, self.limits, run = sweep, limits, self.run
-        self.scorer = scorer = Scorer(metric, seqs, strategy != PLAIN and self.hooked.narrows)
-        if unembeds_in_slices(context, sweep):
+        narrows = strategy != PLAIN and self.hooked.narrows and not self.reads_all_logits
+        self.scorer = scorer = Scorer(metric, seqs, narrows)
+        if unembeds_in_slices(context, sweep) and not self.reads_all_logits:
             scorer.in_slices(self.hooked.read, limits.logit_rows)
         cover = list(flattened(sweep.variants.cover))
         run.expect(cover)
@@ -148,10 +155,12 @@ class VariantBatch(Batch):
         self.runner = _RUNNERS[strategy.runner](self.hooked, seqs, scorer, joins)
         routed = (p for p in joins if self.hooked.arch.locations[p].routed and strategy != PLAIN)
         run.routes = {point: Routes(point, len(seqs)) for point in routed}
-        watching = [*run.baseline.values(), *run.routes.values()]
+        watching: list[Action] = [*run.baseline.values(), *run.routes.values()]
         self.differences = differences
-        with differences.keeping() if differences else nullcontext():
-            logits = self.runner.baseline(Program([*self.held, *watching]))
+        if differences is not None:
+            watching += differences.ties.actions
+        within = differences.keeping() if differences else nullcontext()
+        self.unedited = logits = self.runner.baseline(Program([*self.held, *watching]), within)
         if metric.needs_reference and scorer.reference is None:
             scorer.reference = logits
         self.terms = scorer.terms(logits)
@@ -184,24 +193,32 @@ class VariantBatch(Batch):
     def scores(self, variants: Sequence[Variant]) -> Tensor:
         """The metric of each. A read that a variant cannot reach keeps the baseline's terms."""
         terms = self.terms.repeat(len(variants), 1, 1)
-        with self._multiplying():
-            for owners, reads, logits in self.runner.run(
-                self.held, variants, self.limits.logit_rows
-            ):
+
+        def run(shared: Variant, only: Only = None) -> None:
+            for owners, reads, logits in self.runner.run(shared, variants, logit_rows, only):
                 index = (to_device(owners, terms.device), to_device(reads, terms.device))
                 terms[index] = self.scorer.terms(logits, reads)
+
+        logit_rows, differences = self.limits.logit_rows, self.differences
+        if differences is None:
+            run(self.held)
+            return self.scorer.combine(terms)
+        with differences.multiplying():
+            run([*self.held, *differences.ties.actions])
+        if (doubtful := differences.ties.take(len(variants))).any():
+            run(self.held, doubtful)
         return self.scorer.combine(terms)
 
     def _compile(self, index: int) -> CompiledVariant:
         variant = compile_variant(self.run.compile, self.sweep.variants[index], len(self.seqs))
         return replace(variant, present=np.bincount(self.example, variant.present) > 0)
 
-    def _multiplying(self) -> AbstractContextManager[object]:
-        return self.differences.multiplying() if self.differences else nullcontext()
-
     def _run(self, stack: list[CompiledVariant]) -> VariantValues:
         if any(variant.earlier for variant in stack):
-            with self._multiplying():
+            # What these runs record is not checked for near ties, so with routers they are exact.
+            differences = self.differences
+            rounds = differences is not None and not differences.ties.actions
+            with differences.multiplying() if differences and rounds else nullcontext():
                 list(self.runner.run(self.held, [variant.earlier for variant in stack], 0))
         values = self.scores([variant.actions for variant in stack])
         return VariantValues(values, np.stack([variant.present for variant in stack]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from functools import partial
 from typing import Literal, cast
 
@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from causal.data.prompts import Pairs, as_given, require_pairs
-from causal.data.sequences import Array, Ints, TokenSequence
+from causal.data.sequences import Array, Ints
 from causal.data.splits import hold_out
 from causal.engine.batch import Batch, to_numpy
 from causal.engine.call import Call
@@ -27,6 +27,7 @@ from causal.engine.precision import Precision
 from causal.engine.subset_search import SubsetSearch
 from causal.engine.sweep import baseline_of
 from causal.engine.training import Figures, TrainingState, fewest, shrinking, train
+from causal.engine.training_batch import TrainingBatch, training_batches
 from causal.errors import CausalError, check_choice, check_count, warn
 from causal.hooks.edits import Edit, EditsLike, Set, as_edits
 from causal.hooks.gradients.gates import gated
@@ -37,7 +38,6 @@ from causal.metrics import MetricLike, choose_metric, divergence, require_distri
 from causal.model import Model
 from causal.progress import counting_batches
 from causal.results.grids import grid_to_json
-from causal.scoring import Scorer
 from causal.sweeps import Layout
 from causal.verbs import verb
 
@@ -194,15 +194,15 @@ class _Trainer:
     ) -> None:
         self.passes, self.pairs, self.grid = passes, pairs, grid
         self.flips, self.to = goal == "flip", to
-        self.batches = passes.minibatches(batch_size, self._prepare, grid.sites)
         self.gates, self.shifts = BudgetedGates(grid.shape, seed), cast("Tensor | None", None)
         self.tensors = [self.gates.logits]
         if to == "learned":
-            self._start_values()
-        passes.check([self._edit()])
+            self._start_values(batch_size)
+        self.batches = training_batches(passes, batch_size, self._edit(), self._prepare)
 
-    def _start_values(self) -> None:
-        (site, *others), groups = self.grid.sites, self.batches.cut()
+    def _start_values(self, batch_size: int) -> None:
+        site, *others = self.grid.sites
+        groups = self.passes.minibatches(batch_size, self.passes.batch, [site]).cut()
         if not self.flips or others or site.head is not None or self.grid.by != ("layer", "unit"):
             raise CausalError(
                 "to='learned' needs goal='flip', and one site cut by=('layer', 'unit')."
@@ -225,22 +225,24 @@ class _Trainer:
         return Set(site, self.values() if self.single else self.values()[:, None])
 
     @torch.no_grad()
-    def _prepare(self, seqs: Sequence[TokenSequence]) -> tuple[Batch, Tensor]:
+    def _prepare(self, batch: TrainingBatch) -> tuple[TrainingBatch, Tensor]:
         """A batch, and the logits of the run that it should match."""
-        batch, metric = self.passes.batch(seqs), self.passes.metric
-        batch.scorer = Scorer(metric, seqs)
-        batch.run.compile([self._edit()])
+        metric = self.passes.metric
         if self.flips:
             batch.scorer.reference = batch.run.source_run(self.pairs.corrupt).run(metric.only_first)
         else:
-            batch.scorer.reference = batch.logits()
+            batch.scorer.reference = batch.unedited
         return batch, batch.scorer.reference
 
-    def _losses(self, inside: Tensor, batch: Batch, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    def _losses(
+        self, inside: Tensor, batch: TrainingBatch, wanted: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """Each example's divergence from the wanted run, and its distance from its metric."""
         gates = (inside if self.flips else 1 - inside).to(wanted.device)
         gates = gates.expand(len(batch.seqs), *self.grid.shape)
-        logits = batch.logits(gated(batch.run, self.grid, self._edit(), gates))
+        logits = batch.edited(gated(batch.run, self.grid, self._edit(), gates))
+        # Twins that are alike at every cell leave no path to the gates.
+        logits = logits + 0 * gates.flatten()[0]
         first, (got,) = torch.from_numpy(batch.scorer.reads.first), batch.values(logits)
         distance = (got - batch.values(wanted)[0]).abs()
         if self.flips and self.passes.metric.name == "logit_diff":
@@ -257,7 +259,7 @@ class _Trainer:
         return float(torch.cat(losses).mean())
 
     def _slopes(self, which: int, kept: Array) -> Array:
-        def of(run: tuple[Batch, Tensor]) -> Array:
+        def of(run: tuple[TrainingBatch, Tensor]) -> Array:
             inside = torch.from_numpy(kept).float().requires_grad_()
             loss = self._losses(inside.view(self.grid.shape), *run)[which].sum()
             return to_numpy(torch.autograd.grad(loss + 0 * inside[0], inside)[0])
@@ -303,7 +305,7 @@ class _Trainer:
         cells = len(self.grid)
         self.size = shrinking(cells, steps)
 
-        def step(number: int, run: tuple[Batch, Tensor]) -> Figures:
+        def step(number: int, run: tuple[TrainingBatch, Tensor]) -> Figures:
             if size is not None:
                 # The allowance falls to the budget by degrees, so that gates can regroup.
                 self.size.value = size * (cells / size) ** max(0, 1 - 1.5 * number / steps)

@@ -175,7 +175,7 @@ class Result(Shown):
 
     @property
     def noise_floor(self) -> float:
-        """The error from half precision: 0 if none was used, and NaN if it was not measured."""
+        """The error from rounding: 0 if it is float32's usual, and NaN if it was not measured."""
         in_half = self.info.get("dtype") in ("bfloat16", "float16")
         floor = self.info.get("noise_floor", self.info.get("noise", None if in_half else 0))
         return math.nan if floor is None else float(floor)

@@ -8,6 +8,7 @@ from transformers.activations import ACT2FN
 
 import causal
 from causal.engine.fast import onednn
+from causal.hooks.lowlevel import products
 from causal.hooks.runtime import activations
 from tests.conftest import both, close
 from tests.families import build, random_pairs
@@ -17,7 +18,7 @@ PAIRS = random_pairs((7, 5, 9))
 
 @pytest.fixture
 def model(monkeypatch):
-    monkeypatch.setattr(onednn, "_SMALLEST", 0)
+    monkeypatch.setattr(products, "SMALLEST", 0)
     model = causal.load(build("gpt2"))
     if not onednn.available(model._hooked):
         pytest.skip("needs oneDNN")
@@ -30,7 +31,7 @@ def copies(model):
 
 @pytest.mark.parametrize("wide", [False, True])
 def test_the_engines_agree_on_either_kind_of_cpu(model, wide, monkeypatch):
-    monkeypatch.setattr(onednn, "_WIDE_VECTORS", wide)
+    monkeypatch.setattr(products, "WIDE_VECTORS", wide)
     both(causal.patch, model, PAIRS, "head")
     assert copies(model) and all(s.packed for s, _ in model._hooked.verified.values())
 
@@ -72,7 +73,7 @@ def test_activations_are_known_by_their_values():
 
 
 def test_a_metric_reads_a_linear_layer_before_its_activation(model, monkeypatch):
-    monkeypatch.setattr(onednn, "_WIDE_VECTORS", True)
+    monkeypatch.setattr(products, "WIDE_VECTORS", True)
     site = causal.Site("module", path="transformer.h.2.mlp.c_fc", position=-1)
     both(
         causal.patch, model, PAIRS, "head", metric=causal.metrics.activation(site), runner="replay"

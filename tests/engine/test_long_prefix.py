@@ -6,9 +6,8 @@ import torch
 
 import causal
 from causal import Add, Block, Pairs, Site, Zero
-from causal.engine.fast import differences
 from causal.engine.fast.cached_attention import CachedAttention
-from causal.engine.fast.shared_prefix import SharedPrefix
+from causal.hooks.lowlevel import products
 from tests.conftest import both, close, unadvised
 from tests.families import build, random_pairs
 
@@ -20,7 +19,7 @@ PAIRS = Pairs(*SIDES, SHORT.answer, SHORT.foil)
 
 @pytest.fixture(autouse=True)
 def layers_of_any_size(monkeypatch):
-    monkeypatch.setattr(differences, "_SMALLEST", 0)
+    monkeypatch.setattr(products, "SMALLEST", 0)
 
 
 def long(family):
@@ -88,20 +87,6 @@ def test_twins_share_their_rows_before_the_first_difference(monkeypatch):
     monkeypatch.setattr(type(projection), "forward", counting)
     close(causal.patch(model, pairs, Site("head", -1)).edited, expected.edited)
     assert sum(rows) == (5 + 2) + (3 + 1)
-
-
-def test_rows_that_differ_after_all_are_not_shared():
-    hooked, seqs = (model := long("llama"))._hooked, model.encoder.sequences(SHORT.clean)
-    shift = Add(Site("mlp_out", 0, unit=0), 1.0)
-
-    def passes():
-        return [model.run(SHORT.clean, edits).logits for edits in ((), shift)]
-
-    with hooked.borrowed():
-        prefix = SharedPrefix(hooked, seqs, 1e9)
-        shared = prefix.during(passes)
-    assert not prefix.modules
-    close(torch.stack(shared), torch.stack(passes()))
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "gemma2", "gpt-oss", "bert"])

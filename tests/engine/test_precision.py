@@ -29,7 +29,7 @@ def twins(family="llama", dtype=torch.bfloat16):
 def half_products(monkeypatch):
     """As on a device that is quick at them, and in layers of any size."""
     monkeypatch.setenv("CAUSAL_HALF_PRODUCTS", "1")
-    monkeypatch.setattr("causal.engine.fast.differences._SMALLEST", 0)
+    monkeypatch.setattr("causal.hooks.lowlevel.products.SMALLEST", 0)
 
 
 @pytest.fixture

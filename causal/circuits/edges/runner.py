@@ -152,6 +152,10 @@ class EdgeRunner(CircuitRunner[EdgeBatch]):
             self._confirm()
             self._use(ablation)
 
+    @property
+    def rounds_to_half(self) -> bool:
+        return self.call.rounds_to_half if self._arguments[-1] else self.call.in_half
+
     def _streams(self) -> int:
         """A norm of the stream is applied once for each later receiver."""
         streams, norms = 3 * self.layout.senders, 0
@@ -159,7 +163,7 @@ class EdgeRunner(CircuitRunner[EdgeBatch]):
             streams += len(own.inputs) * (2 + 2 * norms)
             norms += bool(wiring.skip) + bool(wiring.after)
         if self.half is not None:
-            streams += baseline_bytes(self.call.hooked) // Sizes(self.call.hooked, self.seqs).stream
+            streams += baseline_bytes(self.call.arch) // Sizes(self.call.hooked, self.seqs).stream
         return streams
 
     def _use(self, ablation: Edit) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from causal.data.sequences import Ints
-from causal.engine.plain import PlainRunner, Variant
+from causal.engine.plain import Only, PlainRunner, Variant, Within
 from causal.hooks.architecture.hook_points import HookPoint, Layer
 from causal.hooks.interventions.actions import Program
 from causal.hooks.interventions.positions import NEVER
@@ -43,11 +44,15 @@ def changed_rows(runner: PlainRunner, variant: Variant) -> tuple[Ints, Ints]:
     return seqs, first[seqs] * runner.hooked.arch.causal
 
 
-def by_first_edit(runner: PlainRunner, variants: Sequence[Variant]) -> dict[HookPoint, VariantRows]:
+def by_first_edit(
+    runner: PlainRunner, variants: Sequence[Variant], only: Only
+) -> dict[HookPoint, VariantRows]:
     """The rows that variants change, by the point where each first differs from the baseline."""
     locations, found = runner.hooked.arch.locations, defaultdict(list)
     for owner, actions in enumerate(variants):
         seqs, starts = changed_rows(runner, actions)
+        if only is not None:
+            seqs, starts = seqs[only[owner, seqs]], starts[only[owner, seqs]]
         points = [action.point for action in actions if action.triggers]
         if points and len(seqs):
             first = min(points, key=lambda point: locations[point].time)
@@ -79,25 +84,30 @@ def keep_outputs(
 class CachedLayersRunner(PlainRunner):
     """Results call it `"replay"`."""
 
-    def baseline(self, program: Program) -> Tensor:
+    def baseline(self, program: Program, within: Within) -> Tensor:
         self.widths = np.max([seq.lengths for seq in self.seqs], axis=0).tolist()
         self.kept: dict[nn.Module, Any] = {}
-        with Changes() as changes:
-            keep_outputs(changes, {m for p in self.joins for m in self._skipped(p)}, self.kept)
-            return self._whole_pass(program)
+
+        @contextmanager
+        def keeping(_: object) -> Iterator[None]:
+            with within, Changes() as changes:
+                keep_outputs(changes, {m for p in self.joins for m in self._skipped(p)}, self.kept)
+                yield
+
+        return self._whole_pass(program, around=keeping)
 
     def cost(self, variant: Variant) -> int:
         return len(changed_rows(self, variant)[0]) * int(sum(self.widths))
 
     def run(
-        self, shared: Variant, variants: Sequence[Variant], logit_rows: int
+        self, shared: Variant, variants: Sequence[Variant], logit_rows: int, only: Only = None
     ) -> Iterator[tuple[Ints, Ints, Tensor]]:
         if isinstance(self.outputs, SiteReadout) and logit_rows:
             variants = [
                 actions if self._in_time(actions, self.outputs) else () for actions in variants
             ]
         program = Program(shared, variants)
-        for point, part in by_first_edit(self, variants).items():
+        for point, part in by_first_edit(self, variants, only).items():
             row, read = np.nonzero(part.seq[:, None] == self.reads.seq)
             with Changes() as changes:
                 for module in self.kept.keys() & set(self._skipped(point)):

@@ -28,7 +28,7 @@ from causal.engine.fast.cached_layers import (
     reusable,
 )
 from causal.engine.fast.cached_mixers import CachedMixer
-from causal.engine.plain import PlainRunner, Variant
+from causal.engine.plain import Only, PlainRunner, Variant, Within
 from causal.hooks.architecture.hook_points import HookPoint, Layer
 from causal.hooks.interventions.actions import Program
 from causal.hooks.interventions.regions import Rows
@@ -85,7 +85,7 @@ def supports(hooked: HookedModel, points: set[HookPoint]) -> bool:
 class CachedPrefixRunner(PlainRunner):
     """Results call it `"suffix"`, after the part of a sequence that it runs."""
 
-    def baseline(self, program: Program) -> Tensor:
+    def baseline(self, program: Program, within: Within) -> Tensor:
         self.layers, self.locations = self.hooked.arch.layers, self.hooked.arch.locations
         self.lengths = np.array([seq.lengths[0] for seq in self.seqs])
         self.read_at = np.full((len(self.seqs), self.lengths.max()), -1)
@@ -129,7 +129,7 @@ class CachedPrefixRunner(PlainRunner):
         @contextmanager
         def keeping(hooks: ActivationHooks) -> Iterator[None]:
             hooks.split = keep_shares
-            with Changes() as changes:
+            with within, Changes() as changes:
                 for index, layer in enumerate(self.layers):
                     changes.before(layer.module, partial(keep_input, index), first=True)
                     self.mixers |= {m.module: CachedMixer(changes, m) for m in layer.mixers}
@@ -149,9 +149,9 @@ class CachedPrefixRunner(PlainRunner):
         return int((counts + copied * starts).sum())
 
     def run(
-        self, shared: Variant, variants: Sequence[Variant], logit_rows: int
+        self, shared: Variant, variants: Sequence[Variant], logit_rows: int, only: Only = None
     ) -> Iterator[tuple[Ints, Ints, Tensor]]:
-        if not (joining := list(by_first_edit(self, variants).items())):
+        if not (joining := list(by_first_edit(self, variants, only).items())):
             return
         final = self._blocks(Program(shared, variants), joining)
         owners, reads = final.rows.owner, self.read_at[final.rows.seq, final.rows.position]

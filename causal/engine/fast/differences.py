@@ -1,17 +1,9 @@
-"""Multiplies only a variant's difference from the baseline, in half precision.
-
-    y = y_baseline + half(x - x_baseline) @ W_half
-
-Rounding then scales with the effect and not with the activations. The formula holds for any
-baseline row, so a row that is matched wrongly costs digits, which the noise floor then shows.
-"""
+"""Stands in for the large layers of a sweep's variants, with the difference form."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -20,101 +12,168 @@ import torch
 from torch import Tensor, nn
 
 from causal.data.sequences import Ints, TokenSequence
-from causal.hooks.lowlevel.changes import Changes, patched_forward
+from causal.engine.fast.near_ties import NearTies, routers
+from causal.hooks.architecture.hook_points import Architecture
+from causal.hooks.interventions.regions import Rows
+from causal.hooks.lowlevel import experts, products
+from causal.hooks.lowlevel.changes import Changes
+from causal.hooks.lowlevel.difference_form import BaselineLayer, Difference, Match
 from causal.hooks.lowlevel.float32 import as_stored
-from causal.hooks.lowlevel.tensors import plain_weight, to_device
 from causal.hooks.runtime.hooked_model import HookedModel
-
-# Smaller layers, such as routers, gain nothing and stay in float32.
-_SMALLEST = 1 << 15
+from causal.hooks.runtime.large_layers import LargeLayer, large_layers
 
 
-def linear_layers(hooked: HookedModel) -> dict[nn.Module, Tensor]:
-    """The `[out, in]` weights of those that one block calls on every token."""
-    counts = Counter(p.module for layer in hooked.arch.all_layers for p in layer.projections)
-    once = (m for m, count in counts.items() if count == 1 and patched_forward(m) is None)
-    weights = {module: plain_weight(module) for module in once if not hasattr(module, "_hf_hook")}
-    return {m: w for m, w in weights.items() if w is not None and w.numel() >= _SMALLEST}
-
-
-def baseline_bytes(hooked: HookedModel) -> int:
-    """Of one token's inputs and outputs at those layers."""
-    return sum(4 * sum(weight.shape) for weight in linear_layers(hooked).values())
-
-
-@dataclass
-class _Baseline:
-    """A layer's rows, which belong to one of the model's inputs, and `row[seq, position]`."""
-
-    inputs: Tensor
-    outputs: Tensor
-    input_index: int
-    row: Ints
+def baseline_bytes(arch: Architecture) -> int:
+    """Of one token's inputs and outputs at the large layers. It may reach half of the experts."""
+    numbers = (
+        sum(layer.weight.shape) * (3 * len(layer.module.down_proj) // 2 if layer.routed else 1)
+        for layer in large_layers(arch)
+    )
+    return 4 * sum(numbers)
 
 
 class Differences:
-    """For one batch of sequences. `copies` keeps a float32 model's weights in half precision."""
+    """For one batch of sequences. `copies` keeps a float32 model's weights in half precision.
+
+    Attributes:
+        ties: Where rounding may have sent a token to another expert.
+    """
 
     def __init__(
         self,
         hooked: HookedModel,
         seqs: Sequence[TokenSequence],
         half: torch.dtype,
-        copies: dict[nn.Module, Tensor] | None,
+        copies: dict[Hashable, Tensor] | None,
     ) -> None:
         self.hooked, self.seqs, self.half, self.copies = hooked, seqs, half, copies
-        self.weights, self.kept = linear_layers(hooked), dict[nn.Module, _Baseline]()
+        self.layers = large_layers(hooked.arch)
+        # Two parts round no more than float32 does. Experts would only launch more kernels.
+        splits = products.splits_rows(hooked.device, half)
+        if splits:
+            self.layers = [layer for layer in self.layers if not layer.routed]
+        self.ties = NearTies(hooked.arch, [] if splits else routers(hooked.arch), len(seqs))
+        # By layer: which of the model's inputs its rows belong to, and what the baseline gave it.
+        self._inputs: dict[nn.Module, tuple[int, list[Tensor]]] = {}
+        self._outputs: dict[nn.Module, Tensor] = {}
+        self._experts: dict[Hashable, tuple[Ints, dict[str, BaselineLayer]]] = {}
+        # By input: `[seq, position]`, each token's row in the baseline.
+        self._row_numbers: dict[int, Ints] = {}
+        self._forget_last()
 
-    def keeping(self) -> Any:
-        """Run the baseline inside this."""
-        return self._overriding(self._keep)
-
-    def multiplying(self) -> Any:
-        """Run variants inside this."""
-        return self._overriding(self._multiply)
+    def _forget_last(self) -> None:
+        self._last_input: tuple[Tensor, int, Tensor] | None = None
+        self._last_match: tuple[Rows, Ints, Match] | None = None
+        self._last_difference: Difference | None = None
 
     @contextmanager
-    def _overriding(self, function: Callable[..., Tensor]) -> Iterator[None]:
+    def keeping(self) -> Iterator[None]:
+        """Enter it inside the baseline's pass, where it sees each layer's output for every row."""
         with Changes() as changes:
-            for module in self.weights:
-                changes.override(module, partial(function, module, module.forward))
+            changes.on_close(self._forget_last)
+            for layer in self.layers:
+                module = layer.module
+                changes.override(module, partial(self._keep, layer, module.forward))
+            self.ties.watch_baseline(changes)
             yield
 
-    def _keep(self, module: nn.Module, own: Callable[[Tensor], Tensor], given: Tensor) -> Tensor:
-        output, count = own(given), given.shape[:-1].numel()
-        for input_index, rows in self.hooked.rows_running(self.seqs).items():
-            if len(rows) == count:
-                row = np.zeros((len(self.seqs), rows.position.max() + 2), np.int64)
-                row[rows.seq, rows.position] = np.arange(count)
-                # The model may go on to change either in place.
-                inputs, outputs = (t.reshape(count, -1).clone() for t in (given, output))
-                self.kept[module] = _Baseline(inputs, outputs, input_index, row)
+    @contextmanager
+    def multiplying(self) -> Iterator[None]:
+        """Run variants inside this."""
+        with Changes() as changes:
+            changes.on_close(self._forget_last)
+            for layer in self.layers if self.ties.can_be_seen else ():
+                if layer.module in self._inputs:
+                    multiply = self._through_experts if layer.routed else self._through_linear
+                    changes.override(
+                        layer.module, partial(self._run, layer, layer.module.forward, multiply)
+                    )
+            yield
+
+    def _keep(
+        self, layer: LargeLayer, forward: Callable[..., Tensor], *given: Tensor, **named: Any
+    ) -> Tensor:
+        output = forward(*given, **named)
+        for input_index, rows in {} if named else self.hooked.rows_running(self.seqs).items():
+            if len(rows) == given[0].shape[:-1].numel():
+                if input_index not in self._row_numbers:
+                    numbers = np.zeros((len(self.seqs), rows.position.max() + 2), np.int64)
+                    numbers[rows.seq, rows.position] = np.arange(len(rows))
+                    self._row_numbers[input_index] = numbers
+                self._inputs[layer.module] = input_index, [self._copy(own) for own in given]
+                self._outputs[layer.module] = output.flatten(0, -2).clone()
                 break
         return output
 
-    def _multiply(
-        self, module: nn.Module, own: Callable[[Tensor], Tensor], given: Tensor
-    ) -> Tensor:
-        kept = self.kept.get(module)
-        rows = self.hooked.rows_running(self.seqs).get(kept.input_index) if kept else None
-        if kept is None or rows is None or len(rows) != given.shape[:-1].numel():
-            return own(given)
-        index = to_device(kept.row[rows.seq, rows.position], given.device)
-        with as_stored():
-            # The baseline less the variant, which needs no second temporary.
-            less = kept.inputs.index_select(0, index).sub_(given.reshape(len(rows), -1))
-            output, weight = kept.outputs.index_select(0, index), self._weight(module)
-            if self.half == torch.bfloat16:
-                output.sub_(nn.functional.linear(less.to(self.half), weight))
-            else:
-                # float16 has a narrow range, so each row is brought to the middle of it.
-                size = less.abs().amax(1, keepdim=True).clamp_min_(1e-30)
-                product = nn.functional.linear(less.div_(size).to(self.half), weight)
-                output.addcmul_(product, size, value=-1)
-        return output.view(*given.shape[:-1], -1)
+    def _copy(self, given: Tensor) -> Tensor:
+        """The model may go on to change it in place. Layers that read one input share its copy."""
+        last = self._last_input
+        if last is None or last[0] is not given or last[1] != given._version:
+            last = self._last_input = given, given._version, given.flatten(0, -2).clone()
+        return last[2]
 
-    def _weight(self, module: nn.Module) -> Tensor:
+    def _run(
+        self, layer: LargeLayer, forward: Any, multiply: Any, *given: Tensor, **named: Any
+    ) -> Any:
+        input_index = self._inputs[layer.module][0]
+        rows = self.hooked.rows_running(self.seqs).get(input_index)
+        if named or rows is None or not 0 < len(rows) == given[0].shape[:-1].numel():
+            return forward(*given, **named)
+        if self._last_match is None or self._last_match[0] is not rows:
+            index = self._row_numbers[input_index][rows.seq, rows.position]
+            self._last_match = rows, index, Match(index)
+        return multiply(layer, *self._last_match[1:], *given)
+
+    def _through_linear(self, layer: LargeLayer, _: Ints, match: Match, given: Tensor) -> Tensor:
+        module, (inputs,) = layer.module, self._inputs[layer.module][1]
+        with as_stored():
+            half = self._in_half(module, layer.weight)
+            baseline = BaselineLayer(layer.weight, half, module.bias, inputs, self._outputs[module])
+            if self._last_difference is None or not self._last_difference.is_of(given):
+                self._last_difference = Difference(given, baseline, match)
+            return self._last_difference.through(baseline)
+
+    def _through_experts(self, layer: LargeLayer, index: Ints, _: Match, *routed: Tensor) -> Tensor:
+        """A token that the baseline sent elsewhere is far from any row that the expert had."""
+
+        def project_for(expert: int, tokens: Tensor) -> experts.Project:
+            places, baselines = self._expert(layer.module, expert)
+            if not baselines:
+                return partial(experts.projected, layer.module, expert)
+            match = Match(places[index[tokens.cpu().numpy()]])
+
+            def project(name: str, rows: Tensor) -> Tensor:
+                with as_stored():
+                    return Difference(rows, baselines[name], match).through(baselines[name])
+
+            return project
+
+        return experts.one_expert_at_a_time(layer.module, project_for, *routed)
+
+    @torch.no_grad()
+    def _expert(self, module: Any, expert: int) -> tuple[Ints, dict[str, BaselineLayer]]:
+        """Each baseline row's place among those of an expert, and its projections of them."""
+        if (module, expert) not in self._experts:
+            rows, chosen, _ = self._inputs[module][1]
+            reached, baselines = (chosen == expert).any(1), dict[str, BaselineLayer]()
+
+            def project(name: str, inputs: Tensor) -> Tensor:
+                with as_stored():
+                    weight = experts.expert_weight(module, name, expert)
+                    bias = experts.expert_bias(module, name, expert)
+                    half = self._in_half((module, name, expert), weight)
+                    outputs = products.linear(inputs, weight, bias)
+                baselines[name] = BaselineLayer(weight, half, bias, inputs, outputs.clone())
+                return outputs
+
+            if reached.any():
+                project("down_proj", experts.neurons_of(module, project, rows[reached]))
+            places = (reached.cpu().numpy().cumsum() - 1).clip(0)
+            self._experts[module, expert] = places, baselines
+        return self._experts[module, expert]
+
+    def _in_half(self, key: Hashable, weight: Tensor) -> Tensor:
         copies = {} if self.copies is None else self.copies
-        if module not in copies:
-            copies[module] = self.weights[module].to(self.half)
-        return copies[module]
+        if key not in copies:
+            copies[key] = weight.to(self.half)
+        return copies[key]

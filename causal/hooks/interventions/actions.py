@@ -65,6 +65,11 @@ class Action:
         """For each sequence, the first position that it can change."""
         raise NotImplementedError
 
+    @property
+    def reach(self) -> Ints | int:
+        """For each sequence, the first position that it may write to, whatever the values."""
+        return 0 if self.triggers else NEVER
+
 
 @dataclass
 class Part:
@@ -89,6 +94,11 @@ class Write(Action):
             part.first() if part.first else part.region.positions.first for part in self.parts
         ]
         return np.minimum.reduce(firsts)
+
+    @property
+    def reach(self) -> Ints:
+        starts = [part.region.positions.first for part in self.parts]
+        return np.minimum.reduce(starts) if starts else self.first
 
     @property
     def present(self) -> Array:

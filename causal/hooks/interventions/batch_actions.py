@@ -14,6 +14,7 @@ from causal.data.sequences import Ints
 from causal.errors import CausalError
 from causal.hooks.architecture.hook_points import Architecture, HookPoint
 from causal.hooks.interventions.actions import Action, Activation
+from causal.hooks.interventions.positions import NEVER
 from causal.hooks.lowlevel.attention import Attention, AttentionOutput, Handler, handle, handler_of
 from causal.hooks.lowlevel.changes import Changes
 
@@ -24,12 +25,21 @@ def _batched(activation: Activation) -> Tensor:
 
 
 class Transform(Action):
-    """The tensor `[seq, position, head, unit]` becomes `function(tensor)`, unless `None`."""
+    """The tensor `[seq, position, head, unit]` becomes `function(tensor)`, unless `None`.
+
+    `reach` is, for each sequence, the first position that the function changes.
+    """
+
+    reach: Ints | int = 0
 
     def __init__(
-        self, point: HookPoint, function: Callable[[Tensor], Tensor | None], is_input: bool = False
+        self,
+        point: HookPoint,
+        function: Callable[[Tensor], Tensor | None],
+        is_input: bool = False,
+        reach: Ints | int = 0,
     ) -> None:
-        self.point, self.function, self.is_input = point, function, is_input
+        self.point, self.function, self.is_input, self.reach = point, function, is_input, reach
 
     def apply(self, activation: Activation, mine: Ints) -> None:
         new = self.function(_batched(activation))
@@ -44,6 +54,7 @@ class Capture(Action):
     """Keeps the tensor as `value`. With `watch`, gradients can be taken with respect to it."""
 
     value: Tensor
+    reach = NEVER
 
     def __init__(self, point: HookPoint, watch: bool = False, is_input: bool = False) -> None:
         self.point, self.watch, self.is_input = point, watch, is_input

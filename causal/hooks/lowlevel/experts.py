@@ -50,21 +50,60 @@ def shares_through_neurons(
 
     The neurons `[row, choice, unit]` pass through `edit`. Discovery confirms this on each module.
     """
-    experts, order = chosen.flatten().sort(stable=True)
-    used, counts = (part.tolist() for part in experts.unique_consecutive(return_counts=True))
+    groups = by_expert(chosen)
+    order = torch.cat([choices for _, choices in groups])
 
     def project(name: str, inputs: Tensor) -> Tensor:
-        weight, parts = getattr(module, name), []
-        for expert, part in zip(used, inputs[order].to(weight.dtype).split(counts), strict=True):
-            part = part @ (weight[expert] if module.is_transposed else weight[expert].T)
-            parts.append(
-                part + getattr(module, f"{name}_bias")[expert] if module.has_bias else part
-            )
+        parts = [projected(module, expert, name, inputs[choices]) for expert, choices in groups]
         return torch.cat(parts)[order.argsort()]
 
     neurons = neurons_of(module, project, rows.repeat_interleave(chosen.shape[1], 0))
     outputs = expert_output(module, project, edit(neurons.view(*chosen.shape, -1)).flatten(0, 1))
     return (outputs.view(*chosen.shape, -1) * weights[..., None]).to(rows.dtype)
+
+
+def by_expert(chosen: Tensor) -> list[tuple[int, Tensor]]:
+    """Each expert that was chosen, and its places in `chosen.flatten()`."""
+    experts, order = chosen.flatten().sort(stable=True)
+    used, counts = (part.tolist() for part in experts.unique_consecutive(return_counts=True))
+    return list(zip(used, order.split(counts), strict=True))
+
+
+def expert_weight(module: Any, name: str, expert: int) -> Tensor:
+    """`[out, in]`: one expert's part of a fused weight, as it is stored."""
+    weight: Tensor = getattr(module, name).select(0, expert)
+    return weight.T if module.is_transposed else weight
+
+
+def expert_bias(module: Any, name: str, expert: int) -> Tensor | None:
+    return getattr(module, f"{name}_bias")[expert] if module.has_bias else None
+
+
+def projected(module: Any, expert: int, name: str, rows: Tensor) -> Tensor:
+    """With its first two arguments given, the `Project` of one expert."""
+    weight = expert_weight(module, name, expert)
+    return nn.functional.linear(rows.to(weight.dtype), weight, expert_bias(module, name, expert))
+
+
+def one_expert_at_a_time(
+    module: Any,
+    project_for: Callable[[int, Tensor], Project],
+    rows: Tensor,
+    chosen: Tensor,
+    weights: Tensor,
+) -> Tensor:
+    """What the module gives, with each expert's tensors small enough to stay in the cache.
+
+    `project_for` is given an expert, and the numbers of the rows that were sent to it.
+    """
+    total, weights = torch.zeros_like(rows), weights.reshape(-1, 1)
+    for expert, choices in by_expert(chosen):
+        tokens = choices // chosen.shape[1]
+        project = project_for(expert, tokens)
+        neurons = neurons_of(module, project, rows.index_select(0, tokens))
+        output = expert_output(module, project, neurons) * weights.index_select(0, choices)
+        total.index_add_(0, tokens, output)
+    return total
 
 
 def neurons_of(module: Any, project: Project, rows: Tensor) -> Any:

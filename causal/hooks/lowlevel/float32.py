@@ -1,9 +1,12 @@
-"""Runs a half-precision model in float32, one operation at a time, with no copy of the model."""
+"""Runs a half-precision model in float32, one operation at a time, with no copy of the model.
+
+Each operation's half-precision arguments are widened. Products with large weights go to `products`.
+"""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -11,8 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from causal.hooks.lowlevel import products
 from causal.hooks.lowlevel.changes import Changes
-from causal.hooks.lowlevel.operations import is_in_place, name_of
+from causal.hooks.lowlevel.operations import is_in_place
 from causal.interrupts import guarded
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -21,7 +25,7 @@ _WIDENED_AFTER = {"embedding", "__getitem__", "index_select"}
 # They do no arithmetic, so a weight stays as it is stored.
 _UNTOUCHED = {
     "__get__", "__len__", "size", "dim", "numel", "stride", "element_size", "data_ptr",
-    "is_floating_point", "is_contiguous", "t", "transpose", "unflatten", "detach",
+    "is_floating_point", "is_contiguous", "t", "transpose", "unflatten", "detach", "select",
 }  # fmt: skip
 
 
@@ -48,16 +52,90 @@ def _wide(value: Any) -> Any:
     return torch.float32 if type(value) is torch.dtype and value in HALVES else value
 
 
+def _has_half(values: Iterable[Any]) -> bool:
+    """Every operation of a pass comes through here, so it is written for speed."""
+    for value in values:
+        if isinstance(value, Tensor):
+            if value.dtype in HALVES:
+                return True
+        elif type(value) in (list, tuple):
+            if _has_half(value):
+                return True
+        elif value is torch.bfloat16 or value is torch.float16:
+            return True
+    return False
+
+
+def _is_weight(matrix: Any, ndim: int) -> bool:
+    """Whether `multiply` takes it, and it is large enough to gain from that."""
+    return (
+        type(matrix) in (Tensor, nn.Parameter)
+        and matrix.dtype in HALVES
+        and matrix.ndim == ndim
+        and matrix.numel() >= products.SMALLEST
+        and not matrix.requires_grad
+    )
+
+
+def _affine(rows: Any, matrix: Any, bias: Any, ndim: int = 2) -> Tensor | None:
+    """`rows @ matrix + bias`, or `None` if the matrix is no such weight."""
+    if not _is_weight(matrix, ndim) or type(rows) is not Tensor or not rows.numel():
+        return None
+    if rows.dtype not in (torch.float32, *HALVES):
+        return None
+    output = products.multiply(rows.float(), matrix)
+    return output if bias is None else output.add_(bias)
+
+
+def _linear(input: Any, weight: Any, bias: Any = None) -> Tensor | None:
+    return _affine(input, weight.T, bias) if _is_weight(weight, 2) else None
+
+
+def _grouped(rows: Any, matrices: Any, offs: Any = None, **others: Any) -> Tensor | None:
+    """Only the experts that some row was sent to are multiplied."""
+    if offs is None or rows.ndim != 2 or not _is_weight(matrices, 3):
+        return None
+    if any(value is not None for value in others.values()):
+        return None
+    *groups, unrouted = rows.float().tensor_split(offs.tolist())
+    outputs = [products.multiply(own, matrices[i]) for i, own in enumerate(groups) if len(own)]
+    return torch.cat([*outputs, unrouted.new_zeros(len(unrouted), matrices.shape[2])])
+
+
+# Each takes an operation's own arguments, and gives `None` where it does not apply.
+_PRODUCTS: dict[str, Callable[..., Tensor | None]] = {
+    "linear": _linear,
+    "matmul": lambda rows, matrix: _affine(rows, matrix, None),
+    "mm": lambda rows, matrix: _affine(rows, matrix, None),
+    "addmm": lambda bias, rows, matrix: _affine(rows, matrix, bias),
+    "bmm": lambda rows, matrix: _affine(rows, matrix, None, 3),
+    "baddbmm": lambda bias, rows, matrix: _affine(rows, matrix, bias, 3),
+    "_grouped_mm": _grouped,
+    "grouped_mm_fallback": _grouped,
+}
+# With any other keyword, such as `alpha`, the weight is widened like any argument.
+_PRODUCT_KEYWORDS = {
+    "linear": {"weight", "bias"},
+    "_grouped_mm": {"offs", "bias", "out_dtype"},
+    "grouped_mm_fallback": {"offs"},
+}
+
+
 class _InFloat32(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = name_of(func), kwargs or {}
-        if not _thread.widening or name in _UNTOUCHED:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in _UNTOUCHED or not _thread.widening:
+            return func(*args, **kwargs)
+        if name in ("half", "bfloat16"):
+            return args[0].float()
+        if not (_has_half(args) or (kwargs and _has_half(kwargs.values()))):
             return func(*args, **kwargs)
         if name in _WIDENED_AFTER:
             found = func(*args, **kwargs)
             return found.float() if isinstance(found, Tensor) and found.dtype in HALVES else found
-        if name in ("half", "bfloat16"):
-            return args[0].float()
+        if name in _PRODUCTS and kwargs.keys() <= _PRODUCT_KEYWORDS.get(name, set()):
+            if (output := _PRODUCTS[name](*args, **kwargs)) is not None:
+                return output
         kept = int(is_in_place(name) or name in ("__set__", "__setitem__"))
         return func(*args[:kept], *_wide(args[kept:]), **{k: _wide(v) for k, v in kwargs.items()})
 
@@ -108,7 +186,7 @@ def _was_widened(old: Any, new: Any) -> bool:
 
 
 def keeping_weights_narrow() -> AbstractContextManager[object]:
-    """A backward pass widens each weight again. Otherwise its graph would hold all of them."""
+    """A backward pass widens a weight again, so that its graph holds no float32 copy of it."""
 
     def pack(tensor: Tensor) -> Any:
         narrow = getattr(tensor if tensor._base is None else tensor._base, "widened_from", None)

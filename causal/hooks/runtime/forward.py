@@ -35,6 +35,7 @@ from causal.hooks.lowlevel.quantised import one_sequence_at_a_time
 from causal.hooks.lowlevel.tensors import StopForward, at, first_tensor, to_device
 from causal.hooks.runtime.activation_hooks import ActivationHooks
 from causal.hooks.runtime.inputs import arguments, layout, rows_of
+from causal.hooks.runtime.known_products import KnownProducts
 
 T = TypeVar("T")
 
@@ -74,21 +75,24 @@ class ForwardRunner:
     """Attributes:
     user_hooks: Whether the user's torch hooks were on the model when it was borrowed.
         They may index positions, so they must see whole, unpadded sequences.
+    is_widened: Whether `widened` is in force.
     batch_tokens: How many tokens `run` takes at a time.
     verified: What the self-checks have found, which holds until the model or its weights change.
     int8_layers: Those that round their inputs, so that no row of a sequence can be skipped.
     padding: The token under the mask, if not the model's padding token.
+    known: The products of unedited rows, which whole passes share.
     running: The sequences of the pass under way, and by input whose its rows are.
     """
 
     def __init__(self, hf: Any, tokenizer: Any, processing: Processing) -> None:
         self.hf, self.encoder = hf, make_encoder(hf, tokenizer, processing)
         self.arch, self.capabilities = Architecture(type(hf).__name__), Capabilities()
-        self.user_hooks = self._weights_scanned = False
+        self.user_hooks = self.is_widened = self._weights_scanned = False
         self.batch_tokens = 2048
         self.padding: int | None = None
         self.int8_layers: list[nn.Module] = []
         self.verified: dict[Hashable, Any] = {}
+        self.known = KnownProducts(hf)
         self.running: tuple[Sequence[TokenSequence], dict[int, Rows]] = ((), {})
 
     @property
@@ -121,6 +125,7 @@ class ForwardRunner:
         with Changes() as changes, torch.no_grad(), as_stored():
             changes.without_user_hooks(self.hf.modules())
             changes.set(self, "user_hooks", False)
+            changes.set(self.known, "room", 0)
             yield
 
     def probe_sequence(self, length: int, shift: int = 0) -> TokenSequence:
@@ -226,6 +231,10 @@ class ForwardRunner:
         first = -np.inf if since is None else locations[since].time
         due = [point for point in program.points if locations[point].time >= first]
         with Changes() as changes:
+            if owners is None and self._shares_rows(seqs):
+                # A model that may be padded computes the same for a prefix, whatever follows it.
+                by_prefix = self.arch.causal and self.may_pad
+                self.known.attach(changes, self.arch, program, seqs, rows[0], by_prefix)
             hooks.attach(changes)
             changes.set(self, "running", (seqs, rows))
             one_sequence_at_a_time(changes, self.int8_layers, len(chosen))
@@ -244,6 +253,14 @@ class ForwardRunner:
                 raise
         hooks.require_visits(due)
         return logits
+
+    def _shares_rows(self, seqs: Sequence[TokenSequence]) -> bool:
+        """Whether a row of this pass follows from its tokens alone, and needs no gradient."""
+        if not self.known.room or torch.is_grad_enabled() or self.dtype in HALVES:
+            return False
+        one_text = len(self.arch.stacks) == 1 and seqs[0].media is None
+        rounds = self.int8_layers or torch.is_autocast_enabled(self.device.type)
+        return one_text and not rounds and not self.user_hooks
 
     def inputs(
         self,

@@ -88,7 +88,7 @@ class HookedModel(ForwardRunner):
             self.guard()
         self.current_encoder()
         changes.set(self, "_in_use", True)
-        self._weights_scanned = False
+        self._weights_scanned = self.known.weights_checked = False
         if structure(self.hf, modules) != self._structure:
             self._structure = []
             with self.unhooked():

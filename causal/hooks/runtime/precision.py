@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import nullcontext
-from typing import Literal, TypeAlias, get_args
+from functools import partial
+from typing import Any, Literal, TypeAlias, get_args
 
 import torch
+from torch import Tensor
 
-from causal.errors import CausalError, check_choice
-from causal.hooks.lowlevel.float32 import HALVES, in_float32
+from causal.errors import CausalError, check_choice, warn
+from causal.hooks.lowlevel.changes import Changes
+from causal.hooks.lowlevel.experts import Experts, one_expert_at_a_time, projected, replace_experts
+from causal.hooks.lowlevel.float32 import HALVES, in_float32, is_widening
 from causal.hooks.runtime.hooked_model import HookedModel
+from causal.hooks.runtime.large_layers import large_layers
 from causal.hooks.runtime.model_checks import rounding_in_float32
 from causal.interrupts import guarded
 
@@ -25,6 +30,14 @@ def precision_for(hooked: HookedModel, asked: Precision) -> Literal["full", "mix
     if reason := _obstacle(hooked):
         if asked == "mixed":
             raise CausalError(f"precision='mixed' cannot be used, as {reason}. Drop precision=.")
+        if not torch.is_autocast_enabled(hooked.device.type) and "unmixed" not in hooked.verified:
+            hooked.verified["unmixed"] = True
+            dtype = str(hooked.hf.dtype).removeprefix("torch.")
+            warn(
+                f"Calls on this model compute in {dtype}, as {reason}. Rounding can then be as "
+                "large as most effects, so read each result's noise_floor. Pass precision='full' "
+                "if you mean this."
+            )
         return "full"
     return "mixed"
 
@@ -34,9 +47,31 @@ def computing_in(hooked: HookedModel, asked: Precision) -> Iterator[str]:
     """Borrows the model for work with no baseline to differ from. Gives the precision used."""
     with hooked.borrowed():
         used = precision_for(hooked, asked)
-        widens = used == "mixed" and hooked.hf.dtype in HALVES
-        with in_float32(hooked.hf) if widens else nullcontext():
+        with widened(hooked) if used == "mixed" else nullcontext():
             yield used
+
+
+@guarded
+def widened(hooked: HookedModel) -> Iterator[None]:
+    """A borrowed half-precision model computes in float32. Any other is left as it is."""
+    if hooked.hf.dtype not in HALVES or hooked.is_widened and is_widening():
+        yield
+        return
+    with Changes() as changes, in_float32(hooked.hf):
+        changes.set(hooked, "is_widened", True)
+        for layer in large_layers(hooked.arch):
+            if layer.routed:
+                replace_experts(changes, layer.module, partial(_widened_experts, layer.module))
+        yield
+
+
+def _widened_experts(module: Any, own: Experts, *routed: Tensor) -> Tensor:
+    """The model's own code may widen every expert, whether or not a token reaches it."""
+    if not is_widening():
+        return own(*routed)
+    return one_expert_at_a_time(
+        module, lambda expert, _: partial(projected, module, expert), *routed
+    )
 
 
 def _obstacle(hooked: HookedModel) -> str | None:

@@ -20,6 +20,7 @@ from causal.hooks.architecture.forward_trace import relative_error
 from causal.hooks.architecture.hook_points import HookPoint
 from causal.hooks.interventions.actions import Action, Activation, Program, visible
 from causal.hooks.interventions.batch_actions import Transform
+from causal.hooks.interventions.positions import NEVER
 from causal.hooks.lowlevel.tensors import to_device
 from causal.hooks.runtime.hooked_model import HookedModel
 
@@ -78,9 +79,13 @@ def hiding(hooked: HookedModel, hidden: Array, reads: Reads) -> list[Action]:
 
     patterns = (p for p in arch.main_points if p.kind == "pattern" and p.stack != "decoder")
     return [
-        Transform(arch.embedding, zeroed),
+        Transform(arch.embedding, zeroed, reach=_first_hidden(gone)),
         *(Hide(p, torch.from_numpy(hidden)) for p in patterns),
     ]
+
+
+def _first_hidden(hidden: Array) -> Ints:
+    return np.where(hidden.any(1), hidden.argmax(1), NEVER)
 
 
 class Hide(Action):
@@ -92,6 +97,10 @@ class Hide(Action):
 
     def __init__(self, point: HookPoint, hidden: Tensor) -> None:
         self.point, self.hidden = point, hidden
+
+    @property
+    def reach(self) -> Ints:
+        return _first_hidden(self.hidden.numpy())
 
     def apply(self, activation: Activation, mine: Ints) -> None:
         assert activation.rows.scores is not None

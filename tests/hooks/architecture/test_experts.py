@@ -222,7 +222,7 @@ def test_bad_selectors(make, match):
 
 @pytest.mark.parametrize("family", ["olmoe", pytest.param("gpt_oss", marks=pytest.mark.slow)])
 def test_packed_experts_give_the_plain_engines_numbers(family, monkeypatch):
-    monkeypatch.setattr("causal.engine.fast.onednn._SMALLEST", 1)
+    monkeypatch.setattr("causal.hooks.lowlevel.products.SMALLEST", 1)
     model = causal.load(build(f"causal/{family}"))
     both(causal.patch, model, PAIRS, "expert")
     verdicts = [own[0] for own in model._hooked.verified.values() if isinstance(own, tuple)]

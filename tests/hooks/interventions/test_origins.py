@@ -52,7 +52,7 @@ MOVES = {
 @pytest.mark.parametrize("name", MOVES)
 @torch.no_grad()
 def test_a_value_moves_as_by_hand(name, family, monkeypatch):
-    monkeypatch.setattr("causal.engine.fast.onednn._SMALLEST", 0)
+    monkeypatch.setattr("causal.hooks.lowlevel.products.SMALLEST", 0)
     model, (site, origin, source, cells) = tiny(family), MOVES[name]
     values = reference.forward(model.hf, source)[1]
 

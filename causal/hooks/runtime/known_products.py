@@ -1,0 +1,160 @@
+"""Multiplies a token's row only once in each layer, within a call and from one call to the next.
+
+In a causal model a row is fixed by the tokens up to it. So twins share their rows before the first
+difference, examples share those of a system prompt, and a later call shares those of its prompts
+that no edit has reached. The model's own code still runs. Only its products are looked up.
+
+Nothing is assumed to be unchanged. Each call takes a digest of all the model's weights before its
+first lookup, and a stored output is used only for an input row with the same fingerprint.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Sequence
+from functools import partial
+
+import numpy as np
+from torch import nn
+
+from causal.data.sequences import Ints, TokenSequence
+from causal.hooks.architecture.hook_points import Architecture
+from causal.hooks.interventions.actions import Program
+from causal.hooks.interventions.positions import NEVER
+from causal.hooks.interventions.regions import Rows
+from causal.hooks.lowlevel.changes import Changes
+from causal.hooks.lowlevel.row_table import PADDING, UNSHARED, RowTable, weights_digest
+from causal.hooks.runtime.large_layers import LargeLayer, large_layers
+
+# A lookup makes the host wait for an accelerator. That pays only for so many multiplications.
+_WORTH_A_WAIT = 1 << 35
+_MOST_ROWS = 4096
+
+
+class PrefixSlots:
+    """Gives each prefix of tokens a slot. When they run out, the longest unused are given again."""
+
+    def __init__(self) -> None:
+        self.slots: dict[tuple[Hashable, int], int] = {}
+        self.last_used: dict[int, int] = {}
+        self.passes = 0
+
+    def of(self, prompts: Sequence[tuple[Hashable, Sequence[int]]], most: int) -> list[list[int]]:
+        """The slots of the tokens of each `(root, ids)`, as far as `most` slots reach."""
+        self.passes += 1
+        found = [self._known(root, ids) for root, ids in prompts]
+        wanted = sum(len(ids) - len(known) for (_, ids), known in zip(prompts, found, strict=True))
+        self._release(len(self.slots) + wanted - most)
+        free = (slot for slot in range(most) if slot not in self.last_used)
+        for (root, ids), known in zip(prompts, found, strict=True):
+            for token in ids[len(known) :]:
+                key = (known[-1] if known else root, token)
+                if (slot := self.slots[key] if key in self.slots else next(free, None)) is None:
+                    break
+                self.slots[key], self.last_used[slot] = slot, self.passes
+                known.append(slot)
+        return found
+
+    def _known(self, root: Hashable, ids: Sequence[int]) -> list[int]:
+        known: list[int] = []
+        for token in ids:
+            if (slot := self.slots.get((known[-1] if known else root, token))) is None:
+                break
+            self.last_used[slot] = self.passes
+            known.append(slot)
+        return known
+
+    def _release(self, count: int) -> None:
+        """Whole passes go, oldest first. So a prefix never outlasts the shorter ones within it."""
+        if count > 0 and self.last_used:
+            ages = sorted(self.last_used.values())
+            newest = min(ages[min(count, len(ages)) - 1], self.passes - 1)
+            self.slots = {k: s for k, s in self.slots.items() if self.last_used[s] > newest}
+            self.last_used = {s: used for s, used in self.last_used.items() if used > newest}
+
+
+class KnownProducts:
+    """The outputs of one model's layers for the rows that it has run unedited.
+
+    Attributes:
+        room: The bytes that they may take. It is 0 except in a call that shares rows.
+        weights_checked: Whether their digest has been taken since the model was borrowed.
+        fused: The layers whose outputs now have their activation applied already.
+    """
+
+    def __init__(self, hf: nn.Module) -> None:
+        self.hf, self.room = hf, 0
+        self.fused: Collection[nn.Module] = ()
+        self._weights: object = None
+        self.weights_checked = False
+        self.clear()
+
+    def clear(self) -> None:
+        self._prefixes, self._most = PrefixSlots(), 0
+        self._tables: dict[nn.Module, tuple[bool, RowTable]] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(table.nbytes for _, table in self._tables.values())
+
+    def allow(self, changes: Changes, room: int) -> None:
+        """Share rows until `changes` closes."""
+        # The default budget moves with the free memory, which should not cost what is kept.
+        if self.nbytes > 1.25 * room:
+            self.clear()
+        changes.set(self, "room", room)
+
+    def attach(
+        self,
+        changes: Changes,
+        arch: Architecture,
+        program: Program,
+        seqs: Sequence[TokenSequence],
+        rows: Rows,
+        by_prefix: bool,
+    ) -> None:
+        """For one whole pass. Unless `by_prefix`, only equal sequences have equal rows."""
+        layers = [own for own in large_layers(arch) if _is_worth_a_lookup(own, len(rows))]
+        actions = [action for at_point in program.shared.values() for action in at_point]
+        actions.sort(key=lambda action: arch.locations[action.point].time)
+        slots, reach = None, np.full(len(seqs), NEVER)
+        for layer in layers:
+            while actions and arch.locations[actions[0].point].time <= layer.end:
+                reach = np.minimum(reach, actions.pop(0).reach)
+            edited = rows.position >= reach[rows.seq] if by_prefix else reach[rows.seq] < NEVER
+            if (edited | (rows.position < 0)).all():
+                return
+            if slots is None:
+                self._check_weights()
+                slots = self._slots(layers, seqs, rows, by_prefix)
+            module, unedited = layer.module, np.where(edited, UNSHARED, slots)
+            table = self._table(module)
+            changes.override(module, partial(table.multiply, module.forward, unedited, self._most))
+
+    def _check_weights(self) -> None:
+        if not self.weights_checked:
+            if (weights := weights_digest(self.hf)) != self._weights:
+                self.clear()
+            self._weights, self.weights_checked = weights, True
+
+    def _table(self, module: nn.Module) -> RowTable:
+        fused = module in self.fused
+        if module not in self._tables or self._tables[module][0] != fused:
+            self._tables[module] = fused, RowTable()
+        return self._tables[module][1]
+
+    def _slots(
+        self, layers: list[LargeLayer], seqs: Sequence[TokenSequence], rows: Rows, by_prefix: bool
+    ) -> Ints:
+        row_bytes = sum(len(own.weight) * max(4, own.weight.itemsize) for own in layers)
+        self._most = max(self._most, min(_MOST_ROWS, self.room // row_bytes))
+        running, place = np.unique(rows.seq, return_inverse=True)
+        inputs = [seqs[index].inputs[0] for index in running.tolist()]
+        prompts = [((own.segments, () if by_prefix else own.ids), own.ids) for own in inputs]
+        table = np.full((len(running), rows.position.max() + 1), UNSHARED)
+        for row, slots in zip(table, self._prefixes.of(prompts, self._most), strict=True):
+            row[: len(slots)] = slots
+        return np.where(rows.position < 0, PADDING, table[place, rows.position])
+
+
+def _is_worth_a_lookup(layer: LargeLayer, rows: int) -> bool:
+    return layer.weight.is_cpu or rows * layer.weight.numel() >= _WORTH_A_WAIT
