@@ -54,13 +54,16 @@ def load(args, name=None):
 
 def bridge_for(args, name=None):
     """TransformerLens rewires the model that it wraps, so it gets its own copy."""
-    from transformer_lens.model_bridge import TransformerBridge
-
     name = name or args.model
     model = load(args, name)
-    known = _PUBLISHED.get(name, name)
-    options = {"hf_model": model.hf, "tokenizer": model.tokenizer, "dtype": model.hf.dtype}
-    return TransformerBridge.boot_transformers(known, device=args.device, **options)
+    return bridge_around(model.hf, model.tokenizer, _PUBLISHED.get(name, name))
+
+
+def bridge_around(hf, tokenizer, name):
+    from transformer_lens.model_bridge import TransformerBridge
+
+    options = {"hf_model": hf, "tokenizer": tokenizer, "dtype": hf.dtype}
+    return TransformerBridge.boot_transformers(name, device=str(hf.device), **options)
 
 
 def seconds(call, repeats=3):
