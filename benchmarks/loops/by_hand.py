@@ -67,17 +67,15 @@ def probability_difference(plain, tokens, mask):
 
 
 def attribute(plain, clean, corrupt=None, layers=None):
-    """Erasure. Each prompt's batch has the whole prompt, and then each token hidden in turn."""
+    """Erasure. A batch has the whole prompt, and then copies that each hide one token."""
     drops = {}
     for example in plain.few(range(len(clean))):
         length = int(clean.last[example]) + 1
-        copies = clean.copies(example, length + 1)
-        masks = torch.ones_like(copies.ids)
-        masks[1:].fill_diagonal_(0)
-        values = torch.full((length + 1,), torch.nan, device=masks.device)
-        for rows in plain.batches(copies):
-            values[rows] = probability_difference(plain, copies[rows], masks[rows])
-        drops[example, range(length)] = values[0] - values[1:]
+        masks = 1 - torch.eye(length, dtype=torch.long, device=clean.ids.device)
+        for hidden in plain.batches(clean.copies(example, length)):
+            batch = torch.cat([torch.ones_like(masks[:1]), masks[hidden]])
+            values = probability_difference(plain, clean.copies(example, len(batch)), batch)
+            drops[example, tuple(hidden.tolist())] = values[0] - values[1:]
     return drops
 
 

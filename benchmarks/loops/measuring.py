@@ -42,14 +42,10 @@ def _array(values):
 
 
 def largest_difference(ours, theirs):
-    """On the cells that the loop ran. It leaves NaN where it skipped a part of one."""
+    """On the cells that the loop ran."""
     ours = _array(ours)
     cells = theirs if isinstance(theirs, dict) else {...: theirs}
-    differences = []
-    for index, values in cells.items():
-        values = _array(values)
-        differences.extend(abs(ours[index] - values)[~np.isnan(values)])
-    return float(np.max(differences)) if differences else np.nan
+    return np.max([abs(ours[index] - _array(values)).max() for index, values in cells.items()])
 
 
 def describe(error):

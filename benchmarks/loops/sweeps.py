@@ -170,4 +170,5 @@ def screen(setup):
         exact = int(setup.result.exact.sum())
         plain.passes(plain.tokens(setup.prompts), forward=1 + exact, backward=1)
 
-    return Trial(setup.verb(causal.screen, setup.pairs, "head", top=setup.size.steps), loop)
+    site = Site("head", setup.layers)
+    return Trial(setup.verb(causal.screen, setup.pairs, site, top=setup.size.steps), loop)
