@@ -18,7 +18,7 @@ def selected(patterns=()):
         if not matches:
             raise ValueError(f"No case is called {pattern!r}. See --list.")
         chosen |= matches
-    return list(chosen.values())
+    return sorted(chosen.values(), key=lambda case: case.process)
 
 
 def _matches(case, pattern):
