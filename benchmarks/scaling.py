@@ -9,15 +9,11 @@ import multiprocessing
 import os
 import threading
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
 from functools import partial
-from unittest import mock
 
 import numpy as np
 import psutil
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 import causal
 from benchmarks.common import SMOL, Flops, in_turns, load, main, seconds
@@ -137,47 +133,5 @@ def mixed_time(args):
         yield {"model": name, "mixed s": mixed, "full s": full, "ratio": mixed / full}
 
 
-class _EmulatedProducts(TorchFunctionMode):
-    """What bfloat16 hardware does: exact products, summed in float32 and rounded once.
-
-    A CPU without those instructions would take a hundred times as long.
-    """
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        if func in (torch.nn.functional.linear, torch.addmm) and args[0].dtype == torch.bfloat16:
-            args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.float, (args, kwargs or {}))
-            return func(*args, **kwargs).bfloat16()
-        return func(*args, **(kwargs or {}))
-
-
-def half_precision(args):
-    """A head sweep of a bfloat16 model, against the same weights in float32."""
-    pairs = causal.tasks.ioi(8, seed=11)
-    for name in (args.model, SMOL):
-        half, wide = _in_both_dtypes(args, name)
-        right = causal.patch(wide, pairs, "head", progress=False)
-        largest = abs(right.effect.mean("example")).max().item()
-        clear = abs(right.effect).to_numpy() > 0.005 * largest
-        for precision, products in (("full", "1"), ("mixed", "1"), ("mixed", "0")):
-            emulated = _EmulatedProducts() if args.device == "cpu" else nullcontext()
-            with mock.patch.dict(os.environ, CAUSAL_HALF_PRODUCTS=products), emulated:
-                sweep = partial(causal.patch, half, precision=precision, progress=False)
-                got, same = (
-                    sweep(pairs, "head"),
-                    sweep(causal.Pairs(pairs.clean, pairs.clean), "head"),
-                )
-            yield {
-                "model": name,
-                "precision": precision,
-                "products": "bfloat16" if products == "1" else "float32",
-                "same prompt": abs(same.effect).max().item(),
-                "largest effect": largest,
-                "rms error": np.sqrt(((got.effect - right.effect) ** 2).mean()).item(),
-                "noise floor": got.noise_floor,
-                "same top 20": len({*map(repr, got.sites(20))} & {*map(repr, right.sites(20))}),
-                "wrong signs": ((got.effect * right.effect).to_numpy()[clear] <= 0).mean(),
-            }
-
-
 if __name__ == "__main__":
-    main(__doc__, sweeps, edges, leace, rollout, mixed_memory, mixed_time, half_precision)
+    main(__doc__, sweeps, edges, leace, rollout, mixed_memory, mixed_time)

@@ -21,7 +21,7 @@ from causal.data.sequences import Array, Ints, TokenSequence
 from causal.engine.advice import warn_if_partly_read
 from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Identity, Record
-from causal.engine.noise_floor import cells_to_rerun, exceeds_bound
+from causal.engine.noise_floor import cells_to_rerun
 from causal.engine.options import EngineName, Estimate, Resources
 from causal.engine.runner import run_jobs
 from causal.errors import CausalError, check_choice, check_count
@@ -205,13 +205,13 @@ def edge_scores(
     info["scored_by"] = method
     info["clean"], info["corrupt"] = unedited.mean(1).tolist()
     if exact:
-        edges = cells_to_rerun(np.argsort(-abs(sums)))
+        edges, weights = cells_to_rerun(abs(sums))
 
         def effects(batch: EdgeBatch) -> Array:
             return np.concatenate([part for _, part in batch.effects(edges)])
 
-        errors = runner.errors(effects)
-        if call.half and errors is not None and exceeds_bound(errors, sums / len(pairs)):
+        errors = runner.errors(effects, weights)
+        if call.half and errors is not None and errors.exceed_bound(sums / len(pairs)):
             in_float32 = call.stage("float32").replace(half=None)
             return edge_scores(in_float32, pairs, method, metric, to, over, slots)
         info["noise_floor"] = runner.noise_floor(effects, errors)

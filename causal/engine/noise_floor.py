@@ -5,14 +5,15 @@ or is itself too coarse for a model, the embeddings are moved by their last bit,
 after them rounds another way.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
-from causal import statistics
 from causal.data.batches import BatchSize, by_example, in_batches, joined
 from causal.data.sequences import Array, Ints, TokenSequence
 from causal.engine.batch import Batch, to_numpy
@@ -29,27 +30,47 @@ from causal.hooks.lowlevel.tensors import StopForward
 from causal.hooks.runtime.model_checks import perturb_embeddings
 from causal.metrics import Metric
 
-_EXAMPLES = 2
+_EXAMPLES = 4
 # In mixed precision, the rms error is at most this share of the largest mean effect.
 ERROR_BOUND = 3e-4
 # The last bit moves most models' final stream by under 1e-6 of its length, and Pythia's by 1e-4.
 _SENSITIVE = 1e-5
-# The worst of many cells errs by a few times what the baseline does in a few draws.
-_WORST_OVER_DRAWN = 5
+# The worst of all cells errs by a few times the worst of a sample of cells, or of baselines.
+_WORST_OVER_SAMPLED, _WORST_OVER_DRAWN = 3, 5
 
 
-def cells_to_rerun(ranked: Ints) -> Ints:
-    """The strongest cell, the second, the fourth and so on.
+@dataclass(frozen=True)
+class Errors:
+    """What a sample of cells shows of the errors of all: a floor, and their root mean square."""
+
+    floor: float = 0.0
+    rms: float = 0.0
+
+    @classmethod
+    def of(cls, gaps: Array, weights: Ints | None = None) -> Errors:
+        """Each of `gaps[cell, ...]` stands for `weights[cell]` cells."""
+        gaps = np.nan_to_num(abs(gaps), posinf=0).reshape(len(gaps), -1)
+        mean_square = np.average((gaps**2).mean(1), weights=weights)
+        return cls(_WORST_OVER_SAMPLED * float(gaps.max()), float(np.sqrt(mean_square)))
+
+    def exceed_bound(self, mean_effects: Array) -> bool:
+        """Whether they may, as so small a sample can be off by a factor of two."""
+        largest = float(np.nan_to_num(abs(mean_effects), posinf=0).max(initial=0))
+        return 2 * self.rms > ERROR_BOUND * largest
+
+
+def cells_to_rerun(sizes: Array) -> tuple[Ints, Ints]:
+    """A sample of the finite `sizes`, in order, and how many cells each one stands for.
 
     Errors grow with effects until rows are far enough to be exact, so the worst may be at any rank.
+    Ranks are spaced evenly on a log scale, and each stands for the weaker ones down to the next.
     """
-    return np.sort(ranked[2 ** np.arange(len(ranked).bit_length()) - 1])
-
-
-def exceeds_bound(errors: Array, mean_effects: Array) -> bool:
-    """`errors` are those of `cells_to_rerun`, most of which are strong, so they overstate the rest."""
-    largest = np.nan_to_num(abs(mean_effects), posinf=0).max(initial=0)
-    return bool(np.sqrt(np.mean(errors**2)) > ERROR_BOUND * largest)
+    ranked = np.argsort(-sizes, kind="stable")[: np.isfinite(sizes).sum()]
+    steps = np.arange(2 * len(ranked).bit_length())
+    ranks = np.unique((2 ** (steps / 2)).astype(np.int64) - 1)
+    ranks = ranks[ranks < len(ranked)]
+    order = ranked[ranks].argsort()
+    return ranked[ranks][order], np.diff(ranks, append=len(ranked))[order]
 
 
 @torch.no_grad()
@@ -60,26 +81,32 @@ def errors_against(
     seqs: Sequence[TokenSequence],
     strategy: Strategy,
     effects: Array,
-) -> Array:
+) -> Errors:
     """The errors of a few of `effects[variant, (target,) example]`, by the `exact` call."""
-    sizes = statistics.mean(abs(effects).reshape(len(effects), effects[:1].size))
-    ranked = np.argsort(-sizes)[: np.isfinite(sizes).sum()]
-    if not len(ranked):
-        return np.zeros(1)
-    cells = cells_to_rerun(ranked)
-    chosen = np.argsort(-np.atleast_2d(np.nan_to_num(abs(effects[ranked[0]]))).max(0))[:_EXAMPLES]
-    groups = by_example([seq for seq in seqs if seq.example in chosen])
+    # As `[variant, target, example]`, of the examples that are moved most.
+    effects = effects.reshape(len(effects), -1, effects.shape[-1])
+    sizes = np.fmax.reduce(np.where(np.isfinite(effects), abs(effects), np.nan), 1)
+    examples = np.argsort(-np.nansum(sizes, 0), kind="stable")[:_EXAMPLES]
+    sample, weights = cells_to_rerun(sizes[:, examples].ravel())
+    if not len(sample):
+        return Errors()
+    variant, example = sample // len(examples), examples[sample % len(examples)]
+    gaps = np.zeros((len(sample), effects.shape[1]))
+    groups = by_example([seq for seq in seqs if seq.example in example])
     sweep = replace(sweep, source=None) if sweep.clean is None else sweep
 
-    def errors(indices: list[int]) -> list[Array]:
+    def compare(indices: list[int]) -> list[None]:
         batch = VariantBatch(
             exact.context, sweep, metric, joined(groups, indices), strategy, limits
         )
-        values = torch.cat([part.values for part in batch.variants(cells.tolist())])
-        exact_effects = to_numpy(values - batch.baseline)
-        stored = effects[cells][..., batch.examples]
-        gaps = exact_effects - stored[tuple(map(slice, exact_effects.shape))]
-        return [abs(gaps[np.isfinite(gaps)])]
+        here = np.flatnonzero(np.isin(example, batch.examples))
+        only = example[here, None] == batch.run.resolver.examples
+        values = torch.cat([part.values for part in batch.variants(variant[here].tolist(), only)])
+        found = to_numpy(values - batch.baseline).reshape(len(here), -1, len(batch.examples))
+        for row, own in zip(here, found, strict=True):
+            stored = effects[variant[row], : len(own), example[row]]
+            gaps[row, : len(own)] = own[:, batch.examples.index(example[row])] - stored
+        return []
 
     with exact.borrowed():
         # This names the means that variants will need.
@@ -87,8 +114,8 @@ def errors_against(
         points = points_of(exact.arch, [*sweep.held, *sweep.variants.cover])
         sliced = unembeds_in_slices(exact.context, sweep)
         limits = sweep_limits(exact.hooked, seqs, points, exact.budget, 0, sliced)
-        found = np.concatenate(list(in_batches(groups, limits, exact.may_pad, errors)))
-    return found if found.size else np.zeros(1)
+        list(in_batches(groups, limits, exact.may_pad, compare))
+    return Errors.of(gaps, weights)
 
 
 def amplifies_rounding(call: Call) -> bool:

@@ -22,12 +22,7 @@ from causal.engine.checkpoints.folder import Identity, Record
 from causal.engine.fast.differences import Differences, baseline_bytes
 from causal.engine.generated import measure_generated
 from causal.engine.jobs import Job
-from causal.engine.noise_floor import (
-    amplifies_rounding,
-    errors_against,
-    exceeds_bound,
-    own_rounding,
-)
+from causal.engine.noise_floor import Errors, amplifies_rounding, errors_against, own_rounding
 from causal.engine.options import Estimate
 from causal.engine.precision import pays_for
 from causal.engine.runner import run_jobs
@@ -86,8 +81,8 @@ def measure(call: Call, *sweeps: Sweep) -> list[Measured]:
     return results
 
 
-def _is_too_coarse(errors: Array | None, effects: Array) -> bool:
-    return errors is not None and exceeds_bound(errors, statistics.mean(effects))
+def _is_too_coarse(errors: Errors | None, effects: Array) -> bool:
+    return errors is not None and errors.exceed_bound(statistics.mean(effects))
 
 
 def baseline_of(
@@ -202,21 +197,21 @@ class SweepJob(Job):
             "runner": np.array(self.strategy.runner),
         }
 
-    def errors(self, effects: Array) -> Array | None:
+    def errors(self, effects: Array) -> Errors | None:
         """Of a few cells, against float32. `None` if the model cannot run in that."""
         call = self.call
         # A checkpoint may have been begun on a device that multiplies differences.
         resumed = call.precision == "mixed" and call.checkpoint is not None
         if not (len(effects) and (call.in_half or resumed or self._multiplies_differences)):
-            return np.zeros(1)
+            return Errors()
         if (exact := call.in_float32()) is None:
             return None
         with call.borrowed():
             strategy = self.strategy
         return errors_against(exact, self.sweep, self.metric, self.seqs, strategy, effects)
 
-    def noise_floor(self, errors: Array | None) -> float:
-        call, floor = self.call, 0.0 if errors is None else float(errors.max())
+    def noise_floor(self, errors: Errors | None) -> float:
+        call, floor = self.call, 0.0 if errors is None else errors.floor
         if len(self.sweep.variants) and (errors is None or amplifies_rounding(call)):
             with call.borrowed():
                 floor = max(

@@ -75,11 +75,15 @@ class VariantValues:
 
 @dataclass
 class CompiledVariant:
-    """A variant as actions. `earlier` is the run that its `Relay` takes values from."""
+    """A variant as actions. `earlier` is the run that its `Relay` takes values from.
+
+    If it has `only[seq]`, the values of other sequences are not wanted.
+    """
 
     actions: Sequence[Write]
     earlier: Sequence[Action]
     present: Array
+    only: Array | None = None
 
 
 def compile_variant(
@@ -176,11 +180,12 @@ class VariantBatch(Batch):
         moved = torch.stack([self.scorer((logits.float() * shake).to(kind)) for shake in shakes])
         return (moved - self.baseline).square().mean(0).sqrt()
 
-    def variants(self, indices: Iterable[int]) -> Iterator[VariantValues]:
-        """Run these, as many together as the limits allow."""
+    def variants(self, indices: Iterable[int], only: Only = None) -> Iterator[VariantValues]:
+        """Run these, as many together as the limits allow, on all sequences or `only[row, seq]`."""
         stack: list[CompiledVariant] = []
         rows = 0
-        for variant in map(self._compile, indices):
+        for row, variant in enumerate(map(self._compile, indices)):
+            variant.only = None if only is None else only[row]
             cost = max(1, self.runner.cost(variant.earlier or variant.actions))
             if stack and rows + cost > self.limits.rows:
                 yield self._run(stack)
@@ -190,21 +195,21 @@ class VariantBatch(Batch):
         if stack:
             yield self._run(stack)
 
-    def scores(self, variants: Sequence[Variant]) -> Tensor:
+    def scores(self, variants: Sequence[Variant], only: Only = None) -> Tensor:
         """The metric of each. A read that a variant cannot reach keeps the baseline's terms."""
         terms = self.terms.repeat(len(variants), 1, 1)
 
-        def run(shared: Variant, only: Only = None) -> None:
+        def run(shared: Variant, only: Only) -> None:
             for owners, reads, logits in self.runner.run(shared, variants, logit_rows, only):
                 index = (to_device(owners, terms.device), to_device(reads, terms.device))
                 terms[index] = self.scorer.terms(logits, reads)
 
         logit_rows, differences = self.limits.logit_rows, self.differences
         if differences is None:
-            run(self.held)
+            run(self.held, only)
             return self.scorer.combine(terms)
         with differences.multiplying():
-            run([*self.held, *differences.ties.actions])
+            run([*self.held, *differences.ties.actions], only)
         if (doubtful := differences.ties.take(len(variants))).any():
             run(self.held, doubtful)
         return self.scorer.combine(terms)
@@ -220,5 +225,6 @@ class VariantBatch(Batch):
             rounds = differences is not None and not differences.ties.actions
             with differences.multiplying() if differences and rounds else nullcontext():
                 list(self.runner.run(self.held, [variant.earlier for variant in stack], 0))
-        values = self.scores([variant.actions for variant in stack])
+        only = None if stack[0].only is None else np.array([variant.only for variant in stack])
+        values = self.scores([variant.actions for variant in stack], only)
         return VariantValues(values, np.stack([variant.present for variant in stack]))

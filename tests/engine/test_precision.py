@@ -4,19 +4,21 @@ import copy
 import functools
 import json
 
+import accelerate
 import numpy as np
 import pytest
 import torch
 
 import causal
 from causal import Add, CausalError, CausalWarning, Site
-from tests.conftest import close, numbers, state
+from tests.census import models
+from tests.conftest import SMOL, close, numbers, real, state, unadvised
 from tests.engine.test_devices import CALLS
 from tests.families import build, random_pairs
 
 PAIRS = random_pairs((7, 5, 9, 7))
 # They show what the model itself does.
-AS_STORED = ("run, all", "run", "generate", "edit")
+AS_STORED = ("generate", "edit")
 
 
 @functools.cache
@@ -33,8 +35,16 @@ def half_products(monkeypatch):
 
 
 @pytest.fixture
+def all_rows_rounded(half_products, monkeypatch):
+    """Edits move a tiny model so far that its rows would be exact, or its sweep made again."""
+    monkeypatch.setattr("causal.hooks.lowlevel.difference_form.NEAR", 1e9)
+    monkeypatch.setattr("causal.engine.noise_floor.ERROR_BOUND", 1)
+
+
+@pytest.fixture
 def float32_products(monkeypatch):
     monkeypatch.setenv("CAUSAL_HALF_PRODUCTS", "0")
+    monkeypatch.setattr("causal.hooks.lowlevel.products.SMALLEST", 0)
 
 
 def error(got, exact):
@@ -62,7 +72,7 @@ def test_a_verb_gives_them_with_half_products_too(name, half_products):
 
 
 @pytest.mark.parametrize("precision", ["full", "mixed"])
-def test_a_mean_ablation_has_a_noise_floor(precision, half_products):
+def test_a_mean_ablation_has_a_noise_floor(precision, all_rows_rounded):
     got, right = (causal.ablate(m, PAIRS, "head", to="mean", precision=precision) for m in twins())
     assert 0 < got.noise_floor < 0.1 * abs(right.effect).max()
 
@@ -70,7 +80,7 @@ def test_a_mean_ablation_has_a_noise_floor(precision, half_products):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("engine", ["fast", "plain"])
 @pytest.mark.parametrize("family", ["gpt2", "llama", "mixtral", "bert", "t5"])
-def test_differences_in_half_precision_keep_the_effects(family, engine, dtype, half_products):
+def test_differences_in_half_precision_keep_the_effects(family, engine, dtype, all_rows_rounded):
     half, exact = twins(family, dtype)
     pairs = random_pairs((7, 5, 9, 7), classes=half.encoder.task == "classifier")
     site = Site("head", stack="encoder" if family == "t5" else None)
@@ -79,11 +89,11 @@ def test_differences_in_half_precision_keep_the_effects(family, engine, dtype, h
     close(mixed.baseline, right.baseline)
     assert 0 < error(mixed, right) < torch.finfo(dtype).eps / 2
     worst = float(abs(mixed.effect - right.effect).max())
-    assert worst / 20 < mixed.noise_floor <= worst + 1e-5
+    assert worst / 5 < mixed.noise_floor <= 3 * worst + 1e-5
 
 
 @pytest.mark.parametrize("engine", ["fast", "plain"])
-def test_the_error_shrinks_with_the_effect(engine, half_products):
+def test_the_error_shrinks_with_the_effect(engine, all_rows_rounded):
     half, exact = twins()
     faint = {"faint": Add(Site("mlp_out", 0, unit=0), 1e-2)}
     mixed, right = (causal.sweep(model, PAIRS, faint, engine=engine) for model in (half, exact))
@@ -100,13 +110,13 @@ def test_a_patch_from_the_same_prompt_is_exactly_zero(engine, half_products):
     assert not causal.patch(twins()[0], same, "mlp_out", engine=engine).effect.fillna(0).any()
 
 
-def test_float16_does_not_overflow_on_large_differences(half_products):
+def test_float16_does_not_overflow_on_large_differences(all_rows_rounded):
     half, exact = twins("llama", torch.float16)
     huge = {"huge": Add(Site("neuron", 1), 1e6)}
     assert error(*(causal.sweep(model, PAIRS, huge) for model in (half, exact))) < 2e-3
 
 
-def test_a_float32_model_is_mixed_only_when_asked(half_products):
+def test_a_float32_model_is_mixed_only_when_asked(all_rows_rounded):
     model = causal.load(build("llama"))
     full, mixed = (causal.patch(model, PAIRS, "head", precision=p) for p in ("auto", "mixed"))
     assert (full.precision, mixed.precision) == ("full", "mixed")
@@ -185,7 +195,7 @@ def test_gpt2s_name_movers_in_bfloat16(monkeypatch):
     assert (np.sign(mixed.effect) == np.sign(right.effect)).values[clear].all()
 
 
-def test_exact_edge_scores_and_circuits_multiply_differences(half_products):
+def test_exact_edge_scores_multiply_differences_and_circuits_do_not(all_rows_rounded):
     half, exact = twins()
     mixed, right = (causal.score_edges(model, PAIRS, "exact") for model in (half, exact))
     worst = float(abs(mixed.scores - right.scores).max())
@@ -195,14 +205,131 @@ def test_exact_edge_scores_and_circuits_multiply_differences(half_products):
     assert worst / 20 < mixed.noise_floor < 20 * worst and mixed.to_frame()["below_noise"].any()
     curves = [mixed.curve(model, PAIRS) for model in (half, exact)]
     got, right = (own.dataset["recovered"] / own.dataset["gap"].mean() for own in curves)
-    assert 0 < curves[0].noise_floor <= abs(got - right).max() < 0.01 * abs(right).max()
+    close(got, right)
+    assert curves[0].noise_floor == 0
 
 
-def test_erasure_on_long_prompts_multiplies_differences(half_products):
+def test_erasure_on_long_prompts_multiplies_differences(all_rows_rounded):
     prompts = random_pairs((26, 7)).clean
     mixed, right = (causal.attribute(model, prompts, "erasure") for model in twins())
     worst = float(abs(mixed.scores - right.scores).max())
     assert 0 < worst < 0.01 * abs(right.scores).max()
-    assert worst / 20 < mixed.noise_floor <= worst + 1e-7
+    assert worst / 5 < mixed.noise_floor <= 3 * worst + 1e-6
     assert "below_noise" in mixed.top() and "below_noise" not in right.top()
     assert mixed.normalized().noise_floor > mixed.noise_floor
+
+
+DRASTIC = {
+    "zero heads": lambda model: causal.ablate(model, PAIRS, "head"),
+    "zero neurons": lambda model: causal.ablate(model, PAIRS, Site("neuron", unit=range(8))),
+    "zero tokens": lambda model: causal.ablate(model, PAIRS, Site("resid_pre", position=[0, -1])),
+    "mean of MLPs": lambda model: causal.ablate(model, PAIRS, "mlp_out", to="mean", by="layer"),
+    "faint": lambda model: causal.sweep(model, PAIRS, {1: Add(Site("mlp_out", 0, unit=0), 0.05)}),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "mixtral"])
+@pytest.mark.parametrize("name", DRASTIC)
+@unadvised
+def test_the_error_bound_holds_for_every_edit(name, family, dtype, half_products):
+    got, right = (DRASTIC[name](model).effect for model in twins(family, dtype))
+    assert np.sqrt(((got - right) ** 2).mean()) < 3e-4 * abs(right.mean("example")).max() + 1e-6
+
+
+@unadvised
+def test_a_zeroed_row_is_exact_without_a_second_sweep(half_products, monkeypatch):
+    monkeypatch.setattr("causal.engine.noise_floor.ERROR_BOUND", 1)
+    first = Site("resid_pre", 0, position=[0])
+    close(*(causal.ablate(model, PAIRS, first).edited for model in twins()), 2e-3)
+
+
+def test_a_sweep_past_the_bound_is_made_again_and_resumes(half_products, monkeypatch, tmp_path):
+    monkeypatch.setattr("causal.hooks.lowlevel.difference_form.NEAR", 1e9)
+    half, exact = twins()
+    first, again = (causal.ablate(half, PAIRS, "head", checkpoint=tmp_path) for _ in range(2))
+    assert (tmp_path / "float32").exists() and first.edited.equals(again.edited)
+    close(first.edited, causal.ablate(exact, PAIRS, "head").edited, 1e-5)
+
+
+def test_a_few_variants_are_not_rounded(all_rows_rounded, monkeypatch):
+    monkeypatch.setattr("causal.engine.call.half_for_products", lambda _: torch.bfloat16)
+    monkeypatch.delenv("CAUSAL_HALF_PRODUCTS")
+    few, many = (causal.ablate(twins()[0], PAIRS, site) for site in ("head", "neuron"))
+    assert few.noise_floor == 0 < many.noise_floor
+
+
+@pytest.mark.parametrize("engine", ["fast", "plain"])
+def test_a_route_that_rounding_might_flip_is_run_in_float32(engine, all_rows_rounded, monkeypatch):
+    """The variants step across the point where a token changes its expert."""
+    half, exact = twins("mixtral")
+    prompt, site = PAIRS.clean[0], Site("resid_pre", 1, position=-1)
+    direction = torch.randn(32, generator=torch.Generator().manual_seed(0))
+
+    def route(size):
+        logits = exact.run(prompt, Add(site, size * direction), "router")["router"]
+        return set(logits[0, 1, -1].topk(2).indices.tolist())
+
+    low, high = 0.0, next(size for size in (1, -1, 4, -4, 16, -16) if route(size) != route(0.0))
+    for _ in range(24):
+        middle = (low + high) / 2
+        low, high = (middle, high) if route(middle) == route(0.0) else (low, middle)
+    steps = {size: Add(site, size * direction) for size in low * (1 + 2e-5 * np.arange(-9, 10, 2))}
+    right = causal.sweep(exact, prompt, steps).effect
+    jump = float(abs(right.diff("variant")).max())
+
+    def worst():
+        return float(abs(causal.sweep(half, prompt, steps, engine=engine).effect - right).max())
+
+    assert worst() < jump / 1000
+    monkeypatch.setattr("causal.engine.fast.near_ties._TOO_CLOSE", 0)
+    assert worst() > jump / 2
+
+
+def test_a_router_whose_ties_cannot_be_seen_is_never_rounded(all_rows_rounded):
+    hf = models.build("causal/deepseek_v3")
+    for name, buffer in hf.named_buffers():
+        if "correction_bias" in name:
+            buffer.copy_(torch.linspace(-1, 1, len(buffer)))
+    half, exact = causal.load(hf.bfloat16()), causal.load(copy.deepcopy(hf).float())
+    close(*(causal.patch(model, PAIRS, "head").edited for model in (half, exact)), 1e-5)
+
+
+def test_run_has_the_precision_of_score():
+    half, exact = twins()
+    logits = half.run(PAIRS).logits
+    close(logits, exact.run(PAIRS).logits)
+    ids = torch.tensor([PAIRS.clean.text[0]])
+    own = half.run(ids, precision="full")
+    close(own.logits, half.hf(ids).logits[:, -1], 0.02)
+    assert (logits.dtype, own.logits.dtype) == (torch.float32, torch.bfloat16)
+
+
+@pytest.mark.filterwarnings("ignore:.*rounding noise")
+def test_a_model_that_cannot_be_mixed_warns_and_has_a_true_floor():
+    exact, hf = twins()[1], copy.deepcopy(twins()[0].hf)
+    offloaded = causal.load(accelerate.cpu_offload(hf, "cpu"))
+    with pytest.warns(CausalWarning, match="compute in bfloat16, as the model is offloaded"):
+        got = causal.patch(offloaded, PAIRS, "head")
+    worst = float(abs(got.effect - causal.patch(exact, PAIRS, "head").effect).max())
+    assert got.precision == "full" and worst < got.noise_floor < 20 * worst
+
+
+@pytest.mark.slow
+def test_pythias_floor_covers_the_error_of_float32():
+    model, pairs = real("EleutherAI/pythia-70m"), causal.tasks.ioi(4, seed=7)
+    double = causal.load(copy.deepcopy(model.hf).double(), tokenizer=model.tokenizer)
+    got, right = (causal.patch(own, pairs, "head") for own in (model, double))
+    worst = float(abs(got.effect - right.effect).max())
+    assert 1e-3 < worst < got.noise_floor < 20 * worst
+    assert causal.patch(real("gpt2"), pairs, Site("head", 11)).noise_floor == 0
+
+
+@pytest.mark.slow
+def test_an_ablated_circuit_in_bfloat16_is_as_faithful_as_its_edit(monkeypatch):
+    monkeypatch.setenv("CAUSAL_HALF_PRODUCTS", "1")
+    model, pairs = causal.load(SMOL, dtype="bfloat16"), causal.tasks.ioi(2)
+    circuit = causal.score_edges(model, pairs, "eap", to="zero").top(300)
+    edits = ([own.as_edit(pairs, to="zero")] for own in (circuit, circuit - circuit))
+    kept, empty, whole = (float(causal.score(model, pairs, own).mean()) for own in (*edits, []))
+    close(circuit.faithfulness(model, pairs, to="zero"), (kept - empty) / (whole - empty), 5e-3)

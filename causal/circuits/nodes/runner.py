@@ -22,7 +22,9 @@ from causal.engine.budget import Sizes
 from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Record
 from causal.engine.runner import MapJob, run_jobs
+from causal.hooks.architecture.hook_points import HookPoint
 from causal.hooks.gradients.backward_rules import relevance
+from causal.hooks.interventions.batch_actions import Capture
 from causal.hooks.lowlevel.tensors import at
 from causal.hooks.runtime.activations import quickened
 from causal.metrics import MetricLike
@@ -41,6 +43,19 @@ class NodeBatch(CircuitBatch):
         with quickened(call.hooked):
             batch.run.prefetch()
             batch.compare_with()
+            self._start = self._stream_below_gates() if runner.trains else None
+
+    def _stream_below_gates(self) -> Capture | None:
+        """The input of the first block that has a node. Training runs no block before it."""
+        layers = [gate.region.point.layer for gate in self.gates.gates]
+        layers += [gate.point.layer for gate in self.gates.gates]
+        first = min(layer if isinstance(layer, int) else 0 for layer in layers)
+        start = Capture(HookPoint(None, "resid_pre", first))
+        arch, edited = self.batch.hooked.arch, self.batch.held
+        if first == 0 or edited or not arch.has(start.point):
+            return None
+        self.batch.visit([start])
+        return start
 
     @cached_property
     def clean(self) -> Array:  # type: ignore[override]
@@ -61,7 +76,10 @@ class NodeBatch(CircuitBatch):
         actions, hooked = self.gates.actions(cut, visits, held), self.batch.hooked
         rules = relevance(hooked.hf, fixed_attention=True) if relp else nullcontext()
         with quickened(hooked), self._frozen_features():
-            return self.batch.values(self.batch.logits(actions, within=rules))[0]
+            if self._start is None or relp:
+                return self.batch.values(self.batch.logits(actions, within=rules))[0]
+            stream = self._start.value[:, :, 0]
+            return self.batch.values(self.batch.logits_from(self._start.point, stream, actions))[0]
 
     @contextmanager
     def _frozen_features(self) -> Iterator[None]:
