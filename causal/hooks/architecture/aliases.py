@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
 from causal.hooks.architecture.forward_trace import Trace, same
 from causal.hooks.architecture.hook_points import Architecture, HookPoint, Location
@@ -31,13 +32,28 @@ def misnamed(arch: Architecture, trace: Trace) -> Iterator[tuple[tuple[HookPoint
 
 
 def _is_projected(trace: Trace, location: Location, kind: str) -> bool:
-    """Whether attention gets the very numbers that a linear layer gave."""
-    last = next(use for use in trace.attention_uses if use.module is location.module).tensors[kind][
-        0, 0, -1
-    ]
+    """Whether attention gets the very numbers that a linear layer gave.
+
+    Half precision has so few numbers that single ones match by chance.
+    So each unit of the first head must match one output of the layer at every token.
+    """
+    use = next(use for use in trace.attention_uses if use.module is location.module)
+    units = use.tensors[kind][0, 0]
     owner = next(call for call in trace.calls if call.module is location.module)
-    outputs = [call.output for call in trace.calls if call.inside(owner) and call.linear]
-    return any(out is not None and torch.isin(last.float(), out.float()).all() for out in outputs)
+    outputs = (call.output for call in trace.calls if call.inside(owner) and call.linear)
+    return any(
+        torch.isin(_digests(units), _digests(output.reshape(len(units), -1))).all()
+        for output in outputs
+        if output is not None and output.numel() % len(units) == 0
+    )
+
+
+def _digests(values: Tensor) -> Tensor:
+    """A whole number for each column of `[token, column]`, which tells columns apart."""
+    # Adding zero gives both zeros the same bits.
+    bits = (values.float() + 0.0).view(torch.int32).long()
+    weights = torch.randint(1 << 20, (len(bits), 1), generator=torch.Generator().manual_seed(0))
+    return (bits * weights).sum(0)
 
 
 def _enters_as_it_is(arch: Architecture, trace: Trace, location: Location) -> bool:

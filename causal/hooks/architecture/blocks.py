@@ -199,7 +199,12 @@ def _middle(block: TracedBlock, branch: Summand, following: Summand) -> Location
     reader = next((c for c in readers if block.wide(c.input) and same(c.input, total)), None)
     if reader is not None and same(following.other.value, reader.output):
         return Location(reader.module, "output", reader.end, block.width)
-    return None if reader is None else Location(reader.module, "shared", reader.start, block.width)
+    if reader is None or reader.input is None:
+        return None
+    if reader.input.dtype != total.dtype:
+        # The stream is wider than the weights, so the reader has a copy that the skip never sees.
+        return block.at_operation(branch.total, None, block.width)
+    return Location(reader.module, "shared", reader.start, block.width)
 
 
 def _adds_up(block: TracedBlock, named: int) -> bool:

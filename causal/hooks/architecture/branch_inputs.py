@@ -10,6 +10,7 @@ from causal.hooks.architecture.hook_points import Branch, Location
 from causal.hooks.architecture.traced_block import TracedBlock, multiplier
 
 _ACTIVATIONS = ("gelu", "silu", "relu")
+_NORMS = ("rsqrt", "layer_norm", "rms_norm")
 
 
 def read_input(block: TracedBlock, kind: str, branch: Summand) -> None:
@@ -58,9 +59,15 @@ def _norm_before(block: TracedBlock, branch: Summand, readers: list[Node]) -> Mo
         call
         for call in block.inner
         if call.only_call and call.leaving in feeding
-        if block.wide(call.input) and block.wide(call.output) and not same(call.input, call.output)
+        if block.wide(call.input) and block.wide(call.output)
+        if not same(call.input, call.output) or _normalises(block, call)
     )
     return max(norms, key=lambda call: call.end, default=None)
+
+
+def _normalises(block: TracedBlock, call: ModuleCall) -> bool:
+    """In half precision, a norm may return a stream that is normalised already unchanged."""
+    return any(node.name in _NORMS and call.spans(node.time) for node in block.trace.nodes)
 
 
 def before_activation(block: TracedBlock, neurons: Location) -> Location | None:

@@ -22,6 +22,7 @@ from causal.hooks.lowlevel.attention import (
     Attention,
     AttentionOutput,
     handle,
+    hard_masked,
     uses_interface,
     visible,
 )
@@ -278,7 +279,9 @@ class _Tracer(TorchFunctionMode):
             use = AttentionUse(call.module, next(self.clock), heads, queries)
             self.trace.attention_uses.append(use)
             if self.silence:
-                use.plain_scores = _are_plain(args[0], result)
+                in_float16 = any(w.dtype == torch.float16 for w in call.module.parameters())
+                scores = hard_masked(args[0]) if in_float16 else args[0]
+                use.plain_scores = _are_plain(scores, result)
                 return _silenced(weights).view_as(result)
         return result
 

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from causal.errors import CausalError
 from causal.hooks.lowlevel.changes import ABSENT, Changes
+from causal.hooks.lowlevel.float32 import is_widening
 
 _NAME, _HANDLER, _SETTING = "causal", "_causal_attention", "_attn_implementation_internal"
 SOFTMAXES = (torch.nn.functional.softmax, torch.softmax, Tensor.softmax)
@@ -69,14 +70,28 @@ def visible(scores: Tensor) -> Tensor:
     return scores > torch.finfo(scores.dtype).min / 2
 
 
+def hard_masked(scores: Tensor) -> Tensor:
+    """The scores of a float16 model, masked in a way that `visible` can see.
+
+    Some families add float16's mask, which is only -65504, to scores in float32.
+    """
+    if scores.dtype == torch.float16 or is_widening():
+        return scores
+    hidden = scores <= torch.finfo(torch.float16).min / 2
+    return scores.masked_fill(hidden, torch.finfo(scores.dtype).min)
+
+
 class CatchSoftmax(TorchFunctionMode):
     def __init__(self, on_weights: OnWeights) -> None:
         super().__init__()
-        self.on_weights = on_weights
+        self.on_weights, self.in_float16 = on_weights, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        return self.on_weights(result, args[0]) if func in SOFTMAXES else result
+        if func in SOFTMAXES:
+            return self.on_weights(result, hard_masked(args[0]) if self.in_float16 else args[0])
+        self.in_float16 |= isinstance(result, Tensor) and result.dtype == torch.float16
+        return result
 
 
 @functools.cache
@@ -136,7 +151,12 @@ def _users(name: Any) -> str | None:
 def _route_in(name: Any) -> Route:
     while isinstance(name, _Backend) and not name.changes.applies():
         name = name.previous
-    return name.route if isinstance(name, _Backend) else "untouched"
+    if not isinstance(name, _Backend):
+        return "untouched"
+    if name.route == "untouched" and is_widening() and "flash" in (_users(name) or ""):
+        # Flash attention refuses float32, so a pass in float32 keeps the route beneath this one.
+        return _route_in(name.previous)
+    return name.route
 
 
 def _route_of(config: Any) -> Route:
