@@ -6,12 +6,15 @@ import copy
 import itertools
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from causal.errors import CausalError
 from causal.extras import imported
+from causal.hooks.lowlevel.changes import Changes
+from causal.hooks.lowlevel.float32 import HALVES, as_stored, is_widening
 
 # Ways to start a LoRA that take a part out of the base weights.
 _ALTERING = ("pissa", "olora", "corda", "loftq", "lora_ga")
@@ -82,6 +85,30 @@ def adapter_parameters(hf: Any) -> list[str]:
         for adapter in module.active_adapters
     ]
     return [name for name, _ in hf.named_parameters() if f"{name}.".startswith(tuple(starts))]
+
+
+def widen_adapted_weights(changes: Changes, hf: Any, modules: list[nn.Module]) -> None:
+    """Lets a LoRA on a bare parameter, such as the experts' weights, run under `in_float32`.
+
+    PEFT adds such a LoRA to the weight in each pass, and torch refuses a sum of another dtype.
+    So the weight itself is in float32 while its layer runs.
+    """
+    if not getattr(hf, "peft_config", None) or hf.dtype not in HALVES:
+        return
+    for module in modules:
+        if hasattr(module, "parameter_name") and hasattr(module, "get_base_layer"):
+            changes.override(module, partial(_with_wide_weight, module, module.forward))
+
+
+def _with_wide_weight(wrapper: Any, forward: Any, *args: Any, **kwargs: Any) -> Any:
+    weights, name = wrapper.get_base_layer()._parameters, wrapper.parameter_name
+    stored = weights.get(name)
+    with Changes() as changes:
+        if is_widening() and stored is not None and stored.dtype in HALVES:
+            changes.on_close(lambda: weights.update({name: stored}))
+            with as_stored():
+                weights[name] = nn.Parameter(stored.detach().float(), requires_grad=False)
+        return forward(*args, **kwargs)
 
 
 def without_adapter(hf: Any) -> Any:

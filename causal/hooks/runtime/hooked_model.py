@@ -13,6 +13,7 @@ from causal.data.fields import Span
 from causal.data.media import Media, Medium
 from causal.data.processing import Processing
 from causal.errors import CausalError, attempt
+from causal.hooks.architecture.adapters import widen_adapted_weights
 from causal.hooks.architecture.config import PROBE_LENGTH, make_encoder, media_tokens, structure
 from causal.hooks.architecture.discovery import discover
 from causal.hooks.architecture.hook_points import Architecture
@@ -32,6 +33,10 @@ from causal.hooks.runtime.model_checks import (
 )
 from causal.hooks.runtime.site_checks import confirm_sites
 from causal.interrupts import guarded
+
+
+def _writes_to(modules: list[nn.Module]) -> int:
+    return sum(p._version for m in modules for p in m._parameters.values() if p is not None)
 
 
 class HookedModel(ForwardRunner):
@@ -89,13 +94,14 @@ class HookedModel(ForwardRunner):
         self.current_encoder()
         changes.set(self, "_in_use", True)
         self._weights_scanned = False
+        widen_adapted_weights(changes, self.hf, modules)
         if structure(self.hf, modules) != self._structure:
             self._structure = []
             with self.unhooked():
                 self._examine()
             modules = list(self.hf.modules())
-            self._structure = structure(self.hf, modules)
-        writes = sum(p._version for m in modules for p in m._parameters.values() if p is not None)
+            self._structure, self._writes = structure(self.hf, modules), _writes_to(modules)
+        writes = _writes_to(modules)
         if writes != self._writes:
             # A branch that was all zeros may have hidden a fault from the self-checks.
             self._writes, self.verified, self.capabilities.batch_rows = writes, {}, {}

@@ -26,7 +26,7 @@ from causal.hooks.interventions.actions import Program
 from causal.hooks.interventions.batch_actions import Capture
 from causal.hooks.lowlevel.attention import route
 from causal.hooks.lowlevel.changes import Changes
-from causal.hooks.lowlevel.float32 import can_widen, in_float32
+from causal.hooks.lowlevel.float32 import HALVES, can_widen, in_float32
 from causal.hooks.lowlevel.quantised import INT8_STEP, without_outliers
 from causal.hooks.lowlevel.tensors import first_tensor
 from causal.hooks.runtime.forward import ForwardRunner
@@ -37,12 +37,14 @@ _SHORTEST, _LONGEST_AT_LOAD, _READS = 12, 68, 8
 class Comparison:
     """The untouched model's logits on one sequence. Use it without user hooks or gradients."""
 
-    def __init__(self, hooked: ForwardRunner, seq: TokenSequence) -> None:
+    def __init__(
+        self, hooked: ForwardRunner, seq: TokenSequence, expected: Tensor | None = None
+    ) -> None:
         self.hooked, self.seq = hooked, seq
         self.positions = np.arange(seq.lengths[-1])[-_READS:]
         self.positions = self.positions[-1:] if self.classifies else self.positions
         self.positions = np.arange(2) if hooked.encoder.task == "extractor" else self.positions
-        self.expected = self.untouched()
+        self.expected = self.untouched() if expected is None else expected
 
     @property
     def classifies(self) -> bool:
@@ -82,19 +84,37 @@ class Comparison:
         with Changes() as changes:
             perturb_embeddings(changes, self.hooked)
             moved = relative_error(self.untouched(), self.expected)
-        eps = max(torch.finfo(dtype).eps, INT8_STEP * bool(self.hooked.int8_layers))
-        # Attention and norms are often in float32 whatever the model's dtype.
-        return max(10 * moved, 1e-4) if eps < 1e-6 else max(3 * moved, 8 * eps)
+        return _slack(self.hooked, moved, dtype)
+
+    def beside_perturbed(self) -> Sequence[Tensor]:
+        """From one pass, the untouched logits and those with embeddings off by their last bit."""
+        copies = np.arange(2)
+        where = (copies.repeat(len(self.positions)), np.tile(self.positions, 2))
+        with Changes() as changes:
+            route(changes, list(self.hooked.hf.modules()), "untouched")
+            perturb_embeddings(changes, self.hooked, spared=1)
+            return self.hooked.forward([self.seq] * 2, copies, Program(), where).chunk(2)
 
 
-def perturb_embeddings(changes: Changes, hooked: ForwardRunner) -> None:
-    """By their last bit, so that everything after them rounds another way."""
+def _slack(hooked: ForwardRunner, moved: float, dtype: torch.dtype) -> float:
+    """The error to allow in logits that perturbed embeddings have `moved` by so much."""
+    eps = max(torch.finfo(dtype).eps, INT8_STEP * bool(hooked.int8_layers))
+    # Attention and norms are often in float32 whatever the model's dtype.
+    return max(10 * moved, 1e-4) if eps < 1e-6 else max(3 * moved, 8 * eps)
+
+
+def perturb_embeddings(changes: Changes, hooked: ForwardRunner, spared: int = 0) -> None:
+    """By their last bit, so that everything after them rounds another way.
+
+    The first `spared` sequences of a batch are left as they are.
+    """
     generator = torch.Generator().manual_seed(0)
 
     def perturb(module: Any, args: Any, output: Any) -> Any:
         if not isinstance(output, Tensor) or not output.is_floating_point():
             return None
         signs = torch.randint(-1, 2, output.shape, generator=generator).to(output)
+        signs[:spared] = 0
         return output * (1 + torch.finfo(output.dtype).eps * signs)
 
     changes.after(hooked.hf.get_input_embeddings(), perturb)
@@ -104,8 +124,7 @@ def compare_backends(hooked: ForwardRunner) -> Comparison:
     """Before the architecture is known, since finding it depends on whether attention is routed."""
     capabilities = hooked.capabilities
     capabilities.windows = tuple(sorted(set(_windows(hooked.hf.config.to_dict()))))
-    small = [2 * w + 4 for w in capabilities.windows if 2 * w + 4 <= _LONGEST_AT_LOAD]
-    seq = hooked.probe_sequence(length := max([_SHORTEST, *small]))
+    seq = hooked.probe_sequence(length := _length_at_load(hooked))
     comparison = Comparison(hooked, seq)
     capabilities.length = length if hooked.encoder.medium else seq.lengths[0]
     if not comparison.expected.nan_to_num(nan=torch.inf, neginf=0).abs().lt(1e38).all():
@@ -119,10 +138,18 @@ def compare_backends(hooked: ForwardRunner) -> Comparison:
             "dropout, so noise would pass for effects. Fix its seed in its config, if it has one."
         )
     capabilities.slack = comparison.rounding(hooked.hf.dtype)
+    if hooked.hf.dtype in HALVES:
+        hooked.verified["logits at load"] = comparison.expected.to("cpu", copy=True)
     with Changes() as changes:
         route(changes, list(hooked.hf.modules()))
         capabilities.routes = comparison.agrees(comparison.ours)
     return comparison
+
+
+def _length_at_load(hooked: ForwardRunner) -> int:
+    """Long enough to be past every small window."""
+    lengths = (2 * window + 4 for window in hooked.capabilities.windows)
+    return max([_SHORTEST, *(length for length in lengths if length <= _LONGEST_AT_LOAD)])
 
 
 def rounding_in_float32(hooked: ForwardRunner) -> float | None:
@@ -131,14 +158,25 @@ def rounding_in_float32(hooked: ForwardRunner) -> float | None:
         hooked.verified["float32"] = None
         if can_widen(hooked.hf):
             with hooked.unhooked():
-                narrow = Comparison(hooked, hooked.probe_sequence(_SHORTEST))
-                with in_float32(hooked.hf):
-                    # Kernels of its own may not take float32. Routes to experts may differ.
-                    if narrow.agrees(narrow.untouched, times=10):
-                        wide = Comparison(hooked, narrow.seq)
-                        hooked.verified["float32"] = wide.rounding(torch.float32)
+                hooked.verified["float32"] = _try_float32(hooked)
     slack: float | None = hooked.verified["float32"]
     return slack
+
+
+def _try_float32(hooked: ForwardRunner) -> float | None:
+    seq = hooked.probe_sequence(_length_at_load(hooked))
+    narrow = Comparison(hooked, seq, hooked.verified.pop("logits at load", None))
+    with in_float32(hooked.hf):
+        found = attempt(narrow.beside_perturbed)
+    if isinstance(found, Exception):  # Kernels of its own may not take float32.
+        return None
+    logits, perturbed = found
+    # Routes to experts may differ. Weights may also have been changed through `.data` since load.
+    if narrow.agrees(lambda: logits, times=10) or Comparison(hooked, seq).agrees(
+        lambda: logits, times=10
+    ):
+        return _slack(hooked, relative_error(perturbed, logits), torch.float32)
+    return None
 
 
 def in_float32_if_able(hooked: ForwardRunner) -> AbstractContextManager[None]:

@@ -1,0 +1,138 @@
+"""What is found of a model, and whether it can run in float32, do not depend on its dtype."""
+
+import copy
+
+import peft
+import pytest
+import torch
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+import causal
+from causal import CausalError, Set, Site, Zero
+from causal.hooks.runtime.model_checks import rounding_in_float32
+from tests.census import models
+from tests.conftest import SMOL, close, unadvised
+from tests.families import build, random_pairs
+
+HALVES = (torch.bfloat16, torch.float16)
+PAIRS = random_pairs()
+pytestmark = unadvised
+
+
+def found(model):
+    """Each site's shape, how each block is wired, and the TransformerLens names it refuses."""
+    arch = model._hooked.arch
+    blocks = [
+        (layer.additive, layer.parallel, layer.only_heads)
+        + tuple((kind, own.norm is None, own.direct) for kind, own in layer.branches.items())
+        for layer in arch.layers
+    ]
+    sites = {point: (place.heads, place.width) for point, place in arch.locations.items()}
+    return sites, blocks, arch.misnamed, arch.causal
+
+
+@pytest.mark.parametrize("family", ["gpt_neox", "gptj", "mpt", "nanochat", "zaya", "mixtral"])
+def test_the_sites_are_those_of_float32(family):
+    expected = found(causal.load(models.build(f"causal/{family}")))
+    for dtype in HALVES:
+        assert found(causal.load(models.build(f"causal/{family}").to(dtype))) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [SMOL, "EleutherAI/pythia-70m"])
+def test_a_real_models_sites_are_those_of_float32(name):
+    expected = found(causal.load(name, dtype="float32"))
+    for dtype in ("bfloat16", "float16"):
+        assert found(causal.load(name, dtype=dtype)) == expected
+
+
+@pytest.mark.parametrize("precision", ["full", "mixed"])
+@pytest.mark.parametrize(
+    ("family", "edit"),
+    [
+        ("gptj", Set(Site("scores", 1), 0.0)),
+        ("mpt", Set(Site("scores", 1), 0.0)),
+        ("zaya", Zero(Site("resid_mid", 1, unit=range(16)))),
+    ],
+)
+def test_sites_beside_float32_code_are_edited_as_in_float32(family, edit, precision):
+    """The first two add float16's mask to float32 scores. The last keeps a float32 stream."""
+    hf = models.build(f"causal/{family}").half()
+    wide = causal.load(copy.deepcopy(hf).float())
+    expected = causal.score(wide, PAIRS, edit)
+    assert abs(expected - causal.score(wide, PAIRS)).max() > 0.1
+    got = causal.score(causal.load(hf), PAIRS, edit, precision=precision)
+    close(got, expected, 0.02 if precision == "full" else 1e-4)
+
+
+def assert_mixed_as_in_float32(model, wide):
+    for site in ("head", "mlp_out"):
+        got, expected = (causal.patch(own, PAIRS, site) for own in (model, wide))
+        assert got.precision == "mixed"
+        close(got.edited, expected.edited)
+    got, expected = (causal.score_edges(own, PAIRS, "eap") for own in (model, wide))
+    close(got.scores, expected.scores)
+    options = {"max_new_tokens": 4, "do_sample": False, "eos_token_id": None}
+    assert model.sample(PAIRS, **options).text == wide.sample(PAIRS, **options).text
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_a_lora_on_experts_runs_in_mixed_precision(dtype):
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    config = peft.LoraConfig(
+        r=2, target_modules=["q_proj"], target_parameters=targets, init_lora_weights=False
+    )
+    hf = peft.get_peft_model(build("mixtral").to(dtype), config)
+    wide, weights = copy.deepcopy(hf).float(), dict(hf.named_parameters())
+    assert_mixed_as_in_float32(causal.load(hf), causal.load(wide))
+    assert all(weights[name] is weight for name, weight in hf.named_parameters())
+
+
+def test_flash_attention_runs_in_mixed_precision(monkeypatch):
+    def flash(module, query, *args, **options):
+        if query.dtype not in HALVES:
+            raise RuntimeError("FlashAttention only supports fp16 and bf16")
+        return sdpa_attention_forward(module, query, *args, **options)
+
+    name = "flash_attention_2"
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, name, flash)
+    masks = ALL_MASK_ATTENTION_FUNCTIONS._global_mapping
+    monkeypatch.setitem(masks, name, masks["sdpa"])
+    hf = build("mistral").bfloat16()
+    wide = copy.deepcopy(hf).float()
+    hf.config._attn_implementation_internal = name
+    assert_mixed_as_in_float32(causal.load(hf), causal.load(wide))
+    assert hf.config._attn_implementation == name
+
+
+def passes_to_try_float32(model):
+    passes = []
+    head, hooked = model.hf.lm_head, model._hooked
+    with hooked.borrowed(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(head, "forward", lambda x, own=head.forward: passes.append(1) or own(x))
+        assert 1e-4 <= rounding_in_float32(hooked) < 1e-3
+    return len(passes)
+
+
+def test_trying_float32_takes_one_pass():
+    assert passes_to_try_float32(causal.load(build("llama").bfloat16())) == 1
+
+
+def test_weights_that_changed_since_load_still_run_in_float32():
+    model = causal.load(build("llama").bfloat16())
+    model.hf.lm_head.weight.data.neg_()
+    assert passes_to_try_float32(model) == 2
+
+
+def test_a_model_that_computes_something_else_in_float32_is_not_mixed():
+    hf = build("llama").bfloat16()
+
+    class Fussy(type(hf.model.norm)):
+        def forward(self, stream):
+            return super().forward(stream) * (1 if stream.itemsize == 2 else -1)
+
+    hf.model.norm.__class__ = Fussy
+    with pytest.raises(CausalError, match="do not run in float32"):
+        causal.score(causal.load(hf), PAIRS, precision="mixed")
