@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from causal.data.prompts import Pairs, PromptsLike, as_prompts, require_pairs
@@ -17,7 +18,7 @@ from causal.hooks.architecture.hook_points import HookPoint
 from causal.hooks.edits import Composite, Edit, Mean, Resample, Zero
 from causal.hooks.interventions.actions import Activation, Program, Recorder, Write
 from causal.hooks.interventions.regions import Rows
-from causal.hooks.lowlevel.tensors import cast_like, to_device
+from causal.hooks.lowlevel.tensors import at, cast_like, to_device
 from causal.hooks.runtime.prepared_run import PreparedRun
 from causal.hooks.sites import Site
 
@@ -67,9 +68,12 @@ class Step(Write):
     def present(self) -> Array:
         return np.ones(len(self.stop), bool)
 
-    def apply(self, activation: Activation, mine: Ints) -> None:
+    def live(self, activation: Activation, mine: Ints) -> Ints:
         seq, position = activation.rows.seq[mine], activation.rows.position[mine]
-        if not len(mine := mine[(position >= self.first[seq]) & (position < self.stop[seq])]):
+        return mine[(position >= self.first[seq]) & (position < self.stop[seq])]
+
+    def apply(self, activation: Activation, mine: Ints) -> None:
+        if not len(mine := self.live(activation, mine)):
             return
         old, everyone = activation.values, len(mine) == len(activation.values)
         index = to_device(mine, old.device)
@@ -81,12 +85,47 @@ class Step(Write):
             activation.write(index, new)
 
 
+class Guard(Step):
+    """Checks that the live rows are what some layers make of an input, and changes nothing.
+
+    In mixed precision a linear layer rounds the rows of a whole pass unlike a few rows alone.
+    So the layers get each row in its place among all the rows of the pass.
+
+    Args:
+        step: Its function returns the input of `layers` at the live rows.
+        compare: Takes the rows that were found, and those that were expected.
+    """
+
+    def __init__(
+        self,
+        step: Step,
+        layers: Callable[[Tensor], Tensor],
+        compare: Callable[[Tensor, Tensor], None],
+    ) -> None:
+        super().__init__(step.point, step.first, step.stop, step.function, step.is_last)
+        self.layers, self.compare = layers, compare
+
+    @torch.no_grad()
+    def apply(self, activation: Activation, mine: Ints) -> None:
+        if not len(mine := self.live(activation, mine)):
+            return
+        found = at(activation.values, mine)
+        given = self.function(found, activation.rows[mine])
+        assert given is not None
+        inputs = given.new_zeros(len(activation.values), *given.shape[1:])
+        inputs.index_copy_(0, to_device(mine, given.device), given)
+        self.compare(found[:, 0], at(self.layers(inputs), mine))
+
+
 class Ablation:
     """An edit, compiled for some sequences so that a circuit can apply it in part.
 
     Attributes:
         start: For each sequence, the first position that can differ from the unedited run.
+        to_zero: Whether the ablated values are zeros.
     """
+
+    to_zero = False
 
     def __init__(self, run: PreparedRun, *edits: Edit, alone: bool = True) -> None:
         """Unless it is `alone`, other edits may act before the twins first differ."""
@@ -94,6 +133,7 @@ class Ablation:
         first = np.minimum.reduce([write.first for write in self.writes])
         self.start = first * (alone and run.resolver.arch.causal)
         self._program = Program(self.writes)
+        self.to_zero = all(isinstance(edit, Zero) for edit in edits)
 
     def _lengths(self, input_index: int) -> Ints:
         return np.array([seq.lengths[input_index] for seq in self.seqs])

@@ -11,7 +11,7 @@ import pandas as pd
 
 from causal.circuits.ablation import To, ablating
 from causal.circuits.edges.chance import random_circuit
-from causal.circuits.edges.checks import edge_graph
+from causal.circuits.edges.checks import edge_graph, require_model_of
 from causal.circuits.edges.description import diagram, edge_table, head_site
 from causal.circuits.edges.edit import KeepEdges
 from causal.circuits.edges.graph import EdgeGraph, Node
@@ -21,6 +21,7 @@ from causal.circuits.evaluation import (
     Faithfulness,
     Measured,
     Whole,
+    adopted,
     evaluator,
     faithfulness_of,
 )
@@ -396,13 +397,14 @@ class Circuit(Shown):
         return kept
 
     def _require_model(self, model: Model) -> None:
-        require_same_model(self.info, model_info(model, self._whole.slots), "circuit")
+        require_model_of(self._whole, self.info, Call(model).hooked)
 
     def _measured(
         self, model: Model, pairs: Pairs, metric: MetricLike, circuits: list[Array], **options: Any
     ) -> Measured:
         self._require_model(model)
-        return faithfulness_of(evaluator(self._whole, model, pairs, metric, **options), circuits)
+        runner = evaluator(self._whole, model, pairs, metric, **options)
+        return faithfulness_of(runner, adopted(runner, self._whole, circuits))
 
     def _content(self) -> dict[str, Any]:
         """Of its file."""

@@ -113,6 +113,13 @@ class _Evaluation(CircuitJob[CircuitRunner[Any]]):
             yield {"examples": batch.examples, "circuit": step[None], "values": values}
 
 
+def adopted(runner: CircuitRunner[Any], whole: Whole, circuits: Sequence[Array]) -> Sequence[Array]:
+    """Circuits of `whole`, in the runner's graph. A saved graph may have fewer receivers."""
+    if isinstance(runner, EdgeRunner) and isinstance(whole, EdgeGraph) and runner.graph != whole:
+        return list(runner.graph.adopted(np.array(circuits), whole))
+    return circuits
+
+
 def faithfulness_of(runner: CircuitRunner[Any], circuits: Sequence[Array]) -> Measured:
     """A circuit that is given twice runs once."""
     distinct = {circuit.tobytes(): circuit for circuit in circuits}

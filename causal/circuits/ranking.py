@@ -15,6 +15,7 @@ from causal.circuits.curve import SHARES, Curve
 from causal.circuits.edges.graph import EdgeGraph
 from causal.circuits.evaluation import (
     EvaluationOptions,
+    adopted,
     evaluator,
     faithfulness_of,
     noise_in_faithfulness,
@@ -96,7 +97,8 @@ class _Scores(Result, kind=""):
         )
         options = EvaluationOptions(to=self.info.get("to", "resample")) | options
         runner = evaluator(self._whole, model, pairs, metric, progress=progress, **options)
-        measured = faithfulness_of(runner, list(circuits.reshape(-1, len(self))))
+        every = list(circuits.reshape(-1, len(self)))
+        measured = faithfulness_of(runner, adopted(runner, self._whole, every))
         ranked, drawn = np.split(measured.recovered.reshape(*circuits.shape[:2], -1), [len(found)])
         counts = circuits[: len(found) + 1].sum(2)
         variables = {
@@ -108,7 +110,7 @@ class _Scores(Result, kind=""):
         coords = {"ranking": [*rankings, "random"], "share": list(chosen)}
         dataset = xr.Dataset(variables, coords | {"example": np.arange(len(pairs))})
         title = f"Faithfulness of {mine[0]._unit} ranked by {self.info['method']}"
-        floor = noise_in_faithfulness(runner, found[0][::3])
+        floor = noise_in_faithfulness(runner, adopted(runner, self._whole, found[0][::3]))
         info = self.info | runner.info() | {"title": title, "noise_floor": floor}
         return Curve(with_columns(dataset, pairs.clean, "faithfulness"), info | {"of": len(self)})
 

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 
 from causal.circuits.ablation import Ablation, CircuitEdit
 from causal.circuits.edges.attention import key_points
-from causal.circuits.edges.checks import edge_layout
+from causal.circuits.edges.checks import edge_layout, require_model_of
 from causal.circuits.edges.graph import EdgeGraph
 from causal.circuits.edges.layout import EdgeLayout
 from causal.circuits.edges.rerouting import Rerouting
 from causal.circuits.edges.weights import Weights
-from causal.engine.fingerprint import fingerprint, require_same_model
 from causal.hooks.architecture.hook_points import HookPoint
 from causal.hooks.interventions.actions import Action
 from causal.hooks.runtime.hooked_model import HookedModel
@@ -28,20 +26,23 @@ class KeepEdges(CircuitEdit, stored_as="keep edges"):
     def _graph(self) -> EdgeGraph:
         return EdgeGraph.from_json(self.info["shape"])
 
-    def _layout(self, hooked: HookedModel) -> EdgeLayout:
+    def _layout(self, hooked: HookedModel) -> tuple[EdgeLayout, EdgeGraph]:
+        """The model's layout, and its graph with the circuit's slots."""
+        require_model_of(self._graph, self.info, hooked)
         layout = edge_layout(hooked)
-        shape: dict[str, Any] = {"shape": layout.graph.by(self._graph.slots).to_json()}
-        require_same_model(self.info, fingerprint(hooked.hf) | shape, "circuit")
-        return layout
+        graph = layout.graph.by(self._graph.slots)
+        # An equal graph of our own has its edges spelled out already.
+        return layout, self._graph if graph == self._graph else graph
 
     def _points(self, hooked: HookedModel) -> set[HookPoint]:
-        layout = self._layout(hooked)
+        layout, graph = self._layout(hooked)
         readers = (reader.point for wiring in layout.wirings for reader in wiring.readers)
-        queries = (point._replace(kind="q") for point in key_points(self._graph))
+        queries = (point._replace(kind="q") for point in key_points(graph))
         return {*layout.followed, *readers, *queries}
 
     def _actions(self, run: PreparedRun) -> list[Action]:
-        layout = self._layout(run.hooked)
+        layout, graph = self._layout(run.hooked)
         ablation = Ablation(run, self.ablation._at(layout.sites), alone=False)
-        rerouting = Rerouting(layout, self._graph, Weights(run.hooked, layout), ablation)
-        return rerouting.circuit(torch.from_numpy(~self.kept), guarded=True)
+        rerouting = Rerouting(layout, graph, Weights(run.hooked, layout), ablation)
+        kept = graph.adopted(self.kept, self._graph)
+        return rerouting.circuit(torch.from_numpy(~kept), guarded=True)

@@ -60,6 +60,41 @@ class EdgeGraph:
             return replace(self, slots=slots)
         return EdgeGraph(tuple(replace(own, attends=False) for own in self.components))
 
+    def covers(self, other: EdgeGraph) -> bool:
+        """Whether it is the other graph, but for mixers whose receivers the other has as one.
+
+        Earlier versions saved such graphs from models in half precision.
+        """
+        if len(self.components) != len(other.components):
+            return False
+        components = (
+            replace(mine, inputs=theirs.inputs, attends=False)
+            if theirs.inputs == (Input(),) and not theirs.attends
+            else mine
+            for mine, theirs in zip(self.components, other.components, strict=True)
+        )
+        return replace(self, components=tuple(components)) == other
+
+    def adopted(self, kept: Array, other: EdgeGraph) -> Array:
+        """The edges here that compute what `kept[..., edge]` does in a graph that this `covers`.
+
+        An edge into a whole mixer stands for those into each of its queries, keys and values.
+        Attention edges that the other graph lacks are kept.
+        """
+        if self == other:
+            return kept
+        edges = np.full(len(self), len(other))
+        for mine, theirs in zip(self.parts.hearing, other.parts.hearing, strict=True):
+            for here, there in zip(mine, theirs, strict=True):
+                numbers = there.first + np.arange(np.prod(there.shape)).reshape(there.shape)
+                spread = np.broadcast_to(numbers, here.shape).ravel()
+                edges[here.first : here.first + len(spread)] = spread
+        for number, attending in other.parts.attending.items():
+            first, count = self.parts.attending[number].first, np.prod(attending.shape)
+            edges[first : first + count] = attending.first + np.arange(count)
+        always = np.ones((*kept.shape[:-1], 1), bool)
+        return np.concatenate([kept, always], -1)[..., edges]
+
     @cached_property
     def parts(self) -> Parts:
         return Parts(self.components, self.slots, self.causal)

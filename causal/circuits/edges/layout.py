@@ -66,6 +66,13 @@ def refusal(arch: Architecture, reason: str) -> CausalError:
     return CausalError(f"{arch.name} has no edge graph: {reason}. Use path_patch or score_nodes.")
 
 
+def _maps_rows(call: ModuleCall) -> bool:
+    """Whether it returns one tensor, which differs from its input in width alone."""
+    if call.input is None or call.output is None or call.tuple_length:
+        return False
+    return call.input.shape[:-1] == call.output.shape[:-1] and call.input.dtype == call.output.dtype
+
+
 class LayoutFinder:
     """Make it while the model is borrowed and free of the user's hooks."""
 
@@ -79,6 +86,8 @@ class LayoutFinder:
         # For each mixer whose heads may have inputs of their own, its number and its projections.
         self.projections: dict[HookPoint, tuple[int, list[Reader]]] = {}
         self.ends: list[HookPoint] = []
+        # The blocks' linear layers and modules of experts.
+        self.products: list[ModuleCall] = []
 
     def find(self) -> EdgeLayout:
         for stack in self.arch.stacks:
@@ -87,7 +96,8 @@ class LayoutFinder:
         self.components.append(Component("logits", last.name, len(last.layers)))
         self.wirings.append(Wiring(None))
         points = {head: [r.point for r in own] for head, (_, own) in self.projections.items()}
-        found = head_inputs(self.hooked, self.hooked.probe_sequence(PROBE_LENGTH), points)
+        seq = self.hooked.probe_sequence(PROBE_LENGTH)
+        found = head_inputs(self.hooked, seq, points, self._unneeded())
         for head, columns in found.items():
             self._split(*self.projections[head], columns)
         if any(own.stack == "cross" and not own.inputs[0].role for own in self.components):
@@ -96,6 +106,17 @@ class LayoutFinder:
         components = (replace(own, attends=own.attends and not lends) for own in self.components)
         graph = EdgeGraph(tuple(components), causal=self.arch.causal)
         return EdgeLayout(graph, self.wirings, self.ends)
+
+    def _unneeded(self) -> list[ModuleCall]:
+        """The blocks' linear layers and experts, but for those between projections and heads."""
+        needed = set[ModuleCall]()
+        for head, (_, readers) in self.projections.items():
+            projections = [self.calls[reader.module] for reader in readers]
+            start = min(call.end for call in projections)
+            end = self.calls[self.arch.locations[head].module].start
+            between = (call for call in self.products if start < call.start < end)
+            needed.update(call for call in between if call not in projections)
+        return [call for call in self.products if call not in needed]
 
     def _point(self, stack: str | None, kind: str, layer: int | str) -> HookPoint:
         if (point := HookPoint(stack, kind, layer)) not in self.arch.locations:
@@ -135,6 +156,8 @@ class LayoutFinder:
         layer, stream = self.arch.layer_of(block.point("resid_pre")), block.call.input
         if layer.parallel and not layer.additive:
             raise refusal(self.arch, "its parallel blocks normalise or scale the stream")
+        experts = [call for call in block.inner if call.routed and call.only_call]
+        self.products += filter(_maps_rows, [*block.linears, *experts])
         for number, (point, branch) in enumerate(self._branches(block)):
             wiring = Wiring(point, entering=None if number else block.point("resid_pre"))
             component = Component(
@@ -174,7 +197,8 @@ class LayoutFinder:
                 apart = call.only_call and call.spans(entry.time) and call.end < branch.total.time
                 way = transform_between(stream, call.input, block.inner) if apart else None
                 if way is not None and block.wide(call.input):
-                    place = Location(call.module, "input", call.start, block.width)
+                    start, _ = self.arch.times[call.module]
+                    place = Location(call.module, "input", start, block.width)
                     own = self._unlisted(
                         point._replace(layer=block.index), f"input of {call.path}", place
                     )
@@ -225,7 +249,8 @@ class LayoutFinder:
         for call, (way, reads) in ways.items():
             if way is None or call.output is None:
                 return
-            place = Location(call.module, "output", call.end, call.output.shape[-1])
+            _, end = self.arch.times[call.module]
+            place = Location(call.module, "output", end, call.output.shape[-1])
             # Rows of the kind "k" are the encoder's.
             point = self._unlisted(
                 head, f"{'output' if reads == of else 'k'} of {call.path}", place

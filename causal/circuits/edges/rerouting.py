@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from causal.circuits.ablation import Ablation, Step
+from causal.circuits.ablation import Ablation, Guard, Step
 from causal.circuits.edges.attention import AttentionEdges
 from causal.circuits.edges.graph import EdgeGraph
 from causal.circuits.edges.layout import EdgeLayout
@@ -49,18 +49,29 @@ class Rerouting:
 
         If `guarded`, other edits that the rerouting would undo are refused.
         """
-        return [*_Pass(self, cut, guarded=guarded).actions(), *self.attention.actions(cut)]
+        run = _Pass(self, cut)
+        # At each point, a guard must come before the step that changes the tensor.
+        guards = run.guards() if guarded else ()
+        return [*guards, *run.actions(), *self.attention.actions(cut)]
 
-    def stray(self, execute: Callable[[list[Action]], object]) -> float:
-        """With every edge cut, how far the senders are from their ablated outputs, as a share."""
+    def stray(self, execute: Callable[[list[Action]], object], seq: int | None = None) -> float:
+        """With every edge cut, how far the senders are from their ablated outputs, as a share.
+
+        With `seq`, only that sequence is measured.
+        """
         run = _Pass(self, torch.ones(len(self.graph)))
         execute(run.actions())
         errors = []
-        for number, stream in enumerate(run.streams):
+        for number, (stream, end) in enumerate(zip(run.streams, self.layout.ends, strict=True)):
+            changes, value = stream.changes, stream.value
+            if seq is not None:
+                positions = np.flatnonzero(self.ablation.live(end.input_index)[seq])
+                rows = Rows(np.full_like(positions, seq), positions)
+                changes, value = stream.changes_at(rows), stream.at(rows, stream.count)
             parts = (own for own in self.graph.components if own.stream == number)
             hears = [own.kind in ("attn", "mlp") for own in parts for _ in own.senders]
-            error = at(stream.changes, np.flatnonzero(hears)).float().norm().cpu()
-            errors.append(float(error / stream.value.float().norm().cpu()))
+            error = at(changes, np.flatnonzero(hears)).float().norm().cpu()
+            errors.append(float(error / value.float().norm().cpu()))
         return max(errors)
 
     def follow(self, clean: Mapping[HookPoint, Tensor]) -> None:
@@ -108,10 +119,8 @@ class Rerouting:
 class _Pass:
     """With `toward`, the senders' changes are those of the clean run; else they are this run's."""
 
-    def __init__(
-        self, rerouting: Rerouting, cut: Tensor, toward: float | None = None, guarded: bool = False
-    ) -> None:
-        self.rerouting, self.toward, self.guarded = rerouting, toward, guarded
+    def __init__(self, rerouting: Rerouting, cut: Tensor, toward: float | None = None) -> None:
+        self.rerouting, self.toward = rerouting, toward
         self.graph, self.layout, self.weights = rerouting.graph, rerouting.layout, rerouting.weights
         self.ablated, self.step = rerouting.ablation.of, rerouting.ablation.step
         self.streams: list[Stream] = []
@@ -140,6 +149,19 @@ class _Pass:
         for number, wiring in enumerate(self.layout.wirings):
             actions += [self.step(r.point, partial(self._read, number, r)) for r in wiring.readers]
         return [*actions, *self.senders()]
+
+    def guards(self) -> Iterator[Guard]:
+        """They refuse other edits that the rerouting would undo."""
+        for number, wiring in enumerate(self.layout.wirings):
+            name = self.graph.components[number].name
+            for reader in wiring.readers:
+                step = self.step(reader.point, partial(self._usual_input, number, reader))
+                layers = partial(transformed, () if reader.columns is None else (reader.module,))
+                yield Guard(step, layers, partial(_require_same, name, reader.columns))
+            if wiring.heads is not None and wiring.output is not None:
+                step = self.step(wiring.output, lambda values, rows: self.mixed, is_last=True)
+                layers = partial(self.weights.output, wiring.heads)
+                yield Guard(step, layers, partial(_require_same, name, None))
 
     def _embedded(self, number: int, values: Tensor, rows: Rows) -> Tensor:
         own, point = self.graph.components[number], self.layout.wirings[number].output
@@ -176,8 +198,6 @@ class _Pass:
                 shares = partial(self.weights.normed_heads, heads)
                 total = self.ablated(wiring.output, values, rows)
                 change = shares(mixed, total) - shares(self.mixed, values)
-            if self.guarded:
-                _require_same(values[:, 0], self.weights.output(heads, self.mixed), own.name)
         elif self.toward is None:
             change = (self.ablated(wiring.output, values, rows) - values).transpose(0, 1)
         stream.add(values[:, 0], change, wiring.skip, wiring.after)
@@ -193,16 +213,18 @@ class _Pass:
             cut = cut.index_select(1, to_device(slots, cut.device))
         return stream.rerouted(rows, cut, idle=self.toward is not None)
 
+    def _hearing(self, number: int, reader: Reader) -> Hearing:
+        return next(h for h in self.graph.parts.hearing[number] if h.stream == reader.stream)
+
     def _read(self, number: int, reader: Reader, values: Tensor, rows: Rows) -> Tensor:
-        hearing = next(h for h in self.graph.parts.hearing[number] if h.stream == reader.stream)
-        if self.guarded:
-            stream = self.streams[hearing.stream].at(rows, hearing.shape[2])
-            usual = transformed(reader.transform, stream)
-            usual = usual if reader.columns is None else reader.module.forward(usual)
-            columns = slice(None) if reader.columns is None else reader.columns.flatten().tolist()
-            name = self.graph.components[number].name
-            _require_same(values[:, 0, columns], usual[:, columns], name)
-        return self.weights.read(reader, self._heard(hearing, reader.inputs, rows), values)
+        heard = self._heard(self._hearing(number, reader), reader.inputs, rows)
+        return self.weights.read(reader, heard, values)
+
+    def _usual_input(self, number: int, reader: Reader, values: Tensor, rows: Rows) -> Tensor:
+        """What a reader gets when no edge is cut."""
+        hearing = self._hearing(number, reader)
+        stream = self.streams[hearing.stream].at(rows, hearing.shape[2])
+        return transformed(reader.transform, stream)
 
     def _leave(self, values: Tensor, rows: Rows) -> Tensor:
         (hearing,) = self.graph.parts.hearing[-1]
@@ -210,7 +232,11 @@ class _Pass:
         return self._heard(hearing, [0], rows).transpose(0, 1)
 
 
-def _require_same(found: Tensor, expected: Tensor, name: str) -> None:
+def _require_same(name: str, columns: Tensor | None, found: Tensor, expected: Tensor) -> None:
+    if columns is not None:
+        chosen = columns.flatten().tolist()
+        found, expected = found[:, chosen], expected[:, chosen]
+
     def refuse() -> None:
         raise CausalError(
             f"An edit or a hook changes what {name} reads or writes where a circuit cannot follow "

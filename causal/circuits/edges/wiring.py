@@ -53,9 +53,9 @@ def transform_between(
         return None
     if (scale := multiplier(end, start)) is not None:
         return () if scale == 1 else (scale,)
-    norms = [call for call in calls if is_norm(call) and not same(call.input, call.output)]
-    for call in (call for call in norms if same(call.input, start)):
-        later = [other for other in norms if other.start > call.end]
+    readers = (call for call in calls if same(call.input, start))
+    for call in (call for call in readers if is_norm(call) and not same(call.input, call.output)):
+        later = [other for other in calls if other.start > call.end]
         if (rest := transform_between(call.output, end, later)) is not None:
             return (call.module, *rest)
     return None if (affine := Affine.between(start, end)) is None else (affine,)

@@ -40,6 +40,7 @@ def discover(model: nn.Module, inputs: dict[str, Any], n_stacks: int) -> Archite
     names = (None,) if n_stacks == 1 else ("encoder", "decoder")
     for name, blocks, key in zip(names, found, ("input_ids", "decoder_input_ids"), strict=False):
         arch.stacks.append(reader.stack(name, blocks, inputs[key].cpu() if key in inputs else None))
+    arch.times = {call.module: (call.start, call.end) for call in reader.trace.calls}
     arch.misnamed = dict(misnamed(arch, reader.trace))
     return arch
 

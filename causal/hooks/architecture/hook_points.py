@@ -201,6 +201,8 @@ class Architecture:
     causal: Whether the model is one stack in which no token sees a later one.
     selects_keys: Whether attention is to a top k, whose ties padding would break another way.
     misnamed: For a point and one of its TransformerLens names, why that is another tensor.
+    times: When each module starts and ends, on the clock of the locations. Another trace has
+        another clock, as a pass in another dtype has other operations.
     """
 
     name: str
@@ -213,6 +215,7 @@ class Architecture:
     causal: bool = False
     selects_keys: bool = False
     misnamed: dict[tuple[HookPoint, str], str] = field(default_factory=dict)
+    times: dict[nn.Module, tuple[int, int]] = field(default_factory=dict, repr=False)
     _outline: Architecture | None = field(default=None, repr=False)
 
     def outline(self) -> Architecture:
@@ -225,7 +228,7 @@ class Architecture:
 
             self._outline = replace(
                 self, stacks=list(map(emptied, self.stacks)), _outline=None,
-                tower=self.tower and emptied(self.tower), find_tower=_no_tower,
+                tower=self.tower and emptied(self.tower), find_tower=_no_tower, times={},
                 locations=Locations(
                     (point, replace(at, module=blank, within=None, operation=None))
                     for point, at in self.locations.items()
