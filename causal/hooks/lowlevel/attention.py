@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import torch
@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from causal.errors import CausalError
 from causal.hooks.lowlevel.changes import ABSENT, Changes
-from causal.hooks.lowlevel.float32 import is_widening
+from causal.hooks.lowlevel.float32 import HALVES, is_widening
 
 _NAME, _HANDLER, _SETTING = "causal", "_causal_attention", "_attn_implementation_internal"
 SOFTMAXES = (torch.nn.functional.softmax, torch.softmax, Tensor.softmax)
@@ -46,13 +46,23 @@ class Attention:
 
         arguments = (self.module, self.q, self.k, self.v, self._additive_mask())
         eager = _eager_function(type(self.module).forward)
-        if on_weights is not None:
-            with CatchSoftmax(on_weights):
-                return eager(*arguments, **self.options)
-        fused = _route_of(self.module.config) == "fused"
-        if fused and all(self.options.get(name) is None for name in ("softcap", "s_aux")):
-            return sdpa_attention_forward(*arguments, **self.options)
-        return eager(*arguments, **self.options)
+        plain = all(self.options.get(name) is None for name in ("softcap", "s_aux"))
+        fused = plain and _route_of(self.module.config) == "fused"
+        if on_weights is None:
+            return (sdpa_attention_forward if fused else eager)(*arguments, **self.options)
+        if fused and self.q.dtype in HALVES:
+            # The fused kernel keeps scores in float32. Large ones would lose their differences
+            # in bfloat16, and overflow in float16.
+            output, weights = self._widened().compute(on_weights)
+            return output.to(self.q.dtype), None if weights is None else weights.to(self.q.dtype)
+        with CatchSoftmax(on_weights):
+            return eager(*arguments, **self.options)
+
+    def _widened(self) -> Attention:
+        mask = self.mask
+        if mask is not None and mask.is_floating_point():
+            mask = torch.where(visible(mask), mask.float(), torch.finfo(torch.float32).min)
+        return replace(self, q=self.q.float(), k=self.k.float(), v=self.v.float(), mask=mask)
 
     def _additive_mask(self) -> Tensor | None:
         """A family that makes its own mask may make SDPA's, which eager attention would add."""

@@ -200,7 +200,7 @@ def compare_shortcuts(comparison: Comparison) -> None:
     # An extractor's softmax is over all its tokens.
     apart = hooked.encoder.task != "extractor"
     one_text = hooked.encoder.task != "seq2seq" and hooked.encoder.medium is None
-    hooked.arch.causal = apart and one_text and _looks_left(comparison)
+    hooked.arch.causal = apart and one_text and _is_causal(comparison)
     capabilities.reads = apart and comparison.agrees(lambda: _from_the_last_block(comparison))
     if not comparison.agrees(
         lambda: comparison.ours([hooked.probe_sequence(capabilities.length, 5)]), times=20
@@ -238,6 +238,17 @@ def _windows(settings: dict[str, Any]) -> Iterator[int]:
 
 def _pads(hooked: ForwardRunner, seq: TokenSequence) -> bool:
     """Whether a sequence beside a longer one gives the logits that it gives alone."""
+    if _ignores_padding(hooked, seq):
+        return True
+    # Padding regroups the experts' rows, and in half precision their rounding can change a route.
+    routed = any(point.kind in ("router", "expert") for point in hooked.arch.locations)
+    if not routed or hooked.hf.dtype not in HALVES or rounding_in_float32(hooked) is None:
+        return False
+    with in_float32(hooked.hf):
+        return _ignores_padding(hooked, seq)
+
+
+def _ignores_padding(hooked: ForwardRunner, seq: TokenSequence) -> bool:
     lengths = [max(1, n - 5) for n in seq.lengths]
     stack_inputs = (
         t if t.media else StackInput(t.ids[-n:], n)
@@ -264,8 +275,25 @@ def _from_the_last_block(comparison: Comparison) -> Tensor:
     return comparison.hooked.read(keep.value[0, comparison.positions * (not first), 0])
 
 
-def _looks_left(comparison: Comparison) -> bool:
-    """Whether changing the later tokens leaves the stream before them exactly as it was."""
+def _is_causal(comparison: Comparison) -> bool:
+    """Whether changing the later tokens leaves the stream before them as it was."""
+    hooked = comparison.hooked
+    before, after = _early_streams(comparison)
+    if (equal := torch.equal(before, after)) or hooked.encoder.task != "decoder":
+        return equal
+    # Routing to experts regroups rows, which moves the last bits. In half precision that is
+    # enough to send a token to another expert, so float32 decides.
+    with in_float32_if_able(hooked) if hooked.hf.dtype in HALVES else nullcontext():
+        dtype = hooked.dtype
+        if dtype != hooked.hf.dtype:
+            before, after = _early_streams(comparison)
+    steps = 8 if dtype.itemsize < 4 else 32
+    rounding = steps * torch.finfo(dtype).eps * before.abs().amax(-1, keepdim=True)
+    return bool(((before - after).abs() <= rounding).all())
+
+
+def _early_streams(comparison: Comparison) -> list[Tensor]:
+    """The last block's output at the earlier tokens, before and after the later ones change."""
     hooked, (stack_input,) = comparison.hooked, comparison.seq.inputs
     seen, kept = list[Any](), len(stack_input.ids) // 2 + 1
     changed = replace(
@@ -278,9 +306,4 @@ def _looks_left(comparison: Comparison) -> bool:
         changes.after(last, lambda module, args, output: seen.append(first_tensor(output)))
         for tokens in (stack_input, changed):
             hooked.forward([TokenSequence(0, (tokens,))], rows, Program(), (rows, rows))
-    before, after = (tensor[:, :kept].float() for tensor in seen)
-    # Routing to experts regroups rows, which moves the last bits.
-    rounding = 32 * torch.finfo(hooked.hf.dtype).eps * before.abs().amax(-1, keepdim=True)
-    rounding = rounding / 4 if hooked.hf.dtype.itemsize < 4 else rounding
-    close = bool(((before - after).abs() <= rounding).all())
-    return torch.equal(before, after) or (close and hooked.encoder.task == "decoder")
+    return [tensor[:, :kept].float() for tensor in seen]

@@ -48,6 +48,40 @@ def test_a_real_models_sites_are_those_of_float32(name):
         assert found(causal.load(name, dtype=dtype)) == expected
 
 
+@pytest.mark.parametrize("dtype", HALVES)
+def test_attention_with_huge_scores_has_a_pattern(dtype):
+    """As in Pythia's later layers, queries and keys share a large constant."""
+    hf = build("qwen2")
+    attention = hf.model.layers[1].self_attn
+    for projection in (attention.q_proj, attention.k_proj):
+        projection.bias.data[3::8] = 400
+    hf.model.rotary_emb.inv_freq[3] = 0
+    model = causal.load(hf.to(dtype))
+    hooked = model.run(PAIRS, record=Site("pattern", 1)).logits
+    close(hooked, model.run(PAIRS).logits, 0.1)
+
+
+def test_rounding_that_depends_on_other_tokens_does_not_hide_that_a_model_is_causal():
+    """It imitates a route that flips in half precision when the experts' rows are regrouped."""
+    hf = build("mixtral").bfloat16()
+
+    class Flipping(type(hf.model.layers[0].mlp)):
+        def forward(self, stream):
+            output = super().forward(stream)
+            return output + (stream.itemsize == 2) * stream[:, -1:]
+
+    hf.model.layers[0].mlp.__class__ = Flipping
+    hooked = causal.load(hf)._hooked
+    assert hooked.arch.causal and hooked.capabilities.pads
+
+
+@pytest.mark.slow
+def test_a_real_mixture_of_experts_is_causal_in_bfloat16():
+    model = causal.load("ibm-granite/granite-3.1-1b-a400m-instruct", dtype="bfloat16")
+    assert model._hooked.arch.causal and model._hooked.capabilities.pads
+    assert len(~causal.Circuit.from_edges(model, [])) == 156_421
+
+
 @pytest.mark.parametrize("precision", ["full", "mixed"])
 @pytest.mark.parametrize(
     ("family", "edit"),
