@@ -236,13 +236,17 @@ def _windows(settings: dict[str, Any]) -> Iterator[int]:
             yield from [value] if type(value) is int and value > 1 else ()
 
 
+def _has_experts(hooked: ForwardRunner) -> bool:
+    return any(point.kind in ("router", "expert") for point in hooked.arch.locations)
+
+
 def _pads(hooked: ForwardRunner, seq: TokenSequence) -> bool:
     """Whether a sequence beside a longer one gives the logits that it gives alone."""
     if _ignores_padding(hooked, seq):
         return True
     # Padding regroups the experts' rows, and in half precision their rounding can change a route.
-    routed = any(point.kind in ("router", "expert") for point in hooked.arch.locations)
-    if not routed or hooked.hf.dtype not in HALVES or rounding_in_float32(hooked) is None:
+    may_flip = _has_experts(hooked) and hooked.hf.dtype in HALVES
+    if not may_flip or rounding_in_float32(hooked) is None:
         return False
     with in_float32(hooked.hf):
         return _ignores_padding(hooked, seq)
@@ -287,7 +291,8 @@ def _is_causal(comparison: Comparison) -> bool:
         dtype = hooked.dtype
         if dtype != hooked.hf.dtype:
             before, after = _early_streams(comparison)
-    steps = 8 if dtype.itemsize < 4 else 32
+    # In a deep mixture of experts, a sensitive token moves by hundreds of float32's steps.
+    steps = 8 if dtype.itemsize < 4 else 2048 if _has_experts(hooked) else 32
     rounding = steps * torch.finfo(dtype).eps * before.abs().amax(-1, keepdim=True)
     return bool(((before - after).abs() <= rounding).all())
 

@@ -76,8 +76,9 @@ def test_rounding_that_depends_on_other_tokens_does_not_hide_that_a_model_is_cau
 
 
 @pytest.mark.slow
-def test_a_real_mixture_of_experts_is_causal_in_bfloat16():
-    model = causal.load("ibm-granite/granite-3.1-1b-a400m-instruct", dtype="bfloat16")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_real_mixture_of_experts_is_causal(dtype):
+    model = causal.load("ibm-granite/granite-3.1-1b-a400m-instruct", dtype=dtype)
     assert model._hooked.arch.causal and model._hooked.capabilities.pads
     assert len(~causal.Circuit.from_edges(model, [])) == 156_421
 
