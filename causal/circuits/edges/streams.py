@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from causal.circuits.edges.cancellation import without_rounding_residue
 from causal.circuits.edges.wiring import Transform, transformed
 from causal.data.sequences import Array, Ints
 from causal.errors import CausalError
@@ -139,12 +140,19 @@ class Stream:
         """Those that lie behind what a reader of so many senders finds."""
         return [own for own in self._rescalings if own.senders + own.on_skip <= senders]
 
-    def rerouted(self, rows: Rows, cut: Tensor, idle: bool) -> Tensor:
+    def rerouted(self, rows: Rows, cut: Tensor, idle: bool, to_zero: bool) -> Tensor:
         """`[input, row, unit]`: the stream with `cut[input, row or 1, sender]` of each change."""
         device, senders, first = self.changes.device, cut.shape[2], 0
         moved: Tensor | float = 0.0
 
         def mixed(start: Tensor, stop: int) -> Tensor:
+            total = summed(start, stop)
+            if not to_zero or idle:
+                return total
+            changes = self._select(self.changes[first:stop], rows, 1)
+            return without_rounding_residue(total, start.to(device), changes)
+
+        def summed(start: Tensor, stop: int) -> Tensor:
             start = start.to(device)[None] + moved if first else start.to(device)[None]
             if stop == first:
                 return start

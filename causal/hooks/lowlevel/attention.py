@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import torch
@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from causal.errors import CausalError
 from causal.hooks.lowlevel.changes import ABSENT, Changes
+from causal.hooks.lowlevel.float32 import HALVES, is_widening
 
 _NAME, _HANDLER, _SETTING = "causal", "_causal_attention", "_attn_implementation_internal"
 SOFTMAXES = (torch.nn.functional.softmax, torch.softmax, Tensor.softmax)
@@ -45,13 +46,23 @@ class Attention:
 
         arguments = (self.module, self.q, self.k, self.v, self._additive_mask())
         eager = _eager_function(type(self.module).forward)
-        if on_weights is not None:
-            with CatchSoftmax(on_weights):
-                return eager(*arguments, **self.options)
-        fused = _route_of(self.module.config) == "fused"
-        if fused and all(self.options.get(name) is None for name in ("softcap", "s_aux")):
-            return sdpa_attention_forward(*arguments, **self.options)
-        return eager(*arguments, **self.options)
+        plain = all(self.options.get(name) is None for name in ("softcap", "s_aux"))
+        fused = plain and _route_of(self.module.config) == "fused"
+        if on_weights is None:
+            return (sdpa_attention_forward if fused else eager)(*arguments, **self.options)
+        if fused and self.q.dtype in HALVES:
+            # The fused kernel keeps scores in float32. Large ones would lose their differences
+            # in bfloat16, and overflow in float16.
+            output, weights = self._widened().compute(on_weights)
+            return output.to(self.q.dtype), None if weights is None else weights.to(self.q.dtype)
+        with CatchSoftmax(on_weights):
+            return eager(*arguments, **self.options)
+
+    def _widened(self) -> Attention:
+        mask = self.mask
+        if mask is not None and mask.is_floating_point():
+            mask = torch.where(visible(mask), mask.float(), torch.finfo(torch.float32).min)
+        return replace(self, q=self.q.float(), k=self.k.float(), v=self.v.float(), mask=mask)
 
     def _additive_mask(self) -> Tensor | None:
         """A family that makes its own mask may make SDPA's, which eager attention would add."""
@@ -69,14 +80,28 @@ def visible(scores: Tensor) -> Tensor:
     return scores > torch.finfo(scores.dtype).min / 2
 
 
+def hard_masked(scores: Tensor) -> Tensor:
+    """The scores of a float16 model, masked in a way that `visible` can see.
+
+    Some families add float16's mask, which is only -65504, to scores in float32.
+    """
+    if scores.dtype == torch.float16 or is_widening():
+        return scores
+    hidden = scores <= torch.finfo(torch.float16).min / 2
+    return scores.masked_fill(hidden, torch.finfo(scores.dtype).min)
+
+
 class CatchSoftmax(TorchFunctionMode):
     def __init__(self, on_weights: OnWeights) -> None:
         super().__init__()
-        self.on_weights = on_weights
+        self.on_weights, self.in_float16 = on_weights, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        return self.on_weights(result, args[0]) if func in SOFTMAXES else result
+        if func in SOFTMAXES:
+            return self.on_weights(result, hard_masked(args[0]) if self.in_float16 else args[0])
+        self.in_float16 |= isinstance(result, Tensor) and result.dtype == torch.float16
+        return result
 
 
 @functools.cache
@@ -136,7 +161,12 @@ def _users(name: Any) -> str | None:
 def _route_in(name: Any) -> Route:
     while isinstance(name, _Backend) and not name.changes.applies():
         name = name.previous
-    return name.route if isinstance(name, _Backend) else "untouched"
+    if not isinstance(name, _Backend):
+        return "untouched"
+    if name.route == "untouched" and is_widening() and "flash" in (_users(name) or ""):
+        # Flash attention refuses float32, so a pass in float32 keeps the route beneath this one.
+        return _route_in(name.previous)
+    return name.route
 
 
 def _route_of(config: Any) -> Route:
