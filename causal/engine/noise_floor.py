@@ -33,7 +33,7 @@ from causal.metrics import Metric
 _EXAMPLES = 4
 # In mixed precision, the rms error is at most this share of the largest mean effect.
 ERROR_BOUND = 3e-4
-# The last bit moves most models' final stream by under 1e-6 of its length, and Pythia's by 1e-4.
+# The last bit moves most models' final stream by about 1e-6 of its length, and pythia-70m's by 4e-5.
 _SENSITIVE = 1e-5
 # The worst of all cells errs by a few times the worst of a sample of cells, or of baselines.
 _WORST_OVER_SAMPLED, _WORST_OVER_DRAWN = 3, 5
@@ -122,7 +122,8 @@ def amplifies_rounding(call: Call) -> bool:
     """Whether float32's own rounding grows, in this model, to a size that an effect might have."""
     hooked = call.hooked
     with call.borrowed(), torch.no_grad(), Changes() as changes:
-        if (key := ("amplifies rounding", hooked.dtype)) not in hooked.verified:
+        measured, key = hooked.capabilities.rounding, hooked.dtype
+        if key not in measured:
             changes.without_user_hooks(hooked.hf.modules())
             changes.set(hooked.known, "room", 0)
             perturb_embeddings(changes, hooked)
@@ -134,23 +135,23 @@ def amplifies_rounding(call: Call) -> bool:
                     program = Program([end], stop=end.point)
                     hooked.forward([hooked.probe_sequence(12)], copies, program, (copies, copies))
                 one, other = end.value
-                moved = float(((one - other).norm(dim=-1) / one.norm(dim=-1)).nan_to_num().max())
-            hooked.verified[key] = moved > _SENSITIVE
-        return bool(hooked.verified[key])
+                moved = float(((one - other).norm(dim=-1) / one.norm(dim=-1)).nan_to_num().median())
+            measured[key] = moved
+        return measured[key] > _SENSITIVE
 
 
 def moved_by_rounding(call: Call, run: Callable[[], Array], draws: int) -> float:
     """A floor for the values that `run` gives. Call it while the model is borrowed."""
     first, hooked = run(), call.hooked
     # Only the same prompts, edits and weights give the very same values.
-    floors, key = hooked.verified.setdefault("floors", {}), (hash(first.tobytes()), draws)
+    floors, key = hooked.capabilities.rounding, (hash(first.tobytes()), draws)
     if key not in floors or not first.any():
         with Changes() as changes:
             changes.set(hooked.known, "room", 0)
             perturb_embeddings(changes, hooked)
             moved = np.stack([run() - first for _ in range(draws)])
         floors[key] = _WORST_OVER_DRAWN * float(np.nan_to_num(abs(moved), posinf=0).max())
-    return float(floors[key])
+    return floors[key]
 
 
 @torch.no_grad()

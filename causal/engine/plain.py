@@ -1,7 +1,7 @@
 """The plain runner: one whole forward pass for each variant. The fast ones must agree with it."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,10 @@ class PlainRunner:
         The model runs `within` that context, which sees every row of each layer.
         """
         return self._whole_pass(program, around=lambda _: within)
+
+    def unchanged(self) -> Within:
+        """Inside this, variants change no value, and run only for their gradients."""
+        return nullcontext()
 
     def cost(self, variant: Variant) -> int:
         """The rows that it adds to those that are run together."""

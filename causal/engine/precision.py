@@ -10,7 +10,7 @@ import torch
 
 from causal.errors import warn
 from causal.hooks.lowlevel.float32 import HALVES
-from causal.hooks.lowlevel.products import splits_rows
+from causal.hooks.lowlevel.products import cpu_has_bfloat16, splits_rows
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.precision import Precision as Precision
 from causal.hooks.runtime.precision import precision_for
@@ -54,8 +54,7 @@ def half_for_products(hooked: HookedModel) -> torch.dtype | None:
     if (forced := os.environ.get("CAUSAL_HALF_PRODUCTS")) is not None:
         return None if forced == "0" else half
     if device.type == "cpu":
-        fast = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-        return half if fast and half == torch.bfloat16 else None
+        return half if cpu_has_bfloat16() and half == torch.bfloat16 else None
     if device.type == "cuda" and own not in HALVES:
         half = half if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     return half if splits_rows(device, half) else None

@@ -1,9 +1,11 @@
 """Chooses the fastest way of running that agrees with the plain one on this model."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -25,14 +27,11 @@ from causal.hooks.interventions.origins import origin_points
 from causal.hooks.interventions.positions import NEVER
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.float32 import in_float32
-from causal.hooks.lowlevel.row_table import UNSHARED, RowTable
+from causal.hooks.lowlevel.row_table import UNSHARED, RowTable, Slots
 from causal.hooks.runtime.hooked_model import HookedModel
-from causal.hooks.runtime.large_layers import large_layers
 from causal.hooks.runtime.model_checks import perturb_embeddings, rounding_in_float32, scramble
 from causal.hooks.runtime.prepared_run import CallContext
 from causal.metrics import Metric
-
-_Variants = Sequence[Sequence[Edit]]
 
 
 def points_of(arch: Architecture, edits: Sequence[Edit]) -> set[HookPoint]:
@@ -72,7 +71,7 @@ def choose_strategy(
         metric = replace(metric, name="logit_diff")
     elif metric.name not in ("logit_diff", "logit"):
         metric = replace(metric, name="logprob")
-    check = _SelfCheck(call, sweep.prompts, metric, _sample(seqs, hooked.may_pad))
+    check = _SelfCheck(call, sweep.prompts, metric, _sample(seqs, hooked.may_pad), swept)
     # Position-dependent code can hide in short prompts, so longer ones are checked anew.
     longest = max(sum(seq.lengths) for seq in check.seqs)
     few = np.array([1, 3])
@@ -91,12 +90,12 @@ def choose_strategy(
         max(len(seq.answer) for seq in check.seqs) > cached_prefix.FEW_READS,
     )
     if key not in hooked.verified or hooked.user_hooks:
-        hooked.verified[key] = check.first_to_agree(swept, candidates)
+        hooked.verified[key] = check.first_to_agree(candidates)
     strategy, reason = hooked.verified[key]
     rows = min(rows, len(sweep.variants) * sum(sum(seq.lengths) for seq in seqs))
     while strategy != PLAIN and not check.agrees_in_full_batches(strategy, rows):
         rest = [other for other in candidates if other.runner != strategy.runner == "suffix"]
-        strategy, _ = check.first_to_agree(swept, rest)
+        strategy, _ = check.first_to_agree(rest)
         reason = f"in a batch of {rows} rows it differed from the plain engine"
         hooked.verified[key] = strategy, reason
     if strategy == PLAIN:
@@ -171,9 +170,9 @@ def _multiply_copies_once(
         if rows is None or rows.owner is None:
             return forward(*given, **named)
         slots = np.where(rows.position < 0, UNSHARED, rows.seq * width + rows.position)
-        return RowTable().multiply(forward, slots, len(seqs) * width, *given, **named)
+        return RowTable(len(seqs) * width).multiply(forward, Slots(slots), *given, **named)
 
-    for layer in large_layers(hooked.arch) if not hooked.user_hooks else ():
+    for layer in hooked.large_layers if not hooked.user_hooks else ():
         changes.override(layer.module, partial(multiply, layer.module.forward))
 
 
@@ -220,19 +219,28 @@ class _SelfCheck:
     prompts: Prompts
     metric: Metric
     seqs: list[TokenSequence]
+    swept: set[HookPoint]
 
     @property
     def shortest(self) -> int:
         return min(seq.inputs[0].prompt for seq in self.seqs)
 
-    def first_to_agree(
-        self, swept: set[HookPoint], candidates: Sequence[Strategy]
-    ) -> tuple[Strategy, str]:
-        hooked, reason = self.call.hooked, ""
-        variants = _drastic_edits(hooked, swept, self.shortest)
-        checks = [self._comparer(variants, precision) for precision in _precisions(hooked)]
+    @cached_property
+    def _trials(self) -> list[_Trial]:
+        """One for each precision. The last variant edits every row of the first block."""
+        arch = self.call.arch
+        points = (p for p in arch.main_points if p.kind != "module" and p.layer is not None)
+        everywhere = [Apply(min(points, key=arch.order).site, scramble)]
+        variants = [*_drastic_edits(self.call.hooked, self.swept, self.shortest), everywhere]
+        sweep = Sweep(self.prompts, Listed(variants))
+        precisions = _precisions(self.call.hooked)
+        return [_Trial(self.call, sweep, self.metric, self.seqs, own) for own in precisions]
+
+    def first_to_agree(self, candidates: Sequence[Strategy]) -> tuple[Strategy, str]:
+        drastic, reason = range(len(self._trials[0].sweep.variants) - 1), ""
         for strategy in candidates:
-            if not (reason := next(filter(None, (c(variants, strategy) for c in checks)), "")):
+            faults = (trial.fault(drastic, strategy) for trial in self._trials)
+            if not (reason := next(filter(None, faults), "")):
                 return strategy, ""
         return PLAIN, reason
 
@@ -244,51 +252,58 @@ class _SelfCheck:
             # Rounded up a little, so that a slowly growing sweep is not checked each time.
             size = rows if tried == 0 else max(rows, min(tried * 3 // 2, failed - 1))
             copies = -(-size // sum(sum(seq.lengths) for seq in self.seqs))
-            points = (
-                p for p in hooked.arch.main_points if p.kind != "module" and p.layer is not None
-            )
-            variant = [Apply(min(points, key=hooked.arch.order).site, scramble)]
-            compare = self._comparer([variant], _precisions(hooked)[-1])
-            fault = compare([variant] * copies, strategy)
+            trial = self._trials[-1]
+            fault = trial.fault([len(trial.sweep.variants) - 1], strategy, copies)
             tried, failed = (tried, rows) if fault else (size, failed)
             hooked.capabilities.batch_rows[strategy.runner] = (tried, failed)
         return rows <= tried
 
-    def _values(self, variants: _Variants, strategy: Strategy, precision: _Precision) -> Array:
+
+@dataclass
+class _Trial:
+    """Some variants in one precision. Each runner's baseline is made once."""
+
+    call: Call
+    sweep: Sweep
+    metric: Metric
+    seqs: list[TokenSequence]
+    precision: _Precision
+    _batches: dict[Strategy, VariantBatch] = field(default_factory=dict)
+    _expected: dict[tuple[int, ...], Array] = field(default_factory=dict)
+
+    def fault(self, variants: Sequence[int], strategy: Strategy, copies: int = 1) -> str:
+        """How a run of these variants, in so many copies, differs from the plain one, if at all."""
+        if (key := tuple(variants)) not in self._expected:
+            self._expected[key] = self._values(variants, PLAIN)
+        expected = self._expected[key]
+        if isinstance(got := attempt(lambda: self._values(variants, strategy, copies)), Exception):
+            return f"its code raised {type(got).__name__}: {got}"
+        difference = _difference(got, expected, *self.precision.slack)
+        if difference is None:
+            return ""
+        if self.precision.fine and difference <= 20 * self._rounding(variants, expected):
+            return ""
+        return f"a trial differed from the plain engine by {difference:.2g}"
+
+    def _values(self, variants: Sequence[int], strategy: Strategy, copies: int = 1) -> Array:
         """The baseline, then each variant, all run together."""
-        sweep, context = Sweep(self.prompts, Listed(variants)), CallContext(self.call.hooked, ())
-        with precision.context(), strategy.applied(self.call), Changes() as changes:
-            if len(variants) > 1 and all(variant is variants[0] for variant in variants):
-                _multiply_copies_once(changes, self.call.hooked, self.seqs)
-            batch = VariantBatch(
-                context, sweep, self.metric, self.seqs, strategy, Limits(NEVER, NEVER)
-            )
-            edited = (part.values for part in batch.variants(range(len(variants))))
+        hooked = self.call.hooked
+        with self.precision.context(), strategy.applied(self.call), Changes() as changes:
+            if strategy not in self._batches:
+                context, limits = CallContext(hooked, ()), Limits(NEVER, NEVER)
+                self._batches[strategy] = VariantBatch(
+                    context, self.sweep, self.metric, self.seqs, strategy, limits
+                )
+            if copies > 1:
+                _multiply_copies_once(changes, hooked, self.seqs)
+            batch = self._batches[strategy]
+            edited = (part.values for part in batch.variants([*variants] * copies))
             return torch.cat([batch.baseline[None], *edited]).cpu().numpy()
 
-    def _comparer(
-        self, variants: _Variants, precision: _Precision
-    ) -> Callable[[_Variants, Strategy], str]:
-        """A function that says how a run fails to match the plain run of `variants`, if it does."""
-        expected = self._values(variants, PLAIN, precision)
-
-        @cache
-        def rounding() -> float:
-            """On these very prompts: some make a model, such as Pythia, far more sensitive."""
-            with Changes() as changes:
-                perturb_embeddings(changes, self.call.hooked)
-                changes.set(self.call.hooked.known, "room", 0)
-                moved = self._values(variants, PLAIN, precision) - expected
-            return float(np.nan_to_num(abs(moved), posinf=0).max())
-
-        def fault(tried: _Variants, strategy: Strategy) -> str:
-            if isinstance(
-                got := attempt(lambda: self._values(tried, strategy, precision)), Exception
-            ):
-                return f"its code raised {type(got).__name__}: {got}"
-            difference = _difference(got, expected, *precision.slack)
-            if difference is None or (precision.fine and difference <= 20 * rounding()):
-                return ""
-            return f"a trial differed from the plain engine by {difference:.2g}"
-
-        return fault
+    def _rounding(self, variants: Sequence[int], expected: Array) -> float:
+        """On these very prompts: some make a model, such as Pythia, far more sensitive."""
+        with Changes() as changes:
+            perturb_embeddings(changes, self.call.hooked)
+            changes.set(self.call.hooked.known, "room", 0)
+            moved = replace(self, _batches={})._values(variants, PLAIN) - expected
+        return float(np.nan_to_num(abs(moved), posinf=0).max())

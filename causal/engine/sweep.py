@@ -139,7 +139,7 @@ class SweepJob(Job):
     @cached_property
     def size(self) -> Limits:
         points = points_of(self.call.arch, [*self.sweep.held, *self.sweep.variants.cover])
-        kept = baseline_bytes(self.call.arch) * self._multiplies_differences
+        kept = baseline_bytes(self.call.hooked) * self._multiplies_differences
         sliced = unembeds_in_slices(self.call.context, self.sweep)
         return sweep_limits(self.call.hooked, self.seqs, points, self.call.budget, kept, sliced)
 

@@ -66,7 +66,7 @@ def training_batches(
         # A packed weight has no backward pass.
         strategy = choose_strategy(call, sweep, passes.metric, passes.seqs, rows)
         strategy = replace(strategy, packed=False)
-        kept = sizes.baseline(points) + (baseline_bytes(call.arch) if call.half else 0)
+        kept = sizes.baseline(points) + (baseline_bytes(call.hooked) if call.half else 0)
 
     def prepared(seqs: Sequence[TokenSequence]) -> T:
         return prepare(TrainingBatch(passes, sweep, strategy, seqs))

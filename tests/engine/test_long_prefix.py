@@ -20,6 +20,7 @@ PAIRS = Pairs(*SIDES, SHORT.answer, SHORT.foil)
 @pytest.fixture(autouse=True)
 def layers_of_any_size(monkeypatch):
     monkeypatch.setattr(products, "SMALLEST", 0)
+    monkeypatch.setenv("CAUSAL_PACK", "0")
 
 
 def long(family):
@@ -61,6 +62,7 @@ def test_an_edit_inside_the_prefix_is_kept(held):
 def test_the_prefix_is_multiplied_once(monkeypatch):
     model, rows = long("llama"), []
     expected = causal.patch(model, PAIRS, Site("head", -1))
+    model._hooked.known.clear()
     weight, linear = model.hf.model.layers[0].mlp.up_proj.weight, torch.nn.functional.linear
 
     def counting(given, own, bias=None):
@@ -77,6 +79,7 @@ def test_twins_share_their_rows_before_the_first_difference(monkeypatch):
     pairs = Pairs([[5, 6, 7, 8, 9], [9, 8, 7]], [[5, 6, 7, 4, 9], [9, 8, 6]], 3, 4)
     expected = causal.patch(model, pairs, Site("head", -1), engine="plain")
     causal.patch(model, pairs, Site("head", -1))
+    model._hooked.known.clear()
     projection = model.hf.model.layers[0].mlp.up_proj
     own = type(projection).forward
 

@@ -108,7 +108,8 @@ class Rerouting:
 
         def read(reader: Reader, values: Tensor, rows: Rows) -> Tensor:
             only = reader.inputs.index(own)
-            return self.weights.read(reader, heard(rows), values, slice(only, only + 1))
+            normed = transformed(reader.transform, heard(rows).to(values.device))
+            return self.weights.read(reader, normed, values, slice(only, only + 1))
 
         step, readers = self.ablation.step, self.layout.wirings[number].readers
         if number == len(self.graph.components) - 1:
@@ -124,6 +125,8 @@ class _Pass:
         self.graph, self.layout, self.weights = rerouting.graph, rerouting.layout, rerouting.weights
         self.ablated, self.step = rerouting.ablation.of, rerouting.ablation.step
         self.streams: list[Stream] = []
+        # For the readers that have yet to run: `[input, row, unit]`, after their norm.
+        self.normed: dict[tuple[int, bytes, bytes], Tensor] = {}
         # The edges of each `Hearing`. Slices one by one would each have a gradient of full size.
         firsts = [hearing.first for own in self.graph.parts.hearing for hearing in own]
         self.cuts = dict(zip(firsts, cut.tensor_split(firsts[1:]), strict=True))
@@ -217,8 +220,16 @@ class _Pass:
         return next(h for h in self.graph.parts.hearing[number] if h.stream == reader.stream)
 
     def _read(self, number: int, reader: Reader, values: Tensor, rows: Rows) -> Tensor:
-        heard = self._heard(self._hearing(number, reader), reader.inputs, rows)
-        return self.weights.read(reader, heard, values)
+        """Readers behind one norm are mixed together, so the senders' changes are read once."""
+        key = (id(reader), rows.seq.tobytes(), rows.position.tobytes())
+        if key not in self.normed:
+            alike = [own for own in self.layout.wirings[number].readers if own.reads_as(reader)]
+            inputs = [index for own in alike for index in own.inputs]
+            heard = self._heard(self._hearing(number, reader), inputs, rows)
+            normed = transformed(reader.transform, heard.to(values.device))
+            parts = zip(alike, normed.split([len(own.inputs) for own in alike]), strict=True)
+            self.normed = {(id(own), *key[1:]): part for own, part in parts}
+        return self.weights.read(reader, self.normed.pop(key), values)
 
     def _usual_input(self, number: int, reader: Reader, values: Tensor, rows: Rows) -> Tensor:
         """What a reader gets when no edge is cut."""

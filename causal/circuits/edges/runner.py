@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -87,7 +88,10 @@ class EdgeBatch(CircuitBatch):
             self._follow_clean_run()
         for share in shares if self.rows else ():
             cut = torch.full((len(total),), 0.0 if of_inputs else share, requires_grad=True)
-            with torch.enable_grad():
+            # The clean run's own gradient needs none of its products again.
+            repeats = of_inputs and share == 0 and not self.graph.parts.attending
+            products = self.variants.runner.unchanged() if repeats else nullcontext()
+            with torch.enable_grad(), products:
                 values = (
                     self.score(self.rerouting.slopes(cut, share)) if of_inputs else self.partly(cut)
                 )
@@ -163,7 +167,7 @@ class EdgeRunner(CircuitRunner[EdgeBatch]):
             streams += len(own.inputs) * (2 + 2 * norms)
             norms += bool(wiring.skip) + bool(wiring.after)
         if self.half is not None:
-            streams += baseline_bytes(self.call.arch) // Sizes(self.call.hooked, self.seqs).stream
+            streams += baseline_bytes(self.call.hooked) // Sizes(self.call.hooked, self.seqs).stream
         return streams
 
     def _use(self, ablation: Edit) -> None:
@@ -182,9 +186,13 @@ class EdgeRunner(CircuitRunner[EdgeBatch]):
         twin = self.call.context.examples(self.pairs.corrupt)[0]
         # With other tokens to attend to, a head does not give its twin's output.
         alike = batch.rows and twin.inputs[0].prompt == self.seqs[0].inputs[0].prompt
-        stray = batch.rerouting.stray(batch.score) if alike else 0
+        found, stray = [batch.run(np.ones(len(self.graph), bool))], 0.0
+        if alike:
+            stray = batch.rerouting.stray(lambda cut: found.append(to_numpy(batch.score(cut))))
+        else:
+            found.append(batch.run(np.zeros(len(self.graph), bool)))
         ends = np.array([batch.clean, batch.ablated])
-        lost = abs([batch.run(np.full(len(self.graph), kept)) for kept in (True, False)] - ends)
+        lost = abs(found - ends)
         if stray > allowed_stray(hooked) or lost.max() > (0.02 + rounding) * max(
             1, abs(ends).max()
         ):

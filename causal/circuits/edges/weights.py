@@ -44,10 +44,9 @@ class Weights:
                 self._outputs[heads.point] = matrix.detach().unflatten(0, (place.heads, -1)), bias
 
     def read(
-        self, reader: Reader, streams: Tensor, values: Tensor, only: slice | None = None
+        self, reader: Reader, normed: Tensor, values: Tensor, only: slice | None = None
     ) -> Tensor:
-        """A reader's `values`, if its inputs, or `only` some, find `streams[input, row, unit]`."""
-        normed = transformed(reader.transform, streams.to(values.device))
+        """A reader's `values`, if its inputs, or `only` some, find `normed[input, row, unit]`."""
         if reader.columns is None:
             return normed.transpose(0, 1)
         matrix, bias, columns = self._inputs[id(reader)]

@@ -80,6 +80,13 @@ class Reader:
     inputs: list[int] = field(default_factory=lambda: [0])
     columns: Tensor | None = None
 
+    def reads_as(self, other: Reader) -> bool:
+        """Whether both take the same stream through the same steps."""
+        if self.stream != other.stream or len(self.transform) != len(other.transform):
+            return False
+        steps = zip(self.transform, other.transform, strict=True)
+        return all(a is b or (isinstance(a, float) and a == b) for a, b in steps)
+
 
 @dataclass
 class HeadWrites:

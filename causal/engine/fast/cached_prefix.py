@@ -33,11 +33,14 @@ from causal.hooks.architecture.hook_points import HookPoint, Layer
 from causal.hooks.interventions.actions import Program
 from causal.hooks.interventions.regions import Rows
 from causal.hooks.interventions.site_readout import SiteReadout
+from causal.hooks.lowlevel import products
 from causal.hooks.lowlevel.attention import Attention, AttentionOutput, Handler, handle
 from causal.hooks.lowlevel.changes import Changes
+from causal.hooks.lowlevel.float32 import as_stored
 from causal.hooks.lowlevel.tensors import StopForward, at, first_tensor, to_device
 from causal.hooks.runtime.activation_hooks import ActivationHooks, split_experts
 from causal.hooks.runtime.hooked_model import HookedModel
+from causal.hooks.runtime.large_layers import LargeLayer
 
 # Up to so many reads of a sequence go through the last block alone, each with a copy of the keys.
 FEW_READS = 4
@@ -91,11 +94,13 @@ class CachedPrefixRunner(PlainRunner):
         self.read_at = np.full((len(self.seqs), self.lengths.max()), -1)
         self.read_at[self.reads.seq, self.reads.position] = np.arange(len(self.reads))
         self.may_share = not any(point.has_keys for point in self.joins | program.points)
+        self.splits_experts = any(self.locations[p].routed for p in self.joins | program.points)
         self.arguments: dict[int, Any] = {}
         self.streams: dict[int, Tensor] = {}
         self.attentions: dict[int, Attention] = {}
         self.mixed: dict[int, Tensor] = {}
         self.kept: dict[nn.Module, Any] = {}
+        self.fused = self.hooked.known.fused
         self.mixers: dict[nn.Module, CachedMixer] = {}
         self.shares: dict[HookPoint, tuple[Tensor, Tensor]] = {}
         mixed = {p.layer for p in self.joins if self._after_attention(p) and p.kind != "resid_post"}
@@ -140,6 +145,27 @@ class CachedPrefixRunner(PlainRunner):
                 yield
 
         return self._whole_pass(program, around=keeping)
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """A linear layer gives the baseline's output, and only its backward pass multiplies."""
+
+        def replayed(layer: LargeLayer, given: Tensor) -> Tensor:
+            def kept(*_: Tensor) -> Tensor:
+                return self._replayed(layer.module, self.rows, given)
+
+            with as_stored():
+                return products.with_gradient(given, layer.weight.T, kept, products.exact)
+
+        with Changes() as changes:
+            for layer in self.hooked.large_layers:
+                if layer.module in self.kept and layer.module not in self.fused:
+                    changes.override(layer.module, partial(replayed, layer))
+            yield
+
+    def _replayed(self, module: nn.Module, rows: Rows, given: Tensor, *_: Any, **__: Any) -> Tensor:
+        kept = self.kept[module].reshape(*self.streams[0].shape[:2], -1)
+        return self._gather(kept, rows).reshape(*given.shape[:-1], -1)
 
     def cost(self, variant: Variant) -> int:
         """Cached keys take room too, and so do the unchanged rows inside another mixer."""
@@ -238,7 +264,18 @@ class CachedPrefixRunner(PlainRunner):
             return []
         layer = self.layers[point.layer]
         inside = [module for mixer in layer.mixers for module in mixer.projections]
-        return [m for m in reusable(layer, self.locations[point].time) if m not in inside]
+        time = self.locations[point].time
+        modules = [module for module in reusable(layer, time) if module not in inside]
+        # An edit of the experts, or a record of them, takes their module apart.
+        experts = self.locations.get(point._replace(kind="expert"))
+        if (
+            experts
+            and experts.side == "experts"
+            and experts.time < time
+            and not self.splits_experts
+        ):
+            modules.append(experts.module)
+        return modules
 
     def _block(
         self, index: int, layer: Layer, group: _Group, join: HookPoint | None = None
@@ -288,10 +325,6 @@ class CachedPrefixRunner(PlainRunner):
                 return self._gather(tensor, rows)[None]
             return tensor
 
-        def replayed(module: nn.Module, tensor: Tensor, *_: Any, **__: Any) -> Tensor:
-            kept = self.kept[module].reshape(*shape, -1)
-            return self._gather(kept, rows).reshape(*tensor.shape[:-1], -1)
-
         def known_shares(point: HookPoint, *args: Any) -> tuple[Tensor, Tensor]:
             chosen, shares = (self._gather(t.unflatten(0, shape), rows) for t in self.shares[point])
             return chosen, shares
@@ -313,7 +346,7 @@ class CachedPrefixRunner(PlainRunner):
                     mixer.module, run if mixer.end > time else partial(cached.replay, rows)
                 )
             for module in self._reusable(join) if join else ():
-                changes.override(module, partial(replayed, module))
+                changes.override(module, partial(self._replayed, module, rows))
             output = first_tensor(layer.module(*args, **kwargs))
         assert output is not None
         return _Group(rows, output[0])

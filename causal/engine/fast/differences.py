@@ -13,21 +13,20 @@ from torch import Tensor, nn
 
 from causal.data.sequences import Ints, TokenSequence
 from causal.engine.fast.near_ties import NearTies, routers
-from causal.hooks.architecture.hook_points import Architecture
 from causal.hooks.interventions.regions import Rows
 from causal.hooks.lowlevel import experts, products
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.difference_form import BaselineLayer, Difference, Match
 from causal.hooks.lowlevel.float32 import as_stored
 from causal.hooks.runtime.hooked_model import HookedModel
-from causal.hooks.runtime.large_layers import LargeLayer, large_layers
+from causal.hooks.runtime.large_layers import LargeLayer
 
 
-def baseline_bytes(arch: Architecture) -> int:
+def baseline_bytes(hooked: HookedModel) -> int:
     """Of one token's inputs and outputs at the large layers. It may reach half of the experts."""
     numbers = (
         sum(layer.weight.shape) * (3 * len(layer.module.down_proj) // 2 if layer.routed else 1)
-        for layer in large_layers(arch)
+        for layer in hooked.large_layers
     )
     return 4 * sum(numbers)
 
@@ -47,7 +46,7 @@ class Differences:
         copies: dict[Hashable, Tensor] | None,
     ) -> None:
         self.hooked, self.seqs, self.half, self.copies = hooked, seqs, half, copies
-        self.layers = large_layers(hooked.arch)
+        self.layers = hooked.large_layers
         # Two parts round no more than float32 does. Experts would only launch more kernels.
         splits = products.splits_rows(hooked.device, half)
         if splits:

@@ -21,7 +21,6 @@ from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.tensors import fingerprint, plain_weight
 from causal.hooks.runtime.activations import recognised
 from causal.hooks.runtime.hooked_model import HookedModel
-from causal.hooks.runtime.large_layers import large_layers
 
 # With AVX2 alone, oneDNN wins only with packed weights and few rows, and fusing loses.
 _FEW_ROWS = 160
@@ -97,7 +96,7 @@ def packed(hooked: HookedModel, layers: dict[nn.Module, Any], reorder: bool) -> 
     """`layers` lasts for a call. With `reorder`, weights are packed when they are first used."""
     arch, head = hooked.arch, hooked.hf.get_output_embeddings()
     activations = {p.module: p.activation for layer in arch.all_layers for p in layer.projections}
-    large = [layer for layer in large_layers(arch) if _is_usable(layer.weight)]
+    large = [layer for layer in hooked.large_layers if _is_usable(layer.weight)]
     weights = {layer.module: layer.weight for layer in large if not layer.routed}
     if (weight := plain_weight(head)) is not None and "forward" not in vars(head):
         if _is_usable(weight) and weight.numel() >= products.SMALLEST:

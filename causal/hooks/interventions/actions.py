@@ -15,7 +15,7 @@ from torch import Tensor
 
 from causal.data.sequences import Array, Ints, TokenSequence
 from causal.errors import CausalError
-from causal.hooks.architecture.hook_points import HookPoint
+from causal.hooks.architecture.hook_points import HookPoint, Locations
 from causal.hooks.interventions.positions import NEVER
 from causal.hooks.interventions.regions import Region, Rows
 from causal.hooks.lowlevel.attention import Attention, AttentionOutput, OnWeights, visible
@@ -302,6 +302,11 @@ class Program:
         longer.last, longer.stop = last, self.stop or stop
         longer.points = self.points | {last.point}
         return longer
+
+    def reaches(self, locations: Locations) -> list[tuple[int, Ints | int]]:
+        """The time and the `reach` of each shared action, in the order of a pass."""
+        points = sorted(self.shared, key=lambda point: locations[point].time)
+        return [(locations[p].time, action.reach) for p in points for action in self.shared[p]]
 
     def _actions(self, point: HookPoint, rows: Rows) -> list[Action]:
         owners = set() if rows.owner is None else set(np.unique(rows.owner).tolist())

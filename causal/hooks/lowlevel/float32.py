@@ -5,6 +5,7 @@ Each operation's half-precision arguments are widened. Products with large weigh
 
 from __future__ import annotations
 
+import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -121,6 +122,29 @@ _PRODUCT_KEYWORDS = {
 }
 
 
+def _product(name: str, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """In float32, if the operation multiplies by a large half-precision weight."""
+    if name in _PRODUCTS and kwargs.keys() <= _PRODUCT_KEYWORDS.get(name, set()):
+        return _PRODUCTS[name](*args, **kwargs)
+    return None
+
+
+class _RoundedProducts(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in _PRODUCTS and args and args[0].dtype in HALVES and args[0].is_cpu:
+            if (output := _product(name, args, kwargs)) is not None:
+                return output.to(args[0].dtype)
+        return func(*args, **kwargs)
+
+
+def quick_half_products(model: nn.Module) -> AbstractContextManager[object]:
+    """Sums in float32 and rounds once, as hardware does. torch's own emulation is far slower."""
+    dtypes = {weight.dtype for weight in model.parameters() if weight.is_cpu}
+    slow = torch.float16 in dtypes or (torch.bfloat16 in dtypes and not products.cpu_has_bfloat16())
+    return _RoundedProducts() if slow else nullcontext()
+
+
 class _InFloat32(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -133,9 +157,8 @@ class _InFloat32(TorchFunctionMode):
         if name in _WIDENED_AFTER:
             found = func(*args, **kwargs)
             return found.float() if isinstance(found, Tensor) and found.dtype in HALVES else found
-        if name in _PRODUCTS and kwargs.keys() <= _PRODUCT_KEYWORDS.get(name, set()):
-            if (output := _PRODUCTS[name](*args, **kwargs)) is not None:
-                return output
+        if (output := _product(name, args, kwargs)) is not None:
+            return output
         kept = int(is_in_place(name) or name in ("__set__", "__setitem__"))
         return func(*args[:kept], *_wide(args[kept:]), **{k: _wide(v) for k, v in kwargs.items()})
 
@@ -160,7 +183,8 @@ def in_float32(model: nn.Module) -> Iterator[None]:
         yield
         return
     with Changes() as changes:
-        tables = [[(t, dict(t)) for t in (vars(m), m._buffers)] for m in model.modules()]
+        modules = (module for module in model.modules() if type(module) is not nn.Linear)
+        tables = [[(t, dict(t)) for t in (vars(m), m._buffers)] for m in modules]
         changes.on_close(lambda: _drop_wide_caches(tables))
         mode = nullcontext() if _thread.entered else _InFloat32()
         changes.set(_thread, "entered", True)
@@ -172,6 +196,8 @@ def in_float32(model: nn.Module) -> Iterator[None]:
 def _drop_wide_caches(tables: list[list[tuple[dict[str, Any], dict[str, Any]]]]) -> None:
     """A module may cache a table in the dtype of the pass, beside the length that it holds."""
     for pair in tables:
+        if all(all(map(operator.is_, now.values(), old.values())) for now, old in pair):
+            continue
         if any(
             _was_widened(old.get(k), v) for now, old in pair for k, v in now.items() if k in old
         ):

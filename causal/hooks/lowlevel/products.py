@@ -41,11 +41,14 @@ def multiply(rows: Tensor, matrix: Tensor) -> Tensor:
     return with_gradient(rows, matrix, _product, multiply)
 
 
+def exact(rows: Tensor, matrix: Tensor) -> Tensor:
+    """`rows @ matrix` in the precision of the rows, whichever the matrix is stored in."""
+    return rows @ matrix if rows.dtype == matrix.dtype else multiply(rows, matrix)
+
+
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A linear layer in float32, whichever precision its `[out, in]` weight is stored in."""
-    if weight.dtype not in PARTS:
-        return torch.nn.functional.linear(rows, weight, bias)
-    output = multiply(rows, weight.T)
+    """Likewise, for a linear layer's `[out, in]` weight and its bias."""
+    output = exact(rows, weight.T)
     return output if bias is None else output.add_(bias)
 
 
@@ -148,6 +151,10 @@ def _float32_product(rows: Tensor, matrix: Tensor) -> Tensor:
     if quicker and len(rows) and has_onednn():
         return onednn_linear(rows, matrix.T)
     return rows @ matrix
+
+
+def cpu_has_bfloat16() -> bool:
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
 def has_onednn() -> bool:

@@ -1,4 +1,8 @@
-"""A layer's outputs for rows that it has had before, and the checks that they still hold."""
+"""A layer's outputs for rows that it has had before.
+
+A pass makes a lookup in every large layer, so whatever layers have in common is worked out once,
+by `Slots`.
+"""
 
 from __future__ import annotations
 
@@ -8,119 +12,149 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
-from torch import Tensor, nn
+from torch import Tensor
 
 from causal.data.sequences import Array, Ints
-from causal.hooks.lowlevel.float32 import HALVES, as_stored
-from causal.hooks.lowlevel.products import multiply
-from causal.hooks.lowlevel.quantised import plain_tensors
-from causal.hooks.lowlevel.tensors import at, to_device
+from causal.hooks.lowlevel.tensors import to_device
 
 # In place of a slot: a row that must be multiplied, and one whose output nothing reads.
 UNSHARED, PADDING = -1, -2
 # Equal rows differ by this much at most, when batches of other shapes have rounded them.
 _ROUNDING = 1e-5
-_PROBES = 4
+
+
+class _Plan:
+    """Which `rows` of a pass to multiply, and which of those then fill which slots.
+
+    Attributes:
+        leaders: For each row, the one that it is expected to equal; perhaps itself.
+    """
+
+    def __init__(self, slots: Ints, missing: Array, apart: Array, device: torch.device) -> None:
+        """The `missing` rows are not in the table. Those `apart` share no slot, and fill none."""
+        sharing = np.flatnonzero(missing & ~apart)
+        self.filled, first, group = np.unique(slots[sharing], True, True)
+        self.filling = sharing[first]
+        self.leaders = np.arange(len(slots))
+        self.leaders[sharing] = self.filling[group]
+        rows = np.flatnonzero(missing & (self.leaders == np.arange(len(slots))))
+        self.has_followers = len(sharing) > len(self.filling)
+        self.takes_all, self.stores_all = len(rows) == len(slots), len(rows) == len(self.filling)
+        stored = np.flatnonzero(~apart[rows])
+        self.rows, self.stored, self.stored_slots = (
+            to_device(index, device) for index in (rows, stored, slots[rows[stored]])
+        )
+
+
+class Slots:
+    """The slot of each row of a pass. Rows with the same slot are expected to be equal."""
+
+    def __init__(self, slots: Ints) -> None:
+        self.slots, self.places = slots, slots.clip(0)
+        self.real, self.unshared = slots != PADDING, slots == UNSHARED
+        self._plans: dict[object, _Plan] = {}
+        self._places_on: dict[torch.device, Tensor] = {}
+        self._last: tuple[Tensor, int, Array] | None = None
+
+    def plan(self, missing: Array, apart: Array, device: torch.device) -> _Plan:
+        if (key := (missing.tobytes(), apart.tobytes(), device)) not in self._plans:
+            self._plans[key] = _Plan(self.slots, missing, apart, device)
+        return self._plans[key]
+
+    def places_on(self, device: torch.device) -> Tensor:
+        if device not in self._places_on:
+            self._places_on[device] = to_device(self.places, device)
+        return self._places_on[device]
+
+    def fingerprints(self, given: Tensor) -> Array:
+        """A complex number for each row, which almost any change to the row moves."""
+        last, version = self._last, given._version
+        if last is None or last[0] is not given or last[1] != version:
+            pairs = given.float() @ probes(given.shape[-1], given.device)
+            last = self._last = (
+                given,
+                version,
+                pairs.cpu().numpy().view(np.complex64).reshape(-1, 1),
+            )
+        return last[2]
 
 
 class RowTable:
-    """One layer's outputs by slot, each with the fingerprint of the input that gave it."""
+    """One layer's outputs in so many slots, each with the fingerprint of the input that gave it."""
 
-    def __init__(self) -> None:
-        self.outputs = torch.empty(0)
+    def __init__(self, size: int) -> None:
+        self.size = max(1, size)
+        self.outputs: Tensor | None = None
         self.fingerprints: Array | None = None
 
     @property
     def nbytes(self) -> int:
-        return self.outputs.nbytes
+        return 0 if self.outputs is None else self.outputs.nbytes
 
     def multiply(
-        self, forward: Callable[..., Tensor], slots: Ints, most: int, *given: Tensor, **named: Any
+        self, forward: Callable[..., Tensor], slots: Slots, *given: Tensor, **named: Any
     ) -> Tensor:
         """`forward(*given)`, for a function that treats rows apart.
 
-        Rows with the same slot are expected to be equal. One that is not is multiplied after all.
-        No slot is as high as `most`.
+        A row that does not equal the others of its slot is multiplied after all.
         """
-        if named or any(tensor.shape[:-1].numel() != len(slots) for tensor in given):
+        shape, device = given[0].shape[:-1], given[0].device
+        if named or shape.numel() != len(slots.slots):
             return forward(*given, **named)
-        inputs = [tensor.reshape(len(slots), -1) for tensor in given]
-        found = np.stack([_fingerprints(tensor) for tensor in inputs], 1)
-        places, has_slot = slots.clip(0), slots >= 0
-        stored = self._reserved(int(places.max()) + 1, most, found)
+        found = functools.reduce(_side_by_side, map(slots.fingerprints, given))
+        if self.fingerprints is None:
+            self.fingerprints = np.full((self.size, found.shape[1]), np.nan, np.complex64)
+        unknown = ~_are_close(found, self.fingerprints[slots.places])
+        missing = slots.real & (unknown | slots.unshared)
+        if self.outputs is not None and not missing.any():
+            return self.outputs.index_select(0, slots.places_on(device)).view(*shape, -1)
 
-        matches = has_slot & _are_close(found, stored[places])
-        needed = ~matches & (slots != PADDING)
-        if not needed.any():
-            return at(self.outputs, places).view(*given[0].shape[:-1], -1)
-        # The first row of each slot that is empty or outdated fills it.
-        candidates = np.flatnonzero(needed & has_slot)
-        filling = candidates[np.unique(slots[candidates], return_index=True)[1]]
-        renewed = stored.copy()
-        renewed[slots[filling]] = found[filling]
-        needed = ~(has_slot & _are_close(found, renewed[places])) & (slots != PADDING)
-        needed[filling] = True
-        rows = np.flatnonzero(needed)
+        # A slot that some row has just matched must keep its output for that row.
+        in_use = np.zeros(self.size, bool)
+        in_use[slots.places[slots.real & ~missing]] = True
+        apart = slots.unshared | (missing & in_use[slots.places])
+        plan = slots.plan(missing, apart, device)
+        if plan.has_followers:
+            unlike = missing & ~_are_close(found, found[plan.leaders])
+            plan = slots.plan(missing, apart | unlike, device)
 
-        everything = len(rows) == len(slots)
-        computed = forward(*(given if everything else (at(tensor, rows) for tensor in inputs)))
-        computed = computed.reshape(len(rows), -1)
-        self.fingerprints = None  # An interrupt must not leave them beside other outputs.
-        self._store(slots[filling], at(computed, np.searchsorted(rows, filling)), len(renewed))
-        self.fingerprints = renewed
-        if not everything:
-            index = to_device(rows, computed.device)
-            computed = at(self.outputs, places).index_copy_(0, index, computed)
-        return computed.view(*given[0].shape[:-1], -1)
+        if not plan.takes_all:
+            given = tuple(own.flatten(0, -2).index_select(0, plan.rows) for own in given)
+        computed = forward(*given).flatten(0, -2)
+        table = self._store(plan, computed, found)
+        if plan.takes_all:
+            return computed.view(*shape, -1)
+        output = table.index_select(0, slots.places_on(device))
+        if not plan.stores_all:
+            output.index_copy_(0, plan.rows, computed)
+        return output.view(*shape, -1)
 
-    def _reserved(self, count: int, most: int, like: Array) -> Array:
-        """The fingerprints of at least so many slots. An empty slot's is NaN."""
-        stored = like[:0] if self.fingerprints is None else self.fingerprints
-        if count <= len(stored):
-            return stored
-        size = min(most, max(count, 2 * len(stored)))
-        return np.concatenate([stored, np.full((size - len(stored), *like.shape[1:]), np.nan)])
+    def _store(self, plan: _Plan, computed: Tensor, found: Array) -> Tensor:
+        assert self.fingerprints is not None
+        if self.outputs is None:
+            # On a CPU, a slot takes memory only once it is written. Padding reads the first.
+            table = computed.new_empty(self.size, computed.shape[1])
+            table[0] = 0
+            self.outputs = table
+        # An interrupt must not leave old fingerprints beside new outputs.
+        self.fingerprints[plan.filled] = np.nan
+        stored = computed if plan.stores_all else computed.index_select(0, plan.stored)
+        self.outputs.index_copy_(0, plan.stored_slots, stored)
+        self.fingerprints[plan.filled] = found[plan.filling]
+        return self.outputs
 
-    def _store(self, slots: Ints, outputs: Tensor, size: int) -> None:
-        if len(self.outputs) < size:
-            # Padding is given the first slot, which must be finite even while it is empty.
-            grown = outputs.new_empty(size, outputs.shape[1])
-            grown[: max(1, len(self.outputs))] = self.outputs if len(self.outputs) else 0
-            self.outputs = grown
-        self.outputs.index_copy_(0, to_device(slots, outputs.device), outputs)
+
+def _side_by_side(one: Array, other: Array) -> Array:
+    return np.hstack([one, other])
 
 
 def _are_close(found: Array, stored: Array) -> Array:
-    """For fingerprints `[row, argument, probe]`."""
-    slack = _ROUNDING * abs(found).sum(2, keepdims=True)
-    return np.asarray(((abs(found - stored) <= slack) & (slack < np.inf)).all((1, 2)))
-
-
-def _fingerprints(rows: Tensor) -> Array:
-    """A few numbers for each row, which almost any change to the row moves."""
-    return (rows.float() @ _probes(rows.shape[1], rows.device)).cpu().numpy()
+    """For fingerprints `[row, argument]`. An empty slot's are NaN."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        return np.asarray((abs(found - stored) < _ROUNDING * abs(found) + 1e-30).all(1))
 
 
 @functools.cache
-def _probes(width: int, device: torch.device) -> Tensor:
-    drawn = np.random.default_rng(0).standard_normal((width, _PROBES), np.float32)
-    return to_device(drawn, device)
-
-
-def weights_digest(model: nn.Module) -> object:
-    """A write through `.data` leaves no trace, so only the weights themselves show a change."""
-    with as_stored():
-        weights = (*model.parameters(), *model.buffers())
-        tensors = (part for weight in weights for part in plain_tensors(weight))
-        return [(t.shape, t.dtype, t.device, None if t.is_meta else _digest(t)) for t in tensors]
-
-
-def _digest(weight: Tensor) -> int:
-    if not weight.is_cpu and weight.ndim > 1 and weight.dtype in (torch.float32, *HALVES):
-        # A product reads every number of the weight, and leaves little to fetch.
-        matrix = weight.flatten(0, -2).T
-        probes = _probes(len(matrix), weight.device).T
-        weight = multiply(probes, matrix) if weight.dtype in HALVES else probes @ matrix
-    stored = weight.detach().cpu().reshape(-1).view(torch.uint8)
-    return xxhash.xxh3_64_intdigest(stored.numpy().data)
+def probes(width: int, device: torch.device) -> Tensor:
+    """`[width, 2]`: two fixed directions."""
+    return to_device(np.random.default_rng(0).standard_normal((width, 2), np.float32), device)

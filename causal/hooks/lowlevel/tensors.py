@@ -83,8 +83,10 @@ def plain_weight(module: Any) -> Tensor | None:
 
 def affine(module: Any, width: int, like: Tensor) -> tuple[Tensor, Tensor]:
     """A linear layer's `[in, out]` matrix and its bias, whatever form it stores them in."""
+    if (weight := plain_weight(module)) is not None and "forward" not in vars(module):
+        return weight.t(), weight.new_zeros(len(weight)) if module.bias is None else module.bias
     bias = module.forward(like.new_zeros(1, width))[0]
-    if (weight := plain_weight(module)) is not None:
+    if weight is not None:
         return weight.t(), bias
     return module.forward(torch.eye(width).to(like)) - bias, bias
 

@@ -36,6 +36,7 @@ from causal.hooks.lowlevel.tensors import StopForward, at, first_tensor, to_devi
 from causal.hooks.runtime.activation_hooks import ActivationHooks
 from causal.hooks.runtime.inputs import arguments, layout, rows_of
 from causal.hooks.runtime.known_products import KnownProducts
+from causal.hooks.runtime.large_layers import LargeLayer, large_layers
 
 T = TypeVar("T")
 
@@ -54,6 +55,7 @@ class Capabilities:
         length: Of the longest prompt compared so far.
         windows: The sizes in its config that may change how longer prompts are computed.
         batch_rows: For each fast runner, the most rows it got right, and the fewest it did not.
+        rounding: What has been measured of how far its own rounding moves it.
     """
 
     routes: bool = False
@@ -65,6 +67,7 @@ class Capabilities:
     length: int = 0
     windows: tuple[int, ...] = ()
     batch_rows: dict[str, tuple[int, int]] = field(default_factory=dict)
+    rounding: dict[Hashable, float] = field(default_factory=dict)
 
     def covers(self, length: int) -> bool:
         """A window is tried once a prompt is past it, and again at twice its size."""
@@ -92,6 +95,7 @@ class ForwardRunner:
         self.padding: int | None = None
         self.int8_layers: list[nn.Module] = []
         self.verified: dict[Hashable, Any] = {}
+        self._large_layers: list[LargeLayer] | None = None
         self.known = KnownProducts(hf)
         self.running: tuple[Sequence[TokenSequence], dict[int, Rows]] = ((), {})
 
@@ -100,6 +104,13 @@ class ForwardRunner:
         """What it now computes in."""
         own: torch.dtype = self.hf.dtype
         return torch.float32 if own in HALVES and is_widening() else own
+
+    @property
+    def large_layers(self) -> list[LargeLayer]:
+        """They are found anew each time that the model is borrowed, as weights may be replaced."""
+        if self._large_layers is None:
+            self._large_layers = large_layers(self.arch)
+        return self._large_layers
 
     def rows_running(self, seqs: Sequence[TokenSequence]) -> dict[int, Rows]:
         return self.running[1] if self.running[0] is seqs else {}
@@ -234,7 +245,8 @@ class ForwardRunner:
             if owners is None and self._shares_rows(seqs):
                 # A model that may be padded computes the same for a prefix, whatever follows it.
                 by_prefix = self.arch.causal and self.may_pad
-                self.known.attach(changes, self.arch, program, seqs, rows[0], by_prefix)
+                layers, reaches = self.large_layers, program.reaches(self.arch.locations)
+                self.known.attach(changes, layers, reaches, seqs, rows[0], by_prefix)
             hooks.attach(changes)
             changes.set(self, "running", (seqs, rows))
             one_sequence_at_a_time(changes, self.int8_layers, len(chosen))

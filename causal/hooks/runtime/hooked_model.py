@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any
@@ -20,7 +21,7 @@ from causal.hooks.architecture.hook_points import Architecture
 from causal.hooks.lowlevel import deferred
 from causal.hooks.lowlevel.attention import route
 from causal.hooks.lowlevel.changes import Changes, has_user_hooks
-from causal.hooks.lowlevel.float32 import as_stored
+from causal.hooks.lowlevel.float32 import as_stored, quick_half_products
 from causal.hooks.lowlevel.quantised import int8_layers
 from causal.hooks.runtime.forward import Capabilities, ForwardRunner
 from causal.hooks.runtime.lock import lock_of
@@ -69,7 +70,8 @@ class HookedModel(ForwardRunner):
     @guarded
     def borrowed(self) -> Iterator[None]:
         """Everything that runs the model does so inside this."""
-        modules = list(self.hf.modules())
+        nested = self._in_use and self.lock.holder is threading.current_thread()
+        modules = [] if nested else list(self.hf.modules())
         # Another model's call may be widening this thread.
         with (
             self.lock.held(modules),
@@ -97,15 +99,16 @@ class HookedModel(ForwardRunner):
         widen_adapted_weights(changes, self.hf, modules)
         if structure(self.hf, modules) != self._structure:
             self._structure = []
-            with self.unhooked():
+            with self.unhooked(), quick_half_products(self.hf):
                 self._examine()
             modules = list(self.hf.modules())
             self._structure, self._writes = structure(self.hf, modules), _writes_to(modules)
         writes = _writes_to(modules)
         if writes != self._writes:
             # A branch that was all zeros may have hidden a fault from the self-checks.
-            self._writes, self.verified, self.capabilities.batch_rows = writes, {}, {}
-        self.user_hooks = has_user_hooks(modules)
+            self._writes, self.verified = writes, {}
+            self.capabilities.batch_rows, self.capabilities.rounding = {}, {}
+        self.user_hooks, self._large_layers = has_user_hooks(modules), None
         if self.capabilities.routes:
             route(changes, modules)
 
@@ -148,6 +151,7 @@ class HookedModel(ForwardRunner):
             self._structure, self._examined = [], self._examined | {medium}
             changes.on_close(lambda: None if self._structure else self._examined.discard(medium))
             examine_tower(self, medium)
+            self._large_layers = None
             self._structure = known
 
     def _media_rows(self, media: Media, ids: list[int]) -> Span:

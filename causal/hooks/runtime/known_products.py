@@ -10,20 +10,20 @@ first lookup, and a stored output is used only for an input row with the same fi
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Sequence
+from collections import deque
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from functools import partial
 
 import numpy as np
 from torch import nn
 
 from causal.data.sequences import Ints, TokenSequence
-from causal.hooks.architecture.hook_points import Architecture
-from causal.hooks.interventions.actions import Program
 from causal.hooks.interventions.positions import NEVER
 from causal.hooks.interventions.regions import Rows
 from causal.hooks.lowlevel.changes import Changes
-from causal.hooks.lowlevel.row_table import PADDING, UNSHARED, RowTable, weights_digest
-from causal.hooks.runtime.large_layers import LargeLayer, large_layers
+from causal.hooks.lowlevel.row_table import PADDING, UNSHARED, RowTable, Slots
+from causal.hooks.lowlevel.weights_digest import weights_digest
+from causal.hooks.runtime.large_layers import LargeLayer
 
 # A lookup makes the host wait for an accelerator. That pays only for so many multiplications.
 _WORTH_A_WAIT = 1 << 35
@@ -106,29 +106,34 @@ class KnownProducts:
     def attach(
         self,
         changes: Changes,
-        arch: Architecture,
-        program: Program,
+        layers: Sequence[LargeLayer],
+        reaches: Iterable[tuple[int, Ints | int]],
         seqs: Sequence[TokenSequence],
         rows: Rows,
         by_prefix: bool,
     ) -> None:
-        """For one whole pass. Unless `by_prefix`, only equal sequences have equal rows."""
-        layers = [own for own in large_layers(arch) if _is_worth_a_lookup(own, len(rows))]
-        actions = [action for at_point in program.shared.values() for action in at_point]
-        actions.sort(key=lambda action: arch.locations[action.point].time)
-        slots, reach = None, np.full(len(seqs), NEVER)
+        """For one whole pass, whose edits are given as `Program.reaches`.
+
+        Unless `by_prefix`, only equal sequences have equal rows.
+        """
+        layers = [layer for layer in layers if _is_worth_a_lookup(layer, len(rows))]
+        edits, edited = deque(reaches), np.zeros(len(rows), bool)
+        by_row, slots = None, None
         for layer in layers:
-            while actions and arch.locations[actions[0].point].time <= layer.end:
-                reach = np.minimum(reach, actions.pop(0).reach)
-            edited = rows.position >= reach[rows.seq] if by_prefix else reach[rows.seq] < NEVER
-            if (edited | (rows.position < 0)).all():
-                return
+            while edits and edits[0][0] <= layer.end:
+                reach = np.broadcast_to(edits.popleft()[1], len(seqs))[rows.seq]
+                reached = rows.position >= reach if by_prefix else reach < NEVER
+                if (reached & ~edited).any():
+                    edited, slots = edited | reached, None
             if slots is None:
-                self._check_weights()
-                slots = self._slots(layers, seqs, rows, by_prefix)
-            module, unedited = layer.module, np.where(edited, UNSHARED, slots)
-            table = self._table(module)
-            changes.override(module, partial(table.multiply, module.forward, unedited, self._most))
+                if (edited | (rows.position < 0)).all():
+                    return
+                if by_row is None:
+                    self._check_weights()
+                    by_row = self._slots(layers, seqs, rows, by_prefix)
+                slots = Slots(np.where(edited, UNSHARED, by_row))
+            table, module = self._table(layer.module), layer.module
+            changes.override(module, partial(table.multiply, module.forward, slots))
 
     def _check_weights(self) -> None:
         if not self.weights_checked:
@@ -139,14 +144,17 @@ class KnownProducts:
     def _table(self, module: nn.Module) -> RowTable:
         fused = module in self.fused
         if module not in self._tables or self._tables[module][0] != fused:
-            self._tables[module] = fused, RowTable()
+            self._tables[module] = fused, RowTable(self._most)
         return self._tables[module][1]
 
     def _slots(
         self, layers: list[LargeLayer], seqs: Sequence[TokenSequence], rows: Rows, by_prefix: bool
     ) -> Ints:
         row_bytes = sum(len(own.weight) * max(4, own.weight.itemsize) for own in layers)
-        self._most = max(self._most, min(_MOST_ROWS, self.room // row_bytes))
+        most = min(_MOST_ROWS, self.room // row_bytes)
+        if most > 2 * self._most:
+            self.clear()
+            self._most = most
         running, place = np.unique(rows.seq, return_inverse=True)
         inputs = [seqs[index].inputs[0] for index in running.tolist()]
         prompts = [((own.segments, () if by_prefix else own.ids), own.ids) for own in inputs]

@@ -232,6 +232,8 @@ def _windows(settings: dict[str, Any]) -> Iterator[int]:
     for name, value in settings.items():
         if isinstance(value, dict):
             yield from _windows(value) if "vision" not in name and "audio" not in name else ()
+        elif "experts" in str(name):  # A count of experts is no length, though it may be "local".
+            continue
         elif re.search("window|top_?k|chunk|block_size|floor|local_|budget", str(name)):
             yield from [value] if type(value) is int and value > 1 else ()
 

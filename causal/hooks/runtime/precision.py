@@ -15,7 +15,6 @@ from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.experts import Experts, one_expert_at_a_time, projected, replace_experts
 from causal.hooks.lowlevel.float32 import HALVES, in_float32, is_widening
 from causal.hooks.runtime.hooked_model import HookedModel
-from causal.hooks.runtime.large_layers import large_layers
 from causal.hooks.runtime.model_checks import rounding_in_float32
 from causal.interrupts import guarded
 
@@ -59,7 +58,7 @@ def widened(hooked: HookedModel) -> Iterator[None]:
         return
     with Changes() as changes, in_float32(hooked.hf):
         changes.set(hooked, "is_widened", True)
-        for layer in large_layers(hooked.arch):
+        for layer in hooked.large_layers:
             if layer.routed:
                 replace_experts(changes, layer.module, partial(_widened_experts, layer.module))
         yield

@@ -12,7 +12,7 @@ import torch
 import causal
 from causal import Add, Pairs, Site, Zero
 from causal.hooks.lowlevel import products
-from causal.hooks.lowlevel.row_table import UNSHARED, RowTable
+from causal.hooks.lowlevel.row_table import UNSHARED, RowTable, Slots
 from causal.hooks.runtime import known_products
 from tests.conftest import close, unadvised
 from tests.devices import Accelerators
@@ -156,8 +156,8 @@ def test_what_is_kept_stays_within_the_budget_and_goes_with_the_model():
 
 
 def test_rows_of_one_slot_that_differ_after_all_are_each_multiplied():
-    layer, table = torch.nn.Linear(8, 4).requires_grad_(False), RowTable()
+    layer, table = torch.nn.Linear(8, 4).requires_grad_(False), RowTable(2)
     rows = torch.randn(4, 8, generator=torch.Generator().manual_seed(0))
     for order in ([0, 0, 1, 2], [3, 0, 1, 1], [0, 0, 0, 0]):
-        got = table.multiply(layer, np.array([0, 0, 1, UNSHARED]), 2, rows[order])
+        got = table.multiply(layer, Slots(np.array([0, 0, 1, UNSHARED])), rows[order])
         close(got, layer(rows[order]), 1e-6)
