@@ -33,7 +33,7 @@ from causal.metrics import Metric
 _EXAMPLES = 4
 # In mixed precision, the rms error is at most this share of the largest mean effect.
 ERROR_BOUND = 3e-4
-# The last bit moves most models' final stream by about 1e-6 of its length, and pythia-70m's by 4e-5.
+# The last bit moves most final streams by about 1e-6 of their length, and pythia-70m's by 4e-5.
 _SENSITIVE = 1e-5
 # The worst of all cells errs by a few times the worst of a sample of cells, or of baselines.
 _WORST_OVER_SAMPLED, _WORST_OVER_DRAWN = 3, 5

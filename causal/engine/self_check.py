@@ -230,7 +230,7 @@ class _SelfCheck:
         """One for each precision. The last variant edits every row of the first block."""
         arch = self.call.arch
         points = (p for p in arch.main_points if p.kind != "module" and p.layer is not None)
-        everywhere = [Apply(min(points, key=arch.order).site, scramble)]
+        everywhere: list[Edit] = [Apply(min(points, key=arch.order).site, scramble)]
         variants = [*_drastic_edits(self.call.hooked, self.swept, self.shortest), everywhere]
         sweep = Sweep(self.prompts, Listed(variants))
         precisions = _precisions(self.call.hooked)

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from importlib.metadata import version
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -30,6 +31,7 @@ from causal.hooks.interventions.site_readout import SiteReadout
 from causal.hooks.lowlevel.changes import backward_hooks, patched_forward, user_hooks
 from causal.hooks.lowlevel.float32 import as_stored
 from causal.hooks.lowlevel.quantised import plain_tensors
+from causal.hooks.lowlevel.weights_digest import weights_digest
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.model_checks import Comparison
 from causal.hooks.sites import Cell, Site, SpanToken
@@ -61,6 +63,8 @@ _INCIDENTAL = re.compile(
     "transformers_version|architectures|dtype|use_cache|name_or_path|.*checkpointing.*|_is_hf_.*"
     "|_?attn_implementation|forward|generate|_causal_.*|_old_forward|output_.*|return_dict"
 )
+
+_digests = WeakKeyDictionary[HookedModel, tuple[object, str]]()
 
 
 class _Schema(Digester):
@@ -100,13 +104,23 @@ def model_record(hooked: HookedModel) -> dict[str, Any]:
         logits = Comparison(hooked, hooked.probe_sequence(3)).expected.float().cpu().flatten()
     classes = [(path, type(module).__name__) for path, module in hf.named_modules()]
     return {
-        "weights": digest([digest(tensor) for _, tensor in weights_of(hf)]),
+        "weights": _stored_digest(hooked),
         "settings": {name: digest(values)[:12] for name, values in _settings(hf).items()},
         "logits": logits[:: max(1, len(logits) // 64)].nan_to_num(neginf=0).tolist(),
         "rounding": hooked.capabilities.slack,
         "transformers": version("transformers"),
         "classes": digest(classes[1:]),
     }
+
+
+def _stored_digest(hooked: HookedModel) -> str:
+    """It takes seconds, so it is taken again only when a far quicker digest shows a change."""
+    # Elsewhere the quick one may miss a last bit, and workers must agree to the bit.
+    on_the_cpu = all(weight.is_cpu for weight in hooked.hf.parameters())
+    quick = weights_digest(hooked.hf) if on_the_cpu else None
+    if quick is None or _digests.get(hooked, (None, ""))[0] != quick:
+        _digests[hooked] = quick, digest([digest(tensor) for _, tensor in weights_of(hooked.hf)])
+    return _digests[hooked][1]
 
 
 def model_difference(one: Mapping[str, Any], other: Mapping[str, Any]) -> str | None:
