@@ -32,6 +32,8 @@ _LATER_NAMES = (
     "scores score source explainer word layer by_layer completeness_error alone in_context other "
     "strength irrelevant total"
 )
+# With fewer rows, reading the unembedding matrix takes longer than multiplying by it.
+_LOGIT_ROWS = 128
 
 
 def likeliest(call: Call, prompts: Prompts, k: int) -> tuple[Array, Array]:
@@ -60,6 +62,11 @@ def with_answers(call: Call, prompts: Prompts) -> Prompts:
 def probabilities(encoder: Encoder, logits: Tensor) -> Tensor:
     """NaN for outputs that stand alone, as in regression."""
     return torch.full_like(logits, torch.nan) if encoder.independent else logits.float().softmax(-1)
+
+
+def logit_rows(call: Call) -> int:
+    """How many rows of the stream to unembed at once, leaving room for copies of their logits."""
+    return max(1, min(_LOGIT_ROWS, call.budget // (32 * 4 * call.encoder.vocabulary)))
 
 
 def target_names(encoder: Encoder, ids: Sequence[int]) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 import xarray as xr
@@ -9,6 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from causal.data.prompts import PromptsLike, as_prompts, require_one_answer
+from causal.data.sequences import Array, Ints
 from causal.engine.attribution_patching import closed_gates, existing
 from causal.engine.batch import Batch, to_numpy
 from causal.engine.call import Call
@@ -19,7 +22,7 @@ from causal.engine.passes import Passes
 from causal.engine.precision import Precision
 from causal.engine.variants import Measured
 from causal.errors import CausalError
-from causal.explained import probabilities
+from causal.explained import logit_rows, probabilities
 from causal.hooks.architecture.branch_starts import branch_starts
 from causal.hooks.architecture.hook_points import Architecture
 from causal.hooks.edits import EditsLike, Zero
@@ -87,21 +90,13 @@ def logit_lens(
 
     def read(batch: Batch) -> Record:
         batch.compare_with()
-        captures, reads = [Capture(point) for point in points], batch.scorer.reads
+        captures = [Capture(point) for point in points]
         batch.visit(captures)
-        shape = (len(batch.examples), len(points), max(seq.inputs[-1].prompt for seq in batch.seqs))
-        scores, best, chance = np.zeros(shape[:2]), np.zeros(shape, int), np.full(shape, np.nan)
-        for layer, stream in enumerate(capture.value[:, :, 0] for capture in captures):
-            stream = stream if lens is None else lens.translated(stream, layer)
-            logits = call.unembed(stream[reads.seq, reads.position], batch.scorer.outputs)
-            scores[:, layer] = to_numpy(batch.values(logits)[0])
-            for example, seq, rows in zip(batch.example, batch.seqs, stream, strict=True):
-                logits = call.unembed(rows[: seq.inputs[-1].prompt])
-                best[example, layer, : len(logits)] = to_numpy(logits.argmax(-1))
-                chance[example, layer, : len(logits)] = to_numpy(
-                    probabilities(call.encoder, logits).amax(-1)
-                )
-        return {"scores": scores, "best": best, "chance": chance}
+        streams = [capture.value[:, :, 0] for capture in captures]
+        if lens is not None:
+            streams = [lens.translated(stream, layer) for layer, stream in enumerate(streams)]
+        best, chance = _predictions(call, batch, streams)
+        return {"scores": _scores(call, batch, streams), "best": best, "chance": chance}
 
     key = "logit_lens" if lens is None else ["tuned_lens", lens.weight, lens.bias]
     found = {k: np.moveaxis(v, 0, -1) for k, v in passes.map(read, key).items()}
@@ -117,6 +112,39 @@ def logit_lens(
     dataset = xr.Dataset(variables, dict(zip(dims, map(np.arange, best.shape), strict=True)))
     info = passes.info(title="Logit lens" if lens is None else "Tuned lens", method="logit_lens")
     return Lens(with_columns(dataset, passes.prompts), info)
+
+
+def _stacked(streams: Sequence[Tensor], seq: Ints, position: Ints) -> Tensor:
+    """These tokens' rows of each layer's stream, one layer after another."""
+    return torch.cat([stream[seq, position].to(streams[-1].device) for stream in streams])
+
+
+def _scores(call: Call, batch: Batch, streams: Sequence[Tensor]) -> Array:
+    """The metric, `[example, layer]`."""
+    reads, scores = batch.scorer.reads, []
+    together = max(1, logit_rows(call) // len(reads))
+    for first in range(0, len(streams), together):
+        rows = _stacked(streams[first : first + together], reads.seq, reads.position)
+        scores.append(to_numpy(batch.values(call.unembed(rows, batch.scorer.outputs))))
+    return np.concatenate(scores).T
+
+
+def _predictions(call: Call, batch: Batch, streams: Sequence[Tensor]) -> tuple[Array, Array]:
+    """The likeliest output and its probability, each `[example, layer, position]`."""
+    # The sequences of one example share their prompt, so the last stands for them all.
+    last = np.searchsorted(batch.example, np.arange(len(batch.examples)), "right") - 1
+    lengths = np.array([batch.seqs[index].inputs[-1].prompt for index in last])
+    example, position = np.nonzero(np.arange(lengths.max()) < lengths[:, None])
+    ids, chances = [], []
+    for rows in _stacked(streams, last[example], position).split(logit_rows(call)):
+        logits = call.unembed(rows)
+        ids.append(to_numpy(logits.argmax(-1)))
+        chances.append(to_numpy(probabilities(call.encoder, logits).amax(-1)))
+    shape = (len(lengths), len(streams), lengths.max())
+    best, chance = np.zeros(shape, int), np.full(shape, np.nan)
+    best[example, :, position] = np.concatenate(ids).reshape(len(streams), -1).T
+    chance[example, :, position] = np.concatenate(chances).reshape(len(streams), -1).T
+    return best, chance
 
 
 @verb

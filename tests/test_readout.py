@@ -59,3 +59,15 @@ def test_overlapping_sites_count_once():
         for sites in ("head", ["head", causal.Site("head", 1, head=2)])
     )
     close(twice.effect, once.effect)
+
+
+@pytest.mark.parametrize("metric", ["logit_diff", "logprob"])
+@pytest.mark.parametrize("rows", [1, 5, 20])
+def test_the_lens_is_the_same_however_many_rows_are_unembedded_at_once(metric, rows, monkeypatch):
+    pairs = pairs_for("gpt2", answer_lengths=(2, 3))
+    whole = causal.logit_lens(tiny("gpt2"), pairs, metric=metric)
+    monkeypatch.setattr("causal.explained._LOGIT_ROWS", rows)
+    sliced = causal.logit_lens(tiny("gpt2"), pairs, metric=metric)
+    close(sliced.scores, whole.scores)
+    close(sliced.probability.fillna(0), whole.probability.fillna(0))
+    assert sliced.prediction.equals(whole.prediction)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -17,6 +19,7 @@ from causal.engine.passes import Passes
 from causal.engine.precision import Precision
 from causal.engine.training import Figures, TrainingState, train
 from causal.errors import CausalError, check_count, warn
+from causal.explained import logit_rows
 from causal.hooks.lowlevel.tensors import at, at_least_float32
 from causal.hooks.sites import Site
 from causal.metrics import Metric, divergence, require_distribution
@@ -107,15 +110,26 @@ def tuned_lens(
     return lens
 
 
+def _divergences(
+    call: Call, final: Tensor, streams: Tensor, dtype: torch.dtype
+) -> Iterator[Tensor]:
+    """The KL from the `final` logits, `[layer, token]`, for as many layers at a time as fit."""
+    together = max(1, logit_rows(call) // len(final))
+    for first in range(0, len(streams), together):
+        layers = streams[first : first + together].to(dtype)
+        yield divergence(final, call.unembed(layers.flatten(0, 1)).unflatten(0, layers.shape[:2]))
+
+
 @torch.no_grad()
 def _held_out(call: Call, lens: TunedLens, rows: Tensor) -> dict[str, list[float]]:
     total = np.zeros((2, len(rows)))
     with progress_bar(rows.shape[1], call.progress, "held out", "token") as bar:
         for part in rows.split(128, 1):
             final = call.unembed(part[-1])
-            for layer, stream in enumerate(part[:-1]):
-                for side, read in enumerate((stream, lens.translated(stream, layer))):
-                    total[side, layer] += to_numpy(divergence(final, call.unembed(read)).sum())
+            translated = [lens.translated(stream, layer) for layer, stream in enumerate(part[:-1])]
+            for side, streams in enumerate((part[:-1], torch.stack(translated))):
+                found = torch.cat(list(_divergences(call, final, streams, rows.dtype)))
+                total[side, :-1] += to_numpy(found.sum(1))
             bar.update(part.shape[1])
     return dict(zip(("logit lens", "tuned lens"), (total / rows.shape[1]).tolist(), strict=True))
 
@@ -149,17 +163,17 @@ class _Trainer:
             final = self.call.unembed(rows[-1])
         standard = (rows[:-1] - self.centre[:, None]) / self.spread[:, None]
         moved = rows[:-1] + (standard @ self.weight + self.bias[:, None]) * self.reach[:, None]
-        # A layer at a time, so that one layer's logits are held.
+        # A few layers at a time, so that only their logits are held.
         ends = moved.detach().requires_grad_()
-        for layer in range(len(ends)):
-            losses.append(divergence(final, self.call.unembed(ends[layer].to(rows.dtype))).mean())
-            losses[-1].backward()
+        for found in _divergences(self.call, final, ends, rows.dtype):
+            found.mean(1).sum().backward()
+            losses.append(found.detach().mean(1))
         state.optimiser.zero_grad()
         moved.backward(ends.grad)
         state.optimiser.step()
         assert state.schedule is not None
         state.schedule.step()
-        return {"kl": torch.stack(losses).mean().item()}
+        return {"kl": torch.cat(losses).mean().item()}
 
     @torch.no_grad()
     def affine(self) -> tuple[Tensor, Tensor]:
