@@ -89,9 +89,19 @@ class Gates(nn.Module):
         first = self.depths[0].standardised(states[0]) if self.on_input else None
         return torch.stack([self.depths[d](states[d], real, first) for d in depths])
 
+    def _log_open(self, states: Sequence[Tensor], real: Tensor, depths: Sequence[int]) -> Tensor:
+        biases = torch.stack([self.depths[depth].bias for depth in depths])[:, None, None]
+        return GATES.log_open(10 * self.worth(states, real, depths).tanh() + biases)
+
+    def log_keep_at(self, states: Sequence[Tensor], real: Tensor, depth: int) -> Tensor:
+        """One depth of `log_keep`. A gate that stands alone is run without the others."""
+        decides = depth == len(self.depths) - 1 and self.depths[0].context is not None
+        if decides or not self.on_input:
+            return self._log_open(states, real, [depth])[0]
+        return self.log_keep(states, real)[depth]
+
     def log_keep(self, states: Sequence[Tensor], real: Tensor) -> Tensor:
-        biases = torch.stack([probe.bias for probe in self.depths])[:, None, None]
-        opens = GATES.log_open(10 * self.worth(states, real, range(len(states))).tanh() + biases)
+        opens = self._log_open(states, real, range(len(states)))
         if self.depths[0].context is None:
             return opens.cumsum(0) if self.on_input else opens
         # Earlier gates only forecast the last, so they drop nothing that it keeps.

@@ -25,7 +25,7 @@ _ALIKE = 1.1
 
 @torch.no_grad()
 def _hard_mask(gates: Gates, depth: int, run: CleanRun) -> Tensor:
-    return (gates.log_keep(run.states, run.real)[depth].exp().cpu() > 0.5) & run.free.cpu()
+    return (gates.log_keep_at(run.states, run.real, depth).exp().cpu() > 0.5) & run.free.cpu()
 
 
 @torch.no_grad()
