@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,6 +15,7 @@ from causal.attribution.flows import maximum_flows, with_residual
 from causal.data.sequences import Array, TokenSequence
 from causal.engine.batch import Batch, to_numpy
 from causal.engine.call import Call
+from causal.engine.checkpoints.folder import Record
 from causal.errors import CausalError
 from causal.explained import ExplainedPrompts
 from causal.hooks.architecture.hook_points import HookPoint
@@ -24,11 +26,15 @@ from causal.hooks.sites import Site
 # Is handed each layer's `[query, key]` matrix in turn.
 Sink = Callable[[Array], None]
 Mixing = Callable[[ExplainedPrompts, Batch, Sequence[int], Sink], None]
+# Gives a row of scores for each sequence of a batch.
+Score = Callable[[Batch], list[Array]]
 
 
-def alone(explained: ExplainedPrompts, seq: TokenSequence) -> Batch:
-    explained.cost += 1
-    return explained.passes.batch([replace(seq, answer=seq.answer[:1], foil=(), members=())])
+def alone(explained: ExplainedPrompts, *seqs: TokenSequence) -> Batch:
+    """These prompts, without the further tokens of their answers and foils."""
+    explained.cost += len(seqs)
+    bare = [replace(seq, answer=seq.answer[:1], foil=(), members=()) for seq in seqs]
+    return explained.passes.batch(bare)
 
 
 def points(
@@ -49,8 +55,11 @@ def patterns(
     sink: Sink,
     stack: str | None = None,
 ) -> None:
+    """In each layer, `sink` is handed the matrix of one sequence after another."""
+
     def mean_over_heads(weights: Tensor) -> None:
-        sink(to_numpy(weights[0, ..., : batch.seqs[0].lengths[0]].float().mean(1)))
+        for seq, mean in zip(batch.seqs, to_numpy(weights.float().mean(2)), strict=True):
+            sink(mean[: seq.lengths[-1], : seq.lengths[0]])
 
     batch.visit(
         [Transform(p, mean_over_heads) for p in points(explained.call, "pattern", layers, stack)]
@@ -147,24 +156,42 @@ def _zeroings(explained: ExplainedPrompts, batch: Batch, layers: Sequence[int], 
         sink(_rows_to_one(np.tril(matrix) if explained.call.arch.causal else matrix))
 
 
-def _each_example(explained: ExplainedPrompts, score: Callable[[Batch, int], Array]) -> Array:
-    def row(example: int) -> dict[str, Array]:
-        seq = explained.examples[example]
-        return {"scores": score(alone(explained, seq), seq.inputs[-1].readout[0])}
+def _each_example(explained: ExplainedPrompts, score: Score, batched: bool = False) -> Array:
+    """Unless `batched`, `score` is given one example at a time."""
+
+    def rows(given: Batch) -> Record:
+        groups: dict[object, list[TokenSequence]] = {}
+        for example in given.examples:
+            seq = explained.examples[example]
+            # The batch was cut by its lengths with the answers, which are dropped here.
+            groups.setdefault(None if explained.call.may_pad else seq.lengths, []).append(seq)
+        width = max(seq.lengths[0] for seqs in groups.values() for seq in seqs)
+        scores = np.full((len(given.examples), width), np.nan)
+        for seqs in groups.values():
+            for seq, row in zip(seqs, score(alone(explained, *seqs)), strict=True):
+                scores[given.examples.index(seq.example), : len(row)] = row
+        return {"scores": scores}
 
     if not explained.examples[0].inputs[-1].readout:
         raise CausalError("This model is read at every token. Use a gradient or removal method.")
     explained.notes["untargeted"] = True
-    return explained.each(row)["scores"]
+    return explained.map(rows, alone=not batched)["scores"]
 
 
-def _one_layer(explained: ExplainedPrompts, mixing: Mixing, layer: int) -> Array:
-    def score(batch: Batch, readout: int) -> Array:
+def _at_readouts(batch: Batch, matrices: Sequence[Array]) -> list[Array]:
+    pairs = zip(batch.seqs, matrices, strict=True)
+    return [matrix[seq.inputs[-1].readout[0]].copy() for seq, matrix in pairs]
+
+
+def _one_layer(
+    explained: ExplainedPrompts, mixing: Mixing, layer: int, batched: bool = False
+) -> Array:
+    def score(batch: Batch) -> list[Array]:
         found: list[Array] = []
         mixing(explained, batch, [layer], found.append)
-        return found[0][readout]
+        return _at_readouts(batch, found)
 
-    return _each_example(explained, score)
+    return _each_example(explained, score, batched)
 
 
 def _up_to(explained: ExplainedPrompts, layer: int, correct: bool) -> range:
@@ -186,29 +213,36 @@ def _corrected(scores: Array, control: Array) -> Array:
 
 
 def _rolled(
-    explained: ExplainedPrompts, mixing: Mixing, layer: int, correct: bool, skip: bool = False
+    explained: ExplainedPrompts,
+    mixing: Mixing,
+    layer: int,
+    correct: bool,
+    skip: bool = False,
+    batched: bool = False,
 ) -> Array:
     layers = _up_to(explained, layer, correct)
 
-    def product_of(batch: Batch, mixing: Mixing, skip: bool) -> Array:
-        product = np.eye(batch.seqs[0].lengths[0])
+    def rows_of(batch: Batch, mixing: Mixing, skip: bool) -> list[Array]:
+        products = [np.eye(seq.lengths[0]) for seq in batch.seqs]
+        turns = itertools.cycle(products)
 
         def multiply(matrix: Array) -> None:
+            product = next(turns)
             product[:] = (with_residual(matrix) if skip else matrix) @ product
 
         mixing(explained, batch, layers, multiply)
-        return product
+        return _at_readouts(batch, products)
 
-    def score(batch: Batch, readout: int) -> Array:
-        row: Array = product_of(batch, mixing, skip)[readout].copy()
-        return _corrected(row, product_of(batch, _evenly, True)[readout]) if correct else row
+    def score(batch: Batch) -> list[Array]:
+        rows = rows_of(batch, mixing, skip)
+        return list(map(_corrected, rows, rows_of(batch, _evenly, True))) if correct else rows
 
-    return _each_example(explained, score)
+    return _each_example(explained, score, batched)
 
 
 def attention(explained: ExplainedPrompts, layer: int = -1) -> Array:
     stack = "cross" if len(explained.call.arch.stacks) == 2 else None
-    return _one_layer(explained, partial(patterns, stack=stack), layer)
+    return _one_layer(explained, partial(patterns, stack=stack), layer, batched=True)
 
 
 def norm(explained: ExplainedPrompts, layer: int = -1) -> Array:
@@ -216,7 +250,7 @@ def norm(explained: ExplainedPrompts, layer: int = -1) -> Array:
 
 
 def rollout(explained: ExplainedPrompts, layer: int = -1, correct: bool = False) -> Array:
-    return _rolled(explained, patterns, layer, correct, skip=True)
+    return _rolled(explained, patterns, layer, correct, skip=True, batched=True)
 
 
 def alti(explained: ExplainedPrompts, layer: int = -1, correct: bool = False) -> Array:
@@ -241,9 +275,10 @@ def flow(explained: ExplainedPrompts, layer: int = -1, correct: bool = False) ->
         mixing(explained, batch, layers, lambda weights: found.append(with_residual(weights)))
         return maximum_flows(found, readout)
 
-    def score(batch: Batch, readout: int) -> Array:
+    def score(batch: Batch) -> list[Array]:
+        readout = batch.seqs[0].inputs[-1].readout[0]
         flows = flows_of(batch, readout, patterns)
         control = flows_of(batch, readout, _evenly) if correct else np.ones_like(flows)
-        return _corrected(flows, control)
+        return [_corrected(flows, control)]
 
     return _each_example(explained, score)

@@ -6,6 +6,7 @@ import xarray as xr
 from torch import Tensor
 
 from causal.data.prompts import Prompts, PromptsLike, as_prompts, require_one_answer
+from causal.data.sequences import Ints, Reads
 from causal.engine.batch import Batch, to_numpy
 from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Record
@@ -16,6 +17,7 @@ from causal.errors import CausalError, check_count
 from causal.explained import likeliest, target_names, with_answers
 from causal.hooks.edits import EditsLike
 from causal.hooks.interventions.batch_actions import final_layer
+from causal.metrics import Metric
 from causal.model import Model
 from causal.results.columns import with_columns
 from causal.results.readings import Projection
@@ -71,8 +73,20 @@ def _foils(call: Call, prompts: Prompts, k: int) -> pd.DataFrame:
 
 def runners_up(call: Call, prompts: Prompts) -> Prompts:
     """The prompts with their likeliest foils, and the predictions where they have no answers."""
-    prompts = with_answers(call, prompts)
-    return prompts.replace(foil=_foils(call, prompts, 1)["id"].tolist())
+    if prompts.answer or call.encoder.task == "extractor":
+        prompts = with_answers(call, prompts)
+        return prompts.replace(foil=_foils(call, prompts, 1)["id"].tolist())
+    ids = likeliest(call, prompts, 2)[1]
+    return prompts.replace(answer=ids[:, 0], foil=ids[:, 1:].ravel().tolist())
+
+
+def _classes(prompts: Prompts, reads: Reads, logits: Tensor) -> tuple[Ints, Ints]:
+    """The answers and foils. Where the prompts have none, the likeliest classes stand in."""
+    if prompts.foil is not None:
+        return reads.answer, reads.foil
+    first, second = logits.topk(2).indices.cpu().numpy().T
+    answer = reads.answer if prompts.answer else first
+    return answer, np.where(answer == first, second, first)
 
 
 @verb
@@ -109,16 +123,21 @@ def contrastive_projection(
         raise CausalError(
             "The projection needs a classifier's last layer. For a language model, use attribute."
         )
-    passes = Passes(call, runners_up(call, prompts) if prompts.foil is None else prompts)
     labels = [call.encoder.labels[index] for index in sorted(call.encoder.labels)]
+    if prompts.foil is not None:
+        passes = Passes(call, prompts)
+    elif checkpoint is None and len(labels) > 1:
+        passes = Passes(call, prompts, Metric("logit_diff"))
+    else:  # A checkpoint knows its work by the foils, so a pass of its own finds them first.
+        passes = Passes(call, runners_up(call, prompts))
     axes = {"hidden": "unit", "projected": "unit", "logits": "label", "projected_logits": "label"}
 
     def project(batch: Batch) -> Record:
         reads, seen = batch.scorer.reads, list[Tensor]()
         with final_layer(model.hf, len(labels), seen) as last:
-            batch.logits()
+            answer, foil = _classes(passes.prompts, reads, batch.logits())
         hidden = seen[-1][reads.seq, reads.position] if seen[-1].ndim == 3 else seen[-1]
-        contrast = last.weight[reads.answer] - last.weight[reads.foil]
+        contrast = last.weight[answer] - last.weight[foil]
         hidden = hidden.to(contrast.device)
         share = (hidden * contrast).sum(1) / contrast.square().sum(1).clamp_min(1e-30)
         projected = contrast * share[:, None]

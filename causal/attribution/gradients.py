@@ -35,10 +35,14 @@ class _Embeddings:
         swap = Transform(self.point, lambda _: inputs.flatten(0, 1)[:, :, None], is_input=True)
         return self.batch.values(self.batch.logits([swap], copies=len(inputs), within=rules))
 
-    def slopes(self, inputs: Tensor, rules: Rules = None) -> Tensor:
+    def values_and_slopes(self, inputs: Tensor, rules: Rules = None) -> tuple[Tensor, Tensor]:
         inputs = inputs.detach().requires_grad_()
         self.explained.cost += len(inputs) * len(self.batch.examples)
-        return torch.autograd.grad(self.values(inputs, rules).sum(), inputs)[0].float()
+        values = self.values(inputs, rules)
+        return values.detach(), torch.autograd.grad(values.sum(), inputs)[0].float()
+
+    def slopes(self, inputs: Tensor, rules: Rules = None) -> Tensor:
+        return self.values_and_slopes(inputs, rules)[1]
 
     def baseline(self, kind: str, token: str | int | None) -> Tensor:
         """Special tokens and teacher-forced ones stay as they are."""
@@ -127,15 +131,19 @@ def _from_baseline(
     explained: ExplainedPrompts,
     baseline: str,
     token: str | int | None,
-    slope: Callable[[_Embeddings, Tensor], Tensor],
+    slope: Callable[[_Embeddings, Tensor], tuple[Tensor, Tensor]],
     fix: str,
 ) -> Array:
-    """The scores should add up to the metric's change from the baseline; the shortfall is kept."""
+    """The scores should add up to the metric's change from the baseline; the shortfall is kept.
+
+    `slope` gives the mean gradient on the way from the baseline, and the metric at both ends.
+    """
 
     def score(embedded: _Embeddings) -> Record:
         start = embedded.baseline(baseline, token)
-        ends = to_numpy(embedded.values(torch.stack([start, embedded.x])))
-        rows = to_numpy(_dot(embedded, slope(embedded, start), embedded.x - start))
+        gradient, values = slope(embedded, start)
+        ends = to_numpy(values)
+        rows = to_numpy(_dot(embedded, gradient, embedded.x - start))
         return {
             "rows": rows,
             "gap": ends[1] - ends[0],
@@ -164,12 +172,13 @@ def integrated_gradients(
     check_count("steps", steps)
     nodes, weights = map(torch.from_numpy, np.polynomial.legendre.leggauss(steps))
 
-    def slope(embedded: _Embeddings, start: Tensor) -> Tensor:
+    def slope(embedded: _Embeddings, start: Tensor) -> tuple[Tensor, Tensor]:
+        ends = embedded.values(torch.stack([start, embedded.x]))
         total = torch.zeros_like(embedded.x, dtype=torch.float32)
         for shares, sizes in torch.stack([nodes + 1, weights]).div(2).split(embedded.copies, 1):
             inputs = start + shares.to(start)[:, None, None, None] * (embedded.x - start)
             total += torch.einsum("c,clpu->lpu", sizes.to(total), embedded.slopes(inputs))
-        return total
+        return total, ends
 
     return _from_baseline(explained, baseline, token, slope, "Raise steps=.")
 
@@ -177,10 +186,15 @@ def integrated_gradients(
 def deeplift(
     explained: ExplainedPrompts, baseline: str = "token", token: str | int | None = None
 ) -> Array:
-    def slope(embedded: _Embeddings, start: Tensor) -> Tensor:
+    def slope(embedded: _Embeddings, start: Tensor) -> tuple[Tensor, Tensor]:
+        # The rules change only gradients, so these two passes give the metric at both ends too.
         rules, hf = Rescale(), explained.call.model.hf
-        embedded.values(start[None].clone().requires_grad_(), rules.over(hf, recording=True))
-        return embedded.slopes(embedded.x[None], rules.over(hf, recording=False))[0]
+        reference = start[None].clone().requires_grad_()
+        before = embedded.values(reference, rules.over(hf, recording=True)).detach()
+        after, slopes = embedded.values_and_slopes(
+            embedded.x[None], rules.over(hf, recording=False)
+        )
+        return slopes[0], torch.cat([before, after])
 
     fix = (
         "The model or metric has a step that DeepLift has no rule for. Use 'integrated_gradients'."

@@ -61,7 +61,10 @@ def attention_graph(
             f"The prompt has {n} tokens, and a graph takes {_MOST_TOKENS}. Shorten it, or use "
             "attribute."
         )
-    explained, layers = ExplainedPrompts(call, prompts), range(model.n_layers)
+    # The graph depends on no answer, so any stands in for the prediction, which takes a pass.
+    unanswered = not prompts.answer and call.encoder.task != "extractor"
+    explained = ExplainedPrompts(call, prompts.replace(answer=[0]) if unanswered else prompts)
+    layers = range(model.n_layers)
     (seq,) = explained.examples
 
     def edges(example: int) -> dict[str, Array]:

@@ -129,3 +129,20 @@ def test_a_graph_that_is_pruned_as_it_is_built_is_the_pruned_graph(threshold):
     whole = causal.attention_graph(model, ids, kind="routes")
     expected = whole.pruned(threshold)
     assert dict(got.nodes) == dict(expected.nodes) and dict(got.edges) == dict(expected.edges)
+
+
+@pytest.mark.parametrize(
+    "family, method, options",
+    [
+        ("gpt2", "rollout", {}),
+        ("gpt2", "rollout", {"correct": True}),
+        ("bert", "rollout", {}),
+        ("llama", "attention", {}),
+        ("t5", "attention", {}),
+    ],
+)
+def test_prompts_in_one_batch_score_as_they_do_alone(family, method, options):
+    texts = [IDS[:3], IDS, IDS[1:5]]
+    together = causal.attribute(tiny(family), texts, method, **options).scores
+    for row, text in zip(together, texts, strict=True):
+        close(row[: len(text)], scores(tiny(family), text, method, **options))

@@ -133,3 +133,16 @@ def test_per_token_rows_are_named_and_do_not_move_an_edit():
     with model.edit(causal.Zero(Site("mlp_out", position=-1))):
         with pytest.raises(CausalError, match="would move"):
             causal.attribute(model, prompt, per_token=True)
+
+
+@pytest.mark.parametrize("answer", [None, 0, 1, 2, 3])
+def test_the_projection_takes_the_likeliest_classes_by_default(answer, tmp_path):
+    model, text = causal.load(build("bert", num_labels=4)), [IDS, IDS[:3]]
+    ranked = model.run(text).logits.argsort(descending=True).tolist()
+    answers = [row[0] if answer is None else answer for row in ranked]
+    foils = [next(c for c in row if c != own) for row, own in zip(ranked, answers, strict=True)]
+    expected = causal.contrastive_projection(model, Prompts(text, answers, foils))
+    for checkpoint in (None, tmp_path):
+        found = causal.contrastive_projection(model, Prompts(text, answer), checkpoint=checkpoint)
+        close(found.dataset["projected"], expected.dataset["projected"])
+        assert found.info == expected.info
