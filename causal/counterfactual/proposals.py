@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, lru_cache, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,24 +26,53 @@ _ROWS = 8192
 Gap = tuple[Draft, int, Array]
 # A word, and how fluent it is there: its log-probability under the filler.
 Proposal = tuple[Word, float]
+Decode = Callable[[list[list[int]]], list[str]]
+Encode = Callable[[list[str]], list[list[int]]]
 
 
-def whole_words(encoder: Encoder) -> dict[int, str]:
+def whole_words(encoder: Encoder) -> Mapping[int, str]:
     """The tokens that are a word on their own, after a space."""
     if (tokenizer := encoder.tokenizer) is None:
         return {}
-    ids = sorted(set(range(min(len(tokenizer), encoder.vocabulary))) - {*tokenizer.all_special_ids})
-    names = zip(ids, tokenizer.batch_decode([[token] for token in ids]), strict=True)
+    count, special = min(len(tokenizer), encoder.vocabulary), frozenset(tokenizer.all_special_ids)
+    try:
+        definition = tokenizer.backend_tokenizer.to_str()
+    except Exception:  # All or part of it is written in Python. The Rust library raises this class.
+        return _scanned(tokenizer.batch_decode, partial(_encoded, tokenizer), count, special)
+    return _words_of(type(tokenizer.backend_tokenizer), definition, count, special)
+
+
+@lru_cache(maxsize=2)
+def _words_of(kind: Any, definition: str, count: int, special: frozenset[int]) -> Mapping[int, str]:
+    """The scan takes seconds. It reads only its arguments, so its cache is never stale."""
+    backend = kind.from_str(definition)
+    backend.no_padding()
+    backend.no_truncation()
+
+    def encode(texts: list[str]) -> list[list[int]]:
+        return [row.ids for row in backend.encode_batch(texts, add_special_tokens=False)]
+
+    return _scanned(
+        partial(backend.decode_batch, skip_special_tokens=False), encode, count, special
+    )
+
+
+def _scanned(decode: Decode, encode: Encode, count: int, special: frozenset[int]) -> dict[int, str]:
+    ids = [token for token in range(count) if token not in special]
+    names = zip(ids, decode([[token] for token in ids]), strict=True)
     words = {token: name.strip() for token, name in names if WORD.fullmatch(name.strip())}
-    both = zip(words.items(), _spellings(encoder, list(words.values())), strict=True)
+    both = zip(words.items(), _spellings(encode, list(words.values())), strict=True)
     # Where tokens are bytes or characters, a space is one too, and no token is a word.
     return {token: word for (token, word), spelling in both if spelling == [token]} or words
 
 
-def _spellings(encoder: Encoder, words: Sequence[str]) -> list[list[int]]:
+def _encoded(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    return list(tokenizer(texts, add_special_tokens=False)["input_ids"])
+
+
+def _spellings(encode: Encode, words: Sequence[str]) -> list[list[int]]:
     """The tokens of each in the middle of a text."""
-    texts = ["a", *(f"a {word}" for word in words)]
-    start, *rows = encoder.tokenizer(texts, add_special_tokens=False)["input_ids"]
+    start, *rows = encode(["a", *(f"a {word}" for word in words)])
     return [row[len(start) :] for row in rows]
 
 
@@ -104,7 +134,8 @@ class Infill(HotFlip):
             for token, chance in zip(tokens.tolist(), np.log(chances + 1e-30), strict=True):
                 if token in self.fills:
                     fluency.setdefault(_in_case_of(old, self.fills[token]), float(chance))
-            spellings = _spellings(self.call.encoder, options := list(fluency))
+            options = list(fluency)
+            spellings = _spellings(partial(_encoded, self.call.encoder.tokenizer), options)
             rows = self.call.embed([0, *(t for ids in spellings for t in ids)])[1:]
             products = (rows.cpu().double() @ torch.from_numpy(slope).double()).numpy()
             owners = np.repeat(np.arange(len(options)), list(map(len, spellings)))

@@ -1,9 +1,13 @@
+import copy
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
 import causal
 from causal import CausalError, CausalWarning, Prompts, Site, counterfactuals
+from causal.counterfactual.proposals import whole_words
 from tests.chat import chat_model, said
 from tests.conftest import SST, real, state
 from tests.families import tiny, tokens
@@ -146,3 +150,14 @@ def test_real_models_get_fluent_twins():
     twin = counterfactuals(real("gpt2"), verbs, filler=filler, keep="rest", same_length=True)
     assert causal.score(real("gpt2"), twin.corrupt).item() < 0
     assert twin.corrupt.text[0].endswith("on the table")
+
+
+def test_the_words_of_a_tokenizer_follow_its_changes(monkeypatch):
+    tokenizer = copy.deepcopy(review_classifier().tokenizer)
+    encoder = SimpleNamespace(tokenizer=tokenizer, vocabulary=10_000)
+    assert "zebra" not in whole_words(encoder).values()
+    tokenizer.add_tokens(["zebra"])
+    words = whole_words(encoder)
+    assert "zebra" in words.values()
+    monkeypatch.setattr(type(tokenizer), "backend_tokenizer", None)
+    assert whole_words(encoder) == words
