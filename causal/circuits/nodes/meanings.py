@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from causal.circuits.nodes.gates import NodeGates, Visit
 from causal.circuits.nodes.node_set import NodeSet
@@ -103,6 +104,8 @@ def _real(values: Array) -> Array:
 def node_meanings(
     call: Call, nodes: NodeSet, chosen: Ints, corpus: PromptsLike, k: int = 5
 ) -> list[Meaning]:
+    # Each node's top prompt is run again, and below the node its rows are those of the corpus.
+    call = call.sharing_rows()
     (nodes, chosen), prompts = _anywhere(nodes, chosen), _bare(corpus)
     best: list[list[tuple[float, int, Array]]] = [[] for _ in chosen]
 
@@ -118,25 +121,29 @@ def node_meanings(
             distinct = {round(float(row[0]), 5): row for row in [*found, *own] if row[0] != 0}
             own[:] = heapq.nlargest(k, distinct.values(), key=lambda row: row[:2])
 
-    seqs, meanings = _stream(call, nodes, chosen, prompts, rank), []
-    with progress_bar(len(chosen), call.progress, "meanings", "node") as bar:
+    seqs = _stream(call, nodes, chosen, prompts, rank)
+    examples, vectors = [], []
+    with call.borrowed(), progress_bar(len(chosen), call.progress, "meanings", "node") as bar:
         for node, found in zip(chosen, best, strict=True):
             stream = -nodes.groups[nodes.place(node).group].stream
-            examples = [
+            shown = [
                 Example(call.encoder.show(seqs[-number].inputs[stream].ids), _real(values))
                 for _, number, values in found
             ]
-            top = (seqs[-found[0][1]], int(examples[0].values.argmax())) if found else None
-            promotes = _promoted(call, nodes, node, *top, k) if top else []
-            meanings.append(Meaning(examples, promotes))
+            top = (seqs[-found[0][1]], int(shown[0].values.argmax())) if found else None
+            examples.append(shown)
+            vectors.append(_written(call, nodes, node, *top) if top else None)
             bar.update()
-    return meanings
+    return [
+        Meaning(shown, [] if vector is None else list(call.model.decode(vector, k)["token"]))
+        for shown, vector in zip(examples, vectors, strict=True)
+    ]
 
 
-def _promoted(
-    call: Call, nodes: NodeSet, node: int, seq: TokenSequence, position: int, k: int
-) -> list[str]:
-    """From what its block writes at that token, less what it writes with the node at zero."""
+def _written(
+    call: Call, nodes: NodeSet, node: int, seq: TokenSequence, position: int
+) -> Tensor | None:
+    """What its block writes at that token, less what it writes with the node at zero."""
     place = nodes.place(node)
     only = NodeSet((nodes.groups[place.group],), nodes.slots, (nodes.features[place.group],))
     (point,) = call.arch.points(only.sites[0])
@@ -144,14 +151,13 @@ def _promoted(
     end = point._replace(kind=ends.get(point.site_kind, point.kind))
     readable = KINDS[end.site_kind].stream and point.stack != "encoder" and call.can_unembed
     if place.unit < 0 or not readable or not call.arch.has(end):
-        return []
-    with call.borrowed(), torch.no_grad():
+        return None
+    with torch.no_grad():
         run = call.context.prepare([replace(seq, example=0)], 1, lenient=True)
         gates, written = NodeGates(run, only, Zero(only.sites)), []
         for cut in (-1, only.number(place._replace(group=0))):
             recorder = Recorder(run.resolver.region(end.site, end))
             run.execute([*gates.actions(torch.arange(len(only)) == cut), recorder])
             written.append(recorder.values[0, position, 0])
-        if not (vector := written[0] - written[1]).any():
-            return []
-    return list(call.model.decode(vector, k)["token"])
+    vector = written[0] - written[1]
+    return vector if vector.any() else None
