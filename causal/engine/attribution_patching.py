@@ -71,10 +71,12 @@ def estimate(batch: Batch, grid: Grid, edit: Edit) -> tuple[Tensor, Tensor]:
         a for a in gated(batch.run, grid, edit, gates) if a.point not in points
     ]
     cut: list[object] = [None]
+    on_a_path: set[object] = set()
 
     def cuttable(layer: object, values: Tensor) -> Tensor | None:
         if not values.requires_grad:
             return None
+        on_a_path.add(layer)
         values = values.clone()
         values.register_hook(lambda gradient: gradient * (cut[0] != layer))
         return values
@@ -85,10 +87,15 @@ def estimate(batch: Batch, grid: Grid, edit: Edit) -> tuple[Tensor, Tensor]:
     calls: dict[HookPoint, Attention] = {}
     logits = batch.logits(actions, within=keeping_calls(arch, patterns, calls))
     # A batch may have none of the cells, and so no path to the gates.
-    total, by_cut = batch.values(logits).sum() + 0 * gates.sum(), []
+    total = batch.values(logits).sum() + 0 * gates.sum()
     inputs = [gates, *(kept[point].value for point in patterns)]
-    for cut[0] in [None, *dict.fromkeys(layer_of.values())]:
-        by_cut.append(torch.autograd.grad(total, inputs, retain_graph=True, materialize_grads=True))
+    by_cut = [torch.autograd.grad(total, inputs, retain_graph=True, materialize_grads=True)]
+    for cut[0] in dict.fromkeys(layer_of.values()):
+        if cut[0] in on_a_path:
+            found = torch.autograd.grad(total, inputs, retain_graph=True, materialize_grads=True)
+        else:  # The layer comes before every cell, so cutting it changes nothing.
+            found = by_cut[0]
+        by_cut.append(found)
     effects, *slopes = (torch.stack(slopes_of, dim=1) for slopes_of in zip(*by_cut, strict=True))
     effects = effects.reshape(len(batch.seqs), len(by_cut), -1)
     with torch.no_grad():
