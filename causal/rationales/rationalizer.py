@@ -184,10 +184,11 @@ class Rationalizer(Shown):
         head.requires_grad_(False)
         return history
 
-    def _selected(self, texts: Texts) -> Array:
-        """`[example, position]`."""
+    def _selected(self, texts: Texts, with_whole: bool = False) -> Array:
+        """`[example, position]`. If `with_whole`, the selector's pass gives `texts.whole` too."""
         if self.method in _GATES:
-            scores = texts.map(self._worth, list(self._selector.state_dict().values()), "selecting")
+            over = texts.map_and_pool if with_whole else texts.map
+            scores = over(self._worth, list(self._selector.state_dict().values()), "selecting")
         else:
             scores = self._attributed(texts)
         return top_tokens(torch.from_numpy(scores), torch.from_numpy(texts.free), self.keep).numpy()
@@ -313,7 +314,7 @@ class Rationalizer(Shown):
         check_count("The number of prompts", len(labels), 2)
         truth, kept = (
             pd.Index(self.info["classes"]).get_indexer(pd.Index(labels)),
-            self._mask(texts, mask),
+            self._selected(texts, with_whole=True) if mask is None else self._mask(texts, mask),
         )
         drawn = np.where(free, np.random.default_rng(seed).random(free.shape), 2)
         random = drawn.argsort(1).argsort(1) < kept.sum(1, keepdims=True)

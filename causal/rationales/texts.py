@@ -82,6 +82,17 @@ class Texts:
     def map(self, function: Callable[[Encoded], Tensor], key: object, stage: str) -> Array:
         return self._map(self.passes, function, key, stage)
 
+    def map_and_pool(self, function: Callable[[Encoded], Tensor], key: object, stage: str) -> Array:
+        """As `map`, and the same pass gives `whole`."""
+
+        def both(batch: Batch) -> Record:
+            run = Encoded(self, batch)
+            return {"values": to_numpy(function(run)), "whole": to_numpy(run.pooled(run.final))}
+
+        found = self.passes.map(both, [key, "whole"], stage=stage)
+        self.whole = found["whole"]
+        return found["values"]
+
     def _map(
         self, passes: Passes, function: Callable[[Encoded], Tensor], key: object, stage: str
     ) -> Array:
