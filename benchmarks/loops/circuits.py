@@ -163,5 +163,11 @@ def node_faithfulness(setup):
 
 @case("NodeCircuit.describe", passes=True)
 def describe(setup):
+    """A pass over the corpus, and the tokens that a vector for each node promotes."""
     circuit = _node_scores(setup).top(4)
-    return Trial(setup.verb(circuit.describe, setup.prompts.text, 2), _passes(setup, 1))
+
+    def loop(plain):
+        plain.passes(plain.tokens(setup.prompts), forward=1)
+        plain.unembed(plain.norm(setup.vector.expand(4, -1).to(plain.hf.dtype))).topk(2)
+
+    return Trial(setup.verb(circuit.describe, setup.prompts.text, 2), loop)

@@ -91,12 +91,17 @@ def score(setup):
 
 @case("logit_lens")
 def logit_lens(setup):
+    """The metric at the last token, and the likeliest token with its probability at every one."""
+
     def loop(plain):
         tokens = plain.tokens(setup.prompts)
-        streams = plain.activations(tokens, plain.points("resid_post"))[:, *tokens.at_last]
-        logits = plain.unembed(plain.norm(streams.to(plain.hf.dtype)))
-        logits.softmax(-1).topk(5)
-        return torch.stack([tokens.difference(layer) for layer in logits])
+        streams = plain.activations(tokens, plain.points("resid_post")).to(plain.hf.dtype)
+        scores = []
+        for stream in streams:
+            logits = plain.unembed(plain.norm(stream))
+            logits.float().softmax(-1).max(-1)
+            scores.append(tokens.difference(logits[tokens.at_last]))
+        return torch.stack(scores)
 
     return Trial(setup.verb(causal.logit_lens, setup.prompts), loop, lambda lens: lens.scores)
 

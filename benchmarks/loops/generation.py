@@ -58,6 +58,7 @@ def steer(setup):
 
 @case("patchscope")
 def patchscope(setup):
+    """The target is continued once as it is, and then with each state written into it."""
     target = "cat -> cat; dog -> dog; x"
     count = setup.size.new_tokens // 4
 
@@ -65,6 +66,7 @@ def patchscope(setup):
         tokens = plain.tokens(setup.prompts)
         points = plain.points("resid_post", setup.layers)
         states = plain.activations(tokens, points)[:, *tokens.at_last]
+        plain.generate([target], count)
         for point, state in plain.few(zip(points, states, strict=True)):
 
             def write(value, state=state):

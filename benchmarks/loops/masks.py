@@ -1,6 +1,8 @@
 """Cases that train masks: over components, DiffMask's over tokens, and a Rationalizer's."""
 
 import torch
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.model_selection import KFold, cross_val_predict
 
 import causal
 from benchmarks.loops.cases import Trial, case
@@ -97,7 +99,8 @@ def _rationalizer(setup):
 
 @case("Rationalizer.explain", passes=True)
 def explain_rationalizer(setup):
-    return Trial(setup.call(_rationalizer(setup).explain, _texts(setup)), _passes(setup, 1))
+    """One pass selects the tokens, and one gives the prediction that comes with them."""
+    return Trial(setup.call(_rationalizer(setup).explain, _texts(setup)), _passes(setup, 2))
 
 
 @case("Rationalizer.predict", passes=True)
@@ -108,6 +111,15 @@ def predict(setup):
 
 @case("Rationalizer.evaluate", passes=True)
 def evaluate_rationalizer(setup):
-    """A pass for each row of our table."""
+    """The whole texts, the rationales and random ones, and forests that read masks and lengths."""
+
+    def loop(plain):
+        tokens = plain.tokens(setup.prompts)
+        plain.passes(tokens, forward=3)
+        labels, folds = _labelled(setup.pairs).answer, KFold(min(5, len(tokens)))
+        for features in (tokens.is_real, tokens.last[:, None]):
+            forest = RandomForestClassifier(min_samples_leaf=3)
+            cross_val_predict(forest, features.cpu().numpy(), labels, cv=folds)
+
     ours = setup.call(_rationalizer(setup).evaluate, _labelled(setup.pairs))
-    return Trial(ours, lambda plain: _passes(setup, len(setup.result))(plain))
+    return Trial(ours, loop)

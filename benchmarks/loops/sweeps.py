@@ -164,11 +164,26 @@ def trace(setup):
 
 @case("screen", passes=True)
 def screen(setup):
-    """Attribution patching with one backward pass, and a pass for each cell that we patched."""
+    """AtP*, and a pass for each cell that we patched.
+
+    GradDrop takes a backward pass with nothing cut, and one for each layer from the site's on.
+    """
 
     def loop(plain):
-        exact = int(setup.result.exact.sum())
-        plain.passes(plain.tokens(setup.prompts), forward=1 + exact, backward=1)
+        tokens = plain.tokens(setup.prompts)
+        plain.passes(tokens, forward=1 + int(setup.result.exact.sum()))
+        watched = []
+
+        def watch(value):
+            watched.append(value.requires_grad_())
+            return value
+
+        with torch.enable_grad():
+            total = plain.score(
+                tokens, dict.fromkeys(plain.points("head", setup.layers), watch)
+            ).sum()
+        for _ in plain.few(range(1 + len(plain.layers) - setup.layers[0])):
+            torch.autograd.grad(total, watched, retain_graph=True)
 
     site = Site("head", setup.layers)
     return Trial(setup.verb(causal.screen, setup.pairs, site, top=setup.size.steps), loop)
