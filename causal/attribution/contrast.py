@@ -84,7 +84,8 @@ def _classes(prompts: Prompts, reads: Reads, logits: Tensor) -> tuple[Ints, Ints
     """The answers and foils. Where the prompts have none, the likeliest classes stand in."""
     if prompts.foil is not None:
         return reads.answer, reads.foil
-    first, second = logits.topk(2).indices.cpu().numpy().T
+    top: Ints = logits.topk(2).indices.cpu().numpy()
+    first, second = top[:, 0], top[:, 1]
     answer = reads.answer if prompts.answer else first
     return answer, np.where(answer == first, second, first)
 

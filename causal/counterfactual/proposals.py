@@ -39,7 +39,7 @@ def whole_words(encoder: Encoder) -> Mapping[int, str]:
         definition = tokenizer.backend_tokenizer.to_str()
     except Exception:  # All or part of it is written in Python. The Rust library raises this class.
         return _scanned(tokenizer.batch_decode, partial(_encoded, tokenizer), count, special)
-    return _words_of(type(tokenizer.backend_tokenizer), definition, count, special)
+    return _words_of(tokenizer.backend_tokenizer.__class__, definition, count, special)
 
 
 @lru_cache(maxsize=2)
