@@ -11,7 +11,7 @@ import pandas as pd
 
 from causal.circuits.ablation import To, ablating
 from causal.circuits.edges.chance import random_circuit
-from causal.circuits.edges.checks import edge_graph, require_model_of
+from causal.circuits.edges.checks import edge_graph, require_call_on
 from causal.circuits.edges.description import diagram, edge_table, head_site
 from causal.circuits.edges.edit import KeepEdges
 from causal.circuits.edges.graph import EdgeGraph, Node
@@ -397,7 +397,7 @@ class Circuit(Shown):
         return kept
 
     def _require_model(self, model: Model) -> None:
-        require_model_of(self._whole, self.info, Call(model).hooked)
+        require_call_on(self._whole, self.info, Call(model))
 
     def _measured(
         self, model: Model, pairs: Pairs, metric: MetricLike, circuits: list[Array], **options: Any

@@ -57,6 +57,11 @@ def require_model_of(graph: EdgeGraph, info: Mapping[str, Any], hooked: HookedMo
     require_same_model(info, fingerprint(hooked.hf) | {"shape": shape}, "circuit")
 
 
+def require_call_on(graph: EdgeGraph, info: Mapping[str, Any], call: Call) -> None:
+    """As `require_model_of`, for the model that a method was called on."""
+    require_model_of(graph, info, call.hooked)
+
+
 def allowed_stray(hooked: HookedModel) -> float:
     return 2e-3 + 32 * torch.finfo(hooked.dtype).eps
 
