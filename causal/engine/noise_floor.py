@@ -26,6 +26,7 @@ from causal.hooks.architecture.hook_points import HookPoint
 from causal.hooks.interventions.actions import Program
 from causal.hooks.interventions.batch_actions import Capture
 from causal.hooks.lowlevel.changes import Changes
+from causal.hooks.lowlevel.products import splits_rows
 from causal.hooks.lowlevel.tensors import StopForward
 from causal.hooks.runtime.model_checks import perturb_embeddings
 from causal.metrics import Metric
@@ -33,6 +34,8 @@ from causal.metrics import Metric
 _EXAMPLES = 4
 # In mixed precision, the rms error is at most this share of the largest mean effect.
 ERROR_BOUND = 3e-4
+# A run that the sample missed may err by this share of the largest effect on any example.
+_UNSAMPLED = 3e-4
 # The last bit moves most final streams by about 1e-6 of their length, and pythia-70m's by 4e-5.
 _SENSITIVE = 1e-5
 # The worst of all cells errs by a few times the worst of a sample of cells, or of baselines.
@@ -55,8 +58,18 @@ class Errors:
 
     def exceed_bound(self, mean_effects: Array) -> bool:
         """Whether they may, as so small a sample can be off by a factor of two."""
-        largest = float(np.nan_to_num(abs(mean_effects), posinf=0).max(initial=0))
-        return 2 * self.rms > ERROR_BOUND * largest
+        return 2 * self.rms > ERROR_BOUND * _largest(mean_effects)
+
+
+def _largest(values: Array) -> float:
+    return float(np.nan_to_num(abs(values), posinf=0).max(initial=0))
+
+
+def least_floor(call: Call, effects: Array) -> float:
+    """Where only near rows are rounded, a sample may miss the few runs that had any."""
+    if call.half is None or splits_rows(call.hooked.device, call.half):
+        return 0.0
+    return _UNSAMPLED * _largest(effects)
 
 
 def cells_to_rerun(sizes: Array) -> tuple[Ints, Ints]:
@@ -150,7 +163,7 @@ def moved_by_rounding(call: Call, run: Callable[[], Array], draws: int) -> float
             changes.set(hooked.known, "room", 0)
             perturb_embeddings(changes, hooked)
             moved = np.stack([run() - first for _ in range(draws)])
-        floors[key] = _WORST_OVER_DRAWN * float(np.nan_to_num(abs(moved), posinf=0).max())
+        floors[key] = _WORST_OVER_DRAWN * _largest(moved)
     return floors[key]
 
 

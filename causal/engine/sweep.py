@@ -22,7 +22,13 @@ from causal.engine.checkpoints.folder import Identity, Record
 from causal.engine.fast.differences import Differences, baseline_bytes
 from causal.engine.generated import measure_generated
 from causal.engine.jobs import Job
-from causal.engine.noise_floor import Errors, amplifies_rounding, errors_against, own_rounding
+from causal.engine.noise_floor import (
+    Errors,
+    amplifies_rounding,
+    errors_against,
+    least_floor,
+    own_rounding,
+)
 from causal.engine.options import Estimate
 from causal.engine.precision import pays_for
 from causal.engine.runner import run_jobs
@@ -75,7 +81,7 @@ def measure(call: Call, *sweeps: Sweep) -> list[Measured]:
         tables[0].warn_if_flat()
     results = [t.measured(job.sweep, job.info()) for t, job in zip(tables, jobs, strict=True)]
     # A method sets its sweeps' values against each other, so they share a floor.
-    floor = max(job.noise_floor(own) for job, own in zip(jobs, errors, strict=True))
+    floor = max(map(SweepJob.noise_floor, jobs, errors, effects))
     for job, measured in zip(jobs, results, strict=True):
         measured.info["noise_floor"], measured.tokens = floor, job.target_tokens()
     return results
@@ -210,8 +216,10 @@ class SweepJob(Job):
             strategy = self.strategy
         return errors_against(exact, self.sweep, self.metric, self.seqs, strategy, effects)
 
-    def noise_floor(self, errors: Errors | None) -> float:
+    def noise_floor(self, errors: Errors | None, effects: Array) -> float:
         call, floor = self.call, 0.0 if errors is None else errors.floor
+        if self._multiplies_differences:
+            floor = max(floor, least_floor(call, effects))
         if len(self.sweep.variants) and (errors is None or amplifies_rounding(call)):
             with call.borrowed():
                 floor = max(

@@ -333,3 +333,50 @@ def test_an_ablated_circuit_in_bfloat16_is_as_faithful_as_its_edit(monkeypatch):
     edits = ([own.as_edit(pairs, to="zero")] for own in (circuit, circuit - circuit))
     kept, empty, whole = (float(causal.score(model, pairs, own).mean()) for own in (*edits, []))
     close(circuit.faithfulness(model, pairs, to="zero"), (kept - empty) / (whole - empty), 5e-3)
+
+
+@pytest.mark.parametrize("memory", [None, 300_000])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_floor_covers_a_few_rounded_runs_among_exact_ones(seed, memory, half_products):
+    hf, pairs = build("llama").bfloat16(), random_pairs((7, 5, 9, 7), seed=seed)
+    right = causal.patch(causal.load(copy.deepcopy(hf).float()), pairs, "head", engine="plain")
+    got = causal.patch(causal.load(hf), pairs, "head", memory=memory)
+    assert abs(got.effect - right.effect).max() < max(got.noise_floor, 2e-5)
+
+
+WRITES = {
+    "a row": lambda kept, values: kept[0].copy_(values),
+    "a sum": lambda kept, values: kept.__setitem__(0, kept[0].__iadd__(values)),
+    "a view": lambda kept, values: kept.view(-1).narrow(0, 0, len(values)).add_(values),
+    "a part": lambda kept, values: kept.unbind()[0].copy_(values),
+    "out": lambda kept, values: torch.mul(values, 1, out=kept[0]),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+@torch.no_grad()
+def test_a_hook_writes_to_its_own_half_precision_tensor(name):
+    hf, kept = build("llama").bfloat16(), torch.zeros(2, 32, dtype=torch.bfloat16)
+    model, seen = causal.load(hf), []
+
+    def keep(module, args, output):
+        seen.append(output[0, -1].tolist())
+        kept.zero_()
+        WRITES[name](kept, output[0, -1])
+
+    with hf.model.layers[1].register_forward_hook(keep):
+        model.run([3, 4, 5])
+    assert kept[0].equal(torch.tensor(seen[-1]).bfloat16()) and kept.any()
+
+
+def test_a_widened_tensor_that_is_written_to_gives_the_right_gradient():
+    def gradient(hf):
+        stored, factor = torch.full((32,), 0.5).bfloat16(), torch.ones(32, requires_grad=True)
+        edit = causal.Apply(
+            Site("resid_pre", 1), lambda x, _: x * (factor * stored.float().mul_(3))
+        )
+        causal.load(hf).run([3, 4, 5], edit).logits[:, 3].sum().backward()
+        return factor.grad
+
+    hf = build("llama").bfloat16()
+    close(gradient(hf), gradient(copy.deepcopy(hf).float()))

@@ -28,6 +28,11 @@ _UNTOUCHED = {
     "__get__", "__len__", "size", "dim", "numel", "stride", "element_size", "data_ptr",
     "is_floating_point", "is_contiguous", "t", "transpose", "unflatten", "detach", "select",
 }  # fmt: skip
+# They may give a view, through which a user's hook can write to a tensor of its own.
+_VIEWS = {
+    "__getitem__", "view", "view_as", "reshape", "flatten", "narrow", "squeeze", "unsqueeze",
+    "permute", "movedim", "diagonal", "unbind", "split", "chunk",
+}  # fmt: skip
 
 
 class _Thread(threading.local):
@@ -154,13 +159,17 @@ class _InFloat32(TorchFunctionMode):
             return args[0].float()
         if not (_has_half(args) or (kwargs and _has_half(kwargs.values()))):
             return func(*args, **kwargs)
+        if name in _VIEWS and args and type(args[0]) is Tensor:
+            found = func(*args, **kwargs)
+            return _wide(found) if isinstance(found, Tensor) and found._base is None else found
         if name in _WIDENED_AFTER:
             found = func(*args, **kwargs)
             return found.float() if isinstance(found, Tensor) and found.dtype in HALVES else found
         if (output := _product(name, args, kwargs)) is not None:
             return output
         kept = int(is_in_place(name) or name in ("__set__", "__setitem__"))
-        return func(*args[:kept], *_wide(args[kept:]), **{k: _wide(v) for k, v in kwargs.items()})
+        named = {key: own if key == "out" else _wide(own) for key, own in kwargs.items()}
+        return func(*args[:kept], *_wide(args[kept:]), **named)
 
 
 def can_widen(model: nn.Module) -> bool:
@@ -216,7 +225,8 @@ def keeping_weights_narrow() -> AbstractContextManager[object]:
 
     def pack(tensor: Tensor) -> Any:
         narrow = getattr(tensor if tensor._base is None else tensor._base, "widened_from", None)
-        if narrow is None:
+        # A widened tensor that has been written to is no longer a copy.
+        if narrow is None or tensor._version:
             return tensor.detach()
         return narrow, tensor.shape, tensor.stride(), tensor.storage_offset()
 

@@ -99,6 +99,7 @@ class HookedModel(ForwardRunner):
         widen_adapted_weights(changes, self.hf, modules)
         if structure(self.hf, modules) != self._structure:
             self._structure = []
+            self.known.clear()
             with self.unhooked(), quick_half_products(self.hf):
                 self._examine()
             modules = list(self.hf.modules())

@@ -4,8 +4,8 @@ In a causal model a row is fixed by the tokens up to it. So twins share their ro
 difference, examples share those of a system prompt, and a later call shares those of its prompts
 that no edit has reached. The model's own code still runs. Only its products are looked up.
 
-Nothing is assumed to be unchanged. Each call takes a digest of all the model's weights before its
-first lookup, and a stored output is used only for an input row with the same fingerprint.
+Before its first lookup, each call takes a digest of the model's weights and compares the layers'
+functions. A stored output is used only for an input row with the same fingerprint.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from functools import partial
+from types import BuiltinFunctionType, FunctionType
 
 import numpy as np
 from torch import nn
@@ -116,6 +117,7 @@ class KnownProducts:
 
         Unless `by_prefix`, only equal sequences have equal rows.
         """
+        every_layer = layers
         layers = [layer for layer in layers if _is_worth_a_lookup(layer, len(rows))]
         edits, edited = deque(reaches), np.zeros(len(rows), bool)
         by_row, slots = None, None
@@ -129,15 +131,16 @@ class KnownProducts:
                 if (edited | (rows.position < 0)).all():
                     return
                 if by_row is None:
-                    self._check_weights()
+                    self._check_weights(every_layer)
                     by_row = self._slots(layers, seqs, rows, by_prefix)
                 slots = Slots(np.where(edited, UNSHARED, by_row))
             table, module = self._table(layer.module), layer.module
             changes.override(module, partial(table.multiply, module.forward, slots))
 
-    def _check_weights(self) -> None:
+    def _check_weights(self, layers: Sequence[LargeLayer]) -> None:
         if not self.weights_checked:
-            if (weights := weights_digest(self.hf)) != self._weights:
+            weights = weights_digest(self.hf), _functions_of(layers)
+            if weights != self._weights:
                 self.clear()
             self._weights, self.weights_checked = weights, True
 
@@ -162,6 +165,15 @@ class KnownProducts:
         for row, slots in zip(table, self._prefixes.of(prompts, self._most), strict=True):
             row[: len(slots)] = slots
         return np.where(rows.position < 0, PADDING, table[place, rows.position])
+
+
+def _functions_of(layers: Sequence[LargeLayer]) -> list[object]:
+    """A user may replace a method of a layer's class, or the activation that its experts hold."""
+    classes = dict.fromkeys(type(layer.module) for layer in layers)
+    methods = [own for kind in classes for own in (kind.forward, *vars(kind).values())]
+    experts = (vars(layer.module) for layer in layers if layer.routed)
+    held = [own for found in experts for name, own in found.items() if name != "forward"]
+    return [own for own in (*methods, *held) if isinstance(own, FunctionType | BuiltinFunctionType)]
 
 
 def _is_worth_a_lookup(layer: LargeLayer, rows: int) -> bool:

@@ -33,27 +33,31 @@ def by_hand(hf, pairs=PAIRS):
     return torch.stack([own[3] - own[4] for own in logits])
 
 
-def rows_through(layer, call, monkeypatch):
+def row_counter(layer, monkeypatch):
+    """Gives a function that makes a call, and counts the rows that `layer` multiplies in it."""
     rows, forward = [], type(layer).forward
 
     def counting(module, given):
         rows.append(given.shape[:-1].numel() * (module is layer))
         return forward(module, given)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(type(layer), "forward", counting)
+    def count(call):
+        rows.clear()
         call()
-    return sum(rows)
+        return sum(rows)
+
+    monkeypatch.setattr(type(layer), "forward", counting)
+    return count
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_later_call_multiplies_only_what_its_edits_reach(dtype, monkeypatch):
     model = causal.load(build("llama").to(dtype))
     causal.score(model, random_pairs())
-    layer = model.hf.model.layers[1].mlp.up_proj
+    count = row_counter(model.hf.model.layers[1].mlp.up_proj, monkeypatch)
 
     def rows(prompts, edits=()):
-        return rows_through(layer, lambda: causal.score(model, prompts, edits), monkeypatch)
+        return count(lambda: causal.score(model, prompts, edits))
 
     assert rows(PAIRS.clean) == 5 + 3
     assert rows(PAIRS.corrupt) == 2 + 1
@@ -97,6 +101,35 @@ def test_a_changed_model_is_run_anew(name):
     CHANGES[name](hf)
     close(after := causal.score(model, PAIRS), by_hand(hf), 1e-9)
     assert abs(after - before).max() > 1e-7
+
+
+EXPERT_CHANGES = {
+    "a setting": ("gpt-oss", lambda experts, patch: patch.setattr(experts, "limit", 0.5)),
+    "a module": ("mixtral", lambda experts, patch: setattr(experts, "act_fn", torch.nn.ReLU())),
+    "a method": (
+        "mixtral",
+        lambda experts, patch: patch.setattr(
+            type(experts), "_apply_gate", lambda self, both: both.chunk(2, -1)[0]
+        ),
+    ),
+    "a class": (
+        "llama",
+        lambda _, patch: patch.setattr(
+            torch.nn.Linear, "forward", lambda self, rows: (rows @ self.weight.T).tanh()
+        ),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", EXPERT_CHANGES)
+@torch.no_grad()
+def test_a_layer_that_computes_otherwise_with_the_same_weights_is_run_anew(name, monkeypatch):
+    family, change = EXPERT_CHANGES[name]
+    model = causal.load(hf := build(family))
+    before = causal.score(model, PAIRS)
+    change(getattr(hf.model.layers[2].mlp, "experts", None), monkeypatch)
+    close(after := causal.score(model, PAIRS), by_hand(hf))
+    assert abs(after - before).max() > 1e-3
 
 
 @torch.no_grad()
