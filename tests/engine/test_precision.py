@@ -13,12 +13,14 @@ import causal
 from causal import Add, CausalError, CausalWarning, Site
 from tests.census import models
 from tests.conftest import SMOL, close, numbers, real, state, unadvised
-from tests.engine.test_devices import CALLS
+from tests.engine.test_devices import CALLS, VERBS
 from tests.families import build, random_pairs
 
 PAIRS = random_pairs((7, 5, 9, 7))
 # They show what the model itself does.
 AS_STORED = ("generate", "edit")
+# Their calls are written for a model without experts.
+DENSE = ("weights", "score_nodes", "top_examples", "attribute, deeplift", "attribute, cd")
 
 
 @functools.cache
@@ -69,6 +71,14 @@ def test_a_verb_gives_them_with_half_products_too(name, half_products):
     family, verb = CALLS[name]
     half, exact = twins(family)
     close(numbers(verb(half)), numbers(verb(exact)), 0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in VERBS if name not in (*AS_STORED, *DENSE)])
+@pytest.mark.filterwarnings("ignore::causal.CausalWarning")
+def test_a_verb_gives_them_on_large_experts(name, half_products):
+    half, exact = twins("mixtral")
+    close(numbers(VERBS[name](half)), numbers(VERBS[name](exact)), 0.05)
 
 
 @pytest.mark.parametrize("precision", ["full", "mixed"])
@@ -380,3 +390,12 @@ def test_a_widened_tensor_that_is_written_to_gives_the_right_gradient():
 
     hf = build("llama").bfloat16()
     close(gradient(hf), gradient(copy.deepcopy(hf).float()))
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt-oss", "llama"])
+@pytest.mark.parametrize("method", ["eap", "eap-ig"])
+def test_edge_attribution_through_large_layers_is_the_plain_engines(family, method, half_products):
+    hf = build(family).bfloat16()
+    half, wide = causal.load(hf), causal.load(copy.deepcopy(hf).float())
+    right = causal.score_edges(wide, PAIRS, method, engine="plain")
+    close(numbers(causal.score_edges(half, PAIRS, method)), numbers(right))

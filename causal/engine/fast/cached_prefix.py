@@ -159,7 +159,8 @@ class CachedPrefixRunner(PlainRunner):
 
         with Changes() as changes:
             for layer in self.hooked.large_layers:
-                if layer.module in self.kept and layer.module not in self.fused:
+                is_plain = not layer.routed and layer.module not in self.fused
+                if is_plain and layer.module in self.kept:
                     changes.override(layer.module, partial(replayed, layer))
             yield
 
