@@ -95,7 +95,7 @@ class HookedModel(ForwardRunner):
             self.guard()
         self.current_encoder()
         changes.set(self, "_in_use", True)
-        self._weights_scanned = self.known.weights_checked = False
+        self._weights_scanned = self.known.model_checked = False
         widen_adapted_weights(changes, self.hf, modules)
         if structure(self.hf, modules) != self._structure:
             self._structure = []

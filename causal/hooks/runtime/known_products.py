@@ -78,15 +78,15 @@ class KnownProducts:
 
     Attributes:
         room: The bytes that they may take. It is 0 except in a call that shares rows.
-        weights_checked: Whether their digest has been taken since the model was borrowed.
+        model_checked: Whether the model has been checked for changes since it was borrowed.
         fused: The layers whose outputs now have their activation applied already.
     """
 
     def __init__(self, hf: nn.Module) -> None:
         self.hf, self.room = hf, 0
         self.fused: Collection[nn.Module] = ()
-        self._weights: object = None
-        self.weights_checked = False
+        self._model_state: object = None
+        self.model_checked = False
         self.clear()
 
     def clear(self) -> None:
@@ -117,11 +117,10 @@ class KnownProducts:
 
         Unless `by_prefix`, only equal sequences have equal rows.
         """
-        every_layer = layers
-        layers = [layer for layer in layers if _is_worth_a_lookup(layer, len(rows))]
+        looked_up = [layer for layer in layers if _is_worth_a_lookup(layer, len(rows))]
         edits, edited = deque(reaches), np.zeros(len(rows), bool)
         by_row, slots = None, None
-        for layer in layers:
+        for layer in looked_up:
             while edits and edits[0][0] <= layer.end:
                 reach = np.broadcast_to(edits.popleft()[1], len(seqs))[rows.seq]
                 reached = rows.position >= reach if by_prefix else reach < NEVER
@@ -131,18 +130,18 @@ class KnownProducts:
                 if (edited | (rows.position < 0)).all():
                     return
                 if by_row is None:
-                    self._check_weights(every_layer)
-                    by_row = self._slots(layers, seqs, rows, by_prefix)
+                    self._clear_if_changed(layers)
+                    by_row = self._slots(looked_up, seqs, rows, by_prefix)
                 slots = Slots(np.where(edited, UNSHARED, by_row))
             table, module = self._table(layer.module), layer.module
             changes.override(module, partial(table.multiply, module.forward, slots))
 
-    def _check_weights(self, layers: Sequence[LargeLayer]) -> None:
-        if not self.weights_checked:
-            weights = weights_digest(self.hf), _functions_of(layers)
-            if weights != self._weights:
+    def _clear_if_changed(self, layers: Sequence[LargeLayer]) -> None:
+        if not self.model_checked:
+            state = weights_digest(self.hf), _functions_of(layers)
+            if state != self._model_state:
                 self.clear()
-            self._weights, self.weights_checked = weights, True
+            self._model_state, self.model_checked = state, True
 
     def _table(self, module: nn.Module) -> RowTable:
         fused = module in self.fused
