@@ -21,7 +21,7 @@ from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Identity, Record
 from causal.engine.jobs import Job
 from causal.engine.minibatches import Minibatches
-from causal.engine.noise_floor import Errors, amplifies_rounding, moved_by_rounding
+from causal.engine.noise_floor import Errors, moved_by_rounding, noise_floor
 from causal.errors import CausalError
 from causal.hooks.interventions.site_readout import SiteReadout
 from causal.metrics import MetricLike, choose_metric
@@ -91,27 +91,25 @@ class CircuitRunner(Generic[B]):
     def errors(self, measure: Callable[[B], Array], weights: Ints | None = None) -> Errors | None:
         """In what `measure` makes of the first example, against float32 if that is to be had."""
         if not self.rounds_to_half:
-            return Errors()
+            return Errors.none()
         if (call := self.call.in_float32()) is None:
             return None
         values = []
         for runner in (self, type(self)(call, *self._arguments)):
             with runner.call.borrowed():
                 values.append(measure(runner.one_example(0)))
-        return Errors.of(values[0] - values[1], weights)
+        return Errors(values[0] - values[1], weights)
 
     @property
     def rounds_to_half(self) -> bool:
         return self.call.in_half
 
-    def noise_floor(self, measure: Callable[[B], Array], errors: Errors | None) -> float:
+    def noise_floor(
+        self, measure: Callable[[B], Array], errors: Errors | None, rounded: Array | None = None
+    ) -> float:
         """From its `errors`, and from how far `measure` moves when the model rounds another way."""
-        floor = 0.0 if errors is None else errors.floor
-        if errors is None or amplifies_rounding(self.call):
-            with self.call.borrowed():
-                moved = moved_by_rounding(self.call, lambda: measure(self.one_example(0)), 2)
-            floor = max(floor, moved)
-        return floor
+        moved = partial(moved_by_rounding, self.call, lambda: measure(self.one_example(0)), 2)
+        return noise_floor(self.call, errors, rounded, moved)
 
     def info(self) -> dict[str, Any]:
         about = {"metric": self.metric.name, "examples": len(self.pairs), "to": self.to}

@@ -214,5 +214,5 @@ def edge_scores(
         if call.half and errors is not None and errors.exceed_bound(sums / len(pairs)):
             in_float32 = call.stage("float32").replace(half=None)
             return edge_scores(in_float32, pairs, method, metric, to, over, slots)
-        info["noise_floor"] = runner.noise_floor(effects, errors)
+        info["noise_floor"] = runner.noise_floor(effects, errors, sums / len(pairs))
     return EdgeScores(xr.Dataset({"score": ("edge", sums / len(pairs))}), info)

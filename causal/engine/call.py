@@ -235,10 +235,15 @@ class Call(RunOptions):
         return CallContext(self.hooked, self.edit_stack)
 
     @cached_property
-    def packed_layers(self) -> dict[bool, dict[nn.Module, PackedLinear | PackedExperts]]:
-        """By whether they may copy their weights. They last for one call, so changes are seen."""
-        return {False: {}, True: {}}
+    def packed_layers(self) -> dict[Hashable, dict[nn.Module, PackedLinear | PackedExperts]]:
+        """By how they are packed. They last for one call, so changes are seen."""
+        return {}
 
     @cached_property
-    def half_weights(self) -> dict[Hashable, Tensor]:
+    def last_batch(self) -> dict[int, Any]:
+        """By its job's `id`, the one batch of a sweep whose baseline is kept for exact runs."""
+        return {}
+
+    @cached_property
+    def half_weights(self) -> dict[nn.Module, Tensor]:
         return {}

@@ -17,10 +17,12 @@ class Job(Portable):
 
     Attributes:
         size: Of a batch. Make it a cached property, so that a worker sizes its own.
+        wanted: The steps to run.
     """
 
     seqs: Sequence[TokenSequence]
     steps = 1
+    wanted: Ints | slice = slice(None)
 
     @property
     def size(self) -> BatchSize:
@@ -38,9 +40,7 @@ class Job(Portable):
 class Tally:
     """Which steps of a job are done for which examples. Nothing is ever counted twice."""
 
-    def __init__(
-        self, job: Job, number: int, groups: Sequence[Group], steps: Ints | slice = slice(None)
-    ) -> None:
+    def __init__(self, job: Job, number: int, groups: Sequence[Group], steps: Ints | slice) -> None:
         """Only these `steps` of these examples are wanted."""
         self.job, self.number, self.groups = job, number, groups
         self._rows = {group[0].example: row for row, group in enumerate(groups)}

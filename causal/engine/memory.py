@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -14,6 +15,10 @@ _FILES = (
     ("", "memory.max", "memory.current", "inactive_file"),
     ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
+
+# glibc hands freed memory back to the system unless it has once freed a block half as large.
+# Without this one, the largest that counts, each layer's tensors would fault their pages in anew.
+np.empty(31 << 20, np.uint8)
 
 
 def free_memory() -> int:

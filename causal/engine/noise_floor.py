@@ -1,4 +1,4 @@
-"""Measures the rounding error of a sweep's effects.
+"""Measures the rounding error of effects, in a sweep or a circuit.
 
 Half precision is measured by running a few cells again in float32. Where float32 is not to be had,
 or is itself too coarse for a model, the embeddings are moved by their last bit, so that everything
@@ -7,21 +7,15 @@ after them rounds another way.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from causal.data.batches import BatchSize, by_example, in_batches, joined
-from causal.data.sequences import Array, Ints, TokenSequence
-from causal.engine.batch import Batch, to_numpy
-from causal.engine.budget import sweep_limits
+from causal.data.sequences import Array, Ints
 from causal.engine.call import Call
-from causal.engine.self_check import points_of
-from causal.engine.variant_batch import Strategy, VariantBatch, unembeds_in_slices
-from causal.engine.variants import Sweep, flattened
 from causal.hooks.architecture.hook_points import HookPoint
 from causal.hooks.interventions.actions import Program
 from causal.hooks.interventions.batch_actions import Capture
@@ -29,9 +23,9 @@ from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.products import splits_rows
 from causal.hooks.lowlevel.tensors import StopForward
 from causal.hooks.runtime.model_checks import perturb_embeddings
-from causal.metrics import Metric
 
-_EXAMPLES = 4
+# A sample has at most so many evenly spaced ranks.
+_MOST_WEAK = 16
 # In mixed precision, the rms error is at most this share of the largest mean effect.
 ERROR_BOUND = 3e-4
 # A run that the sample missed may err by this share of the largest effect on any example.
@@ -44,91 +38,62 @@ _WORST_OVER_SAMPLED, _WORST_OVER_DRAWN = 3, 5
 
 @dataclass(frozen=True)
 class Errors:
-    """What a sample of cells shows of the errors of all: a floor, and their root mean square."""
+    """The `gaps[cell, ...]` from float32 in a sample of cells. Each stands for `weights[cell]`."""
 
-    floor: float = 0.0
-    rms: float = 0.0
+    gaps: Array
+    weights: Ints | None = None
 
     @classmethod
-    def of(cls, gaps: Array, weights: Ints | None = None) -> Errors:
-        """Each of `gaps[cell, ...]` stands for `weights[cell]` cells."""
-        gaps = np.nan_to_num(abs(gaps), posinf=0).reshape(len(gaps), -1)
-        mean_square = np.average((gaps**2).mean(1), weights=weights)
-        return cls(_WORST_OVER_SAMPLED * float(gaps.max()), float(np.sqrt(mean_square)))
+    def none(cls) -> Errors:
+        return cls(np.zeros(1))
 
-    def exceed_bound(self, mean_effects: Array) -> bool:
-        """Whether they may, as so small a sample can be off by a factor of two."""
-        return 2 * self.rms > ERROR_BOUND * _largest(mean_effects)
+    @property
+    def floor(self) -> float:
+        return _WORST_OVER_SAMPLED * _largest(self.gaps)
+
+    def exceed_bound(self, mean_effects: Array, mended: Array | bool = False) -> bool:
+        """Whether they may, once the cells `mended` are exact. A sample may be off by half."""
+        gaps = np.nan_to_num(abs(self.gaps), posinf=0).reshape(len(self.gaps), -1)
+        mean_square = np.average(np.where(mended, 0, (gaps**2).mean(1)), weights=self.weights)
+        return bool(2 * np.sqrt(mean_square) > ERROR_BOUND * _largest(mean_effects))
 
 
 def _largest(values: Array) -> float:
     return float(np.nan_to_num(abs(values), posinf=0).max(initial=0))
 
 
-def least_floor(call: Call, effects: Array) -> float:
-    """Where only near rows are rounded, a sample may miss the few runs that had any."""
-    if call.half is None or splits_rows(call.hooked.device, call.half):
-        return 0.0
-    return _UNSAMPLED * _largest(effects)
+def noise_floor(
+    call: Call, errors: Errors | None, rounded: Array | None, moved: Callable[[], float]
+) -> float:
+    """Args:
+    errors: `None` if the model cannot run in float32.
+    rounded: The effects, if the difference form made them.
+    moved: Measures the floor in the precision that the call computes in.
+    """
+    floor = 0.0 if errors is None else errors.floor
+    if rounded is not None and call.half and not splits_rows(call.hooked.device, call.half):
+        # Only near rows are rounded there, so a sample may miss the few runs that had any.
+        floor = max(floor, _UNSAMPLED * _largest(rounded))
+    if errors is None or amplifies_rounding(call):
+        with call.borrowed():
+            floor = max(floor, moved())
+    return floor
 
 
 def cells_to_rerun(sizes: Array) -> tuple[Ints, Ints]:
     """A sample of the finite `sizes`, in order, and how many cells each one stands for.
 
     Errors grow with effects until rows are far enough to be exact, so the worst may be at any rank.
-    Ranks are spaced evenly on a log scale, and each stands for the weaker ones down to the next.
+    Ranks are spaced evenly on a log scale, with more among the many weak cells of a long sweep.
+    Each stands for the weaker ones down to the next.
     """
     ranked = np.argsort(-sizes, kind="stable")[: np.isfinite(sizes).sum()]
     steps = np.arange(2 * len(ranked).bit_length())
-    ranks = np.unique((2 ** (steps / 2)).astype(np.int64) - 1)
+    even = np.linspace(0, len(ranked), min(_MOST_WEAK, len(ranked) // 64), endpoint=False)
+    ranks = np.union1d((2 ** (steps / 2)).astype(np.int64) - 1, even.astype(np.int64))
     ranks = ranks[ranks < len(ranked)]
     order = ranked[ranks].argsort()
     return ranked[ranks][order], np.diff(ranks, append=len(ranked))[order]
-
-
-@torch.no_grad()
-def errors_against(
-    exact: Call,
-    sweep: Sweep,
-    metric: Metric,
-    seqs: Sequence[TokenSequence],
-    strategy: Strategy,
-    effects: Array,
-) -> Errors:
-    """The errors of a few of `effects[variant, (target,) example]`, by the `exact` call."""
-    # As `[variant, target, example]`, of the examples that are moved most.
-    effects = effects.reshape(len(effects), -1, effects.shape[-1])
-    sizes = np.fmax.reduce(np.where(np.isfinite(effects), abs(effects), np.nan), 1)
-    examples = np.argsort(-np.nansum(sizes, 0), kind="stable")[:_EXAMPLES]
-    sample, weights = cells_to_rerun(sizes[:, examples].ravel())
-    if not len(sample):
-        return Errors()
-    variant, example = sample // len(examples), examples[sample % len(examples)]
-    gaps = np.zeros((len(sample), effects.shape[1]))
-    groups = by_example([seq for seq in seqs if seq.example in example])
-    sweep = replace(sweep, source=None) if sweep.clean is None else sweep
-
-    def compare(indices: list[int]) -> list[None]:
-        batch = VariantBatch(
-            exact.context, sweep, metric, joined(groups, indices), strategy, limits
-        )
-        here = np.flatnonzero(np.isin(example, batch.examples))
-        only = example[here, None] == batch.run.resolver.examples
-        values = torch.cat([part.values for part in batch.variants(variant[here].tolist(), only)])
-        found = to_numpy(values - batch.baseline).reshape(len(here), -1, len(batch.examples))
-        for row, own in zip(here, found, strict=True):
-            stored = effects[variant[row], : len(own), example[row]]
-            gaps[row, : len(own)] = own[:, batch.examples.index(example[row])] - stored
-        return []
-
-    with exact.borrowed():
-        # This names the means that variants will need.
-        exact.context.prepare(seqs, len(sweep.prompts)).compile(flattened(sweep.variants.cover))
-        points = points_of(exact.arch, [*sweep.held, *sweep.variants.cover])
-        sliced = unembeds_in_slices(exact.context, sweep)
-        limits = sweep_limits(exact.hooked, seqs, points, exact.budget, 0, sliced)
-        list(in_batches(groups, limits, exact.may_pad, compare))
-    return Errors.of(gaps, weights)
 
 
 def amplifies_rounding(call: Call) -> bool:
@@ -165,25 +130,3 @@ def moved_by_rounding(call: Call, run: Callable[[], Array], draws: int) -> float
             moved = np.stack([run() - first for _ in range(draws)])
         floors[key] = _WORST_OVER_DRAWN * _largest(moved)
     return floors[key]
-
-
-@torch.no_grad()
-def own_rounding(
-    call: Call, sweep: Sweep, metric: Metric, seqs: Sequence[TokenSequence], size: BatchSize
-) -> float:
-    """The floor in the precision that the call computes in."""
-    groups, draws = by_example(seqs), int(np.clip(len(sweep.variants) // 8, 2, 4))
-
-    def floor(indices: list[int]) -> list[float]:
-        batch = Batch(call.context, joined(groups, indices), len(sweep.prompts), metric, sweep.held)
-        batch.compare_with(sweep.clean)
-
-        def values() -> Array:
-            found = to_numpy(batch.values(batch.logits()))
-            # KL is flat where the runs agree, and its root is the change in log-probabilities.
-            return np.sqrt(2 * abs(found)) if metric.needs_reference else found
-
-        return [moved_by_rounding(call, values, draws)]
-
-    with call.borrowed():
-        return max(in_batches(groups, size, call.may_pad, floor))

@@ -11,6 +11,7 @@ from causal.data.sequences import Array, Ints, TokenSequence
 from causal.hooks.architecture.hook_points import HookPoint
 from causal.hooks.interventions.actions import Action, Program
 from causal.hooks.interventions.positions import NEVER
+from causal.hooks.lowlevel.tensors import Snapshots
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.scoring import Scorer
 
@@ -31,6 +32,7 @@ class PlainRunner:
     ) -> None:
         self.hooked, self.seqs, self.joins = hooked, seqs, joins
         self.reads, self.outputs = scorer.reads, scorer.outputs
+        self.snapshots = Snapshots()
 
     def baseline(self, program: Program, within: Within) -> Tensor:
         """The logits at the reads. A fast runner keeps what it needs of this pass.

@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 
 from causal.errors import warn
+from causal.hooks.architecture.hook_points import Architecture
 from causal.hooks.lowlevel.float32 import HALVES
 from causal.hooks.lowlevel.products import cpu_has_bfloat16, splits_rows
 from causal.hooks.runtime.hooked_model import HookedModel
@@ -48,13 +49,22 @@ def pays_for(variants: int) -> bool:
 
 
 def half_for_products(hooked: HookedModel) -> torch.dtype | None:
-    """The dtype for variants' differences. `None` where float32 products are the quicker."""
+    """The dtype for variants' differences. `None` where all products are to be exact."""
     own, device = hooked.hf.dtype, hooked.device
     half: torch.dtype = own if own in HALVES else torch.bfloat16
+    if device.type == "cuda" and own not in HALVES:
+        half = half if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    # A difference in two parts rounds about as little as float32 does.
+    if _makes_choices(hooked.arch) and not splits_rows(device, half):
+        return None
     if (forced := os.environ.get("CAUSAL_HALF_PRODUCTS")) is not None:
         return None if forced == "0" else half
     if device.type == "cpu":
         return half if cpu_has_bfloat16() and half == torch.bfloat16 else None
-    if device.type == "cuda" and own not in HALVES:
-        half = half if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     return half if splits_rows(device, half) else None
+
+
+def _makes_choices(arch: Architecture) -> bool:
+    """The slightest rounding can send a token to another expert or key, and move an effect far."""
+    points = (*arch.locations, *arch.missing)
+    return arch.selects_keys or any(p.kind == "router" and p not in arch.absent for p in points)

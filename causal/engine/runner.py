@@ -29,7 +29,8 @@ def run_jobs(
     unit: str = "run",
 ) -> None:
     """Hand `consume` records, in any order, that cover each step of each example exactly once."""
-    tallies = [Tally(job, number, by_example(job.seqs)) for number, job in enumerate(jobs)]
+    tallies = [Tally(job, n, by_example(job.seqs), job.wanted) for n, job in enumerate(jobs)]
+    total = sum(int((~tally.done).sum()) for tally in tallies)
     checkpoint = open_checkpoint(options, identity)
 
     def accept(record: Record) -> int:
@@ -38,7 +39,6 @@ def run_jobs(
         return new
 
     done = sum(map(accept, checkpoint.records())) if checkpoint else 0
-    total = sum(tally.done.size for tally in tallies)
     # The executor's workers may be threads, which need to borrow the model themselves.
     here = options.executor is None or options.is_borrowed
     with options.borrowed() if here else nullcontext():

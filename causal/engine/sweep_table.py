@@ -34,6 +34,19 @@ class SweepTable:
         self.fast &= bool(record["fast"])
         self.runners.add(str(record.get("runner", "unrecorded")))
 
+    def mend(self, record: Record) -> None:
+        """Takes the effects of variants that ran again, from a baseline with other last bits."""
+        place = np.ix_(*map(np.arange, record["baseline"].shape[:-1]), record["examples"])
+        baseline = self.unedited["baseline"][place]
+        with np.errstate(invalid="ignore"):
+            shift = np.nan_to_num(baseline - record["baseline"])
+        self.fill({**record, "values": record["values"] + shift, "baseline": baseline})
+
+    @property
+    def effects(self) -> Array:
+        effects: Array = self.edited - self.unedited["baseline"]
+        return effects
+
     def warn_if_flat(self) -> None:
         """For the causes that the sites alone do not show."""
         baseline = self.unedited["baseline"]

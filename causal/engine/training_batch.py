@@ -46,9 +46,9 @@ class TrainingBatch(VariantBatch):
 
     def edited(self, actions: Sequence[Action]) -> Tensor:
         """The logits at each read. Only a step that is differentiated may round its products."""
-        logits, differences = self.unedited, self.differences if torch.is_grad_enabled() else None
+        logits = self.unedited
         with self.strategy.applied(self.call):
-            with differences.multiplying() if differences else nullcontext():
+            with self.rounding() if torch.is_grad_enabled() else nullcontext():
                 for _, reads, changed in self.runner.run(self.held, [actions], NEVER):
                     logits = logits.index_copy(0, to_device(reads, logits.device), changed)
         return logits

@@ -13,11 +13,11 @@ from causal.data.sequences import Array, TokenSequence
 from causal.engine.batch import Batch
 from causal.engine.budget import Limits
 from causal.engine.call import Call
-from causal.engine.fast import chunks, onednn
+from causal.engine.fast import chunks, onednn, weight_copies
 from causal.engine.fast.cached_layers import CachedLayersRunner
 from causal.engine.fast.cached_prefix import CachedPrefixRunner
 from causal.engine.fast.differences import Differences
-from causal.engine.plain import Only, PlainRunner, Variant
+from causal.engine.plain import Only, PlainRunner, Variant, Within
 from causal.engine.variants import Sweep, flattened
 from causal.hooks.architecture.hook_points import HookPoint
 from causal.hooks.edits import Edit, Freeze, Relay
@@ -36,9 +36,15 @@ _RUNNERS = {"plain": PlainRunner, "replay": CachedLayersRunner, "suffix": Cached
 
 @dataclass(frozen=True)
 class Strategy:
+    """Attributes:
+    packed: Whether oneDNN multiplies a float32 model's linear layers.
+    fuses: Whether it may also apply their activations, and have its own copy of their weights.
+    """
+
     runner: Literal["plain", "replay", "suffix"]
     packed: bool = False
     fits_chunks: bool = False
+    fuses: bool = True
 
     @property
     def engine(self) -> str:
@@ -49,12 +55,11 @@ class Strategy:
         """Run it inside this. `limits` say whether there is room for packed weights."""
         with ExitStack() as stack:
             if limits is not None and not limits.reorder:
-                onednn.release(call.hooked)
+                weight_copies.release(call.hooked.hf)
             if self.packed:
-                reorder = limits is not None and limits.reorder
-                stack.enter_context(
-                    onednn.packed(call.hooked, call.packed_layers[reorder], reorder)
-                )
+                reorder = self.fuses and limits is not None and limits.reorder
+                layers = call.packed_layers.setdefault((reorder, self.fuses), {})
+                stack.enter_context(onednn.packed(call.hooked, layers, reorder, self.fuses))
             if self.runner != "plain":
                 stack.enter_context(activations.quickened(call.hooked))
             if self.fits_chunks:
@@ -161,9 +166,7 @@ class VariantBatch(Batch):
         run.routes = {point: Routes(point, len(seqs)) for point in routed}
         watching: list[Action] = [*run.baseline.values(), *run.routes.values()]
         self.differences = differences
-        if differences is not None:
-            watching += differences.ties.actions
-        within = differences.keeping() if differences else nullcontext()
+        within = differences.keeping(self.runner.snapshots) if differences else nullcontext()
         self.unedited = logits = self.runner.baseline(Program([*self.held, *watching]), within)
         if metric.needs_reference and scorer.reference is None:
             scorer.reference = logits
@@ -198,21 +201,16 @@ class VariantBatch(Batch):
     def scores(self, variants: Sequence[Variant], only: Only = None) -> Tensor:
         """The metric of each. A read that a variant cannot reach keeps the baseline's terms."""
         terms = self.terms.repeat(len(variants), 1, 1)
-
-        def run(shared: Variant, only: Only) -> None:
-            for owners, reads, logits in self.runner.run(shared, variants, logit_rows, only):
+        with self.rounding():
+            runs = self.runner.run(self.held, variants, self.limits.logit_rows, only)
+            for owners, reads, logits in runs:
                 index = (to_device(owners, terms.device), to_device(reads, terms.device))
                 terms[index] = self.scorer.terms(logits, reads)
-
-        logit_rows, differences = self.limits.logit_rows, self.differences
-        if differences is None:
-            run(self.held, only)
-            return self.scorer.combine(terms)
-        with differences.multiplying():
-            run([*self.held, *differences.ties.actions], only)
-        if (doubtful := differences.ties.take(len(variants))).any():
-            run(self.held, doubtful)
         return self.scorer.combine(terms)
+
+    def rounding(self) -> Within:
+        """Inside this, variants use the difference form, if the batch has it."""
+        return nullcontext() if self.differences is None else self.differences.multiplying()
 
     def _compile(self, index: int) -> CompiledVariant:
         variant = compile_variant(self.run.compile, self.sweep.variants[index], len(self.seqs))
@@ -220,10 +218,7 @@ class VariantBatch(Batch):
 
     def _run(self, stack: list[CompiledVariant]) -> VariantValues:
         if any(variant.earlier for variant in stack):
-            # What these runs record is not checked for near ties, so with routers they are exact.
-            differences = self.differences
-            rounds = differences is not None and not differences.ties.actions
-            with differences.multiplying() if differences and rounds else nullcontext():
+            with self.rounding():
                 list(self.runner.run(self.held, [variant.earlier for variant in stack], 0))
         only = None if stack[0].only is None else np.array([variant.only for variant in stack])
         values = self.scores([variant.actions for variant in stack], only)

@@ -17,7 +17,8 @@ from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Record
 from causal.engine.options import EngineName, Resources
 from causal.engine.passes import Passes
-from causal.engine.sweep import SweepJob, identity_of, measure
+from causal.engine.sweep import measure
+from causal.engine.sweep_job import SweepJob, identity_of
 from causal.engine.variants import Cells, Measured, Sweep
 from causal.errors import CausalError, check_count, warn
 from causal.hooks.edits import EditsLike

@@ -201,8 +201,11 @@ VERBS = {
         m, treebank(16, 0), rank=4, steps=2
     ).dataset["depth_directions"],
     "scalar_mix": lambda m: concepts.scalar_mix(m, IDS, LABELS, steps=3).weights,
+    # The fourth value is a ratio of the others' differences, which are tiny on a random model.
     "basis": lambda m: [
-        list(concepts.basis(m, IDS, Site("resid_post", 1), method, size=4, steps=2).splice.values())
+        list(
+            concepts.basis(m, IDS, Site("resid_post", 1), method, size=4, steps=2).splice.values()
+        )[:3]
         for method in ("varimax", "spine", "sae")
     ],
     "top_examples": lambda m: concepts.top_examples(m, IDS, Site("neuron", 1, unit=7), 3),
@@ -318,7 +321,7 @@ def test_the_imitation_refuses_what_real_devices_do():
 def test_the_host_does_not_wait_for_each_batch(place, engine, precision, monkeypatch):
     monkeypatch.setenv("CAUSAL_HALF_PRODUCTS", "1")
     monkeypatch.setattr("causal.hooks.lowlevel.products.SMALLEST", 0)
-    monkeypatch.setattr("causal.engine.sweep._SECONDS_BETWEEN_FETCHES", 1e9)
+    monkeypatch.setattr("causal.engine.sweep_job._SECONDS_BETWEEN_FETCHES", 1e9)
     counts = []
     for repeats in (1, 1, 2):
         with Accelerators() as devices:

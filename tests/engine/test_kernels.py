@@ -7,7 +7,7 @@ import torch
 from transformers.activations import ACT2FN
 
 import causal
-from causal.engine.fast import onednn
+from causal.engine.fast import onednn, weight_copies
 from causal.hooks.lowlevel import products
 from causal.hooks.runtime import activations
 from tests.conftest import both, close
@@ -26,7 +26,11 @@ def model(monkeypatch):
 
 
 def copies(model):
-    return [own[None][1] for module in model.hf.modules() if (own := onednn._kept.get(module))]
+    return [
+        own[None].weight
+        for module in model.hf.modules()
+        if (own := weight_copies._kept.get(module))
+    ]
 
 
 @pytest.mark.parametrize("wide", [False, True])
@@ -53,12 +57,12 @@ def test_packed_weights_go_with_the_budget_and_the_model(model):
     causal.patch(model, PAIRS, "head", memory=1)
     assert not copies(model)
     gc.collect()
-    held, other = len(onednn._kept), causal.load(build("gpt2", seed=1))
+    held, other = len(weight_copies._kept), causal.load(build("gpt2", seed=1))
     causal.patch(other, PAIRS, "head")
-    assert len(onednn._kept) > held
+    assert len(weight_copies._kept) > held
     del other
     gc.collect()
-    assert len(onednn._kept) == held
+    assert len(weight_copies._kept) == held
 
 
 def test_activations_are_known_by_their_values():

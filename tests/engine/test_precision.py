@@ -89,7 +89,7 @@ def test_a_mean_ablation_has_a_noise_floor(precision, all_rows_rounded):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("engine", ["fast", "plain"])
-@pytest.mark.parametrize("family", ["gpt2", "llama", "mixtral", "bert", "t5"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "bert", "t5"])
 def test_differences_in_half_precision_keep_the_effects(family, engine, dtype, all_rows_rounded):
     half, exact = twins(family, dtype)
     pairs = random_pairs((7, 5, 9, 7), classes=half.encoder.task == "classifier")
@@ -214,8 +214,8 @@ def test_exact_edge_scores_multiply_differences_and_circuits_do_not(all_rows_rou
     assert right.noise_floor == 0
     assert worst / 20 < mixed.noise_floor < 20 * worst and mixed.to_frame()["below_noise"].any()
     curves = [mixed.curve(model, PAIRS) for model in (half, exact)]
-    got, right = (own.dataset["recovered"] / own.dataset["gap"].mean() for own in curves)
-    close(got, right)
+    for name in ("recovered", "gap"):
+        close(*(own.dataset[name] for own in curves), 1e-5)
     assert curves[0].noise_floor == 0
 
 
@@ -262,6 +262,20 @@ def test_a_sweep_past_the_bound_is_made_again_and_resumes(half_products, monkeyp
     close(first.edited, causal.ablate(exact, PAIRS, "head").edited, 1e-5)
 
 
+def test_only_the_strongest_variants_are_made_again(half_products, monkeypatch, tmp_path):
+    """Four variants move the stream far more than the others, and so make most of the error."""
+    monkeypatch.setattr("causal.hooks.lowlevel.difference_form.NEAR", 1e9)
+    half, exact = twins()
+    sizes = {unit: 0.3 if unit < 4 else 0.003 for unit in range(32)}
+    variants = {unit: Add(Site("resid_pre", 0, unit=unit), size) for unit, size in sizes.items()}
+    right = causal.sweep(exact, PAIRS, variants).effect
+    for options in ({}, {"memory": 300_000}, {"checkpoint": tmp_path}, {"checkpoint": tmp_path}):
+        got = causal.sweep(half, PAIRS, variants, **options)
+        errors = abs(got.effect - right).max("example")
+        assert errors[:4].max() < 5e-6 < errors[4:].max() < got.noise_floor
+        assert np.sqrt((errors**2).mean()) < 3e-4 * abs(right.mean("example")).max()
+
+
 def test_a_few_variants_are_not_rounded(all_rows_rounded, monkeypatch):
     monkeypatch.setattr("causal.engine.call.half_for_products", lambda _: torch.bfloat16)
     monkeypatch.delenv("CAUSAL_HALF_PRODUCTS")
@@ -270,7 +284,7 @@ def test_a_few_variants_are_not_rounded(all_rows_rounded, monkeypatch):
 
 
 @pytest.mark.parametrize("engine", ["fast", "plain"])
-def test_a_route_that_rounding_might_flip_is_run_in_float32(engine, all_rows_rounded, monkeypatch):
+def test_a_route_that_rounding_might_flip_is_exact(engine, all_rows_rounded, monkeypatch):
     """The variants step across the point where a token changes its expert."""
     half, exact = twins("mixtral")
     prompt, site = PAIRS.clean[0], Site("resid_pre", 1, position=-1)
@@ -292,11 +306,11 @@ def test_a_route_that_rounding_might_flip_is_run_in_float32(engine, all_rows_rou
         return float(abs(causal.sweep(half, prompt, steps, engine=engine).effect - right).max())
 
     assert worst() < jump / 1000
-    monkeypatch.setattr("causal.engine.fast.near_ties._TOO_CLOSE", 0)
+    monkeypatch.setattr("causal.engine.precision._makes_choices", lambda arch: False)
     assert worst() > jump / 2
 
 
-def test_a_router_whose_ties_cannot_be_seen_is_never_rounded(all_rows_rounded):
+def test_a_router_with_a_bias_is_never_rounded(all_rows_rounded):
     hf = models.build("causal/deepseek_v3")
     for name, buffer in hf.named_buffers():
         if "correction_bias" in name:

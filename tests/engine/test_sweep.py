@@ -32,7 +32,7 @@ def batches(monkeypatch):
     monkeypatch.setattr(
         VariantBatch, "_run", lambda s, b: (seen.append(len(b) * len(s.seqs)), run(s, b))[1]
     )
-    monkeypatch.setattr("causal.engine.sweep._SECONDS_BETWEEN_FETCHES", 0)
+    monkeypatch.setattr("causal.engine.sweep_job._SECONDS_BETWEEN_FETCHES", 0)
     monkeypatch.setattr("causal.engine.checkpoints.folder.SECONDS_BETWEEN_WRITES", 0)
     return seen
 

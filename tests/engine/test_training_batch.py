@@ -41,7 +41,8 @@ def test_a_step_has_the_gradient_of_plain_hooks(family, half_products, monkeypat
     right = gradient_by_hooks(exact, exact.model.layers[0])
     site = Site("resid_post", 0, position=[-2, -1])
     error = (gradient_of_a_step(causal.load(build(family).bfloat16()), site) - right).norm()
-    low, high = (1e-4, 2e-2) if half_products == "1" else (0, 1e-4)
+    rounds = half_products == "1" and family != "mixtral"  # Rounding could change a route.
+    low, high = (1e-4, 2e-2) if rounds else (0, 1e-4)
     assert low <= error / right.norm() < high
 
 

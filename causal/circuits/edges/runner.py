@@ -152,7 +152,7 @@ class EdgeRunner(CircuitRunner[EdgeBatch]):
             rows = 2 * self.batches.tokens
             self.strategy = choose_strategy(call, sweep, self.metric, self.seqs, rows)
             if self.half is not None:
-                self.strategy = replace(self.strategy, packed=False)
+                self.strategy = replace(self.strategy, fuses=False)
             self._confirm()
             self._use(ablation)
 

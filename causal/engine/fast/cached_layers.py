@@ -25,7 +25,7 @@ from causal.hooks.interventions.actions import Program
 from causal.hooks.interventions.positions import NEVER
 from causal.hooks.interventions.site_readout import SiteReadout
 from causal.hooks.lowlevel.changes import Changes
-from causal.hooks.lowlevel.tensors import to_device
+from causal.hooks.lowlevel.tensors import Snapshots, to_device
 
 
 @dataclass
@@ -68,13 +68,13 @@ def reusable(layer: Layer, time: int) -> list[nn.Module]:
 
 
 def keep_outputs(
-    changes: Changes, modules: Iterable[nn.Module], kept: dict[nn.Module, Any]
+    changes: Changes, modules: Iterable[nn.Module], kept: dict[nn.Module, Any], snapshots: Snapshots
 ) -> None:
     """Outputs are kept from before any hook, because hooks run again on each replay."""
 
     def keep(module: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
         output = forward(*args, **kwargs)
-        kept[module] = tree_map_only(Tensor, Tensor.clone, output)
+        kept[module] = tree_map_only(Tensor, snapshots.of, output)
         return output
 
     for module in modules:
@@ -91,7 +91,8 @@ class CachedLayersRunner(PlainRunner):
         @contextmanager
         def keeping(_: object) -> Iterator[None]:
             with within, Changes() as changes:
-                keep_outputs(changes, {m for p in self.joins for m in self._skipped(p)}, self.kept)
+                skipped = {module for point in self.joins for module in self._skipped(point)}
+                keep_outputs(changes, skipped, self.kept, self.snapshots)
                 yield
 
         return self._whole_pass(program, around=keeping)

@@ -20,7 +20,7 @@ from causal.engine.fast.cached_layers import keep_outputs
 from causal.hooks.architecture.hook_points import Mixer
 from causal.hooks.interventions.regions import Rows
 from causal.hooks.lowlevel.changes import Changes
-from causal.hooks.lowlevel.tensors import at, first_tensor, swap_first, to_device
+from causal.hooks.lowlevel.tensors import Snapshots, at, first_tensor, swap_first, to_device
 
 # A state can be a megabyte for each sequence, and a scan is slow once they outgrow the cache.
 _CPU_TOKENS = 256
@@ -32,7 +32,7 @@ class CachedMixer:
     def __init__(self, changes: Changes, mixer: Mixer) -> None:
         self.mixer, self.outputs = mixer, dict[nn.Module, Any]()
         changes.before(mixer.module, self._keep_arguments)
-        keep_outputs(changes, [mixer.module, *mixer.projections], self.outputs)
+        keep_outputs(changes, [mixer.module, *mixer.projections], self.outputs, Snapshots())
 
     def _keep_arguments(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         self.arguments = (args, kwargs)

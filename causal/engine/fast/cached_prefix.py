@@ -141,7 +141,7 @@ class CachedPrefixRunner(PlainRunner):
                     if layer.attention is not None:
                         handle(changes, layer.attention, partial(keep_attention, index, hooks))
                 changes.after(self.layers[-1].module, keep_output)
-                keep_outputs(changes, modules, self.kept)
+                keep_outputs(changes, modules, self.kept, self.snapshots)
                 yield
 
         return self._whole_pass(program, around=keeping)

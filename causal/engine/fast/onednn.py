@@ -6,26 +6,24 @@ Set `CAUSAL_PACK=0` to turn it off.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
+from causal.engine.fast import weight_copies
 from causal.hooks.lowlevel import experts, products
 from causal.hooks.lowlevel.changes import Changes
-from causal.hooks.lowlevel.tensors import fingerprint, plain_weight
+from causal.hooks.lowlevel.tensors import plain_weight
 from causal.hooks.runtime.activations import recognised
 from causal.hooks.runtime.hooked_model import HookedModel
 
 # With AVX2 alone, oneDNN wins only with packed weights and few rows, and fusing loses.
 _FEW_ROWS = 160
-# By module and part: a weight's fingerprint and its packed copy. They go when the module goes.
-_kept = WeakKeyDictionary[nn.Module, dict[Hashable, tuple[Tensor, Tensor]]]()
 
 
 def available(hooked: HookedModel) -> bool:
@@ -36,14 +34,6 @@ def available(hooked: HookedModel) -> bool:
         and not hooked.user_hooks
         and not torch.is_autocast_enabled("cpu")
     )
-
-
-def _packed_copy(module: nn.Module, part: Hashable, weight: Tensor) -> Tensor:
-    """A write through `.data` leaves no trace, so the weight itself shows whether it changed."""
-    copies, now = _kept.setdefault(module, {}), fingerprint(weight)
-    if part not in copies or not torch.equal(copies[part][0], now):
-        copies[part] = now, torch.ops.mkldnn._reorder_linear_weight(weight, 512)
-    return copies[part][1]
 
 
 @dataclass
@@ -76,15 +66,13 @@ class PackedExperts:
     def _project(self, expert: int, name: str, rows: Tensor) -> Any:
         if (part := (name, expert)) not in self.layers:
             weight = experts.expert_weight(self.module, *part)
-            pack = partial(_packed_copy, self.module, part) if self.reorder else None
+            pack = partial(weight_copies.packed, self.module, part) if self.reorder else None
             bias = experts.expert_bias(self.module, *part)
             self.layers[part] = PackedLinear(weight, bias, None, pack)
         return self.layers[part](rows)
 
     def __call__(self, own: experts.Experts, *routed: Tensor) -> Tensor:
-        return experts.one_expert_at_a_time(
-            self.module, lambda expert, _: partial(self._project, expert), *routed
-        )
+        return experts.one_expert_at_a_time(self.module, self._project, *routed)
 
 
 def _is_usable(weight: Tensor) -> bool:
@@ -92,7 +80,9 @@ def _is_usable(weight: Tensor) -> bool:
 
 
 @contextmanager
-def packed(hooked: HookedModel, layers: dict[nn.Module, Any], reorder: bool) -> Iterator[None]:
+def packed(
+    hooked: HookedModel, layers: dict[nn.Module, Any], reorder: bool, fuse: bool
+) -> Iterator[None]:
     """`layers` lasts for a call. With `reorder`, weights are packed when they are first used."""
     arch, head = hooked.arch, hooked.hf.get_output_embeddings()
     activations = {p.module: p.activation for layer in arch.all_layers for p in layer.projections}
@@ -106,8 +96,8 @@ def packed(hooked: HookedModel, layers: dict[nn.Module, Any], reorder: bool) -> 
         for module, weight in weights.items():
             activation: Any = activations.get(module)
             if module not in layers:
-                fusion = recognised(activation) if products.WIDE_VECTORS else None
-                pack = partial(_packed_copy, module, None) if reorder else None
+                fusion = recognised(activation) if fuse and products.WIDE_VECTORS else None
+                pack = partial(weight_copies.packed, module, None) if reorder else None
                 layers[module] = PackedLinear(weight, module.bias, fusion, pack)
             changes.override(module, layers[module])
             if layers[module].fusion is not None:
@@ -117,9 +107,3 @@ def packed(hooked: HookedModel, layers: dict[nn.Module, Any], reorder: bool) -> 
             kernel = layers.setdefault(module, PackedExperts(module, reorder))
             experts.replace_experts(changes, module, kernel)
         yield
-
-
-def release(hooked: HookedModel) -> None:
-    """Frees the model's packed weights."""
-    for module in hooked.hf.modules():
-        _kept.pop(module, None)

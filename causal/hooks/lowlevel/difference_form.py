@@ -22,7 +22,7 @@ from causal.hooks.lowlevel import products
 from causal.hooks.lowlevel.tensors import to_device
 
 # A row is near if its difference is at most this share of its baseline row's length.
-NEAR = 1 / 16
+NEAR = 1 / 8
 
 
 class Match:
@@ -100,8 +100,8 @@ class Difference:
             output.mul_(self.scale)
         output = output.add_(self.match.of(layer.outputs)).flatten(0, 1)
         if len(self.far_rows):
-            far = layer.exact(self.rows.index_select(0, self.far_rows))
-            output.index_copy_(0, self.far_rows, far)
+            far = self.rows.index_select(0, products.of_usual_length(self.far_rows))
+            output.index_copy_(0, self.far_rows, layer.exact(far)[: len(self.far_rows)])
         return output
 
     def _split_product(self, layer: BaselineLayer) -> Tensor:

@@ -6,6 +6,7 @@ Shapes are `[row, unit]` for rows, and `[row, choice]` for what a router gives.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from causal.data.sequences import Ints
 from causal.hooks.lowlevel.changes import Changes
+from causal.hooks.lowlevel.products import of_usual_length
 from causal.hooks.lowlevel.tensors import to_device
 
 Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -87,22 +89,22 @@ def projected(module: Any, expert: int, name: str, rows: Tensor) -> Tensor:
 
 def one_expert_at_a_time(
     module: Any,
-    project_for: Callable[[int, Tensor], Project],
+    project_by: Callable[[int, str, Tensor], Tensor],
     rows: Tensor,
     chosen: Tensor,
     weights: Tensor,
 ) -> Tensor:
     """What the module gives, with each expert's tensors small enough to stay in the cache.
 
-    `project_for` is given an expert, and the numbers of the rows that were sent to it.
+    `project_by`, given an expert, is its `Project`.
     """
     total, weights = torch.zeros_like(rows), weights.reshape(-1, 1)
     for expert, choices in by_expert(chosen):
         tokens = choices // chosen.shape[1]
-        project = project_for(expert, tokens)
-        neurons = neurons_of(module, project, rows.index_select(0, tokens))
-        output = expert_output(module, project, neurons) * weights.index_select(0, choices)
-        total.index_add_(0, tokens, output)
+        project = partial(project_by, expert)
+        neurons = neurons_of(module, project, rows.index_select(0, of_usual_length(tokens)))
+        output = expert_output(module, project, neurons)[: len(tokens)]
+        total.index_add_(0, tokens, output * weights.index_select(0, choices))
     return total
 
 

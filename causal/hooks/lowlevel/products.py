@@ -43,7 +43,11 @@ def multiply(rows: Tensor, matrix: Tensor) -> Tensor:
 
 def exact(rows: Tensor, matrix: Tensor) -> Tensor:
     """`rows @ matrix` in the precision of the rows, whichever the matrix is stored in."""
-    return rows @ matrix if rows.dtype == matrix.dtype else multiply(rows, matrix)
+    if rows.dtype != matrix.dtype:
+        return multiply(rows, matrix)
+    if rows.dtype != torch.float32 or matrix.requires_grad:
+        return rows @ matrix
+    return with_gradient(rows, matrix, _float32_product, exact)
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -147,10 +151,21 @@ _buffer = _Buffer()
 
 
 def _float32_product(rows: Tensor, matrix: Tensor) -> Tensor:
-    quicker = matrix.ndim == 2 and rows.is_cpu and (WIDE_VECTORS or len(rows) < _FEW_ROWS)
-    if quicker and len(rows) and has_onednn():
+    count = rows.shape[:-1].numel()
+    quicker = matrix.ndim == 2 and rows.is_cpu and (WIDE_VECTORS or count < _FEW_ROWS)
+    if quicker and count and has_onednn():
         return onednn_linear(rows, matrix.T)
     return rows @ matrix
+
+
+def of_usual_length(index: Tensor) -> Tensor:
+    """On a CPU, repeats the last of some rows' numbers, which adds at most an eighth to them.
+
+    oneDNN takes about 2 ms to compile its kernel for each new number of rows.
+    """
+    step = 1 << max(0, len(index).bit_length() - 4)
+    missing = -len(index) % step
+    return torch.cat([index, index[-1:].expand(missing)]) if missing and index.is_cpu else index
 
 
 def cpu_has_bfloat16() -> bool:

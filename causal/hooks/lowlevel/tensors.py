@@ -4,12 +4,26 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from causal.data.sequences import Array
 
 
 class StopForward(Exception):
     """Ends a forward pass once everything wanted from it is in hand."""
+
+
+class Snapshots:
+    """Copies tensors that a model may go on to write to. All who ask for one share its copy."""
+
+    def __init__(self) -> None:
+        self._copies: Any = WeakIdKeyDictionary()
+
+    def of(self, tensor: Tensor) -> Tensor:
+        if tensor not in self._copies or self._copies[tensor][0] != tensor._version:
+            self._copies[tensor] = tensor._version, tensor.clone()
+        copy: Tensor = self._copies[tensor][1]
+        return copy
 
 
 def to_device(array: Array | Tensor, device: torch.device) -> Tensor:

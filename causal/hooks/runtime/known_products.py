@@ -28,7 +28,9 @@ from causal.hooks.runtime.large_layers import LargeLayer
 
 # A lookup makes the host wait for an accelerator. That pays only for so many multiplications.
 _WORTH_A_WAIT = 1 << 35
-_MOST_ROWS = 4096
+_FEWEST_ROWS, _MOST_ROWS = 256, 4096
+# Fresh memory is slow to touch, so old rows give way once there are so many times those of a call.
+_CALLS = 3
 
 
 class PrefixSlots:
@@ -37,13 +39,16 @@ class PrefixSlots:
     def __init__(self) -> None:
         self.slots: dict[tuple[Hashable, int], int] = {}
         self.last_used: dict[int, int] = {}
-        self.passes = 0
+        self.passes = self.passes_before_call = 0
+        self._size = _FEWEST_ROWS
 
     def of(self, prompts: Sequence[tuple[Hashable, Sequence[int]]], most: int) -> list[list[int]]:
         """The slots of the tokens of each `(root, ids)`, as far as `most` slots reach."""
         self.passes += 1
         found = [self._known(root, ids) for root, ids in prompts]
         wanted = sum(len(ids) - len(known) for (_, ids), known in zip(prompts, found, strict=True))
+        in_call = wanted + sum(used > self.passes_before_call for used in self.last_used.values())
+        self._size = most = min(most, max(self._size, _CALLS * in_call))
         self._release(len(self.slots) + wanted - most)
         free = (slot for slot in range(most) if slot not in self.last_used)
         for (root, ids), known in zip(prompts, found, strict=True):
@@ -142,6 +147,7 @@ class KnownProducts:
             if state != self._model_state:
                 self.clear()
             self._model_state, self.model_checked = state, True
+            self._prefixes.passes_before_call = self._prefixes.passes
 
     def _table(self, module: nn.Module) -> RowTable:
         fused = module in self.fused

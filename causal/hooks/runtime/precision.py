@@ -68,9 +68,7 @@ def _widened_experts(module: Any, own: Experts, *routed: Tensor) -> Tensor:
     """The model's own code may widen every expert, whether or not a token reaches it."""
     if not is_widening():
         return own(*routed)
-    return one_expert_at_a_time(
-        module, lambda expert, _: partial(projected, module, expert), *routed
-    )
+    return one_expert_at_a_time(module, partial(projected, module), *routed)
 
 
 def _obstacle(hooked: HookedModel) -> str | None:
