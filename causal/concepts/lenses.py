@@ -146,7 +146,9 @@ class _Trainer:
         self.weight = sample.new_zeros(depth - 1, width, width, requires_grad=True)
         self.bias = sample.new_zeros(depth - 1, width, requires_grad=True)
         rates = ((self.weight, _WEIGHT_RATE / width), (self.bias, _BIAS_RATE))
-        optimiser = torch.optim.Adam([{"params": [own], "lr": rate} for own, rate in rates])
+        groups = [{"params": [own], "lr": rate} for own, rate in rates]
+        # On a CPU, an unfused step allocates several tensors as large as all the layers' maps.
+        optimiser = torch.optim.Adam(groups, fused=sample.is_cpu or None)
         self.state = TrainingState(
             [self.weight, self.bias, self.centre, self.spread, self.reach], optimiser,
             torch.Generator().manual_seed(seed),

@@ -17,7 +17,7 @@ from causal.hooks.runtime.precision import Precision as Precision
 from causal.hooks.runtime.precision import precision_for
 from causal.storage import PathLike
 
-_FEWEST_VARIANTS = 16
+_FEWEST_ROWS = 2000
 
 
 def chosen_precision(
@@ -43,9 +43,9 @@ def _begun_in_full(checkpoint: PathLike) -> bool:
     return any(b'"precision"' not in path.read_bytes() for path in manifests)
 
 
-def pays_for(variants: int) -> bool:
-    """Whether differences save more on so many variants than measuring their rounding costs."""
-    return variants >= (1 if "CAUSAL_HALF_PRODUCTS" in os.environ else _FEWEST_VARIANTS)
+def pays_for(rows: float) -> bool:
+    """Whether differences save more than measuring their rounding costs, on so many token rows."""
+    return rows >= _FEWEST_ROWS or "CAUSAL_HALF_PRODUCTS" in os.environ
 
 
 def half_for_products(hooked: HookedModel) -> torch.dtype | None:

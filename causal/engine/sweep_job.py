@@ -18,6 +18,7 @@ from causal.engine.budget import Limits, sweep_limits
 from causal.engine.call import Call
 from causal.engine.checkpoints import identity_v1
 from causal.engine.checkpoints.folder import Identity, Record
+from causal.engine.fast.cached_layers import changed_rows
 from causal.engine.fast.differences import Differences, baseline_bytes
 from causal.engine.jobs import Job
 from causal.engine.precision import pays_for
@@ -27,20 +28,25 @@ from causal.engine.variant_batch import (
     Strategy,
     VariantBatch,
     VariantValues,
+    compile_variant,
     unembeds_in_slices,
 )
 from causal.engine.variants import Sweep, flattened
+from causal.hooks.runtime.prepared_run import PreparedRun
 from causal.metrics import choose_metric
 
 # Values stay on the device this long, as fetching them makes the host wait for it.
 _SECONDS_BETWEEN_FETCHES = 0.5
+# The variants from which the work of all is estimated.
+_SAMPLED = 16
 
 
 class SweepJob(Job):
     """Its steps are the variants. Make it while the model is borrowed.
 
     Attributes:
-        rounds: Whether variants are now run with the difference form.
+        multiplies_differences: Whether the sweep begins with the difference form.
+        rounds: Whether variants are run with it now.
     """
 
     def __init__(self, call: Call, sweep: Sweep) -> None:
@@ -53,10 +59,26 @@ class SweepJob(Job):
             for twins in dict.fromkeys(filter(None, (sweep.source, sweep.clean))):
                 call.encoder.text_sequences(sweep.prompts, twins)  # They must be as long.
         self.tokens = sum(sum(seq.lengths) for seq in self.seqs)
-        self.rounds = self.multiplies_differences
         # Bad sites and spans are refused now, whichever batch they are in.
         edits = [*sweep.held, *flattened(sweep.variants.cover)]
-        call.context.prepare(self.seqs, len(sweep.prompts)).compile([*edits, *self.metric.checks])
+        run = call.context.prepare(self.seqs, len(sweep.prompts))
+        run.compile([*edits, *self.metric.checks])
+        self.multiplies_differences = self.rounds = call.half is not None and self._is_long(run)
+
+    def _is_long(self, run: PreparedRun) -> bool:
+        """By the rows that some of the variants change, and the share of the layers that remain."""
+        variants, arch = self.sweep.variants, self.call.arch
+        if not (len(variants) and pays_for(len(variants) * self.tokens)):
+            return False
+        lengths, end = np.array([sum(seq.lengths) for seq in self.seqs]), arch.all_layers[-1].end
+        rows = []
+        for index in np.random.default_rng(0).integers(len(variants), size=_SAMPLED).tolist():
+            variant = compile_variant(run.compile, variants[index], len(self.seqs))
+            actions = [action for action in (*variant.earlier, *variant.actions) if action.triggers]
+            seqs, starts = changed_rows(self.call.hooked, self.seqs, actions)
+            begin = min((arch.locations[action.point].time for action in actions), default=end)
+            rows.append((lengths[seqs] - starts).sum() * max(0, 1 - begin / end))
+        return pays_for(len(variants) * float(np.mean(rows)))
 
     @cached_property
     def scored(self) -> Array:
@@ -86,10 +108,6 @@ class SweepJob(Job):
         points = points_of(call.arch, [*self.sweep.held, *self.sweep.variants.cover])
         sliced = unembeds_in_slices(call.context, self.sweep)
         return sweep_limits(call.hooked, self.seqs, points, call.budget, kept, sliced)
-
-    @property
-    def multiplies_differences(self) -> bool:
-        return self.call.half is not None and pays_for(len(self.sweep.variants))
 
     @cached_property
     def strategy(self) -> Strategy:

@@ -13,6 +13,7 @@ from causal.circuits.edges.wiring import Transform, transformed
 from causal.data.sequences import Array, Ints
 from causal.errors import CausalError
 from causal.hooks.interventions.regions import Rows
+from causal.hooks.lowlevel.products import exact
 from causal.hooks.lowlevel.tensors import cast_like, to_device
 
 
@@ -32,19 +33,21 @@ class _Mix(torch.autograd.Function):
             return start.expand(len(cut), -1, -1).clone()
         if cut.shape[1] > 1:
             return start + torch.einsum("ins,snu->inu", cut, changes[0])
-        mixed = torch.addmm(start.flatten(1), cut[:, 0], changes[0].flatten(1))
+        mixed = exact(cut[:, 0], changes[0].flatten(1)).add_(start.flatten(1))
         return mixed.view(len(cut), *start.shape[1:])
 
     @staticmethod
     def backward(ctx: Any, slope: Tensor) -> Any:
-        cut, changes, parts = ctx.cut, ctx.changes, None
+        cut, changes = ctx.cut, ctx.changes
+        # One part at a time, as a gradient for all senders at once would outgrow the cache.
+        cuts = cut.split(ctx.sizes, 2) if ctx.sizes else ()
         if cut.shape[1] > 1:
             of_cut = torch.einsum("inu,snu->ins", slope, changes)
-            parts = torch.einsum("ins,inu->snu", cut, slope) if ctx.sizes else None
+            of_parts = [torch.einsum("ins,inu->snu", own, slope) for own in cuts]
         else:
-            of_cut = (slope.flatten(1) @ changes.flatten(1).T)[:, None]
-            parts = (cut[:, 0].T @ slope.flatten(1)).view(changes.shape) if ctx.sizes else None
-        of_parts = () if parts is None else parts.split(ctx.sizes)
+            flat = slope.flatten(1)
+            of_cut = exact(changes.flatten(1), flat.T).T[:, None]
+            of_parts = [(own[:, 0].T @ flat).view(-1, *slope.shape[1:]) for own in cuts]
         return slope.sum_to_size(ctx.start), of_cut, None, None, *of_parts
 
 

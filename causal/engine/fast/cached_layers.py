@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from causal.data.sequences import Ints
+from causal.data.sequences import Ints, TokenSequence
 from causal.engine.plain import Only, PlainRunner, Variant, Within
 from causal.hooks.architecture.hook_points import HookPoint, Layer
 from causal.hooks.interventions.actions import Program
@@ -26,6 +26,7 @@ from causal.hooks.interventions.positions import NEVER
 from causal.hooks.interventions.site_readout import SiteReadout
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.tensors import Snapshots, to_device
+from causal.hooks.runtime.hooked_model import HookedModel
 
 
 @dataclass
@@ -37,11 +38,13 @@ class VariantRows:
     start: Ints
 
 
-def changed_rows(runner: PlainRunner, variant: Variant) -> tuple[Ints, Ints]:
+def changed_rows(
+    hooked: HookedModel, batch: Sequence[TokenSequence], variant: Variant
+) -> tuple[Ints, Ints]:
     """The sequences that a variant can change, and from which position."""
-    first = np.minimum.reduce([np.full(len(runner.seqs), NEVER), *(a.first for a in variant)])
+    first = np.minimum.reduce([np.full(len(batch), NEVER), *(a.first for a in variant)])
     seqs = np.flatnonzero(first < NEVER)
-    return seqs, first[seqs] * runner.hooked.arch.causal
+    return seqs, first[seqs] * hooked.arch.causal
 
 
 def by_first_edit(
@@ -50,7 +53,7 @@ def by_first_edit(
     """The rows that variants change, by the point where each first differs from the baseline."""
     locations, found = runner.hooked.arch.locations, defaultdict(list)
     for owner, actions in enumerate(variants):
-        seqs, starts = changed_rows(runner, actions)
+        seqs, starts = changed_rows(runner.hooked, runner.seqs, actions)
         if only is not None:
             seqs, starts = seqs[only[owner, seqs]], starts[only[owner, seqs]]
         points = [action.point for action in actions if action.triggers]
@@ -98,7 +101,7 @@ class CachedLayersRunner(PlainRunner):
         return self._whole_pass(program, around=keeping)
 
     def cost(self, variant: Variant) -> int:
-        return len(changed_rows(self, variant)[0]) * int(sum(self.widths))
+        return len(changed_rows(self.hooked, self.seqs, variant)[0]) * int(sum(self.widths))
 
     def run(
         self, shared: Variant, variants: Sequence[Variant], logit_rows: int, only: Only = None

@@ -170,7 +170,7 @@ class CachedPrefixRunner(PlainRunner):
 
     def cost(self, variant: Variant) -> int:
         """Cached keys take room too, and so do the unchanged rows inside another mixer."""
-        seqs, starts = changed_rows(self, variant)
+        seqs, starts = changed_rows(self.hooked, self.seqs, variant)
         counts = self.lengths[seqs] - starts
         copied = 0.3 if self.mixers else 0.1 * ~(shares_keys(starts, counts) & self.may_share)
         return int((counts + copied * starts).sum())
