@@ -12,6 +12,7 @@ from causal.data.sequences import TokenSequence
 from causal.engine.memory import free_memory
 from causal.errors import CausalError
 from causal.hooks.architecture.hook_points import TOWERS, HookPoint
+from causal.hooks.lowlevel import weight_copies
 from causal.hooks.lowlevel.products import BUFFER_SIZE, PARTS, splits_rows
 from causal.hooks.runtime.hooked_model import HookedModel
 
@@ -141,7 +142,9 @@ def sweep_limits(
     sizes, room = Sizes(hooked, seqs), _FILL * budget
     sizes.logits_per_token *= not sliced
     stored, widened = [p.nbytes for p in hooked.hf.parameters()], hooked.dtype != hooked.hf.dtype
-    copied = not widened and (kept or hooked.device.type == "cpu")
+    on_cpu = hooked.device.type == "cpu"
+    # Only the difference form copies a half-precision model, but a copy stays while there is room.
+    copied = on_cpu and (kept or weight_copies.exist(hooked.hf)) if widened else on_cpu or kept
     weights = sum(stored) if copied else 0
     # One weight at a time is in float32, or a slice of it.
     passing = min(2 * max(stored), 4 * BUFFER_SIZE) * (widened and not sizes.splits)
@@ -156,7 +159,7 @@ def sweep_limits(
     wide = (p for p in points if hooked.arch.locations[p].routed or p.kind == "head_out")
     spread = max(map(sizes.of, wide), default=0)
     per_row = sizes.block + 4 * spread + 2 * sizes.logits_per_token
-    most = _CPU_ROWS if hooked.device.type == "cpu" else _DEVICE_ROWS
+    most = _CPU_ROWS if on_cpu else _DEVICE_ROWS
     rows = int(min(most, max(1, room * 3 / 8 // per_row)))
     tokens = int(min(rows, max(1, room / 2 // per_token)))
     held = min(max(tokens, sizes.longest), sum(sizes.lengths))

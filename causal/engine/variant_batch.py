@@ -13,7 +13,7 @@ from causal.data.sequences import Array, TokenSequence
 from causal.engine.batch import Batch
 from causal.engine.budget import Limits
 from causal.engine.call import Call
-from causal.engine.fast import chunks, onednn, weight_copies
+from causal.engine.fast import chunks, onednn
 from causal.engine.fast.cached_layers import CachedLayersRunner
 from causal.engine.fast.cached_prefix import CachedPrefixRunner
 from causal.engine.fast.differences import Differences
@@ -25,6 +25,7 @@ from causal.hooks.interventions.actions import Action, Program, Recorder, Routes
 from causal.hooks.interventions.compiler import RelayWrite
 from causal.hooks.interventions.resolver import SiteResolver
 from causal.hooks.interventions.site_readout import FINAL_STREAM
+from causal.hooks.lowlevel import weight_copies
 from causal.hooks.lowlevel.tensors import to_device
 from causal.hooks.runtime import activations
 from causal.hooks.runtime.prepared_run import CallContext

@@ -7,8 +7,8 @@ import torch
 from transformers.activations import ACT2FN
 
 import causal
-from causal.engine.fast import onednn, weight_copies
-from causal.hooks.lowlevel import products
+from causal.engine.fast import onednn
+from causal.hooks.lowlevel import products, weight_copies
 from causal.hooks.runtime import activations
 from tests.conftest import both, close
 from tests.families import build, random_pairs

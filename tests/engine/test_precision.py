@@ -11,6 +11,7 @@ import torch
 
 import causal
 from causal import Add, CausalError, CausalWarning, Site
+from causal.hooks.lowlevel import products, weight_copies
 from tests.census import models
 from tests.conftest import SMOL, close, numbers, real, state, unadvised
 from tests.engine.test_devices import CALLS, VERBS
@@ -276,11 +277,31 @@ def test_only_the_strongest_variants_are_made_again(half_products, monkeypatch, 
         assert np.sqrt((errors**2).mean()) < 3e-4 * abs(right.mean("example")).max()
 
 
-def test_a_few_variants_are_not_rounded(all_rows_rounded, monkeypatch):
+def test_a_sweep_that_changes_few_rows_is_not_rounded(all_rows_rounded, monkeypatch):
     monkeypatch.setattr("causal.engine.call.half_for_products", lambda _: torch.bfloat16)
+    monkeypatch.setattr("causal.engine.precision._FEWEST_ROWS", 500)
     monkeypatch.delenv("CAUSAL_HALF_PRODUCTS")
-    few, many = (causal.ablate(twins()[0], PAIRS, site) for site in ("head", "neuron"))
-    assert few.noise_floor == 0 < many.noise_floor
+    sites = Site("head", 0), Site("neuron", 0, position=-1), Site("neuron", 0)
+    few, late, many = (causal.ablate(twins()[0], PAIRS, site).noise_floor for site in sites)
+    assert few == late == 0 < many
+
+
+@pytest.mark.skipif(not products.packs(torch.bfloat16), reason="needs bfloat16 instructions")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_packed_half_precision_copy_follows_the_weights_and_budget(dtype, all_rows_rounded):
+    model = causal.load(build("llama").bfloat16().to(dtype))
+    causal.patch(model, PAIRS, "head", precision="mixed")
+    causal.score(model, PAIRS)
+    assert weight_copies.exist(model.hf)
+    weight = model.hf.model.layers[1].mlp.up_proj.weight.data
+    weight.copy_(weight.flip(0))
+    right = causal.patch(causal.load(copy.deepcopy(model.hf).float()), PAIRS, "head")
+    for memory in (None, 100_000):
+        assert (
+            error(causal.patch(model, PAIRS, "head", precision="mixed", memory=memory), right)
+            < 4e-3
+        )
+    assert not weight_copies.exist(model.hf)
 
 
 @pytest.mark.parametrize("engine", ["fast", "plain"])

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from causal.data.sequences import Ints, TokenSequence
-from causal.engine.fast import weight_copies
 from causal.hooks.interventions.regions import Rows
+from causal.hooks.lowlevel import products, weight_copies
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.difference_form import BaselineLayer, Difference, Match
 from causal.hooks.lowlevel.float32 import as_stored
@@ -35,7 +35,8 @@ def baseline_bytes(hooked: HookedModel) -> int:
 class Differences:
     """For one batch of sequences.
 
-    With `copies`, which lasts for a call, a float32 model's weights are kept in half precision.
+    With `copies`, which lasts for a call, weights are kept in half precision, and on a CPU packed.
+    No gradient passes a packed weight.
     """
 
     def __init__(
@@ -113,13 +114,12 @@ class Differences:
 
     def _in_half(self, layer: LargeLayer) -> Tensor:
         module, weight = layer.module, layer.weight
-        if self.copies is None or weight.dtype == self.half:
+        if self.copies is None:
             return weight.to(self.half)
         if module not in self.copies:
-            # An accelerator converts a weight as quickly as it could check a kept copy.
             self.copies[module] = (
-                weight_copies.in_half(module, weight, self.half)
-                if weight.is_cpu
+                weight_copies.packed(module, None, self.half, weight)
+                if weight.is_cpu and products.packs(self.half)
                 else weight.to(self.half)
             )
         return self.copies[module]

@@ -15,8 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from causal.engine.fast import weight_copies
-from causal.hooks.lowlevel import experts, products
+from causal.hooks.lowlevel import experts, products, weight_copies
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.tensors import plain_weight
 from causal.hooks.runtime.activations import recognised
@@ -66,7 +65,11 @@ class PackedExperts:
     def _project(self, expert: int, name: str, rows: Tensor) -> Any:
         if (part := (name, expert)) not in self.layers:
             weight = experts.expert_weight(self.module, *part)
-            pack = partial(weight_copies.packed, self.module, part) if self.reorder else None
+            pack = (
+                partial(weight_copies.packed, self.module, part, weight.dtype)
+                if self.reorder
+                else None
+            )
             bias = experts.expert_bias(self.module, *part)
             self.layers[part] = PackedLinear(weight, bias, None, pack)
         return self.layers[part](rows)
@@ -97,7 +100,9 @@ def packed(
             activation: Any = activations.get(module)
             if module not in layers:
                 fusion = recognised(activation) if fuse and products.WIDE_VECTORS else None
-                pack = partial(weight_copies.packed, module, None) if reorder else None
+                pack = (
+                    partial(weight_copies.packed, module, None, weight.dtype) if reorder else None
+                )
                 layers[module] = PackedLinear(weight, module.bias, fusion, pack)
             changes.override(module, layers[module])
             if layers[module].fusion is not None:

@@ -22,7 +22,7 @@ from causal.hooks.lowlevel import products
 from causal.hooks.lowlevel.tensors import to_device
 
 # A row is near if its difference is at most this share of its baseline row's length.
-NEAR = 1 / 8
+NEAR = 1 / 16
 
 
 class Match:
@@ -50,7 +50,8 @@ class Match:
 class BaselineLayer:
     """A linear layer, and the rows `[row, unit]` that the baseline gave it and got from it.
 
-    `weight` is `[out, in]` as the model stores it, and `half` is the same in half precision.
+    `weight` is `[out, in]` as the model stores it, and `half` is the same in half precision,
+    perhaps packed.
     """
 
     weight: Tensor
@@ -90,12 +91,15 @@ class Difference:
         def forward(given: Tensor, _: Tensor) -> Tensor:
             return product(layer).view(*given.shape[:-1], -1)
 
+        if layer.half.is_mkldnn:
+            return forward(self.given, layer.half)
         return products.with_gradient(self.given, layer.half.T, forward, _rounded_product)
 
     def _product(self, layer: BaselineLayer) -> Tensor:
         if 2 * len(self.far_rows) > len(self.rows):
             return layer.exact(self.rows)
-        output = nn.functional.linear(self.values, layer.half).float()
+        linear = products.onednn_linear if layer.half.is_mkldnn else nn.functional.linear
+        output = linear(self.values, layer.half).float()
         if self.scale is not None:
             output.mul_(self.scale)
         output = output.add_(self.match.of(layer.outputs)).flatten(0, 1)

@@ -172,6 +172,11 @@ def cpu_has_bfloat16() -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
+def packs(half: torch.dtype) -> bool:
+    """Whether the CPU multiplies by packed weights in this half precision."""
+    return half == torch.bfloat16 and cpu_has_bfloat16() and has_onednn()
+
+
 def has_onednn() -> bool:
     """oneDNN is reached through private torch operators. `CAUSAL_PACK=0` leaves them alone."""
     return os.environ.get("CAUSAL_PACK") != "0" and _onednn_works()

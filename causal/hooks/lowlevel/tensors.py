@@ -103,9 +103,3 @@ def affine(module: Any, width: int, like: Tensor) -> tuple[Tensor, Tensor]:
     if weight is not None:
         return weight.t(), bias
     return module.forward(torch.eye(width).to(like)) - bias, bias
-
-
-def fingerprint(rows: Tensor) -> Tensor:
-    """One number for each row, which almost any change to it moves."""
-    steps = torch.arange(1, rows.shape[-1] + 1, dtype=rows.dtype, device=rows.device)
-    return rows @ steps.square().cos()

@@ -17,10 +17,10 @@ def weights_digest(model: nn.Module) -> object:
     with as_stored():
         weights = (*model.parameters(), *model.buffers())
         tensors = (part for weight in weights for part in plain_tensors(weight))
-        return [(t.shape, t.dtype, t.device, None if t.is_meta else _digest(t)) for t in tensors]
+        return [(t.shape, t.dtype, t.device, None if t.is_meta else digest_of(t)) for t in tensors]
 
 
-def _digest(weight: Tensor) -> int:
+def digest_of(weight: Tensor) -> int:
     if not weight.is_cpu and weight.ndim > 1 and weight.dtype in (torch.float32, *HALVES):
         # A product reads every number of the weight, and leaves little to fetch.
         matrix = weight.flatten(0, -2).T

@@ -75,6 +75,7 @@ def test_no_weight_is_copied_in_a_forward_or_backward_pass(family):
 def test_cuda_widens_no_weight_and_gives_float32s_effects(family, monkeypatch):
     monkeypatch.setattr(products, "SMALLEST", 0)
     monkeypatch.setattr(products._Buffer, "widened", None)
+    monkeypatch.setattr("causal.engine.precision._FEWEST_ROWS", 100)
     pairs, hf = random_pairs(), build(family).bfloat16()
     hf.set_experts_implementation("eager")
     right = causal.ablate(
@@ -107,3 +108,11 @@ def test_near_rows_err_by_a_share_of_their_difference_and_far_ones_hardly(index,
     errors = row_errors(got, rows.double() @ weight.double().T + bias)
     assert torch.equal(got[0], outputs[index[0]]) and torch.equal(got[1], bias.float())
     assert errors[2] < 1e-6 and errors.max() < 1e-2 * torch.finfo(half).eps
+
+
+def test_padded_row_numbers_come_in_few_lengths_and_begin_with_the_true_ones():
+    padded = {count: products.of_usual_length(torch.arange(count)) for count in range(1, 1025)}
+    for count, index in padded.items():
+        assert index.equal(torch.arange(len(index)).clamp(max=count - 1))
+        assert count <= len(index) <= 1.125 * count
+    assert len({len(index) for index in padded.values()}) == 64

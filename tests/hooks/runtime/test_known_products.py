@@ -14,6 +14,7 @@ from causal import Add, Pairs, Site, Zero
 from causal.hooks.lowlevel import products
 from causal.hooks.lowlevel.row_table import UNSHARED, RowTable, Slots
 from causal.hooks.runtime import known_products
+from causal.hooks.runtime.known_products import PrefixSlots
 from tests.conftest import close, unadvised
 from tests.devices import Accelerators
 from tests.families import build, random_pairs
@@ -194,3 +195,15 @@ def test_rows_of_one_slot_that_differ_after_all_are_each_multiplied():
     for order in ([0, 0, 1, 2], [3, 0, 1, 1], [0, 0, 0, 0]):
         got = table.multiply(layer, Slots(np.array([0, 0, 1, UNSHARED])), rows[order])
         close(got, layer(rows[order]), 1e-6)
+
+
+def test_slots_hold_the_last_three_calls_and_no_more():
+    prefixes = PrefixSlots()
+
+    def call(number):
+        prefixes.passes_before_call = prefixes.passes
+        return prefixes.of([("root", [number] * 200)], 4096)[0]
+
+    slots = [call(number) for number in range(10)]
+    assert all(len(own) == 200 for own in slots) and max(map(max, slots)) < 600
+    assert [call(number) for number in (7, 8, 9)] == slots[7:]
