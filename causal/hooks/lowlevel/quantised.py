@@ -39,6 +39,16 @@ def without_outliers(changes: Changes, layers: Sequence[Any]) -> None:
         changes.set(layer.state, "threshold", 0.0)
 
 
+def without_repacking(changes: Changes, modules: Iterable[nn.Module]) -> None:
+    """On a CPU with bfloat16 instructions, a 4-bit layer would repack itself for good.
+
+    Its kernel would then round every input, and pass no gradient.
+    """
+    for module in modules:
+        if vars(module).get("support_avx512bf16_for_cpu"):
+            changes.set(module, "support_avx512bf16_for_cpu", False)
+
+
 def plain_tensors(weight: Tensor) -> list[Tensor]:
     """Those that a weight is stored in. torchao's are made of several."""
     if not hasattr(weight, "__tensor_flatten__"):

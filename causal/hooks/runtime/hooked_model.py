@@ -22,7 +22,7 @@ from causal.hooks.lowlevel import deferred
 from causal.hooks.lowlevel.attention import route
 from causal.hooks.lowlevel.changes import Changes, has_user_hooks
 from causal.hooks.lowlevel.float32 import as_stored, quick_half_products
-from causal.hooks.lowlevel.quantised import int8_layers
+from causal.hooks.lowlevel.quantised import int8_layers, without_repacking
 from causal.hooks.runtime.forward import Capabilities, ForwardRunner
 from causal.hooks.runtime.lock import lock_of
 from causal.hooks.runtime.media_checks import examine_tower, media_rows
@@ -97,6 +97,7 @@ class HookedModel(ForwardRunner):
         changes.set(self, "_in_use", True)
         self._weights_scanned = self.known.model_checked = False
         widen_adapted_weights(changes, self.hf, modules)
+        without_repacking(changes, modules)
         if structure(self.hf, modules) != self._structure:
             self._structure = []
             self.known.clear()

@@ -157,6 +157,9 @@ def test_quantised_weights(config, tmp_path):
     result = causal.patch(model, pairs, "head", checkpoint=tmp_path / "work")
     assert result.info["engine"] == "fast"
     out = model.hf.model.layers[1].self_attn.o_proj
+    for module in model.hf.modules():  # The hooks must not use the 4-bit kernel that rounds.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
     for example, (clean, corrupt) in enumerate(
         zip(pairs.clean.text, pairs.corrupt.text, strict=True)
     ):
