@@ -21,7 +21,7 @@ from causal.data.sequences import Array, Ints, TokenSequence
 from causal.engine.advice import warn_if_partly_read
 from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Identity, Record
-from causal.engine.noise_floor import cells_to_rerun
+from causal.engine.noise_floor import cells_to_rerun, error_bound
 from causal.engine.options import EngineName, Estimate, Resources
 from causal.engine.runner import run_jobs
 from causal.errors import CausalError, check_choice, check_count
@@ -30,6 +30,8 @@ from causal.model import Model
 from causal.verbs import DryRun, verb
 
 EDGE_METHODS = ("eap", "eap-ig", "exact", "learned")
+# The true rms error may be so many times that of a sample of edges.
+_MARGIN = 2
 
 
 class _Scoring(CircuitJob[EdgeRunner]):
@@ -171,7 +173,9 @@ def edge_scores(
     over: PromptsLike | None,
     slots: Slots,
     steps: int = 5,
+    is_repeat: bool = False,
 ) -> EdgeScores:
+    """`is_repeat` marks exact scores that are made again, as their differences were too coarse."""
     exact = method == "exact"
     runner = EdgeRunner(call, pairs, metric, to, over, slots, 1024 if exact else 1, exact)
     warn_if_partly_read(runner.metric, runner.seqs)
@@ -199,7 +203,7 @@ def edge_scores(
     aspects = old | {"data set": [runner.seqs, pairs, runner.metric.data]}
     identity = Identity(call, aspects, runner.confirms, lambda: (old, call.edit_stack))
     run_jobs(call, [job], add, identity, method)
-    require_finite(sums)
+    means = require_finite(sums) / len(pairs)
     info = call.info(pairs.clean, runner.seqs) | runner.info() | model_info(call.model, slots)
     info |= {"title": f"Edge scores by {method}", "method": method, "steps": steps}
     info["scored_by"] = method
@@ -211,8 +215,10 @@ def edge_scores(
             return np.concatenate([part for _, part in batch.effects(edges)])
 
         errors = runner.errors(effects, weights)
-        if call.half and errors is not None and errors.exceed_bound(sums / len(pairs)):
+        # A checkpoint may have been begun on a device that multiplies differences.
+        rounded = call.precision == "mixed" and call.rounds_to_half and not is_repeat
+        if rounded and errors is not None and _MARGIN * errors.rms() > error_bound(means):
             in_float32 = call.stage("float32").replace(half=None)
-            return edge_scores(in_float32, pairs, method, metric, to, over, slots)
-        info["noise_floor"] = runner.noise_floor(effects, errors, sums / len(pairs))
-    return EdgeScores(xr.Dataset({"score": ("edge", sums / len(pairs))}), info)
+            return edge_scores(in_float32, pairs, method, metric, to, over, slots, is_repeat=True)
+        info["noise_floor"] = runner.noise_floor(effects, errors, means if rounded else None)
+    return EdgeScores(xr.Dataset({"score": ("edge", means)}), info)

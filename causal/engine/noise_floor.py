@@ -7,6 +7,7 @@ after them rounds another way.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -33,7 +34,7 @@ _UNSAMPLED = 3e-4
 # The last bit moves most final streams by about 1e-6 of their length, and pythia-70m's by 4e-5.
 _SENSITIVE = 1e-5
 # The worst of all cells errs by a few times the worst of a sample of cells, or of baselines.
-_WORST_OVER_SAMPLED, _WORST_OVER_DRAWN = 3, 5
+_WORST_OVER_SAMPLED, _WORST_OVER_DRAWN = 4, 5
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,16 @@ class Errors:
     def floor(self) -> float:
         return _WORST_OVER_SAMPLED * _largest(self.gaps)
 
-    def exceed_bound(self, mean_effects: Array, mended: Array | bool = False) -> bool:
-        """Whether they may, once the cells `mended` are exact. A sample may be off by half."""
+    def rms(self, mended: Array | bool = False) -> float:
+        """Of all cells' errors, once those of the sample that are `mended` are exact."""
+        if not self.gaps.size:
+            return 0.0
         gaps = np.nan_to_num(abs(self.gaps), posinf=0).reshape(len(self.gaps), -1)
-        mean_square = np.average(np.where(mended, 0, (gaps**2).mean(1)), weights=self.weights)
-        return bool(2 * np.sqrt(mean_square) > ERROR_BOUND * _largest(mean_effects))
+        return math.sqrt(np.average(np.where(mended, 0, (gaps**2).mean(1)), weights=self.weights))
+
+
+def error_bound(mean_effects: Array) -> float:
+    return ERROR_BOUND * _largest(mean_effects)
 
 
 def _largest(values: Array) -> float:
@@ -71,7 +77,7 @@ def noise_floor(
     moved: Measures the floor in the precision that the call computes in.
     """
     floor = 0.0 if errors is None else errors.floor
-    if rounded is not None and call.half and not splits_rows(call.hooked.device, call.half):
+    if rounded is not None and not (call.half and splits_rows(call.hooked.device, call.half)):
         # Only near rows are rounded there, so a sample may miss the few runs that had any.
         floor = max(floor, _UNSAMPLED * _largest(rounded))
     if errors is None or amplifies_rounding(call):
@@ -87,11 +93,16 @@ def cells_to_rerun(sizes: Array) -> tuple[Ints, Ints]:
     Ranks are spaced evenly on a log scale, with more among the many weak cells of a long sweep.
     Each stands for the weaker ones down to the next.
     """
+    count = int(np.isfinite(sizes).sum())
+    doubling = (2 ** (np.arange(2 * count.bit_length()) / 2)).astype(np.int64) - 1
+    even = np.linspace(0, count, min(_MOST_WEAK, count // 64), endpoint=False).astype(np.int64)
+    return at_ranks(sizes, np.union1d(doubling, even))
+
+
+def at_ranks(sizes: Array, ranks: Ints) -> tuple[Ints, Ints]:
+    """The cells at these ranks among the finite `sizes`, in order, and how many each stands for."""
     ranked = np.argsort(-sizes, kind="stable")[: np.isfinite(sizes).sum()]
-    steps = np.arange(2 * len(ranked).bit_length())
-    even = np.linspace(0, len(ranked), min(_MOST_WEAK, len(ranked) // 64), endpoint=False)
-    ranks = np.union1d((2 ** (steps / 2)).astype(np.int64) - 1, even.astype(np.int64))
-    ranks = ranks[ranks < len(ranked)]
+    ranks = np.unique(ranks[ranks < len(ranked)])
     order = ranked[ranks].argsort()
     return ranked[ranks][order], np.diff(ranks, append=len(ranked))[order]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -15,13 +16,28 @@ from causal.data.batches import by_example, in_batches, joined
 from causal.data.sequences import Array, Ints
 from causal.engine.batch import Batch, to_numpy
 from causal.engine.call import Call
-from causal.engine.noise_floor import Errors, cells_to_rerun, moved_by_rounding, noise_floor
+from causal.engine.noise_floor import (
+    Errors,
+    at_ranks,
+    cells_to_rerun,
+    error_bound,
+    moved_by_rounding,
+    noise_floor,
+)
 from causal.engine.sweep_job import SweepJob
 from causal.engine.variant_batch import VariantBatch
-from causal.engine.variants import flattened
 
 # A sample is from so many examples, those that are moved most.
 _EXAMPLES = 4
+# The cells of a second sample, at evenly spaced ranks.
+_CONFIRMING = 32
+# The shares of the strongest variants that may be made again, short of all.
+_SHARES = (0, 1 / 8, 1 / 4, 1 / 2)
+# The true rms error may be so many times that of a first sample, and of a second.
+_FIRST_MARGIN, _SECOND_MARGIN = 5, 2
+
+# From cells' sizes to a sample of them, and how many cells each stands for.
+Choice = Callable[[Array], tuple[Ints, Ints]]
 
 
 class RoundingCheck(NamedTuple):
@@ -31,37 +47,67 @@ class RoundingCheck(NamedTuple):
     too_coarse: Ints
 
 
-def check_rounding(job: SweepJob, effects: Array) -> RoundingCheck:
+def check_rounding(job: SweepJob, effects: Array, rounded: bool) -> RoundingCheck:
+    """If `rounded`, the difference form made some effects, here or before a checkpoint resumed."""
     call, too_coarse = job.call, np.arange(0)
     if not len(effects):
         return RoundingCheck(0.0, too_coarse)
-    # A checkpoint may have been begun on a device that multiplies differences.
-    resumed = call.precision == "mixed" and call.checkpoint is not None
     errors: Errors | None = Errors.none()
-    if call.in_half or resumed or job.rounds:
-        sample = _compared_with_float32(job, effects)
-        errors = None if sample is None else sample.errors
-        if sample is not None and call.half is not None:
-            too_coarse = sample.too_coarse()
-    rounded = effects if job.rounds else None
+    if rounded or call.in_half:
+        errors = None
+        if (exact := call.in_float32()) is not None:
+            samples = [_compared(job, exact, CellSample(effects, cells_to_rerun))]
+            if rounded:
+                too_coarse = _too_coarse(job, exact, effects, samples)
+            errors = Errors(np.concatenate([sample.errors.gaps.ravel() for sample in samples]))
     if len(too_coarse) == len(effects):
-        errors, rounded = Errors.none(), None
-    floor = noise_floor(call, errors, rounded, partial(_own_rounding, job))
+        errors, rounded = Errors.none(), False
+    floor = noise_floor(call, errors, effects if rounded else None, partial(_own_rounding, job))
     return RoundingCheck(floor, too_coarse)
+
+
+def _too_coarse(job: SweepJob, exact: Call, effects: Array, samples: list[CellSample]) -> Ints:
+    """The variants to make again, so that the sweep keeps to the error bound.
+
+    The strongest err most, so it is often enough to make some of those again. The first sample has
+    few of the others, so its choice is confirmed by a new one, which is added to `samples`.
+    """
+    first, bound = samples[0], error_bound(statistics.mean(effects))
+    strongest = np.argsort(-np.nansum(_sizes(effects) ** 2, 1), kind="stable")
+    if _FIRST_MARGIN * first.errors.rms() <= bound:
+        return strongest[:0]
+    for share in _SHARES:
+        again = strongest[: math.ceil(share * len(strongest))]
+        if _SECOND_MARGIN * first.errors.rms(np.isin(first.variants, again)) <= bound:
+            samples.append(_compared(job, exact, CellSample(effects, _evenly_spaced, again)))
+            if _SECOND_MARGIN * samples[-1].errors.rms() * math.sqrt(1 - share) <= bound:
+                return again
+    return strongest
+
+
+def _sizes(effects: Array) -> Array:
+    """`[variant, example]`: the largest finite effect on any target."""
+    effects = effects.reshape(len(effects), -1, effects.shape[-1])
+    sizes: Array = np.fmax.reduce(np.where(np.isfinite(effects), abs(effects), np.nan), 1)
+    return sizes
+
+
+def _evenly_spaced(sizes: Array) -> tuple[Ints, Ints]:
+    return at_ranks(sizes, np.arange(_CONFIRMING) * np.isfinite(sizes).sum() // _CONFIRMING)
 
 
 class CellSample:
     """A few of a sweep's `effects[variant, (target,) example]`, to be run again in float32."""
 
-    def __init__(self, effects: Array) -> None:
-        self._means = statistics.mean(effects)
-        self._effects = effects = effects.reshape(len(effects), -1, effects.shape[-1])
-        self._sizes = np.fmax.reduce(np.where(np.isfinite(effects), abs(effects), np.nan), 1)
-        moved_most = np.argsort(-np.nansum(self._sizes, 0), kind="stable")[:_EXAMPLES]
-        cells, weights = cells_to_rerun(self._sizes[:, moved_most].ravel())
+    def __init__(self, effects: Array, choose: Choice, without: Ints | None = None) -> None:
+        """It has no cell of the variants `without`."""
+        self._effects, sizes = effects.reshape(len(effects), -1, effects.shape[-1]), _sizes(effects)
+        if without is not None:
+            sizes[without] = np.nan
+        moved_most = np.argsort(-np.nansum(sizes, 0), kind="stable")[:_EXAMPLES]
+        cells, weights = choose(sizes[:, moved_most].ravel())
         self.variants, self.examples = cells // len(moved_most), moved_most[cells % len(moved_most)]
-        gaps = np.zeros((len(cells), effects.shape[1]))
-        self.errors = Errors(gaps, weights) if len(cells) else Errors.none()
+        self.errors = Errors(np.zeros((len(cells), self._effects.shape[1])), weights)
 
     def compare_with(self, batch: VariantBatch) -> None:
         """Fills in the `errors` of the cells of an exact batch's examples."""
@@ -74,25 +120,10 @@ class CellSample:
             stored = self._effects[variant, : len(exact), example]
             self.errors.gaps[cell, : len(exact)] = exact[:, batch.examples.index(example)] - stored
 
-    def too_coarse(self) -> Ints:
-        """The variants to make again in float32, so that the sweep keeps to the error bound.
 
-        The strongest err most, so it is often enough to make some of those again.
-        """
-        strongest = np.argsort(-np.nansum(self._sizes**2, 1), kind="stable")
-        for share in (0, 1 / 8, 1 / 4, 1 / 2):
-            again = strongest[: math.ceil(share * len(strongest))]
-            mended = np.isin(self.variants, again)
-            if not len(mended) or not self.errors.exceed_bound(self._means, mended):
-                return again
-        return strongest
-
-
-def _compared_with_float32(job: SweepJob, effects: Array) -> CellSample | None:
-    """`None` if the model cannot run in that."""
-    if (exact := job.call.in_float32()) is None:
-        return None
-    if not len((sample := CellSample(effects)).variants):
+def _compared(job: SweepJob, exact: Call, sample: CellSample) -> CellSample:
+    """The sample, with its errors filled in."""
+    if not len(sample.variants):
         return sample
     with job.call.borrowed():
         _ = job.strategy  # It is chosen in the call's own precision.
@@ -110,8 +141,7 @@ def _compared_with_float32(job: SweepJob, effects: Array) -> CellSample | None:
 def _compare_in_new_batches(job: SweepJob, exact: Call, sample: CellSample) -> None:
     sweep = replace(job.sweep, source=None) if job.sweep.clean is None else job.sweep
     groups = by_example([seq for seq in job.seqs if seq.example in sample.examples])
-    # This names the means that variants will need.
-    exact.context.prepare(job.seqs, len(sweep.prompts)).compile(flattened(sweep.variants.cover))
+    job.compiled_for(exact)
     size = job.limits(exact, 0)
 
     def compare(indices: list[int]) -> list[None]:

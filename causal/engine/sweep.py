@@ -36,7 +36,7 @@ def measure(call: Call, *sweeps: Sweep) -> list[Measured]:
             raise DryRun(
                 Estimate(variants, examples, peak, result, seconds, jobs[0].strategy.engine)
             )
-    tables = [SweepTable(len(job.sweep.variants), job.scored) for job in jobs]
+    tables = [SweepTable(len(job.sweep.variants), job.scored, call.precision) for job in jobs]
     run_jobs(call, jobs, lambda record: tables[int(record["job"])].fill(record), identity_of(jobs))
     # A method sets its sweeps' values against each other, so they share a floor.
     floor = _mend_rounding(call, jobs, tables)
@@ -52,7 +52,10 @@ def measure(call: Call, *sweeps: Sweep) -> list[Measured]:
 def _mend_rounding(call: Call, jobs: Sequence[SweepJob], tables: Sequence[SweepTable]) -> float:
     """Makes variants again where their differences were too coarse. Gives the noise floor."""
     # The last job's batch may still be at hand, so that job goes first.
-    checks = [check_rounding(jobs[n], tables[n].effects) for n in reversed(range(len(jobs)))][::-1]
+    checks = [
+        check_rounding(job, table.effects, table.rounded)
+        for job, table in reversed(list(zip(jobs, tables, strict=True)))
+    ][::-1]
     if any(len(check.too_coarse) for check in checks):
         for job, check in zip(jobs, checks, strict=True):
             job.wanted, job.rounds = check.too_coarse, False

@@ -60,10 +60,14 @@ class SweepJob(Job):
                 call.encoder.text_sequences(sweep.prompts, twins)  # They must be as long.
         self.tokens = sum(sum(seq.lengths) for seq in self.seqs)
         # Bad sites and spans are refused now, whichever batch they are in.
-        edits = [*sweep.held, *flattened(sweep.variants.cover)]
-        run = call.context.prepare(self.seqs, len(sweep.prompts))
-        run.compile([*edits, *self.metric.checks])
+        run = self._whole_run
         self.multiplies_differences = self.rounds = call.half is not None and self._is_long(run)
+
+    def compiled_for(self, call: Call) -> PreparedRun:
+        """On all the examples. This also tells the call which means the variants will need."""
+        sweep, run = self.sweep, call.context.prepare(self.seqs, len(self.sweep.prompts))
+        run.compile([*sweep.held, *flattened(sweep.variants.cover), *self.metric.checks])
+        return run
 
     def _is_long(self, run: PreparedRun) -> bool:
         """By the rows that some of the variants change, and the share of the layers that remain."""
@@ -79,6 +83,10 @@ class SweepJob(Job):
             begin = min((arch.locations[action.point].time for action in actions), default=end)
             rows.append((lengths[seqs] - starts).sum() * max(0, 1 - begin / end))
         return pays_for(len(variants) * float(np.mean(rows)))
+
+    @cached_property
+    def _whole_run(self) -> PreparedRun:
+        return self.compiled_for(self.call)
 
     @cached_property
     def scored(self) -> Array:
@@ -152,6 +160,7 @@ class SweepJob(Job):
         if has_all and not rounds and (batch := self.exact_batch_at_hand()) is not None:
             return batch
         call.last_batch.clear()
+        _ = self._whole_run  # A worker has yet to compile it.
         differences, copies = None, call.half_weights if self.size.reorder else None
         if rounds and call.half is not None:
             differences = Differences(call.hooked, seqs, call.half, copies)
@@ -172,6 +181,7 @@ class SweepJob(Job):
             "baseline": to_numpy(batch.baseline),
             "source": absent if batch.source is None else to_numpy(batch.source),
             "noise": absent if batch.noise is None else to_numpy(batch.noise),
+            "rounded": np.array(batch.differences is not None),
             "fast": np.array(self.strategy != PLAIN),
             "runner": np.array(self.strategy.runner),
         }

@@ -14,7 +14,8 @@ from causal.errors import warn
 class SweepTable:
     """`scored` is `[(target,) example]`: where the metric has a value."""
 
-    def __init__(self, variants: int, scored: Array) -> None:
+    def __init__(self, variants: int, scored: Array, precision: str) -> None:
+        self.precision, self.rounded = precision, False
         self.scored, self.edited = scored, np.full((variants, *scored.shape), np.nan)
         self.unedited = {
             name: np.full(scored.shape, np.nan) for name in ("baseline", "source", "noise")
@@ -31,6 +32,8 @@ class SweepTable:
             column[np.ix_(*place)] = record[name]
         faulty = (present & ~np.isfinite(values)).any(0) | ~np.isfinite(record["baseline"])
         self.faulty[np.ix_(*place)] |= faulty & self.scored[np.ix_(*place)]
+        # A checkpoint of an earlier release does not say whether it multiplied differences.
+        self.rounded |= bool(record.get("rounded", self.precision == "mixed"))
         self.fast &= bool(record["fast"])
         self.runners.add(str(record.get("runner", "unrecorded")))
 

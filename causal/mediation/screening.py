@@ -104,6 +104,7 @@ def screen(
     errors = abs(statistics.mean(effects[checked]) - estimates[checked])
     check = {"cells": len(checked), "missed": missed, "largest_error": float(errors.max(initial=0))}
     measured = replace(rounds[0], edited=effects + rounds[0].baseline)
+    measured.info["noise_floor"] = max(own.info["noise_floor"] for own in rounds)
     title = "Screen: " + DIRECTIONS[mode].format(layout.name)
     info = {"method": "screen", "mode": mode, "top": top, "seed": seed, "check": check}
     result = layout.result(Screen, measured, title=title, **info)

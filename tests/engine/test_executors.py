@@ -80,3 +80,10 @@ def test_a_dask_cluster_survives_losing_a_worker(tmp_path):
         close(numbers(other_verbs(model, executor=client)), numbers(other_verbs(model)), 1e-3)
     assert (tmp_path / "killed").exists() and str(os.getpid()) not in log.read_text().split()
     close(got.edited, sweep(model, pairs, metric=lambda logits, data: logits[:, 3]).edited)
+
+
+@pytest.mark.parametrize("to", ["zero", "mean", "resample"])
+def test_a_worker_ablates_as_the_caller_does(to):
+    with ThreadPoolExecutor(1) as executor:
+        got = causal.ablate(tiny("gpt2"), PAIRS, "head", to=to, executor=executor)
+    close(got.edited, causal.ablate(tiny("gpt2"), PAIRS, "head", to=to).edited)

@@ -3,6 +3,8 @@
 import copy
 import functools
 import json
+import warnings
+from functools import partial
 
 import accelerate
 import numpy as np
@@ -15,7 +17,7 @@ from causal.hooks.lowlevel import products, weight_copies
 from tests.census import models
 from tests.conftest import SMOL, close, numbers, real, state, unadvised
 from tests.engine.test_devices import CALLS, VERBS
-from tests.families import build, random_pairs
+from tests.families import build, random_pairs, tokens
 
 PAIRS = random_pairs((7, 5, 9, 7))
 # They show what the model itself does.
@@ -100,7 +102,7 @@ def test_differences_in_half_precision_keep_the_effects(family, engine, dtype, a
     close(mixed.baseline, right.baseline)
     assert 0 < error(mixed, right) < torch.finfo(dtype).eps / 2
     worst = float(abs(mixed.effect - right.effect).max())
-    assert worst / 5 < mixed.noise_floor <= 3 * worst + 1e-5
+    assert worst / 5 < mixed.noise_floor <= 4 * worst + 1e-5
 
 
 @pytest.mark.parametrize("engine", ["fast", "plain"])
@@ -225,7 +227,7 @@ def test_erasure_on_long_prompts_multiplies_differences(all_rows_rounded):
     mixed, right = (causal.attribute(model, prompts, "erasure") for model in twins())
     worst = float(abs(mixed.scores - right.scores).max())
     assert 0 < worst < 0.01 * abs(right.scores).max()
-    assert worst / 5 < mixed.noise_floor <= 3 * worst + 1e-6
+    assert worst / 5 < mixed.noise_floor <= 4 * worst + 1e-6
     assert "below_noise" in mixed.top() and "below_noise" not in right.top()
     assert mixed.normalized().noise_floor > mixed.noise_floor
 
@@ -275,6 +277,40 @@ def test_only_the_strongest_variants_are_made_again(half_products, monkeypatch, 
         errors = abs(got.effect - right).max("example")
         assert errors[:4].max() < 5e-6 < errors[4:].max() < got.noise_floor
         assert np.sqrt((errors**2).mean()) < 3e-4 * abs(right.mean("example")).max()
+
+
+def wide_twins():
+    """Wide enough for the difference form, with errors that are spread over all neurons."""
+    hf = build("llama", hidden_size=192, intermediate_size=256).bfloat16()
+    for weight in (weight for weight in hf.parameters() if weight.ndim > 1):
+        weight.data.mul_(0.3)
+    return causal.load(hf), causal.load(copy.deepcopy(hf).float())
+
+
+def unrelated_pairs(seed, length=20):
+    sides = ([tokens(length, start + 10 * seed + i) for i in range(4)] for start in (0, 500))
+    return causal.Pairs(*sides, 5, 6)
+
+
+@pytest.mark.parametrize("verb, seed", [("patch", 20), ("ablate", 0), ("ablate", 26)])
+def test_the_bound_holds_where_weak_variants_err_too(verb, seed, monkeypatch, tmp_path):
+    """It holds as well when the checkpoint is read on a CPU with only exact products."""
+    half, exact = wide_twins()
+    site = Site("neuron", [0, 1], unit=range(60))
+    sweep = partial(getattr(causal, verb), half, unrelated_pairs(seed), site, checkpoint=tmp_path)
+    right = getattr(causal, verb)(exact, unrelated_pairs(seed), site).effect
+    for half_products in "10":
+        monkeypatch.setenv("CAUSAL_HALF_PRODUCTS", half_products)
+        rms = np.sqrt(((sweep().effect - right) ** 2).mean())
+        assert rms < 3e-4 * abs(right.mean("example")).max()
+
+
+def test_a_screen_has_the_floor_of_its_coarsest_round(monkeypatch):
+    floors = iter(np.arange(100.0))
+    monkeypatch.setattr("causal.engine.sweep._mend_rounding", lambda *_: next(floors))
+    with warnings.catch_warnings(action="ignore"):
+        found = causal.screen(twins()[0], PAIRS, "neuron", top=4)
+    assert 0 < found.noise_floor == next(floors) - 1
 
 
 def test_a_sweep_that_changes_few_rows_is_not_rounded(all_rows_rounded, monkeypatch):
