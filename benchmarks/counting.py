@@ -7,6 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from causal.hooks.lowlevel.products import cpu_has_bfloat16
+
 _HALVES = (torch.bfloat16, torch.float16)
 # Which argument of each product holds the rows.
 _ROWS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "_linear_pointwise": 0, "_grouped_mm": 0}
@@ -38,7 +40,7 @@ class HalfProducts(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
-        if name in _ROWS and args[0].is_cpu and args[0].dtype in _HALVES:
+        if name in _ROWS and args[0].is_cpu and args[0].dtype in _HALVES and not cpu_has_bfloat16():
             wide = tree_map_only(torch.Tensor, _widened, (args, kwargs))
             return func(*wide[0], **wide[1]).to(args[0].dtype)
         return func(*args, **kwargs)

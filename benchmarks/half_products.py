@@ -16,6 +16,7 @@ import causal
 from benchmarks.common import RANDOM, SMOL, main
 from benchmarks.counting import HalfProducts, Machine, counted
 from benchmarks.loops.inputs import pairs_of
+from benchmarks.loops.plain import Clock, Plain
 from causal import Site
 from causal.hooks.lowlevel import products
 from causal.hooks.lowlevel.changes import Changes
@@ -43,7 +44,7 @@ def cpu_counts(args):
         causal.patch(model, warm, Site(kind, [0, 1]), by=by, progress=False)
         sweep = partial(causal.patch, model, own, kind, by=by, progress=False)
         yield {"sweep": name, "by": "causal"} | counted(partial(with_half_products, sweep), CPU)
-        ids = model.tokenizer(list(own.corrupt.text), padding=True, return_tensors="pt").input_ids
+        ids = Plain(model.hf, model.tokenizer, Clock()).tokens(own.corrupt).ids
         passes = 1 + model.n_layers * (model.n_heads if kind == "head" else 1)
         with torch.no_grad():
             one_pass = partial(model.hf, ids, logits_to_keep=1, use_cache=False)

@@ -60,7 +60,9 @@ def half_for_products(hooked: HookedModel) -> torch.dtype | None:
     if (forced := os.environ.get("CAUSAL_HALF_PRODUCTS")) is not None:
         return None if forced == "0" else half
     if device.type == "cpu":
-        return half if cpu_has_bfloat16() and half == torch.bfloat16 else None
+        # With vector instructions alone, a float32 model's packed and fused layers are as quick.
+        quicker = cpu_has_bfloat16() if own in HALVES else torch.cpu._is_amx_tile_supported()
+        return half if quicker and half == torch.bfloat16 else None
     return half if splits_rows(device, half) else None
 
 
