@@ -134,7 +134,7 @@ class SweepJob(Job):
     def run(self, seqs: Sequence[TokenSequence], steps: Ints) -> Iterator[Record]:
         left = steps[: len(self.sweep.variants)]
         with self.running(self.call, self.size):
-            batch = self._batch(seqs, self.rounds and len(left) > 0)
+            batch = self._batch(seqs, has_variants=len(left) > 0)
             parts, count, last = list[VariantValues](), 0, time.monotonic()
             for part in batch.variants(left.tolist()):
                 parts.append(part)
@@ -155,9 +155,10 @@ class SweepJob(Job):
             batch.differences = None
         return batch
 
-    def _batch(self, seqs: Sequence[TokenSequence], rounds: bool) -> VariantBatch:
+    def _batch(self, seqs: Sequence[TokenSequence], has_variants: bool) -> VariantBatch:
         call, has_all = self.call, len(seqs) == len(self.seqs)
-        if has_all and not rounds and (batch := self.exact_batch_at_hand()) is not None:
+        rounds = self.rounds and has_variants
+        if has_all and not self.rounds and (batch := self.exact_batch_at_hand()) is not None:
             return batch
         call.last_batch.clear()
         _ = self._whole_run  # A worker has yet to compile it.

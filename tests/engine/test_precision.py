@@ -13,6 +13,7 @@ import torch
 
 import causal
 from causal import Add, CausalError, CausalWarning, Site
+from causal.engine import sweep_job
 from causal.hooks.lowlevel import products, weight_copies
 from tests.census import models
 from tests.conftest import SMOL, close, numbers, real, state, unadvised
@@ -303,6 +304,14 @@ def test_the_bound_holds_where_weak_variants_err_too(verb, seed, monkeypatch, tm
         monkeypatch.setenv("CAUSAL_HALF_PRODUCTS", half_products)
         rms = np.sqrt(((sweep().effect - right) ** 2).mean())
         assert rms < 3e-4 * abs(right.mean("example")).max()
+
+
+def test_a_dry_run_times_a_baseline_of_its_own(all_rows_rounded, monkeypatch):
+    """It takes that time from the time with variants, so a reused baseline would inflate it."""
+    made, original = [], sweep_job.VariantBatch
+    monkeypatch.setattr(sweep_job, "VariantBatch", lambda *args: made.append(1) or original(*args))
+    causal.patch(twins()[0], PAIRS, "head", dry_run=True)
+    assert len(made) == 3
 
 
 def test_a_screen_has_the_floor_of_its_coarsest_round(monkeypatch):
