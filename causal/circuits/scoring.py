@@ -21,7 +21,7 @@ from causal.data.sequences import Array, Ints, TokenSequence
 from causal.engine.advice import warn_if_partly_read
 from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Identity, Record
-from causal.engine.noise_floor import cells_to_rerun, error_bound
+from causal.engine.noise_floor import SAMPLE_MARGIN, cells_to_rerun, error_bound
 from causal.engine.options import EngineName, Estimate, Resources
 from causal.engine.runner import run_jobs
 from causal.errors import CausalError, check_choice, check_count
@@ -30,8 +30,6 @@ from causal.model import Model
 from causal.verbs import DryRun, verb
 
 EDGE_METHODS = ("eap", "eap-ig", "exact", "learned")
-# The true rms error may be so many times that of a sample of edges.
-_MARGIN = 2
 
 
 class _Scoring(CircuitJob[EdgeRunner]):
@@ -217,7 +215,7 @@ def edge_scores(
         errors = runner.errors(effects, weights)
         # A checkpoint may have been begun on a device that multiplies differences.
         rounded = call.precision == "mixed" and call.rounds_to_half and not is_repeat
-        if rounded and errors is not None and _MARGIN * errors.rms() > error_bound(means):
+        if rounded and errors is not None and SAMPLE_MARGIN * errors.rms() > error_bound(means):
             in_float32 = call.stage("float32").replace(half=None)
             return edge_scores(in_float32, pairs, method, metric, to, over, slots, is_repeat=True)
         info["noise_floor"] = runner.noise_floor(effects, errors, means if rounded else None)

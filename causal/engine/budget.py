@@ -143,8 +143,11 @@ def sweep_limits(
     sizes.logits_per_token *= not sliced
     stored, widened = [p.nbytes for p in hooked.hf.parameters()], hooked.dtype != hooked.hf.dtype
     on_cpu = hooked.device.type == "cpu"
-    # Only the difference form copies a half-precision model, but a copy stays while there is room.
-    copied = on_cpu and (kept or weight_copies.exist(hooked.hf)) if widened else on_cpu or kept
+    if widened:
+        # Only the difference form copies such a model, but its copy stays while there is room.
+        copied = on_cpu and (kept or weight_copies.exist(hooked.hf))
+    else:
+        copied = on_cpu or kept
     weights = sum(stored) if copied else 0
     # One weight at a time is in float32, or a slice of it.
     passing = min(2 * max(stored), 4 * BUFFER_SIZE) * (widened and not sizes.splits)

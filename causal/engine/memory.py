@@ -16,8 +16,8 @@ _FILES = (
     ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
 
-# glibc hands freed memory back to the system unless it has once freed a block half as large.
-# Without this one, the largest that counts, each layer's tensors would fault their pages in anew.
+# glibc keeps freed memory for reuse, up to twice the largest block that it has freed so far.
+# It counts blocks of under 32 MB. Freeing one now lets each layer reuse the last layer's pages.
 np.empty(31 << 20, np.uint8)
 
 

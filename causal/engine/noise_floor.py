@@ -29,6 +29,8 @@ from causal.hooks.runtime.model_checks import perturb_embeddings
 _MOST_WEAK = 16
 # In mixed precision, the rms error is at most this share of the largest mean effect.
 ERROR_BOUND = 3e-4
+# The true rms error may be so many times a sample's.
+SAMPLE_MARGIN = 2
 # A run that the sample missed may err by this share of the largest effect on any example.
 _UNSAMPLED = 3e-4
 # The last bit moves most final streams by about 1e-6 of their length, and pythia-70m's by 4e-5.
@@ -71,10 +73,12 @@ def _largest(values: Array) -> float:
 def noise_floor(
     call: Call, errors: Errors | None, rounded: Array | None, moved: Callable[[], float]
 ) -> float:
-    """Args:
-    errors: `None` if the model cannot run in float32.
-    rounded: The effects, if the difference form made them.
-    moved: Measures the floor in the precision that the call computes in.
+    """How far rounding may have moved one effect.
+
+    Args:
+        errors: `None` if the model cannot run in float32.
+        rounded: The effects, if the difference form made them.
+        moved: Measures the floor in the precision that the call computes in.
     """
     floor = 0.0 if errors is None else errors.floor
     if rounded is not None and not (call.half and splits_rows(call.hooked.device, call.half)):

@@ -17,6 +17,7 @@ from causal.data.sequences import Array, Ints
 from causal.engine.batch import Batch, to_numpy
 from causal.engine.call import Call
 from causal.engine.noise_floor import (
+    SAMPLE_MARGIN,
     Errors,
     at_ranks,
     cells_to_rerun,
@@ -33,8 +34,8 @@ _EXAMPLES = 4
 _CONFIRMING = 32
 # The shares of the strongest variants that may be made again, short of all.
 _SHARES = (0, 1 / 8, 1 / 4, 1 / 2)
-# The true rms error may be so many times that of a first sample, and of a second.
-_FIRST_MARGIN, _SECOND_MARGIN = 5, 2
+# A first sample needs no second if its rms error is this many times under the bound.
+_CLEAR_MARGIN = 5
 
 # From cells' sizes to a sample of them, and how many cells each stands for.
 Choice = Callable[[Array], tuple[Ints, Ints]]
@@ -74,13 +75,13 @@ def _too_coarse(job: SweepJob, exact: Call, effects: Array, samples: list[CellSa
     """
     first, bound = samples[0], error_bound(statistics.mean(effects))
     strongest = np.argsort(-np.nansum(_sizes(effects) ** 2, 1), kind="stable")
-    if _FIRST_MARGIN * first.errors.rms() <= bound:
+    if _CLEAR_MARGIN * first.errors.rms() <= bound:
         return strongest[:0]
     for share in _SHARES:
         again = strongest[: math.ceil(share * len(strongest))]
-        if _SECOND_MARGIN * first.errors.rms(np.isin(first.variants, again)) <= bound:
+        if SAMPLE_MARGIN * first.errors.rms(np.isin(first.variants, again)) <= bound:
             samples.append(_compared(job, exact, CellSample(effects, _evenly_spaced, again)))
-            if _SECOND_MARGIN * samples[-1].errors.rms() * math.sqrt(1 - share) <= bound:
+            if SAMPLE_MARGIN * samples[-1].errors.rms() * math.sqrt(1 - share) <= bound:
                 return again
     return strongest
 

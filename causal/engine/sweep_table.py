@@ -72,7 +72,7 @@ class SweepTable:
             )
         elif not np.isnan(noise := noise[self.scored]).any() and self.edited.size:
             info["noise"] = level = float(np.sqrt(np.mean(noise**2)))
-            largest = np.nan_to_num(abs(statistics.mean(self.edited - baseline))).max()
+            largest = np.nan_to_num(abs(statistics.mean(self.effects))).max()
             if largest < level:
                 warn(
                     f"The largest mean effect, {largest:.2g}, is below the rounding noise of "

@@ -29,7 +29,7 @@ from causal.hooks.runtime.large_layers import LargeLayer
 # A lookup makes the host wait for an accelerator. That pays only for so many multiplications.
 _WORTH_A_WAIT = 1 << 35
 _FEWEST_ROWS, _MOST_ROWS = 256, 4096
-# Fresh memory is slow to touch, so old rows give way once there are so many times those of a call.
+# The rows of so many calls are kept. Reusing older slots is quicker than touching fresh memory.
 _CALLS = 3
 
 
