@@ -82,6 +82,20 @@ def check_version(path: PathLike, found: object, newest: int) -> None:
         )
 
 
+class Encoded(dict[str, Any]):
+    """A `value` and its table of `objects`, from `provenance.codec`. It prints briefly."""
+
+    def __repr__(self) -> str:
+        return f"<{self['value']!r:.200}, with {len(self['objects'])} stored objects>"
+
+
+def from_json(text: str) -> Any:
+    def convert(found: dict[str, Any]) -> dict[str, Any]:
+        return Encoded(found) if list(found) == ["value", "objects"] else found
+
+    return json.loads(text, object_hook=convert)
+
+
 def to_json(value: object) -> str:
     return json.dumps(
         value, default=lambda item: item.tolist() if hasattr(item, "tolist") else repr(item)
@@ -128,7 +142,7 @@ def read_netcdf(path: PathLike) -> tuple[str, xr.Dataset, dict[str, Any]]:
         if variable.attrs.get("json"):
             items = [_tuples(json.loads(item)) for item in variable.to_numpy().ravel().tolist()]
             dataset[name] = (variable.dims, objects(items).reshape(variable.shape))
-    kind, info = dataset.attrs["kind"], json.loads(dataset.attrs["info"])
+    kind, info = dataset.attrs["kind"], from_json(dataset.attrs["info"])
     dataset = dataset.rename(json.loads(dataset.attrs.get("names", "{}")))
     dataset.attrs = {}
     return kind, dataset, info
@@ -159,7 +173,7 @@ def read_tensors(
             f"{path} holds the kind {metadata['kind']!r}, not {kinds[0]!r}. {_LOADERS}"
         )
     check_version(path, metadata.get("format_version"), newest)
-    return metadata["kind"], tensors, json.loads(metadata["info"])
+    return metadata["kind"], tensors, from_json(metadata["info"])
 
 
 def _label(value: object) -> object:
