@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from causal.plots.canvas import Picture
 
 _EXAMPLES_SHOWN = 10
+# Attributions side by side are the result of no single call.
+_OF_ONE_ALONE = ("probabilities", "metric", "options", "call", "derived")
 
 
 class Row(NamedTuple):
@@ -87,19 +89,21 @@ class Attribution(Result, kind="attribution"):
             other.dataset["target"].variable
         )
         labels = self.dataset[["tokens", "text", "special", "length", "target"]]
-        return Attribution(labels.assign(scores=difference["scores"].variable), info)
+        result = Attribution(labels.assign(scores=difference["scores"].variable), info)
+        return self._derive(result, "__sub__", other.info)
 
     def normalized(self) -> Attribution:
         """Each example's scores divided by the sum of their magnitudes."""
         total = abs(self.scores).sum("position")
         dataset = self.dataset.assign(scores=self.scores / total.where(total > 0, 1))
         floor = self.noise_floor / float(total.where(total > 0).min().fillna(1))
-        return Attribution(
+        result = Attribution(
             dataset.drop_vars(
                 ["completeness_error", "difference", "irrelevant", "total"], errors="ignore"
             ),
             self.info | {"normalized": True, "noise_floor": None if np.isnan(floor) else floor},
         )
+        return self._derive(result, "normalized")
 
     def words(self) -> Attribution:
         """Sub-tokens merged into words. Scores are summed, and keep probabilities averaged."""
@@ -129,12 +133,13 @@ class Attribution(Result, kind="attribution"):
             ..., "example", "position"
         )
         rest = data.drop_dims("position").drop_vars("length")
-        return Attribution(
+        result = Attribution(
             rest.merge(joined.assign(tokens=joined["text"]), compat="override").assign_coords(
                 columns
             ),
             self.info | {"words": True},
         )
+        return self._derive(result, "words")
 
     def to_frame(self) -> pd.DataFrame:
         """One row per token, with `example`, `position`, `token` and `score`.
@@ -243,7 +248,7 @@ def compare(*results: Attribution, **named: Attribution) -> Attribution:
     each = [first.scores.copy(data=r.scores.to_numpy()) for r in everything]
     scores = xr.concat(each, "explainer").assign_coords(explainer=objects(names))
     dataset = first.dataset[["tokens", "text", "special", "length", "target"]].assign(scores=scores)
-    info = {k: v for k, v in first.info.items() if k not in ("probabilities", "metric", "options")}
+    info = {k: v for k, v in first.info.items() if k not in _OF_ONE_ALONE}
     about = {
         "title": "Attributions side by side",
         "method": "compare",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -15,11 +15,13 @@ from causal.data.prompts import Indexer, chosen_rows
 from causal.errors import CausalError, check_choice, warn
 from causal.hooks.interventions.grid import Grid
 from causal.results.columns import columns_of, is_several, lined_up, places_of, shared_tokens
+from causal.results.differences import difference_info
 from causal.results.shown import Shown
 from causal.storage import PathLike, read_netcdf, saved_as_table, write_netcdf
 
 # What makes each kind of saved result from its dataset and info.
 READERS: dict[str, Callable[[xr.Dataset, dict[str, Any]], Any]] = {}
+R = TypeVar("R", bound="Result")
 
 
 class Result(Shown):
@@ -28,6 +30,7 @@ class Result(Shown):
     Attributes:
         dataset: Every number, as an `xarray.Dataset`.
         info: How it was made: model, revision, dtype, special tokens, edits, metric, versions.
+            `"derived"` lists the steps, such as slices and means, that led here from the call.
     """
 
     # Its name in saved files, which must never change.
@@ -59,7 +62,17 @@ class Result(Shown):
             )
         if isinstance(selection, xr.DataArray) and selection.dtype == bool:
             selection = lined_up(selection, self.dataset).to_numpy()
-        return self._of_examples(chosen_rows(self.dataset.sizes["example"], selection))
+        rows = chosen_rows(self.dataset.sizes["example"], selection)
+        return self._derive(self._of_examples(rows), "__getitem__", rows)
+
+    def _derive(self, result: R, method: str, *args: Any, **kwargs: Any) -> R:
+        """Records in a new `result` that `getattr(self, method)(*args, **kwargs)` makes it.
+
+        The arguments must be plain JSON. The step replaces any that the method took on its way.
+        """
+        steps = [*self.info.get("derived", ()), [method, list(args), kwargs]]
+        result.info = result.info | {"derived": steps}
+        return result
 
     def _of_examples(self, rows: list[int]) -> Self:
         part = self._with(self.dataset.isel(example=rows))
@@ -108,14 +121,22 @@ class Result(Shown):
             places = places_of(
                 name, pd.Index(part.dataset[name].to_numpy(), tupleize_cols=False), wanted
             )
-            if name == "example" or name in columns:
-                part = part[sorted(places) if name in columns else places]
-            else:
-                drops = self._drops_axes and not is_several(wanted)
-                part = part._with(part.dataset.isel({name: places[0] if drops else places}))
-            if name != "example" and not is_several(wanted):
-                part.info = part.info | {"title": f"{part.info['title']}, {name} {wanted}"}
+            places = sorted(places) if name in columns else places
+            part = part._at(name, places, not is_several(wanted))
         return part
+
+    def _at(self, name: str, places: list[int], single: bool) -> Self:
+        """One step of `sel`, by place. `single` is for one label that was not given in a list."""
+        labels = self.dataset[name]
+        if labels.dims == ("example",):
+            part = self[places]
+        else:
+            drops = self._drops_axes and single
+            part = self._with(self.dataset.isel({name: places[0] if drops else places}))
+        if single and name != "example":
+            label = labels.to_numpy()[places[0]]
+            part.info = part.info | {"title": f"{part.info['title']}, {name} {label}"}
+        return self._derive(part, "_at", name, places, single)
 
     def __sub__(self, other: Any) -> Any:
         raise CausalError(
@@ -143,7 +164,7 @@ class Result(Shown):
                     f"The results differ along {axis!r}, so they do not pair up. {fix}"
                 )
         if "prompts" in self.info and "prompts" in other.info:
-            keys = (np.take(own.info["prompts"], mine["example"]) for own in (self, other))
+            keys = (np.take(side.info["prompts"], mine["example"]) for side in (self, other))
             if (differs := np.not_equal(*keys)).any():
                 warn(
                     f"Example {mine['example'].item(differs.argmax())} is another prompt in each "
@@ -151,26 +172,20 @@ class Result(Shown):
                     "run them together and use compare."
                 )
         floors = self.noise_floor + other.noise_floor
-        titles = dict.fromkeys(own.info["title"] for own in (self, other))
-        title = "\nless ".join(titles) + ": a difference" * (len(titles) == 1)
-        models = " less ".join(dict.fromkeys(own.info["model"] for own in (self, other)))
-        about = {
-            "title": title,
-            "model": models,
-            "noise_floor": None if math.isnan(floors) else floors,
-        }
+        info = difference_info(self.info, other.info)
+        info["noise_floor"] = None if math.isnan(floors) else floors
         # Labels that the two do not share are dropped.
         same = [
             n
             for n in mine.coords
             if n in theirs.coords and mine[n].variable.equals(theirs[n].variable)
         ]
-        mine, theirs = (own.drop_vars(set(own.coords) - set(same)) for own in (mine, theirs))
-        return mine - theirs, self.info | about
+        mine, theirs = (side.drop_vars(set(side.coords) - set(same)) for side in (mine, theirs))
+        return mine - theirs, info
 
     @property
     def precision(self) -> str:
-        """`"full"` or `"mixed"`."""
+        """`"full"` or `"mixed"`. A difference of one and the other names both."""
         return str(self.info.get("precision", "full"))
 
     @property
@@ -185,7 +200,7 @@ class Result(Shown):
         return table.assign(below_noise=table[column].abs() < floor) if floor > 0 else table
 
     def _noise(self) -> str:
-        source = "mixed precision" if self.precision == "mixed" else self.info["dtype"]
+        source = "mixed precision" if "mixed" in self.precision else self.info["dtype"]
         return f"the rounding noise of {source}, about {self.noise_floor:.2g}"
 
     def _noise_notes(self) -> list[str]:

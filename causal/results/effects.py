@@ -151,23 +151,32 @@ class Effects(Result, kind="effects"):
         names = [name for name in ("edited", "baseline", "source") if name in self.dataset]
         dataset = self.dataset[names].assign(effect=self.effect).mean(axis)
         info = self.info | {"title": f"{self.info['title']}, mean over {axis}s"}
-        return self._as_effects(dataset, info, has_grid=axis == "target")
+        return self._derive(self._as_effects(dataset, info, axis == "target"), "mean", axis)
 
     def __sub__(self, other: Effects) -> Effects:
         """Cell by cell and example by example, so that its statistics are paired."""
         if not isinstance(other, Effects):
             return NotImplemented
         mine, theirs = (
-            own.dataset[["edited", "baseline"]].assign(effect=own.effect) for own in (self, other)
+            side.dataset[["edited", "baseline"]].assign(effect=side.effect.variable)
+            for side in (self, other)
         )
         dataset, info = self._less(other, mine, theirs)
         if "source" in self.dataset and "source" in other.dataset:
-            gap, others = (own.dataset["source"] - own.baseline for own in (self, other))
+            gap, others = (side.dataset["source"] - side.baseline for side in (self, other))
             if np.allclose(gap, others, 0, 1e-4 * float(abs(gap).max()), equal_nan=True):
                 dataset["source"] = dataset["baseline"] + gap.variable
         grid = self.info.get("grid", {"parts": {}})
-        same_cells = grid == other.info.get("grid") and set(grid["parts"]) <= set(dataset.coords)
-        return self._as_effects(dataset, info, same_cells)
+        same_cells = "grid" in info and set(grid["parts"]) <= set(dataset.coords)
+        same_cells &= other._cells_are_sites
+        difference = self._as_effects(dataset, info, same_cells)
+        for operand in (self, other):
+            difference = operand._with_estimates_marked(difference)
+        return self._derive(difference, "__sub__", other.info)
+
+    def _with_estimates_marked(self, difference: Effects) -> Effects:
+        """A difference, marked in the cells where this operand of it is only an estimate."""
+        return difference
 
     def _as_effects(self, dataset: xr.Dataset, info: dict[str, Any], has_grid: bool) -> Effects:
         has_grid &= self._cells_are_sites
@@ -212,13 +221,14 @@ class Effects(Result, kind="effects"):
     def random(
         self, k: int = 10, seed: int = 0, *, features: SparseAutoencoder | None = None
     ) -> list[Site]:
-        """As many other cells, drawn at random, as a control for `sites`."""
+        """As many cells, drawn at random from all the others, as a control for `sites`."""
         check_count("k", k)
 
         def draw(ranking: Effects) -> Ints:
-            if len(others := ranking._ranked(ranking.edited.size)[k:]) < k:
+            existing = np.flatnonzero(statistics.counts(ranking._values()))
+            if len(others := np.setdiff1d(existing, ranking._ranked(k))) < k:
                 raise CausalError(f"There are not {k} other cells to draw. Lower k=.")
-            return np.random.default_rng(seed).choice(np.sort(others), k, replace=False)
+            return np.random.default_rng(seed).choice(others, k, replace=False)
 
         return self._sites(draw, features)
 
@@ -231,15 +241,13 @@ class Effects(Result, kind="effects"):
         numbers = np.zeros(len(cells), np.int64)
         # After `sel`, the result has only some of the grid's cells.
         for axis, known in grid.coords.items():
-            own = (
-                labels[axis] if axis in labels else self.dataset[axis].to_numpy().repeat(len(cells))
-            )
-            numbers = numbers * len(known) + pd.Index(known).get_indexer(pd.Index(own))
+            chosen = labels.get(axis, self.dataset[axis].to_numpy().repeat(len(cells)))
+            numbers = numbers * len(known) + pd.Index(known).get_indexer(pd.Index(chosen))
         return [site for cell in numbers.tolist() for site in grid.cell(cell, public=True)]
 
     def to_frame(self) -> pd.DataFrame:
         """One row per cell and example, with `edited`, `baseline` and `effect`."""
-        return long_form(self.dataset.assign(effect=self.effect), self.edited.dims)
+        return long_form(self.dataset.assign(effect=self.effect.variable), self.edited.dims)
 
     def _grid_with(self, features: SparseAutoencoder | None) -> Grid:
         if "grid" not in self.info:

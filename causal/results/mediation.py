@@ -43,7 +43,7 @@ class _Parts(Result, kind=""):
     _later_names = "held source total direct indirect interaction repair"
     _drops_axes = True
 
-    def _part(self, name: str, edited: xr.DataArray) -> Effects:
+    def _part(self, attribute: str, name: str, edited: xr.DataArray) -> Effects:
         data, relative = self.dataset, self.info.get("scale") == "relative"
         dataset = xr.Dataset(
             {"edited": edited, "baseline": data["baseline"], "source": data["source"]}
@@ -59,7 +59,7 @@ class _Parts(Result, kind=""):
             dataset["tokens"] = data["tokens"]
         effects = Effects(dataset, info)
         effects._grid = self._grid
-        return effects
+        return self._derive(effects, "__getattribute__", attribute)
 
     def top(self, k: int = 10) -> pd.DataFrame:
         """The `k` strongest cells, with the mean of each kind of effect.
@@ -80,7 +80,8 @@ class _Parts(Result, kind=""):
             raise CausalError("A mean of ratios is no ratio of means. Average one part instead.")
         averaged = self._with(self.dataset.mean(axis))
         averaged.info = {k: v for k, v in self.info.items() if k != "grid" or axis == "target"}
-        return averaged
+        averaged.info["title"] = f"{self.info['title']}, mean over {axis}s"
+        return self._derive(averaged, "mean", axis)
 
     def _effects(self) -> xr.Dataset:
         """Each kind of effect in every cell, for the examples that have the cell."""
@@ -105,24 +106,24 @@ class Mediation(_Parts, kind="mediation"):
     @property
     def total(self) -> Effects:
         """Of the whole treatment. It has no cells, only examples."""
-        return self._part("total effect", self.dataset["source"])
+        return self._part("total", "total effect", self.dataset["source"])
 
     @property
     def indirect(self) -> Effects:
         """Of the mediator alone taking its treated value."""
-        return self._part("indirect effect", self.dataset["edited"])
+        return self._part("indirect", "indirect effect", self.dataset["edited"])
 
     @property
     def direct(self) -> Effects:
         """Of the treatment with the mediator held at its untreated value."""
-        return self._part("direct effect", self.dataset["held"])
+        return self._part("direct", "direct effect", self.dataset["held"])
 
     @property
     def interaction(self) -> Effects:
         """What the other two leave of the total: zero where effects add."""
         data = self.dataset
         rest = -data["edited"] - data["held"] + data["source"] + 2 * data["baseline"]
-        return self._part("interaction", rest)
+        return self._part("interaction", "interaction", rest)
 
     def _draw(self) -> Picture:
         from causal.plots.effects import draw_parts
@@ -145,18 +146,19 @@ class SelfRepair(_Parts, kind="self_repair"):
     @property
     def total(self) -> Effects:
         """With everything downstream free to respond."""
-        return self._part("total effect", self.dataset["edited"])
+        return self._part("total", "total effect", self.dataset["edited"])
 
     @property
     def direct(self) -> Effects:
         """With all other heads and MLPs frozen."""
-        return self._part("direct effect", self.dataset["held"])
+        return self._part("direct", "direct effect", self.dataset["held"])
 
     @property
     def repair(self) -> Effects:
         """The response of everything downstream. It repairs where it opposes `direct`."""
         data = self.dataset
-        return self._part("downstream response", data["edited"] - data["held"] + data["baseline"])
+        response = data["edited"] - data["held"] + data["baseline"]
+        return self._part("repair", "downstream response", response)
 
     def _draw(self) -> Picture:
         from causal.plots.charts import draw_against
