@@ -16,7 +16,7 @@ from causal.hooks.edits import Block
 from causal.hooks.sites import Site
 from causal.results.base import READERS
 from causal.results.shown import Shown
-from causal.storage import PathLike, objects, write_netcdf
+from causal.storage import PathLike, objects, saved_as_table, write_netcdf
 
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
@@ -99,7 +99,12 @@ class TokenGraph(Shown, nx.DiGraph):
         return frame.sort_values("weight", ascending=False, ignore_index=True)
 
     def save(self, path: PathLike) -> None:
-        """Write a netCDF file that `load_result` reads."""
+        """Write a netCDF file that `load_result` reads.
+
+        A name that ends in `.csv` or `.tsv` gets the table of `to_frame` instead.
+        """
+        if saved_as_table(path, self.to_frame, ".nc"):
+            return
         depth, n, frame = self.graph["depth"], len(self.graph["tokens"]), self.to_frame()
         weights, mlp = np.zeros((depth, n, n)), np.full((depth, n), np.nan)
         weights[tuple(frame[name].to_numpy(int) for name in ("layer", "position", "key"))] = frame[

@@ -2,6 +2,7 @@
 
 import networkx as nx
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -98,6 +99,10 @@ def test_graphs_prune_block_and_save(kind, tmp_path):
     assert not model.run(IDS, graph.block((1, 2), (2, 4)), site)[site].any()
     pruned.save(tmp_path / "graph.nc")
     assert nx.utils.graphs_equal(causal.load_result(tmp_path / "graph.nc"), pruned)
+    pruned.save(tmp_path / "graph.csv")
+    table = pd.read_csv(tmp_path / "graph.csv")
+    edges = {((r.layer, r.key), (r.layer + 1, r.position)): r.weight for r in table.itertuples()}
+    assert edges == pytest.approx(nx.get_edge_attributes(pruned, "weight"))
 
 
 @pytest.mark.parametrize("method", ["rollout", "flow"])
