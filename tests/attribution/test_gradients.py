@@ -5,6 +5,7 @@ import torch
 
 import causal
 from causal import Prompts
+from causal.hooks.lowlevel.attention import configs_of
 from tests.conftest import close
 from tests.families import build, pairs_for, tiny, tokens
 
@@ -75,3 +76,16 @@ def test_lrp_gives_values_half():
         s: causal.logit_attribution(model, ONE, s, by=()).effect[0] for s in ("embed", "attn_out")
     }
     close(scores(model, ONE, "lrp").sum(), direct["embed"] + direct["attn_out"] / 2)
+
+
+@pytest.mark.parametrize("fixed_attention", [False, True])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "bert", "t5", "bart"])
+def test_lrp_around_the_fused_kernel_equals_lrp_through_each_step(family, fixed_attention):
+    found = []
+    for backend in ("sdpa", "eager"):
+        hf = build(family)
+        for config in configs_of(list(hf.modules())):
+            config._attn_implementation = backend
+        model, prompts = causal.load(hf), pairs_for(family)
+        found.append(causal.attribute(model, prompts, "lrp", fixed_attention=fixed_attention))
+    close(found[0].scores, found[1].scores)

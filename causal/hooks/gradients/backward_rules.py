@@ -23,6 +23,7 @@ from causal.hooks.lowlevel.tensors import in_float64
 _ACTIVATIONS = ("tanh", "gelu", "relu", "silu")
 ELEMENTWISE = (*_ACTIVATIONS, "sigmoid", "exp", "erf", "pow", "square", "sqrt", "rsqrt")
 PRODUCTS = ("mul", "matmul", "bmm")
+_FUSED_ATTENTION = "scaled_dot_product_attention"
 
 
 def operation_name(func: Any) -> str:
@@ -35,6 +36,10 @@ def is_live(value: Any) -> bool:
 
 def _with_gradient_of(value: Tensor, stand_in: Tensor) -> Tensor:
     return value.detach() + (stand_in - stand_in.detach()).to(value.dtype)
+
+
+def _with_share(value: Tensor, share: float) -> Tensor:
+    return _with_gradient_of(value, value * share)
 
 
 def _secant(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -79,29 +84,54 @@ class _Relevance(Linearised):
         self.fixed_attention = fixed_attention
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        refuse_fused(func)
+        if operation_name(func) == _FUSED_ATTENTION:
+            return self._fused_attention(func, *args, **kwargs or {})
         result = super().__torch_function__(func, types, args, kwargs)
         if self.fixed_attention and operation_name(func) == "softmax":
             return result.detach()
         factors = [a for a in (*args, *(kwargs or {}).values()) if is_live(a)]
         if operation_name(func) in (*PRODUCTS, "baddbmm") and len(factors) == 2:
-            return _with_gradient_of(result, result / 2)
+            return _with_share(result, 0.5)
         return result
+
+    def _fused_attention(
+        self,
+        attend: Callable[..., Tensor],
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        *rest: Any,
+        **options: Any,
+    ) -> Tensor:
+        """The same rules from outside the kernel, which stores no weights for the backward pass."""
+        if self.fixed_attention:
+            query, key = query.detach(), key.detach()
+            attn_mask = None if attn_mask is None else attn_mask.detach()
+        if is_live(query) and is_live(key):
+            query, key = _with_share(query, 0.5), _with_share(key, 0.5)
+        output = attend(query, key, value, attn_mask, *rest, **options)
+        if is_live(value) and any(map(is_live, (query, key, attn_mask))):
+            return _with_share(output, 0.5)
+        return output
 
 
 def refuse_fused(func: Any) -> None:
-    if operation_name(func) == "scaled_dot_product_attention":
+    if operation_name(func) == _FUSED_ATTENTION:
         raise CausalError("This method needs attention in the open: attn_implementation='eager'.")
 
 
 @contextmanager
 def in_force(
-    model: nn.Module, mode: TorchFunctionMode, rule: Callable[..., Tensor]
+    model: nn.Module, mode: TorchFunctionMode, rule: Callable[..., Tensor], unfused: bool = False
 ) -> Iterator[None]:
-    """Some activations are several products, or have a backward of their own, yet count as one."""
+    """Some activations are several products, or have a backward of their own, yet count as one.
+
+    `unfused` shows the mode each step of attention, whose memory is then quadratic in the tokens.
+    """
     modules = list(model.modules())
     with Changes() as changes:
-        if hasattr(model, "config") and routes(model):
+        if unfused and hasattr(model, "config") and routes(model):
             route(changes, modules, "unfused")
         for module in modules:
             kind = type(module)
@@ -175,7 +205,7 @@ class Rescale(TorchFunctionMode):
     @contextmanager
     def over(self, model: nn.Module, recording: bool) -> Iterator[None]:
         self.recording = recording
-        with in_force(model, self, self._slope):
+        with in_force(model, self, self._slope, unfused=True):
             yield
 
     def _earlier(self, x: Tensor) -> Tensor:

@@ -166,7 +166,8 @@ def _activation(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 @contextmanager
 def decomposing(model: nn.Module, fixed_attention: bool = True) -> Iterator[None]:
     """The model's weights must be frozen, and gradients on."""
-    with Changes() as changes, in_force(model, _Decomposition(fixed_attention), _activation):
+    rules = in_force(model, _Decomposition(fixed_attention), _activation, unfused=True)
+    with Changes() as changes, rules:
         for module in model.modules():
             if isinstance(module, nn.LSTM):
                 changes.override(module, partial(decomposed_lstm, module))
