@@ -45,6 +45,14 @@ class CircuitEdit(Composite):
     kept: Array
     info: Mapping[str, Any]
 
+    def _require_its_edits(self, run: PreparedRun) -> None:
+        """One edit cannot hold others in the runs that its ablated values come from."""
+        if self.info.get("found_under_edits") and not run.context.edit_stack:
+            raise CausalError(
+                "This circuit was found inside a model.edit block. Use its edit inside the same "
+                "block, or for the unedited model inside an empty `with model.edit():`."
+            )
+
     def __repr__(self) -> str:
         kept = f"{self.kept.sum():,} of {len(self.kept):,}"
         return f"{type(self).__name__}({kept}, else {type(self.ablation).__name__})"

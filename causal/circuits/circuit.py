@@ -12,6 +12,7 @@ import pandas as pd
 from causal.circuits.ablation import To, ablating
 from causal.circuits.edges.chance import random_circuit
 from causal.circuits.edges.checks import edge_graph, require_call_on
+from causal.circuits.edges.connecting import connected
 from causal.circuits.edges.description import diagram, edge_table, head_site
 from causal.circuits.edges.edit import KeepEdges
 from causal.circuits.edges.graph import EdgeGraph, Node
@@ -25,11 +26,13 @@ from causal.circuits.evaluation import (
     evaluator,
     faithfulness_of,
 )
-from causal.circuits.exploring import explored
+from causal.circuits.exploring import PROVENANCE, explored
+from causal.circuits.files import StoredCircuit, read_circuit, recorded, write_circuit
+from causal.circuits.nodes.node_set import NodeSet
 from causal.circuits.positions import Slots
+from causal.circuits.setting import Setting, shared
 from causal.data.prompts import Pairs, Prompts, PromptsLike
 from causal.data.sequences import Array, Ints
-from causal.data.tables import read_json
 from causal.engine.call import Call
 from causal.engine.fingerprint import fingerprint, require_same_model
 from causal.engine.options import EngineName, ExecutorLike, Folder, Memory
@@ -41,18 +44,18 @@ from causal.metrics import MetricLike
 from causal.model import Model
 from causal.plots.diagram import Diagram
 from causal.results.shown import Shown
-from causal.storage import PathLike, atomic, check_version, saved_as_table, to_json
+from causal.storage import PathLike, atomic, saved_as_table
 from causal.verbs import verb
 
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
     from causal.plots.explorer import Page
 
-VERSION = 2
 Features = SparseAutoencoder | Sequence[SparseAutoencoder] | None
 # What stays true of a circuit's `info` when its parts change.
 _LASTING = ("model", "signature", "shape", "nodes", "labels")
-_OF_SCORES = ("metric", "scored_by", "to")
+_OF_SCORES = ("metric", "scored_by")
+_OF_SETTING = ("to", "setting")
 
 
 def model_info(model: Model, slots: Slots | None = None) -> dict[str, Any]:
@@ -60,7 +63,14 @@ def model_info(model: Model, slots: Slots | None = None) -> dict[str, Any]:
     return fingerprint(model.hf) | {"shape": graph.to_json()}
 
 
-def best(whole: Whole, priority: Array, n: int) -> Array:
+def best(whole: Whole, ranked: Ints, size: int) -> Array:
+    """At most `size` of the `ranked` parts. Edges are chosen so as to be connected."""
+    if isinstance(whole, EdgeGraph):
+        return connected(whole, ranked, size)
+    return np.isin(np.arange(len(whole)), ranked[:size])
+
+
+def first_pruned(whole: Whole, priority: Array, n: int) -> Array:
     """The `n` parts of highest priority, pruned."""
     kept = np.zeros(len(whole), bool)
     kept[np.argsort(-priority, kind="stable")[:n]] = True
@@ -73,6 +83,10 @@ class Circuit(Shown):
     Senders are `"embed"`, heads such as `"a5.8"` and MLPs such as `"m5"`. Receivers are
     `"a5.8.q"`, `"a5.8.k"`, `"a5.8.v"`, `"m5"` and `"logits"`; keys and values that heads share
     are `"a5.kv2.k"` and `"a5.kv2.v"`. With positions, each name ends as in `"m5@subject"`.
+
+    It remembers the ablation, metric and `model.edit` blocks that it was found with, and is
+    evaluated with those unless others are given. Where two combined circuits differ in one of
+    them, the combination asks for it.
 
     Attributes:
         info: How it was made. `find_circuit` adds the held-out `"faithfulness"` and its
@@ -95,25 +109,52 @@ class Circuit(Shown):
         info: dict[str, Any],
         priority: Array | None = None,
         whole: Any = None,
+        setting: Setting | None = None,
     ) -> None:
+        """`info` must already record the `setting`, which is `None` for one built by hand."""
+        self._found_in = setting
         self._whole = EdgeGraph.from_json(info["shape"]) if whole is None else whole
         self._kept, self.info = kept, info
         self._scores = np.where(kept, np.nan if scores is None else scores, np.nan)
         self._priority = abs(self._scores) if priority is None else priority
 
+    @property
+    def _setting(self) -> Setting:
+        return self._found_in or Setting()
+
+    def _entries(self, *keys: str) -> dict[str, Any]:
+        return {key: self.info[key] for key in keys if key in self.info}
+
+    def _remember(self, setting: Setting | None) -> None:
+        rest = {key: value for key, value in self.info.items() if key not in _OF_SETTING}
+        self._found_in, self.info = setting, rest | recorded(setting)
+
     @classmethod
     def from_edges(
-        cls, model: Model, edges: Iterable[tuple[str, str]], *, like: Circuit | None = None
+        cls,
+        model: Model,
+        edges: Iterable[tuple[str, str]] | None = None,
+        *,
+        like: Circuit | None = None,
     ) -> Circuit:
         """From `(sender, receiver)` names, such as `("a9.9", "logits")`. Nothing is pruned.
 
-        Names with positions need a circuit that has the same ones, as `like`.
+        Args:
+            edges: By default all of `like`, which tries that circuit on this model.
+            like: A circuit whose positions, ablation, metric and edits it takes. If that is one
+                of nodes, so is this: it has the nodes that the edges join.
         """
-        info = model_info(model, None if like is None else like._whole.slots)
-        graph = EdgeGraph.from_json(info["shape"])
-        kept = np.zeros(len(graph), bool)
-        kept[[graph.edge(*edge) for edge in edges]] = True
-        return Circuit(kept, None, info, whole=graph)
+        if like is not None:
+            circuit = like._on(model, edges)
+            circuit._remember(like._found_in)
+            return circuit
+        if edges is None:
+            raise CausalError("from_edges needs edges, or a circuit as like=. Give either.")
+        return _named(model, edges, Slots())
+
+    def _on(self, model: Model, edges: Iterable[tuple[str, str]] | None) -> Circuit:
+        """An unscored circuit of its kind in that model."""
+        return _named(model, self.edges if edges is None else edges, self._whole.slots)
 
     @classmethod
     def from_heads(
@@ -170,14 +211,16 @@ class Circuit(Shown):
                 combined.info.pop(key, None)
             elif scored and key in scored[0].info:
                 combined.info[key] = scored[0].info[key]
+        settings = [one._found_in for one in (self, other) if one._found_in is not None]
+        if any(setting is not self._found_in for setting in settings):
+            combined._remember(shared(settings))
         return combined
 
     def _with(self, kept: Array, scores: Array | None = None) -> Self:
         """Figures measured on these parts say nothing about others."""
-        keys = (*_LASTING, *_OF_SCORES)
-        info = {key: self.info[key] for key in keys if key in self.info}
+        info = self._entries(*_LASTING, *_OF_SCORES, *_OF_SETTING, *PROVENANCE)
         priority = self._priority if scores is self._scores else None
-        return type(self)(kept, scores, info, priority, self._whole)
+        return type(self)(kept, scores, info, priority, self._whole, self._found_in)
 
     @property
     def _is_scored(self) -> bool:
@@ -192,12 +235,11 @@ class Circuit(Shown):
         return self._with(self._whole.pruned(self._kept), self._scores)
 
     def top(self, k: int = 10) -> Self:
-        """Its `k` first in rank, pruned."""
+        """Its best `k` parts at most, chosen as the `top` of scores chooses them."""
         check_count("k", k, least=0)
         if len(self) and not self._is_scored:
             raise CausalError("This circuit has no scores, so it has no top. Use score_edges.")
-        kept = np.isin(np.arange(len(self._kept)), self._ranked()[:k])
-        return self._with(self._whole.pruned(kept), self._scores)
+        return self._with(best(self._whole, self._ranked(), k), self._scores)
 
     def random(self, seed: int = 0) -> Self:
         """A control of the same size. Each of its edges lies on a path to the logits."""
@@ -264,16 +306,22 @@ class Circuit(Shown):
         return self._diagram().as_networkx()
 
     def as_edit(
-        self, pairs: Pairs | None = None, *, to: To = "resample", over: PromptsLike | None = None
+        self, pairs: Pairs | None = None, *, to: To | None = None, over: PromptsLike | None = None
     ) -> Edit:
         """An edit under which the model computes with this circuit alone.
 
         Args:
-            pairs: Those whose clean prompts it will run on. `to="zero"` needs none.
+            pairs: Those whose clean prompts it will run on. Only resampling needs them, and
+                a mean that has no prompts of its own.
             to: As for `faithfulness`, and so is `over`.
         """
-        sites, info = self._ablated_sites(), self._with(self._kept).info
-        return self._edit(sites, ablating(sites, pairs, to, over), self._kept, info)
+        sites, setting = self._ablated_sites(), self._setting
+        info = self._entries(*_LASTING, *_OF_SCORES, "to")
+        if setting.edits:
+            info["found_under_edits"] = True
+        return self._edit(
+            sites, ablating(sites, pairs, *setting.ablation(to, over)), self._kept, info
+        )
 
     def _ablated_sites(self) -> Sequence[Site]:
         parts = (own for own in self._whole.components if own.kind in ("attn", "mlp"))
@@ -286,7 +334,7 @@ class Circuit(Shown):
         pairs: Pairs,
         metric: MetricLike = None,
         *,
-        to: To = "resample",
+        to: To | None = None,
         over: PromptsLike | None = None,
         engine: EngineName = "auto",
         precision: Precision = "auto",
@@ -298,9 +346,12 @@ class Circuit(Shown):
         """How much of the gap between the twins it keeps.
 
         Args:
-            to: What all else carries: its value on the corrupt twin, its `"mean"` position by
-                position, or `"zero"`.
-            over: The prompts of that mean; by default the corrupt ones.
+            metric: By default the one that it was found with.
+            to: What all else carries: `"resample"` for its value on the corrupt twin, its
+                `"mean"` position by position, or `"zero"`. By default the ablation that it was
+                found with; a circuit that was built by hand resamples.
+            over: The prompts of that mean. By default those that it was found with, and else
+                the corrupt ones.
 
         Returns:
             (circuit - nothing) / (everything - nothing), each a mean over the pairs. It is a
@@ -330,6 +381,7 @@ class Circuit(Shown):
         """Knock the same nodes out of the circuit and of the model, and compare (Wang et al.).
 
         Args:
+            metric: As for `faithfulness`.
             subsets: A number of random ones, or `{label: nodes}`.
             **options: Those of `faithfulness`.
 
@@ -364,6 +416,7 @@ class Circuit(Shown):
         """How much faithfulness moves when each head or MLP is knocked out of the circuit.
 
         Args:
+            metric: As for `faithfulness`.
             groups: A node in one of these is also tried with the rest of its group gone, which
                 exposes a backup, and the larger change counts.
             **options: Those of `faithfulness`.
@@ -403,40 +456,24 @@ class Circuit(Shown):
         self, model: Model, pairs: Pairs, metric: MetricLike, circuits: list[Array], **options: Any
     ) -> Measured:
         self._require_model(model)
+        options.setdefault("setting", self._setting)
         runner = evaluator(self._whole, model, pairs, metric, **options)
         return faithfulness_of(runner, adopted(runner, self._whole, circuits))
 
-    def _content(self) -> dict[str, Any]:
-        """Of its file."""
-        edges = [
-            [sender, receiver, None if np.isnan(score) else score]
-            for sender, receiver, score in self.to_frame().itertuples(index=False)
-        ]
-        return {"format_version": VERSION, "kind": "circuit", "info": self.info, "edges": edges}
+    def _stored(self) -> StoredCircuit:
+        return StoredCircuit(self.info, self._whole, self._ranked(), self._scores, self._found_in)
 
     def save(self, path: PathLike) -> None:
         """Write JSON, which `Circuit.load` reads, or to a `.csv` the table."""
         if not saved_as_table(path, self.to_frame, ".json"):
-            content = to_json(self._content())
-            with atomic(path) as temporary:
-                temporary.write_text(content, encoding="utf-8")
+            write_circuit(path, self._stored())
 
     @classmethod
-    def _read(cls, content: dict[str, Any], features: Features) -> Circuit:
-        info, graph = content["info"], EdgeGraph.from_json(content["info"]["shape"])
-        if "method" in info:  # Version 1 did not say, and its searches all started from EAP-IG.
-            own = info["method"] in ("eap", "exact")
-            info.setdefault("scored_by", info["method"] if own else "eap-ig")
-        rows = [(graph.edge(sender, receiver), x) for sender, receiver, x in content["edges"]]
-        return cls._of_rows(rows, info, graph)
-
-    @classmethod
-    def _of_rows(cls, rows: list[tuple[int, Any]], info: dict[str, Any], whole: Whole) -> Self:
-        """From numbers and scores, first in rank first."""
-        scores, priority = np.full((2, len(whole)), np.nan)
-        for rank, (number, score) in enumerate(rows):
-            scores[number], priority[number] = score, -rank
-        return cls(~np.isnan(priority), scores, info, priority, whole)
+    def _restored(cls, stored: StoredCircuit, features: Features) -> Self:
+        priority = np.full(len(stored.whole), np.nan)
+        priority[stored.ranked] = -np.arange(len(stored.ranked))
+        kept = ~np.isnan(priority)
+        return cls(kept, stored.scores, stored.info, priority, stored.whole, stored.setting)
 
     @classmethod
     def load(
@@ -446,15 +483,9 @@ class Circuit(Shown):
 
         One of features needs their autoencoders in order to run, as `features`, layer by layer.
         """
-        content = read_json(path, dict)
-        check_version(path, content.get("format_version"), VERSION)
-        try:
-            kind = cls._classes["nodes"] if "nodes" in content else Circuit
-            circuit = kind._read(content, features)
-        except (KeyError, IndexError, TypeError, ValueError) as error:
-            raise CausalError(
-                f"{path} is not a whole circuit ({error}). Give a file written by .save()."
-            ) from None
+        stored = read_circuit(path)
+        kind = cls._classes["nodes"] if isinstance(stored.whole, NodeSet) else Circuit
+        circuit = kind._restored(stored, features)
         if model is not None:
             circuit._require_model(model)
         return circuit
@@ -470,6 +501,7 @@ class Circuit(Shown):
         prompts: PromptsLike | None = None,
         *,
         metric: MetricLike = None,
+        to: To | None = None,
         over: PromptsLike | None = None,
         corpus: PromptsLike | None = None,
         progress: bool | None = None,
@@ -480,15 +512,14 @@ class Circuit(Shown):
             prompts: With the model, nodes show their attention or activations on the first few.
                 If they are `Pairs`, each size is measured on them, and in a notebook so is the
                 circuit with any node switched off.
-            metric: For those measurements; by default the one that it was scored by. The
-                ablation is also its own, and `over` gives the prompts of a mean.
+            metric: For those measurements. It, `to` and `over` are as for `faithfulness`.
             corpus: Where neurons and features find their top examples; by default the prompts.
         """
         if (model is None) != (prompts is None):
             raise CausalError("Running the circuit needs both a model and prompts. Give both.")
         if model is not None:
             self._require_model(model)
-        return explored(self, model, prompts, metric, over, corpus, progress)
+        return explored(self, model, prompts, corpus, progress, metric=metric, to=to, over=over)
 
     def _details(
         self, call: Call, shown: Prompts, corpus: PromptsLike | None, prompts: PromptsLike
@@ -530,3 +561,11 @@ class Circuit(Shown):
         drawn = f"{len(shown)} nodes and " * (self._unit == "nodes") + f"{len(links)} edges"
         title = self._title() + f" ({drawn} drawn)" * part
         return draw_circuit(whole.with_links(links), title, self._legend())
+
+
+def _named(model: Model, edges: Iterable[tuple[str, str]], slots: Slots) -> Circuit:
+    info = model_info(model, slots)
+    graph = EdgeGraph.from_json(info["shape"])
+    kept = np.zeros(len(graph), bool)
+    kept[[graph.edge(*edge) for edge in edges]] = True
+    return Circuit(kept, None, info, whole=graph)

@@ -105,11 +105,12 @@ class Curve(Result, kind="curve"):
             draws = self.dataset["random_draws"]
             bands.loc[{"ranking": "random"}] = np.stack([draws.min("draw"), draws.max("draw")])
         size = f"share of all {self._unit}"
-        if not self._has_areas:
+        if self._has_areas:
+            size += ", before pruning" * (self._unit == "edges")
+        else:
             size, means = "k in top(k)", means.assign_coords(share=means["share"] * self.info["of"])
         names = list(map(str, means["ranking"].to_numpy()))
-        labels = (size + ", before pruning" * (self._unit == "edges"), "faithfulness")
-        labels = (labels[0], f"{labels[1]} in {self.info['metric']}")
+        labels = (size, f"faithfulness in {self.info['metric']}")
         series = dict(zip(names, means, strict=True))
         spreads = dict(zip(names, bands.transpose("ranking", ...).to_numpy(), strict=True))
         return draw_lines(series, labels, self._title(), {"whole model": 1}, True, spreads)

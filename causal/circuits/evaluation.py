@@ -16,6 +16,7 @@ from causal.circuits.edges.runner import EdgeRunner
 from causal.circuits.nodes.node_set import NodeSet
 from causal.circuits.nodes.runner import NodeRunner
 from causal.circuits.runner import CircuitBatch, CircuitJob, CircuitRunner
+from causal.circuits.setting import Setting, known
 from causal.data.prompts import Pairs, PromptsLike
 from causal.data.sequences import Array, Ints, TokenSequence
 from causal.engine.call import Call
@@ -43,7 +44,7 @@ def require_gap(clean: float, ablated: float) -> float:
 class EvaluationOptions(TypedDict, total=False):
     """The keyword arguments of `Circuit.faithfulness`, less `progress`."""
 
-    to: To
+    to: To | None
     over: PromptsLike | None
     engine: EngineName
     precision: Precision
@@ -149,14 +150,18 @@ def evaluator(
     model: Model,
     pairs: Pairs,
     metric: MetricLike,
-    to: str = "resample",
+    to: str | None = None,
     over: PromptsLike | None = None,
+    setting: Setting | None = None,
     **options: Any,
 ) -> CircuitRunner[Any]:
-    """From the arguments of `Circuit.faithfulness`."""
+    """From the arguments of `Circuit.faithfulness`. The `setting` fills in those not given."""
     if "dry_run" in options:
         raise CausalError("Only sweeps and score_edges estimate their cost. Drop dry_run=.")
-    call = Call(model, **options).sharing_rows()
+    setting = setting or Setting()
+    metric = known("metric", setting.overridden(metric).metric)
+    to, over = setting.ablation(to, over)
+    call = setting.held_by(Call(model, **options)).sharing_rows()
     if isinstance(whole, NodeSet):
         return NodeRunner(call, pairs, metric, to, over, whole)
     return EdgeRunner(call, pairs, metric, to, over, whole.slots)

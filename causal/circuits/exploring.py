@@ -5,19 +5,21 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from causal.circuits.evaluation import Faithfulness, Measured
+from causal.circuits.files import content_of
+from causal.circuits.setting import known
 from causal.data.prompts import Pairs, Prompts, PromptsLike, as_prompts
 from causal.data.sequences import Array
 from causal.engine.call import Call
 from causal.errors import CausalError
 from causal.hooks.architecture.hook_points import HookPoint
 from causal.hooks.sites import Site
-from causal.metrics import NAMES, MetricLike
 from causal.model import Model
 from causal.plots.diagram import Diagram, lay_out
 
@@ -30,17 +32,19 @@ _FIRST, _MOST = {"edges": 100, "nodes": 30}, {"edges": 2000, "nodes": 500}
 _PROMPTS, _LISTED_LINKS = 8, 30_000
 # A longer prompt shows the attention of its last token only.
 _LONGEST_PATTERN = 40
+# What `info` has for `rerun`. A page leaves it out, as it changes the circuit that it exports.
+PROVENANCE = ("call", "derived", "weights", "adapter")
 
 
 def explored(
     circuit: Any,
     model: Model | None,
     prompts: PromptsLike | None,
-    metric: MetricLike,
-    over: PromptsLike | None,
     corpus: PromptsLike | None,
     progress: bool | None,
+    **given: Any,
 ) -> Page:
+    """`given` has the user's `metric`, `to` and `over`."""
     from causal.plots.explorer import Page
 
     # Edges among nodes are found here once, and serve all the smaller sizes.
@@ -52,7 +56,9 @@ def explored(
     numbers = {link[:2]: number for number, link in enumerate(whole.links)}
     views: list[dict[str, Any]] = [_view(part, numbers) | {"k": k} for k, part in sizes.items()]
     listed = max(_LISTED_LINKS, 1 + max((n for view in views for n in view["links"]), default=0))
-    file = parts[-1]._with(parts[-1]._kept, parts[-1]._scores)._content() | {"edges": None}
+    file = content_of(parts[-1]._with(parts[-1]._kept, parts[-1]._scores)._stored())
+    file["info"] = {key: value for key, value in file["info"].items() if key not in PROVENANCE}
+    file["edges"] = None
     data: dict[str, Any] = {
         "model": circuit.info["model"], "unit": circuit._unit, "size": len(circuit), "file": file,
         "legend": circuit._legend(), "found": circuit._found_faithfulness(), "views": views,
@@ -65,25 +71,29 @@ def explored(
         return Page(data)
     shown = as_prompts(prompts)[:_PROMPTS].replace(answer=None, foil=None)
     drawn = {name: data["nodes"][name] for name in views[-1]["boxes"]}
-    data |= _on_prompts(model, shown, drawn)
-    for name, more in parts[-1]._details(Call(model, progress), shown, corpus, prompts).items():
-        data["nodes"][name] |= more
+    # A live page runs again later, when the blocks that are open now may have closed.
+    setting = circuit._setting.within(call := Call(model))
+    with ExitStack() as blocks:
+        for edits in () if call.edit_stack else known("edits", setting.edits):
+            blocks.enter_context(model.edit(edits))
+        data |= _on_prompts(model, shown, drawn)
+        for name, more in parts[-1]._details(Call(model, progress), shown, corpus, prompts).items():
+            data["nodes"][name] |= more
     if not isinstance(prompts, Pairs):
         return Page(data)
-    own, to = circuit.info.get("metric"), circuit.info.get("to", "resample")
-    chosen = own if metric is None and own in NAMES else metric
-    measure = partial(circuit._measured, model, prompts, chosen, to=to, over=over)
+    measure = partial(circuit._measured, model, prompts, setting=setting, **given)
     try:
-        measured = measure([part._kept for part in parts], progress=progress)
+        measured = measure(circuits=[part._kept for part in parts], progress=progress)
     except CausalError as error:
-        if metric is not None or over is not None:
+        if any(value is not None for value in given.values()):
             raise
         return Page(data | {"unmeasured": str(error)})
     for number, view in enumerate(views):
         view["measured"] = _figures(measured[number])
-    given = f"{len(prompts)} pairs" if len(prompts) > 1 else "pair"
+    pairs = f"{len(prompts)} pairs" if len(prompts) > 1 else "pair"
+    to = given["to"] or setting.to
     ablation = f", under {to} ablation" * (to != "resample")
-    data["measuredOn"] = f"in {measured.metric} on the {given} given{ablation}"
+    data["measuredOn"] = f"in {measured.metric} on the {pairs} given{ablation}"
     return Page(data, partial(_rerun, model, parts, measure))
 
 
@@ -91,7 +101,7 @@ def _rerun(
     model: Model, parts: list[Any], measure: Callable[..., Measured], view: int, off: list[str]
 ) -> dict[str, Any]:
     kept: Array = parts[view]._kept & parts[view]._without(model, off)
-    return _figures(measure([kept], progress=False)[0])
+    return _figures(measure(circuits=[kept], progress=False)[0])
 
 
 def _sizes(circuit: Any) -> dict[int | None, Any]:

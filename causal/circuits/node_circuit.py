@@ -4,31 +4,31 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from causal.circuits.circuit import VERSION, Circuit, Features
+from causal.circuits.circuit import Circuit, Features
 from causal.circuits.edges.graph import Node
+from causal.circuits.files import ScoredEdge, StoredCircuit
 from causal.circuits.nodes.gates import KeepNodes
 from causal.circuits.nodes.meanings import activations, node_meanings
-from causal.circuits.nodes.node_set import NodeSet
+from causal.circuits.nodes.node_set import LOGITS, NodeSet
 from causal.circuits.nodes.runner import NodeRunner
+from causal.circuits.setting import Setting, known
 from causal.data.prompts import Pairs, Prompts, PromptsLike
 from causal.data.sequences import Array
 from causal.engine.call import Call
 from causal.engine.fingerprint import fingerprint, require_same_model
 from causal.errors import CausalError, check_count
 from causal.hooks.sites import Site
-from causal.metrics import MetricLike
 from causal.model import Model, require_model
 from causal.plots.diagram import Diagram, Link
 from causal.verbs import verb
 
 _MOST_NODES = 1000
-_LOGITS = "logits"
 
 
 @dataclass
@@ -37,10 +37,13 @@ class Origin:
 
     call: Call
     pairs: Pairs
-    metric: MetricLike
-    to: str
-    over: PromptsLike | None
+    setting: Setting
     relp: bool
+
+    def runner(self, nodes: NodeSet) -> NodeRunner:
+        call = self.setting.held_by(self.call.replace(checkpoint=None))
+        metric = known("metric", self.setting.metric)
+        return NodeRunner(call, self.pairs, metric, *self.setting.ablation(), nodes)
 
 
 class NodeCircuit(Circuit):
@@ -54,13 +57,13 @@ class NodeCircuit(Circuit):
     _whole: NodeSet
     _origin: Origin | None = None
     # Sender, receiver and score of each edge, once they are known.
-    _edges: list[tuple[str, str, float]] | None = None
+    _edges: list[ScoredEdge] | None = None
 
     def _with(self, kept: Array, scores: Array | None = None) -> Self:
         other = super()._with(kept, scores)
         other._origin = self._origin
         if self._edges is not None and not (kept & ~self._kept).any():
-            names = {*other.nodes, _LOGITS}
+            names = {*other.nodes, LOGITS}
             other._edges = [edge for edge in self._edges if names.issuperset(edge[:2])]
         return other
 
@@ -71,6 +74,20 @@ class NodeCircuit(Circuit):
             alike = getattr(other, "_origin", None) is self._origin
             combined._origin = self._origin if alike else None
         return combined
+
+    def _on(self, model: Model, edges: Iterable[tuple[str, str]] | None) -> Circuit:
+        info = self._entries("nodes") | fingerprint(require_model(model).hf)
+        joined = None if self._edges is None else [edge[:2] for edge in self._edges]
+        given = joined if edges is None else [(sender, receiver) for sender, receiver in edges]
+        kept = self._kept
+        # With all its edges come those of its nodes that have none.
+        if given is not None and (joined is None or set(given) != set(joined)):
+            names = {name for edge in given for name in edge} - {LOGITS}
+            kept = np.isin(np.arange(len(kept)), self._numbers_of(sorted(names)))
+        circuit = NodeCircuit(kept, None, info, whole=self._whole)
+        if given is not None:
+            circuit._edges = [(sender, receiver, np.nan) for sender, receiver in given]
+        return circuit
 
     def _drawn(self, draw: np.random.Generator) -> Array:
         return draw.permutation(len(self._kept)) < len(self)
@@ -110,7 +127,7 @@ class NodeCircuit(Circuit):
     def _has_edges(self) -> bool:
         return self._edges is not None or (self._origin is not None and len(self) <= _MOST_NODES)
 
-    def _scored_edges(self) -> list[tuple[str, str, float]]:
+    def _scored_edges(self) -> list[ScoredEdge]:
         if not self._has_edges():
             raise CausalError(
                 f"Edges are found among at most {_MOST_NODES:,} nodes, on the pairs of one "
@@ -118,10 +135,8 @@ class NodeCircuit(Circuit):
             )
         if self._edges is None and (origin := self._origin) is not None:
             self._require_model(origin.call.model)
-            chosen, call = self._ranked(), origin.call.replace(checkpoint=None)
-            setting = (origin.pairs, origin.metric, origin.to, origin.over, self._whole)
-            matrix = NodeRunner(call, *setting).edges(chosen, origin.relp)
-            names = [*self.nodes, _LOGITS]
+            matrix = origin.runner(self._whole).edges(self._ranked(), origin.relp)
+            names = [*self.nodes, LOGITS]
             found = [(names[s], names[r], float(matrix[r, s])) for r, s in np.argwhere(matrix)]
             self._edges = sorted(found, key=lambda edge: -abs(edge[2]))
         return self._edges or []
@@ -134,7 +149,7 @@ class NodeCircuit(Circuit):
             stack = groups[number].site.get("stack")
             about |= {"depth": number} | ({"stack": stack} if stack else {})
             nodes[about.pop("node")] = about | {"score": float(self._scores[node])}
-        nodes[_LOGITS] = {"kind": _LOGITS, "depth": len(groups)}
+        nodes[LOGITS] = {"kind": LOGITS, "depth": len(groups)}
         edges = self._scored_edges() if self._has_edges() else []
         return Diagram(nodes, [Link(a, b, [b], "", score) for a, b, score in edges])
 
@@ -163,7 +178,8 @@ class NodeCircuit(Circuit):
         """
         check_count("k", k)
         self._require_model(model)
-        found = node_meanings(Call(model, progress), self._whole, self._ranked(), prompts, k)
+        call = self._setting.held_by(Call(model, progress))
+        found = node_meanings(call, self._whole, self._ranked(), prompts, k)
         examples = [[str(example) for example in own.examples] for own in found]
         return self.to_frame().assign(examples=examples, promotes=[own.promotes for own in found])
 
@@ -204,28 +220,16 @@ class NodeCircuit(Circuit):
     def _require_model(self, model: Model) -> None:
         require_same_model(self.info, fingerprint(require_model(model).hf), "circuit")
 
-    def _content(self) -> dict[str, Any]:
-        scores = [None if np.isnan(own) else own for own in self._scores[self._ranked()]]
-        nodes = list(zip(self._ranked(), self.nodes, scores, strict=True))
+    def _stored(self) -> StoredCircuit:
         edges = self._scored_edges() if self._has_edges() else None
-        about = {"format_version": VERSION, "kind": "circuit", "info": self.info}
-        return about | {"nodes": nodes, "edges": edges}
+        return replace(super()._stored(), node_edges=edges)
 
     @classmethod
-    def _read(cls, content: dict[str, Any], features: Features) -> Circuit:
-        nodes = NodeSet.from_json(content["info"]["nodes"])
-        nodes = nodes if features is None else nodes.with_features(features)
-        for number, name, _ in content["nodes"]:
-            if nodes.describe(number)["node"] != name:
-                raise ValueError(f"node {number} is not {name!r}")
-        circuit = cls._of_rows(
-            [(row[0], row[2]) for row in content["nodes"]], content["info"], nodes
-        )
-        if content["edges"] is not None:
-            circuit._edges = [(a, b, float(score)) for a, b, score in content["edges"]]
-            ends = {name for edge in circuit._edges for name in edge[:2]}
-            if strangers := ends - {*circuit.nodes, _LOGITS}:
-                raise ValueError(f"an edge has the unknown node {min(strangers)!r}")
+    def _restored(cls, stored: StoredCircuit, features: Features) -> Self:
+        circuit = super()._restored(stored, features)
+        circuit._edges = stored.node_edges
+        if features is not None:
+            circuit._whole = circuit._whole.with_features(features)
         return circuit
 
     def _size(self) -> str:

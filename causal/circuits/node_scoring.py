@@ -8,6 +8,7 @@ import xarray as xr
 
 from causal.circuits.ablation import To
 from causal.circuits.evaluation import require_gap
+from causal.circuits.files import recorded
 from causal.circuits.learning import STEPS, Objective, check_training, learned_ranking
 from causal.circuits.node_circuit import Origin
 from causal.circuits.nodes.node_set import NodeSet
@@ -65,7 +66,8 @@ def score_nodes(
             scores of `"relp"`, or for KL of `"ig"`, and an order that is trained across sizes.
         positions: `"span"` or `"token"` for a node at each, or `None` for one at all positions.
         to: What an ablated node becomes: its value on the corrupt twin, its `"mean"` or `"zero"`.
-        over: The prompts of that mean; by default the corrupt ones.
+        over: The prompts of that mean; by default the corrupt ones. The scores and their
+            circuits remember them, as they do `to` and `metric`.
         steps: The backward passes of `"ig"`, for each site and layer.
         objective: As for `score_edges`.
         training_steps: As for `score_edges`.
@@ -86,6 +88,7 @@ def score_nodes(
     with call.borrowed():
         nodes = NodeSet.of(SiteResolver(call.arch, seqs), as_sites(sites), positions)
     runner = NodeRunner(call, pairs, metric, to, over, nodes)
+    runner.require_a_change()
     warn_if_partly_read(runner.metric, runner.seqs)
     scored_by = {"learned": "ig" if runner.metric.needs_reference else "relp"}.get(method, method)
     if scored_by != "ig":
@@ -103,9 +106,7 @@ def score_nodes(
             options = (objective, training_steps, seed, _LARGEST)
             dataset["priority"] = ("node", learned_ranking(call, trainer, values, gap, *options))
         info |= {"title": "Nodes in a learned order", "objective": objective, "seed": seed}
-    result = NodeScores(dataset, info | {"nodes": nodes.to_json()})
-    result._whole, result._origin = (
-        nodes,
-        Origin(call, pairs, metric, to, over, scored_by == "relp"),
-    )
+    result = NodeScores(dataset, info | {"nodes": nodes.to_json()} | recorded(runner.setting))
+    result._whole, result._setting = nodes, runner.setting
+    result._origin = Origin(call, pairs, runner.setting, scored_by == "relp")
     return result

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from causal.circuits.circuit import Circuit, Features, best
+from causal.circuits.circuit import Circuit, Features, best, first_pruned
 from causal.circuits.curve import SHARES, Curve
 from causal.circuits.edges.graph import EdgeGraph
 from causal.circuits.evaluation import (
@@ -20,10 +20,12 @@ from causal.circuits.evaluation import (
     faithfulness_of,
     noise_in_faithfulness,
 )
+from causal.circuits.files import recorded, setting_in
 from causal.circuits.node_circuit import NodeCircuit, Origin
 from causal.circuits.nodes.node_set import NodeSet
+from causal.circuits.setting import Setting
 from causal.data.prompts import Pairs, PromptsLike
-from causal.data.sequences import Array
+from causal.data.sequences import Array, Ints
 from causal.engine.call import Call
 from causal.errors import CausalError, check_count
 from causal.metrics import MetricLike
@@ -36,11 +38,19 @@ if TYPE_CHECKING:
     from causal.plots.canvas import Picture
 
 
+def _in_order(priority: Array) -> Ints:
+    return np.argsort(-priority, kind="stable")
+
+
 class _Scores(Result, kind=""):
     _whole: Any
 
     def __len__(self) -> int:
         return len(self._whole)
+
+    @cached_property
+    def _setting(self) -> Setting:
+        return setting_in(self.info) or Setting()
 
     @property
     def _priority(self) -> Array:
@@ -51,7 +61,7 @@ class _Scores(Result, kind=""):
 
     def _top(self, k: int) -> Any:
         check_count("k", k, least=0)
-        return self._circuit(best(self._whole, self._priority, k))
+        return self._circuit(best(self._whole, _in_order(self._priority), k))
 
     def _rankings(self) -> dict[str, Array]:
         return {"learned" if "priority" in self.dataset else "by magnitude": self._priority}
@@ -76,27 +86,36 @@ class _Scores(Result, kind=""):
 
         Args:
             pairs: Other pairs than those that were scored.
-            sizes: The values of `k` in `top(k)`. For edges, by default the ten of Mueller et al.
+            metric: By default that of the scores.
+            sizes: The values of `k` in `top(k)`. For edges, by default the ten shares of Mueller
+                et al., whose circuits are that share of the edges, first in rank, and then pruned.
             controls: How many random circuits of each size.
-            **options: Those of `Circuit.faithfulness`. `to` is by default that of the scores.
+            **options: Those of `Circuit.faithfulness`. By default the ablation is the scores'.
 
         Returns:
             Faithfulness over `("ranking", "share")`, and the areas under it.
         """
         check_count("controls", controls)
         chosen, rankings = self._usual_sizes(), self._rankings()
-        if sizes is not None:
+        if sizes is None:
+            found = [
+                [first_pruned(self._whole, priority, n) for n in chosen.values()]
+                for priority in rankings.values()
+            ]
+        else:
             for size in (sizes := list(sizes)) or [0]:
                 check_count("Each of sizes=", size)
             chosen = {size / len(self): size for size in sorted(np.minimum(sizes, len(self)))}
-        found = [[best(self._whole, own, n) for n in chosen.values()] for own in rankings.values()]
+            orders = map(_in_order, rankings.values())
+            found = [[best(self._whole, order, n) for n in chosen.values()] for order in orders]
         mine, draw = list(map(self._circuit, found[0])), np.random.default_rng(seed)
         mine[0]._require_model(model)
         circuits = np.array(
             [*found, *([own._drawn(draw) for own in mine] for _ in range(controls))]
         )
-        options = EvaluationOptions(to=self.info.get("to", "resample")) | options
-        runner = evaluator(self._whole, model, pairs, metric, progress=progress, **options)
+        runner = evaluator(
+            self._whole, model, pairs, metric, setting=self._setting, progress=progress, **options
+        )
         every = list(circuits.reshape(-1, len(self)))
         measured = faithfulness_of(runner, adopted(runner, self._whole, every))
         ranked, drawn = np.split(measured.recovered.reshape(*circuits.shape[:2], -1), [len(found)])
@@ -111,8 +130,10 @@ class _Scores(Result, kind=""):
         dataset = xr.Dataset(variables, coords | {"example": np.arange(len(pairs))})
         title = f"Faithfulness of {mine[0]._unit} ranked by {self.info['method']}"
         floor = noise_in_faithfulness(runner, adopted(runner, self._whole, found[0][::3]))
-        info = self.info | runner.info() | {"title": title, "noise_floor": floor}
-        return Curve(with_columns(dataset, pairs.clean, "faithfulness"), info | {"of": len(self)})
+        info = self.info | runner.info() | recorded(runner.setting)
+        info |= {"title": title, "noise_floor": floor, "of": len(self), "edits": []}
+        info["model_edits"] = list(map(repr, runner.call.active_edits))
+        return Curve(with_columns(dataset, pairs.clean, "faithfulness"), info)
 
 
 class EdgeScores(_Scores, kind="edge_scores"):
@@ -133,12 +154,14 @@ class EdgeScores(_Scores, kind="edge_scores"):
 
     def _circuit(self, kept: Array) -> Circuit:
         info = {"scored_by": self.info["method"]} | self.info
-        return Circuit(kept, self.dataset["score"].to_numpy(), info, self._priority, self._whole)
+        scores = self.dataset["score"].to_numpy()
+        return Circuit(kept, scores, info, self._priority, self._whole, self._setting)
 
     def top(self, k: int = 10) -> Circuit:
-        """The `k` edges first in rank, less those on no path from the embedding to the logits.
+        """The best circuit of at most `k` edges, each on a path from the embedding to the logits.
 
-        The rank is by magnitude, unless it was learned.
+        Edges are taken in order of rank for as long as those on a path number at most `k`, and
+        the best paths that fit fill the rest. The rank is by magnitude, unless it was learned.
         """
         circuit: Circuit = self._top(k)
         return circuit
@@ -176,7 +199,12 @@ class NodeScores(_Scores, kind="node_scores"):
 
     def _circuit(self, kept: Array) -> NodeCircuit:
         circuit = NodeCircuit(
-            kept, self.scores.to_numpy(), dict(self.info), self._priority, self._whole
+            kept,
+            self.scores.to_numpy(),
+            dict(self.info),
+            self._priority,
+            self._whole,
+            self._setting,
         )
         circuit._origin = self._origin
         return circuit
@@ -193,17 +221,20 @@ class NodeScores(_Scores, kind="node_scores"):
     ) -> NodeCircuit:
         """The `k` nodes first in rank, with the edges among them.
 
-        Scores that were loaded from a file need the `model` and `pairs` again for the edges, with
-        any `over` or `metric` of your own, and their autoencoders as `features`, layer by layer.
+        Scores that were loaded from a file need the `model` and `pairs` again for the edges, a
+        `metric` that is a function of your own, and their autoencoders as `features`, layer by
+        layer. A `metric` or `over` that is given becomes the circuit's.
         """
         if (model is None) != (pairs is None):
             raise CausalError("Edges need both the model and the pairs. Give both or neither.")
         if features is not None:
             self._whole = self._whole.with_features(features)
         circuit: NodeCircuit = self._top(k)
+        if metric is not None or over is not None:
+            circuit._remember(self._setting.overridden(metric, None, over))
         if model is not None and pairs is not None:
-            metric, relp = metric or self.info["metric"], self.info["scored_by"] == "relp"
-            circuit._origin = Origin(Call(model), pairs, metric, self.info["to"], over, relp)
+            relp = self.info["scored_by"] == "relp"
+            circuit._origin = Origin(Call(model), pairs, circuit._setting, relp)
         return circuit
 
     def to_frame(self) -> pd.DataFrame:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from causal.circuits.setting import Setting
 from causal.data.batches import BatchSize
 from causal.data.prompts import Pairs, PromptsLike, require_pairs, require_text
 from causal.data.sequences import Array, Ints, TokenSequence
@@ -67,12 +68,34 @@ class CircuitRunner(Generic[B]):
         self.call, self.pairs, self.to, self.gap = call, pairs, to, np.nan
         self.metric = choose_metric(metric, pairs.clean, call.encoder)
         self.seqs = call.encoder.sequences(pairs.clean)
+        chosen = self.metric.name if metric is None else metric
+        self.setting = Setting.of(call, pairs, chosen, to, over)
         # What the subclass was given after the call.
         self._arguments: tuple[Any, ...] = ()
 
     def __reduce__(self) -> tuple[object, ...]:
         """A worker makes its own."""
         return type(self), (self.call, *self._arguments)
+
+    def require_a_change(self) -> None:
+        """Refuses an ablation that puts back the very values that it replaces."""
+        if self.to == "zero":
+            return
+        examples = self.call.context.examples
+        clean, sources = (
+            [[part.key for part in seq.inputs] for seq in examples(prompts)]
+            for prompts in (self.pairs.clean, self.setting.over or self.pairs.corrupt)
+        )
+        if self.to == "resample" and clean == sources:
+            raise CausalError(
+                "Every corrupt prompt is the same as its clean one, so resampling changes nothing "
+                "and every score would be 0. Give twins that differ, or use to='zero'."
+            )
+        if self.to == "mean" and all(tokens == clean[0] for tokens in (*clean, *sources)):
+            raise CausalError(
+                "The mean is over the clean prompt alone, so it changes nothing and every score "
+                "would be 0. Give other prompts as over=, or use to='zero'."
+            )
 
     def _cut_into_batches(self, streams: int, keep: bool) -> None:
         """Each token takes so many more vectors of the stream's size than in a backward pass."""

@@ -12,6 +12,7 @@ from causal.circuits.ablation import To
 from causal.circuits.circuit import model_info
 from causal.circuits.edges.runner import EdgeBatch, EdgeRunner
 from causal.circuits.evaluation import require_gap
+from causal.circuits.files import recorded
 from causal.circuits.learning import STEPS, Objective, check_training, learned_ranking
 from causal.circuits.positions import By, Slots
 from causal.circuits.ranking import EdgeScores
@@ -98,7 +99,8 @@ def score_edges(
             edge at each, with attention edges between them (Haklay et al. 2025).
         to: What an ablated edge carries: its sender's output on the corrupt twin, its `"mean"`,
             or `"zero"`.
-        over: The prompts of that mean; by default the corrupt ones.
+        over: The prompts of that mean; by default the corrupt ones. The scores and their
+            circuits remember them, as they do `to` and `metric`.
         steps: The runs that `"eap-ig"` averages over.
         objective: For `"learned"`: circuits should `"match"` the model's metric on each pair, or
             `"maximise"` faithfulness, far beyond 1 if they can.
@@ -143,7 +145,9 @@ def ranked_by_training(
         priority = learned_ranking(call, runner, values, gap, objective, steps, seed)
     about = {"title": "Edges in a learned order", "method": "learned", "objective": objective}
     info = scores.info | about | {"training_steps": steps, "seed": seed}
-    return EdgeScores(scores.dataset.assign(priority=("edge", priority)), info)
+    ranked = scores._with(scores.dataset.assign(priority=("edge", priority)))
+    ranked.info = info
+    return ranked
 
 
 def require_a_slope(metric: Metric, method: str, instead: str) -> None:
@@ -176,6 +180,7 @@ def edge_scores(
     """`is_repeat` marks exact scores that are made again, as their differences were too coarse."""
     exact = method == "exact"
     runner = EdgeRunner(call, pairs, metric, to, over, slots, 1024 if exact else 1, exact)
+    runner.require_a_change()
     warn_if_partly_read(runner.metric, runner.seqs)
     if method == "eap":
         require_a_slope(runner.metric, method, "eap-ig")
@@ -219,4 +224,6 @@ def edge_scores(
             in_float32 = call.stage("float32").replace(half=None)
             return edge_scores(in_float32, pairs, method, metric, to, over, slots, is_repeat=True)
         info["noise_floor"] = runner.noise_floor(effects, errors, means if rounded else None)
-    return EdgeScores(xr.Dataset({"score": ("edge", means)}), info)
+    scores = EdgeScores(xr.Dataset({"score": ("edge", means)}), info | recorded(runner.setting))
+    scores._setting = runner.setting
+    return scores

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from causal.circuits.ablation import To
-from causal.circuits.circuit import Circuit, best
+from causal.circuits.circuit import Circuit, first_pruned
 from causal.circuits.edges.graph import EdgeGraph
 from causal.circuits.edges.runner import EdgeBatch, EdgeRunner
 from causal.circuits.evaluation import faithfulness_of, require_gap
@@ -70,7 +70,7 @@ def find_circuit(
             `"mask"` learns a gate for each edge, and tends to find the smallest circuits.
         positions: As for `score_edges`.
         to: As for `score_edges`.
-        over: As for `score_edges`.
+        over: The prompts of a mean; by default the corrupt ones that are searched.
         refine: The result then loses and swaps edges, each change checked by a run over the
             pairs, for about this many runs at most. 0 leaves it as the method found it.
         held_out: The share of the pairs kept for the final measurement, or other pairs.
@@ -109,6 +109,8 @@ def find_circuit(
         fitted = unseen = pairs
     else:
         fitted, unseen = hold_out(pairs, held_out, seed)
+    if to == "mean" and over is None:  # The held-out pairs are judged under this mean too.
+        over = fitted.corrupt
     setting = (metric, to, over, slots_for(call, pairs, positions))
     scores = edge_scores(call, fitted, method if method in ("eap", "exact") else "eap-ig", *setting)
     values, known = scores.dataset["score"].to_numpy(), dict[bytes, float]()
@@ -128,7 +130,7 @@ def find_circuit(
         def sufficient(top: Callable[[int], Array]) -> int:
             return fewest(lambda n: measured(top(n)) >= faithfulness, len(values))
 
-        top = partial(best, runner.graph, priority)
+        top = partial(first_pruned, runner.graph, priority)
         kept = top(enough := sufficient(top))
         if candidates and measured(top(candidates)) < faithfulness:
             raise CausalError(
@@ -145,7 +147,7 @@ def find_circuit(
                 gates = learned_mask(
                     call, runner, start, values, gap, faithfulness, steps or 150, seed
                 )
-            top = partial(best, runner.graph, gates)
+            top = partial(first_pruned, runner.graph, gates)
             if (learned := top(sufficient(top))).sum() >= kept.sum():
                 warn("The mask did not beat EAP-IG's own ranking, which is used. Raise steps=.")
                 method, learned = "eap-ig", kept
@@ -171,7 +173,7 @@ def find_circuit(
     }
     info |= {"held_out": 0 if unseen is fitted else len(unseen), "faithfulness": float(found)}
     info |= {"interval": found.interval()} if len(unseen) > 1 else {}
-    return Circuit(kept, values, scores.info | info, priority)
+    return Circuit(kept, values, scores.info | info, priority, setting=scores._setting)
 
 
 def _slopes(runner: EdgeRunner, gap: float, kept: Array) -> Array:

@@ -41,6 +41,7 @@ class KeepEdges(CircuitEdit, stored_as="keep edges"):
         return {*layout.followed, *readers, *queries}
 
     def _actions(self, run: PreparedRun) -> list[Action]:
+        self._require_its_edits(run)
         layout, graph = self._layout(run.hooked)
         ablation = Ablation(run, self.ablation._at(layout.sites), alone=False)
         rerouting = Rerouting(layout, graph, Weights(run.hooked, layout), ablation)

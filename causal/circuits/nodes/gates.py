@@ -52,8 +52,17 @@ class Gate:
         self.group, site = nodes.groups[number], nodes.sites[number]
         (self.point,), self.coder = run.resolver.arch.points(site), site.features
         self.region = coded_region(run.resolver, site, self.point)
-        if self.group.by_unit and self.region.shape[2] != self.group.units:
+        other_units = self.group.by_unit and self.region.shape[2] != self.group.units
+        if other_units and self.coder is not None:
             raise CausalError(f"{site} is not the autoencoder that the circuit was found with.")
+        heads = self.group.heads
+        if other_units or (
+            heads and self.region.heads is None and self.region.n_heads != len(heads)
+        ):
+            raise CausalError(
+                f"{site} has another size than in the model that the circuit was found in. Use a "
+                "model of the same shape."
+            )
         plain = site if site.features is None else site._narrow(features=None, unit=None)
         self.ablation = self.coded = Ablation(run, edit._at((plain,)), alone=not is_edit)
         if site.features is not None:
@@ -160,5 +169,6 @@ class KeepNodes(CircuitEdit, stored_as="keep nodes"):
 
     def _actions(self, run: PreparedRun) -> list[Action]:
         require_same_model(self.info, fingerprint(run.hooked.hf), "circuit")
+        self._require_its_edits(run)
         gates = NodeGates(run, self._nodes, self.ablation, is_edit=True)
         return gates.actions(torch.from_numpy(~self.kept))

@@ -22,6 +22,9 @@ from causal.hooks.interventions.resolver import SiteResolver
 from causal.hooks.kinds import KINDS
 from causal.hooks.sites import Site, SparseAutoencoder, site_from_json, site_to_json
 
+# The receiver that ends every circuit.
+LOGITS = "logits"
+
 
 @dataclass(frozen=True)
 class Group:

@@ -1,0 +1,154 @@
+"""Reads and writes a circuit's JSON file, in every version, and the setting that files record."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from causal.circuits.edges.description import edge_table
+from causal.circuits.edges.graph import EdgeGraph
+from causal.circuits.nodes.node_set import LOGITS, NodeSet
+from causal.circuits.setting import Setting, Unknown
+from causal.data.sequences import Array, Ints
+from causal.data.tables import read_json
+from causal.errors import CausalError
+from causal.metrics import NAMES
+from causal.provenance.codec import NotStored, decode, encode
+from causal.storage import PathLike, atomic, check_version, to_json
+
+VERSION = 2
+# A sender, a receiver and a score.
+ScoredEdge: TypeAlias = tuple[str, str, float]
+
+
+@dataclass
+class StoredCircuit:
+    """What a file holds.
+
+    Attributes:
+        ranked: The numbers of its edges or nodes in `whole`, first in rank first.
+        scores: Of every part of `whole`, and NaN where there is none.
+        node_edges: For a circuit of nodes, the edges among them, if they are known.
+    """
+
+    info: dict[str, Any]
+    whole: EdgeGraph | NodeSet
+    ranked: Ints
+    scores: Array
+    setting: Setting | None
+    node_edges: list[ScoredEdge] | None = None
+
+
+def content_of(circuit: StoredCircuit) -> dict[str, Any]:
+    """The file's JSON, as plain data."""
+    content = {"format_version": VERSION, "kind": "circuit", "info": circuit.info}
+    whole, edges = circuit.whole, circuit.node_edges
+    if isinstance(whole, NodeSet):
+        content["nodes"] = _rows(
+            [(node, whole.describe(node)["node"], circuit.scores[node]) for node in circuit.ranked]
+        )
+    else:
+        edges = list(edge_table(whole, circuit.ranked, circuit.scores).itertuples(index=False))
+    return content | {"edges": None if edges is None else _rows(edges)}
+
+
+def _rows(rows: Sequence[tuple[Any, str, float]]) -> list[list[Any]]:
+    """JSON has no NaN."""
+    return [[first, second, None if math.isnan(score) else score] for first, second, score in rows]
+
+
+def write_circuit(path: PathLike, circuit: StoredCircuit) -> None:
+    text = to_json(content_of(circuit))
+    with atomic(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
+
+
+def read_circuit(path: PathLike) -> StoredCircuit:
+    content = read_json(path, dict)
+    check_version(path, content.get("format_version"), VERSION)
+    try:
+        return _of_nodes(content) if "nodes" in content else _of_edges(content)
+    except (AttributeError, KeyError, IndexError, TypeError, ValueError) as error:
+        raise CausalError(
+            f"{path} is not a whole circuit ({error}). Give a file written by .save()."
+        ) from None
+
+
+def _of_edges(content: dict[str, Any]) -> StoredCircuit:
+    info = content["info"]
+    graph = EdgeGraph.from_json(info["shape"])
+    if "method" in info and "scored_by" not in info:
+        # Version 1 does not say, and its searches all started from EAP-IG.
+        info["scored_by"] = info["method"] if info["method"] in ("eap", "exact") else "eap-ig"
+    rows = [(graph.edge(sender, receiver), score) for sender, receiver, score in content["edges"]]
+    return _of_rows(info, graph, rows)
+
+
+def _of_nodes(content: dict[str, Any]) -> StoredCircuit:
+    nodes = NodeSet.from_json(content["info"]["nodes"])
+    for number, name, _ in content["nodes"]:
+        if nodes.describe(number)["node"] != name:
+            raise ValueError(f"node {number} is not {name!r}")
+    rows = [(number, score) for number, _, score in content["nodes"]]
+    circuit = _of_rows(content["info"], nodes, rows)
+    if content["edges"] is not None:
+        circuit.node_edges = [
+            (sender, receiver, math.nan if score is None else float(score))
+            for sender, receiver, score in content["edges"]
+        ]
+        ends = {name for edge in circuit.node_edges for name in edge[:2]}
+        if unknown := ends - {*(name for _, name, _ in content["nodes"]), LOGITS}:
+            raise ValueError(f"an edge has the unknown node {min(unknown)!r}")
+    return circuit
+
+
+def _of_rows(
+    info: dict[str, Any], whole: EdgeGraph | NodeSet, rows: list[tuple[int, float | None]]
+) -> StoredCircuit:
+    scores = np.full(len(whole), np.nan)
+    for number, score in rows:
+        scores[number] = score
+    ranked = np.array([number for number, _ in rows], np.int64)
+    return StoredCircuit(info, whole, ranked, scores, setting_in(info))
+
+
+def recorded(setting: Setting | None) -> dict[str, Any]:
+    """The entries of `info` that hold a setting."""
+    if setting is None:
+        return {}
+    parts = {name: _encoded(value) for name, value in vars(setting).items()}
+    return {"setting": parts} | ({} if isinstance(setting.to, Unknown) else {"to": setting.to})
+
+
+def _encoded(value: object) -> dict[str, Any]:
+    if isinstance(value, Unknown):
+        return value.stored or {"unknown": value.reason}
+    return encode(value)
+
+
+def setting_in(info: Mapping[str, Any]) -> Setting | None:
+    """The setting that a file recorded. A circuit that was built by hand has none."""
+    if "setting" in info:
+        return Setting(**{name: _decoded(part) for name, part in info["setting"].items()})
+    if "metric" not in info and "to" not in info:
+        return None
+    # Such a file has the names of its ablation, metric and edits, and no prompts.
+    metric, edits = info.get("metric"), info.get("model_edits")
+    if metric not in (None, *NAMES):
+        metric = Unknown(f"the file has only the name of the function {metric!r}")
+    held = Unknown(f"the file has only a description of {', '.join(edits)}") if edits else ()
+    return Setting(info.get("to", "resample"), None, metric, held)
+
+
+def _decoded(stored: dict[str, Any]) -> Any:
+    if "unknown" in stored:
+        return Unknown(stored["unknown"])
+    try:
+        return decode(stored)
+    except NotStored as error:
+        name = error.name[0].lower() + error.name[1:]
+        return Unknown(f"{name} cannot be stored in a file", stored)
