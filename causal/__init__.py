@@ -40,11 +40,11 @@ try:
     from causal.rationales import Rationalizer
     from causal.readout import logit_attribution, logit_lens
     from causal.results.attribution import Attribution, compare
-    from causal.results.base import load_result
     from causal.results.effects import Effects
     from causal.results.panels import plot
     from causal.roles import head_roles
     from causal.routes import routing
+    from causal.saved import load_result
     from causal.training_data import influence
 finally:
     if _collecting:

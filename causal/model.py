@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -23,6 +23,7 @@ from causal.hooks import transformerlens
 from causal.hooks.architecture import adapters
 from causal.hooks.architecture.description import describe
 from causal.hooks.architecture.loading import load_by_name, processor_of
+from causal.hooks.architecture.revisions import loaded_revisions
 from causal.hooks.decoding.options import DecodingOptions
 from causal.hooks.edits import Edit, EditsLike, as_edits
 from causal.hooks.lowlevel.float32 import keeping_weights_narrow
@@ -31,6 +32,8 @@ from causal.hooks.runtime.edit_context import editing
 from causal.hooks.runtime.generation import generate
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.ineffective_edits import warn_if_ineffective
+from causal.hooks.runtime.lock import EditStack
+from causal.hooks.runtime.model_identity import ModelIdentity
 from causal.hooks.runtime.precision import Precision, computing_in
 from causal.hooks.runtime.prepared_run import CallContext
 from causal.hooks.runtime.recorded_run import run_and_record
@@ -44,7 +47,7 @@ from causal.results.continuations import Continuations
 from causal.results.run import Run
 from causal.sampling import sample
 from causal.storage import PathLike, to_json, versions
-from causal.verbs import documented, verb
+from causal.verbs import documented, recorded, verb
 
 if TYPE_CHECKING:
     from transformers import (
@@ -72,9 +75,13 @@ class Model:
     """
 
     def __init__(
-        self, hooked: HookedModel, origin: tuple[str, dict[str, Any]] | None = None
+        self,
+        hooked: HookedModel,
+        origin: tuple[str, dict[str, Any]] | None = None,
+        revisions: dict[str, Any] | None = None,
     ) -> None:
         self._hooked, self._origin = hooked, origin
+        self._identity = ModelIdentity(hooked, revisions)
 
     @property
     def hf(self) -> PreTrainedModel:
@@ -147,6 +154,7 @@ class Model:
         shown = [self.encoder.show(seq.inputs[0].ids) for seq in seqs]
         return shown[0] if len(shown) == 1 else shown
 
+    @recorded
     @documented
     def run(
         self,
@@ -417,23 +425,22 @@ class Model:
         with editing(self._hooked, as_edits(edits)):
             yield
 
-    def _info(self, prompts: Prompts, edits: tuple[Edit, ...]) -> dict[str, Any]:
-        outer = (edit for block in self._hooked.lock.edit_stack for edit in block)
-        return {
-            "model": self._name,
-            "revision": getattr(self.hf.config, "_commit_hash", None),
-            "dtype": str(self.hf.dtype).removeprefix("torch."),
+    def _info(
+        self, prompts: Prompts, edits: Iterable[Edit], outer: EditStack | None = None
+    ) -> dict[str, Any]:
+        """What every result records. `outer` are the `edit` blocks: by default, those open now."""
+        blocks = self._hooked.lock.edit_stack if outer is None else outer
+        return self._identity.brief() | {
             "bos": prompts.bos,
-            "chat": prompts.chat,
-            "model_edits": list(map(repr, outer)),
+            "chat": prompts.chat or any(map(prompts._is_chat, range(len(prompts)))),
+            "model_edits": [repr(edit) for block in blocks for edit in block],
             "edits": list(map(repr, edits)),
             "versions": dict(versions()),
         }
 
     @property
     def _name(self) -> str:
-        name = str(self.hf.config.name_or_path or type(self.hf).__name__)
-        return name + " with an adapter" * hasattr(self.hf, "peft_config")
+        return self._identity.name
 
     def __repr__(self) -> str:
         sizes = f"{self.n_layers} layers, {self.n_heads} heads, d_model {self.d_model}"
@@ -475,7 +482,7 @@ def load(
         name, options = os.fspath(source), from_pretrained_options
         origin = (name, options | {"device": device, "dtype": dtype, "processor": processor})
         loaded = load_by_name(name, tokenizer, processor, device, dtype, options)
-        return Model(HookedModel(*loaded), origin)
+        return Model(HookedModel(*loaded), origin, loaded_revisions(name, loaded[0], options))
     if device is not None or dtype is not None or from_pretrained_options:
         raise CausalError(
             "A live model is borrowed, not moved or converted. Call its .to(...) first, and "

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import safetensors.torch
+import torch
 import xarray as xr
 from torch import Tensor
 
@@ -27,7 +28,8 @@ _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _OTHER_FORMATS = (
     ".xlsx .json .jsonl .parquet .html .png .pdf .svg .txt .pkl .pt .npz .nc .gz .zip".split()
 )
-_LOADERS = "Circuit, DiffMask, LearnedMask, Rationalizer and causal.concepts each have their load."
+# safetensors refuses a header of 100 MB, so a longer `info` than this is stored as a tensor.
+_MOST_IN_HEADER = 50_000_000
 
 
 @contextmanager
@@ -134,8 +136,7 @@ def read_netcdf(path: PathLike) -> tuple[str, xr.Dataset, dict[str, Any]]:
         dataset = xr.load_dataset(Path(path).expanduser(), engine="h5netcdf", decode_timedelta=True)
     except (OSError, ValueError) as error:
         raise CausalError(
-            f"Cannot read {path} as a saved result ({error}). Give a file written by .save(). "
-            + _LOADERS
+            f"Cannot read {path} as a saved result ({error}). Give a file written by .save()."
         ) from error
     check_version(path, dataset.attrs.get("format_version"), NETCDF_VERSION)
     for name, variable in list(dataset.variables.items()):
@@ -153,27 +154,43 @@ def write_tensors(
 ) -> None:
     metadata = {"format_version": str(version), "kind": kind, "info": to_json(info)}
     copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    if len(metadata["info"]) > _MOST_IN_HEADER:
+        text = bytearray(metadata.pop("info"), "ascii")
+        copies["info"] = torch.frombuffer(text, dtype=torch.uint8)
     with atomic(path) as temporary:
         temporary.write_bytes(safetensors.torch.save(copies, metadata))
+
+
+@contextmanager
+def _opened_tensors(path: PathLike) -> Iterator[Any]:
+    try:
+        with safetensors.safe_open(Path(path).expanduser(), "pt") as file:
+            yield file
+    except (OSError, safetensors.SafetensorError) as error:
+        raise CausalError(
+            f"Cannot read {path} as safetensors ({error}). Give a file that causal saved."
+        ) from error
+
+
+def kind_of_tensors(path: PathLike) -> str | None:
+    with _opened_tensors(path) as file:
+        return dict[str, str](file.metadata() or {}).get("kind")
 
 
 def read_tensors(
     path: PathLike, *kinds: str, newest: int = 1
 ) -> tuple[str, dict[str, Tensor], dict[str, Any]]:
-    try:
-        with safetensors.safe_open(Path(path).expanduser(), "pt") as file:
-            metadata = file.metadata() or {}
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}
-    except (OSError, safetensors.SafetensorError) as error:
-        raise CausalError(
-            f"Cannot read {path} as safetensors ({error}). Give a file that causal saved."
-        ) from error
+    with _opened_tensors(path) as file:
+        metadata = file.metadata() or {}
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}
     if "format_version" in metadata and metadata["kind"] not in kinds:
         raise CausalError(
-            f"{path} holds the kind {metadata['kind']!r}, not {kinds[0]!r}. {_LOADERS}"
+            f"{path} holds the kind {metadata['kind']!r}, not {kinds[0]!r}. Open it with "
+            "causal.load_result."
         )
     check_version(path, metadata.get("format_version"), newest)
-    return metadata["kind"], tensors, from_json(metadata["info"])
+    text = metadata.get("info") or tensors.pop("info").numpy().tobytes().decode("ascii")
+    return metadata["kind"], tensors, from_json(text)
 
 
 def _label(value: object) -> object:

@@ -1,10 +1,11 @@
-"""What all public functions share: common arguments, dry runs and interrupted training."""
+"""What all public functions share: common arguments, dry runs, interruptions and their record."""
 
 import functools
 import inspect
 import re
 import textwrap
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar, cast
@@ -12,10 +13,13 @@ from typing import Any, ParamSpec, TypeVar, cast
 import torch
 
 from causal.errors import warn
+from causal.provenance.record import FUNCTIONS, name_of, record
+from causal.provenance.repeatable import Repeatable
 
 P = ParamSpec("P")
 R = TypeVar("R")
 _interruptions: ContextVar[list[str]] = ContextVar("interruptions")
+_is_recording = ContextVar("is_recording", default=False)
 ARGUMENTS = {
     "model": "From `causal.load`.",
     "prompts": "`Prompts`, `Pairs` for their clean prompts, or just texts, conversations or "
@@ -80,6 +84,34 @@ def documented(function: Callable[P, R]) -> Callable[P, R]:
     return function
 
 
+def recorded(function: Callable[P, R]) -> Callable[P, R]:
+    """Notes the call in its result's `info`, for `rerun`, unless another such call made it."""
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> R:
+        if _is_recording.get():
+            return function(*args, **kwargs)
+        args = tuple(map(_listed, args))
+        kwargs = {name: _listed(value) for name, value in kwargs.items()}
+        token, start = _is_recording.set(True), time.perf_counter()
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            _is_recording.reset(token)
+        if isinstance(result, Repeatable):
+            record(result, function, signature.bind(*args, **kwargs), time.perf_counter() - start)
+        return result
+
+    FUNCTIONS[name_of(function)] = run
+    return cast("Callable[P, R]", run)
+
+
+def _listed(argument: object) -> object:
+    """The call would use up an iterator, and leave nothing to record."""
+    return list(argument) if isinstance(argument, Iterator) else argument
+
+
 def verb(function: Callable[P, R]) -> Callable[P, R]:
     """For a public function that runs the model."""
 
@@ -98,4 +130,4 @@ def verb(function: Callable[P, R]) -> Callable[P, R]:
             cast("Any", result).info["interrupted"] = " ".join(notes)
         return result
 
-    return run
+    return recorded(run)

@@ -6,7 +6,6 @@ import pytest
 import causal
 from causal import cli
 from causal.cli import main
-from causal.results.base import load_result
 from tests.conftest import A, B
 from tests.families import build
 
@@ -43,7 +42,7 @@ def test_command_line_patches_a_file(tmp_path, capsys):
         )
         == 0
     )
-    assert load_result(tmp_path / "heads.nc").top(1)["head"][0] == 9
+    assert causal.load_result(tmp_path / "heads.nc").top(1)["head"][0] == 9
     assert (tmp_path / "heads.png").read_bytes().startswith(b"\x89PNG")
     assert main([*given, "--site", "heads"]) == 2
     assert "Did you mean 'head'" in capsys.readouterr().err

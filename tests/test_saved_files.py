@@ -23,12 +23,7 @@ def table(result):
 
 
 def opened(path):
-    if path.suffix == ".nc":
-        return causal.load_result(path)
-    if path.stem == "LearnedMask":
-        return causal.LearnedMask.load(path)
-    owner = getattr(causal, path.stem.removeprefix("Node"), None)
-    return concepts.load(path) if owner is None else owner.load(path, saved_model())
+    return causal.load_result(path, saved_model())
 
 
 @pytest.mark.parametrize("folder", RELEASES, ids=lambda path: path.name)

@@ -30,7 +30,6 @@ from causal.hooks.runtime.precision import widened
 from causal.hooks.runtime.prepared_run import CallContext
 from causal.interrupts import guarded
 from causal.model import Model, require_model
-from causal.storage import versions
 
 
 class Call(RunOptions):
@@ -193,27 +192,18 @@ class Call(RunOptions):
         self, prompts: Prompts, seqs: Sequence[TokenSequence], held: Sequence[Edit] = ()
     ) -> dict[str, Any]:
         """What a result records about how it was made."""
-        hf, tokenizer = self.model.hf, self.encoder.tokenizer
+        tokenizer = self.encoder.tokenizer
         special = set(() if tokenizer is None else tokenizer.all_special_ids)
         first = [
             token for token in seqs[0].inputs[-bool(self.encoder.medium)].ids if token in special
         ]
         first = list(dict.fromkeys(first)) if seqs[0].media else first
-        edits = list(map(repr, self.active_edits))
-        outer = len(edits) - len(self._edits)
-        return {
-            "model": self.model._name,
-            "revision": getattr(hf.config, "_commit_hash", None),
-            "dtype": str(hf.dtype).removeprefix("torch."),
+        blocks = self.edit_stack[:-1] if self._edits else self.edit_stack
+        return self.model._info(prompts, [*self._edits, *held], blocks) | {
             "precision": self.precision,
             "noise_floor": None if self.in_half else 0.0,
             "device": str(self.hooked.device),
             "special_tokens": self.encoder.show(first, alone=True),
-            "bos": prompts.bos,
-            "chat": prompts.chat,
-            "model_edits": edits[:outer],
-            "edits": [*edits[outer:], *map(repr, held)],
-            "versions": dict(versions()),
         }
 
     # The rest is for the engine and the circuits' runner. Methods leave it alone.

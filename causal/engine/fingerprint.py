@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from causal.engine.checkpoints.identity import weights_of
 from causal.errors import CausalError
+from causal.hooks.lowlevel.weights_identity import weights_of
 
 
 def _signature(module: nn.Module) -> dict[str, Any]:

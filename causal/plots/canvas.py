@@ -50,9 +50,6 @@ class Picture(Figure):
         with matplotlib.rc_context(_TRUETYPE):
             super().savefig(*args, **options)
 
-    def render(self, suffix: str) -> bytes:
-        return render(self, suffix)
-
     def _repr_png_(self) -> bytes:
         content = io.BytesIO()
         self.savefig(content, format="png", dpi=90, metadata={"Software": None})

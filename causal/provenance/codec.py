@@ -29,7 +29,7 @@ from causal.storage import Encoded
 MOST_BYTES = 64 * 2**20
 _PLAIN = {str, int, bool, NoneType}
 # What a result that is an argument keeps of its `info`: enough to make it again.
-_RECIPE = ("call", "derived", "model", "revision", "dtype", "weights", "adapter", "hooks")
+_RECIPE = ("call", "derived")
 
 
 class NotStored(CausalError):

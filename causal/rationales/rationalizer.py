@@ -81,6 +81,10 @@ class Rationalizer(Shown):
         self.history, self.info = pd.DataFrame(), dict[str, Any]()
         self._widths = [arch.locations[p].width for p in (arch.embedding, *arch.points(FINAL))]
 
+    @property
+    def _model(self) -> Model:
+        return self.encoder
+
     def _build(self, classes: int, seed: int) -> None:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)

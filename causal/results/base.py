@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -17,11 +17,10 @@ from causal.hooks.interventions.grid import Grid
 from causal.results.columns import columns_of, is_several, lined_up, places_of, shared_tokens
 from causal.results.differences import difference_info
 from causal.results.shown import Shown
-from causal.storage import PathLike, read_netcdf, saved_as_table, write_netcdf
+from causal.storage import PathLike, saved_as_table, write_netcdf
 
 # What makes each kind of saved result from its dataset and info.
 READERS: dict[str, Callable[[xr.Dataset, dict[str, Any]], Any]] = {}
-R = TypeVar("R", bound="Result")
 
 
 class Result(Shown):
@@ -29,8 +28,8 @@ class Result(Shown):
 
     Attributes:
         dataset: Every number, as an `xarray.Dataset`.
-        info: How it was made: model, revision, dtype, special tokens, edits, metric, versions.
-            `"derived"` lists the steps, such as slices and means, that led here from the call.
+        info: How it was made: model, revision, weights, adapter, dtype, edits, metric, versions.
+            `"call"` has every argument, and `"derived"` the slices, means and other steps since.
     """
 
     # Its name in saved files, which must never change.
@@ -64,15 +63,6 @@ class Result(Shown):
             selection = lined_up(selection, self.dataset).to_numpy()
         rows = chosen_rows(self.dataset.sizes["example"], selection)
         return self._derive(self._of_examples(rows), "__getitem__", rows)
-
-    def _derive(self, result: R, method: str, *args: Any, **kwargs: Any) -> R:
-        """Records in a new `result` that `getattr(self, method)(*args, **kwargs)` makes it.
-
-        The arguments must be plain JSON. The step replaces any that the method took on its way.
-        """
-        steps = [*self.info.get("derived", ()), [method, list(args), kwargs]]
-        result.info = result.info | {"derived": steps}
-        return result
 
     def _of_examples(self, rows: list[int]) -> Self:
         part = self._with(self.dataset.isel(example=rows))
@@ -192,7 +182,7 @@ class Result(Shown):
     def noise_floor(self) -> float:
         """The error from rounding: 0 if it is float32's usual, and NaN if it was not measured."""
         in_half = self.info.get("dtype") in ("bfloat16", "float16")
-        floor = self.info.get("noise_floor", self.info.get("noise", None if in_half else 0))
+        floor = self.info.get("noise_floor", None if in_half else 0)
         return math.nan if floor is None else float(floor)
 
     def _marked(self, table: pd.DataFrame, column: str = "effect") -> pd.DataFrame:
@@ -224,23 +214,3 @@ class Result(Shown):
         """
         if not saved_as_table(path, self.to_frame, ".nc"):
             write_netcdf(path, self.kind, self.dataset, self.info)
-
-
-def load_result(path: PathLike) -> Any:
-    """Read back a result that was written with `.save(path)`.
-
-    Args:
-        path: The netCDF file.
-
-    Returns:
-        A result of the class that was saved.
-
-    Examples:
-        >>> causal.patch(model, pair, Site("head", 9)).save("heads.nc")
-        >>> causal.load_result("heads.nc").sites(1)
-        [Site('head', 9, head=9)]
-    """
-    kind, dataset, info = read_netcdf(path)
-    if kind not in READERS:
-        raise CausalError(f"{path} holds a {kind!r} result, which this causal lacks. Upgrade.")
-    return READERS[kind](dataset, info)

@@ -26,6 +26,7 @@ from causal.hooks.interventions.regions import Region
 from causal.hooks.interventions.resolver import SiteResolver, axes
 from causal.hooks.lowlevel.tensors import at, at_least_float32
 from causal.hooks.sites import Site, as_sites
+from causal.provenance.codec import encode
 from causal.results.columns import with_columns
 from causal.results.patterns import Patterns
 from causal.results.saved_runs import SavedRun
@@ -156,7 +157,8 @@ class Run(Recording, Shown):
         weights = self._labelled(self._regions(site))
         weights = weights.transpose("example", "layer", "head", "position", "key")
         info: dict[str, Any] = self.info | {"title": "Attention", "site": repr(site)}
-        return Patterns(weights.to_dataset(name="weight"), info)
+        patterns = Patterns(weights.to_dataset(name="weight"), info)
+        return self._derive(patterns, "attention", encode(site))
 
     def top_tokens(self, k: int = 10) -> pd.DataFrame:
         """Each example's likeliest tokens or classes at the readout, a row for each."""

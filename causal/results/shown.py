@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 import pandas as pd
 
 from causal.errors import CausalError
+from causal.provenance.repeatable import Repeatable
 from causal.storage import PathLike, atomic
 
 if TYPE_CHECKING:
@@ -26,11 +27,14 @@ class PlotOptions(TypedDict, total=False):
     vmax: float | None
 
 
-class Shown:
+class Shown(Repeatable):
     """Anything that has a picture and a table, and shows both in a notebook."""
 
     def to_frame(self) -> pd.DataFrame:
         raise NotImplementedError
+
+    def _numbers(self) -> pd.DataFrame:
+        return self.to_frame()
 
     def _draw(self) -> Picture:
         raise NotImplementedError
@@ -45,7 +49,7 @@ class Shown:
         return []
 
     def _all_notes(self) -> list[str]:
-        interrupted = getattr(self, "info", {}).get("interrupted")
+        interrupted = self._record.get("interrupted")
         return [*self._notes(), interrupted] if interrupted else self._notes()
 
     def plot(

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import fields
 from importlib.metadata import version
 from typing import Any
@@ -30,8 +30,8 @@ from causal.hooks.edits import STORED_NAMES
 from causal.hooks.interventions.site_readout import SiteReadout
 from causal.hooks.lowlevel.changes import backward_hooks, patched_forward, user_hooks
 from causal.hooks.lowlevel.float32 import as_stored
-from causal.hooks.lowlevel.quantised import plain_tensors
 from causal.hooks.lowlevel.weights_digest import weights_digest
+from causal.hooks.lowlevel.weights_identity import weights_of
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.model_checks import Comparison
 from causal.hooks.sites import Cell, Site, SpanToken
@@ -162,14 +162,6 @@ def state_of(call: Call) -> tuple[dict[str, Any], str]:
     """Its `model_record` and `hooks_digest`."""
     with call.borrowed():
         return model_record(call.hooked), hooks_digest(call)
-
-
-def weights_of(hf: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    for path, module in hf.named_modules():
-        for name, tensor in module.named_parameters(recurse=False):
-            offloaded: Any = getattr(module, "_hf_hook", None)
-            weight = offloaded.weights_map[name] if tensor.is_meta else tensor
-            yield from ((f"{path}.{name}", part) for part in plain_tensors(weight))
 
 
 def _settings(hf: Any) -> dict[str, list[Any]]:

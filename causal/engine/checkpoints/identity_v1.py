@@ -15,10 +15,11 @@ import torch
 from causal.data.prompts import Prompts, as_prompts
 from causal.data.sequences import StackInput, TokenSequence
 from causal.engine.checkpoints.digests import Digester, attributes_of, is_a_librarys, members, names
-from causal.engine.checkpoints.identity import ATTRIBUTES, weights_of
+from causal.engine.checkpoints.identity import ATTRIBUTES
 from causal.hooks.edits import Add, Apply, Edit, Patch, Set
 from causal.hooks.interventions.resolver import SiteResolver, axes
 from causal.hooks.lowlevel.changes import patched_forward, user_hooks
+from causal.hooks.lowlevel.weights_identity import weights_of
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.sites import Cell, Site, SpanToken
 from causal.model import Model

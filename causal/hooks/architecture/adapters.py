@@ -70,6 +70,19 @@ def load_adapter(name: str, load_base: Callable[[str], Any], where: dict[str, An
             ) from error
 
 
+def active_adapters(hf: Any) -> list[str]:
+    """The names of the adapters that change what the model computes, merged ones too."""
+    if not getattr(hf, "peft_config", None):
+        return []
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    names: set[str] = set()
+    for layer in hf.modules():
+        if isinstance(layer, BaseTunerLayer) and not layer.disable_adapters:
+            names.update(layer.merged_adapters or layer.active_adapters)
+    return sorted(names)
+
+
 def adapter_parameters(hf: Any) -> list[str]:
     """The names of those that the active adapters train. None without an adapter."""
     if not getattr(hf, "peft_config", None):

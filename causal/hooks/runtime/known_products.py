@@ -90,7 +90,7 @@ class KnownProducts:
     def __init__(self, hf: nn.Module) -> None:
         self.hf, self.room = hf, 0
         self.fused: Collection[nn.Module] = ()
-        self._model_state: object = None
+        self._model_state: tuple[object, object] = (None, None)
         self.model_checked = False
         self.clear()
 
@@ -101,6 +101,11 @@ class KnownProducts:
     @property
     def nbytes(self) -> int:
         return sum(table.nbytes for _, table in self._tables.values())
+
+    @property
+    def weights_seen(self) -> object:
+        """The digest of the weights when rows were last shared."""
+        return self._model_state[0]
 
     def allow(self, changes: Changes, room: int) -> None:
         """Share rows until `changes` closes."""

@@ -1,0 +1,201 @@
+"""A result's record as a methods paragraph: model, data, intervention, metric and statistics."""
+
+from __future__ import annotations
+
+import string
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from causal.data.prompts import Pairs, Prompts, as_prompts
+from causal.errors import attempt
+from causal.hooks.sites import Site, as_sites
+from causal.provenance import wording
+from causal.provenance.codec import Decoder, NotStored
+from causal.provenance.record import StoredFile
+from causal.provenance.rerun import made_with, what_is_lacking
+
+Info = Mapping[str, Any]
+_SITES = ("site", "sites", "sender", "receiver")
+# Other sentences cover these arguments, with the values that the call settled on.
+_TOLD_ELSEWHERE = ("edits", "model_edits", "metric", "precision", "self")
+_MOST_LISTED = 8
+
+
+class _Lacking(str):
+    """The description of an argument that could not be stored."""
+
+
+def paragraph(info: Info, statistics: Sequence[str]) -> str:
+    if "call" in info:
+        # A difference names both of its operands' settings, and is told one operand at a time.
+        firsts = {name: values[0] for name, values in info.get("differing", {}).items()}
+        info = {**info, **firsts, **made_with(info)}
+        sentences = [*_model(info), *_study(info), *statistics]
+    else:
+        sentences = [*_model(info), *_edits_and_metric(info), *statistics]
+        sentences.append(f"No more can be said of this result. {what_is_lacking(info)}.")
+    return " ".join(sentences)
+
+
+def _model(info: Info) -> Iterator[str]:
+    details = {"revision": "revision {}", "weights": "weights digest {}", "dtype": "in {}"}
+    known = ", ".join(form.format(info[key]) for key, form in details.items() if info.get(key))
+    yield f"We studied {info.get('model', 'a torch module')}" + (f" ({known})." if known else ".")
+    if info.get("adapter"):
+        source = " at revision ".join(
+            filter(None, [info.get("adapter_source"), info.get("adapter_revision")])
+        )
+        yield f"The active adapter was {info['adapter']!r}" + (
+            f", from {source}." if source else "."
+        )
+    if info.get("precision") == "mixed":
+        yield "Activations were computed as in float32."
+    if info.get("hooks"):
+        yield "Our own torch hooks were registered on the model."
+    if versions := info.get("versions"):
+        yield f"We used {_joined([f'{name} {version}' for name, version in versions.items()])}."
+
+
+def _study(info: Info) -> Iterator[str]:
+    """The call, after any that it was made from, and then the steps that were taken from it."""
+    call = info["call"]
+    nodes, decoder = call["value"]["arguments"], Decoder(call["objects"], "the same model")
+    if isinstance(owner := nodes.get("self"), dict) and "$result" in owner:
+        yield from _study(owner["$result"])
+    arguments = {name: _decoded(decoder, node) for name, node in nodes.items()}
+    if isinstance(arguments.get("self"), dict):
+        arguments |= arguments["self"]
+    # A function may settle on a value for an argument that is left out.
+    arguments |= {key: info[key] for key in ("to", "mode") if key in info and key in arguments}
+    yield from _data(info, arguments)
+    yield from _intervention(call["value"]["function"], info, arguments)
+    yield from _edits_and_metric(info)
+    rest = (
+        f"{name}={_shown(value)}"
+        for name, value in arguments.items()
+        if value is not None and name not in _TOLD_ELSEWHERE
+    )
+    if options := ", ".join(rest):
+        yield f"The other settings were {options}."
+    for method, args, _ in info.get("derived", ()):
+        yield from _step(method, args, is_circuit="shape" in info or "nodes" in info)
+
+
+def _decoded(decoder: Decoder, node: Any) -> Any:
+    try:
+        return decoder.value(node)
+    except NotStored as lacking:
+        return _Lacking(lacking.name[0].lower() + lacking.name[1:])
+
+
+def _data(info: Info, arguments: dict[str, Any]) -> Iterator[str]:
+    """It takes the arguments that it describes out of `arguments`, as `_intervention` does."""
+    for name, subject in wording.EXAMPLES.items():
+        given = arguments.get(name)
+        if isinstance(given, _Lacking | StoredFile | float) or given is None:
+            continue
+        if not isinstance(prompts := attempt(partial(as_prompts, given)), Prompts):
+            continue
+        del arguments[name]
+        n, first = len(prompts), _quoted(prompts)
+        if isinstance(given, Pairs):
+            what = f"{n:,} pair{'s' * (n != 1)} of a clean and a corrupted prompt"
+            first += f" and {_quoted(given.corrupt)}"
+        else:
+            what = f"{n:,} prompt{'s' * (n != 1)}"
+        if (templates := len(set(prompts.template or ()))) > 1:
+            what += f" from {templates} templates"
+        targets = {"answer": prompts.answer, "foil": prompts.foil}
+        if named := [f"the {role} {column[0]!r}" for role, column in targets.items() if column]:
+            first += f", with {_joined(named)}"
+        yield f"{subject} were {what}{', such as' if n > 1 else ':'} {first}."
+    if info.get("chat"):
+        yield "Prompts went through the model's chat template."
+
+
+def _quoted(prompts: Prompts) -> str:
+    if prompts.text[0] == "":
+        return f"an {prompts._medium} input"
+    return _cut(repr(prompts.text[0]), 200)
+
+
+def _intervention(function: str, info: Info, arguments: dict[str, Any]) -> Iterator[str]:
+    form = wording.PROCEDURES.get(function, f"We applied {function}")
+    names = [name for _, name, _, _ in string.Formatter().parse(form) if name]
+    words = {
+        name: _sites(arguments.pop(name)) if name in _SITES else _shown(arguments.pop(name))
+        for name in names
+    }
+    sentence = form.format(**words)
+    if axes := list(info.get("grid", {}).get("parts", ())):
+        arguments.pop("by", None)
+        sentence += f", by {_joined(axes)}"
+    yield sentence + "."
+    for (name, choice), meaning in wording.CHOICES.items():
+        if isinstance(arguments.get(name), str) and arguments[name] == choice:
+            del arguments[name]
+            yield meaning
+
+
+def _sites(given: Any) -> str:
+    if isinstance(given, _Lacking):
+        return f"a site that holds {given}"
+    phrases = list(map(_site, as_sites(given)))
+    return _joined(phrases) if len(phrases) <= _MOST_LISTED else f"{len(phrases)} sites"
+
+
+def _site(site: Site) -> str:
+    selectors = ", ".join(f"{name} {_shown(value)}" for name, value in site._selectors().items())
+    return wording.KINDS[site.kind] + (f" ({selectors})" if selectors else "")
+
+
+def _edits_and_metric(info: Info) -> Iterator[str]:
+    if edits := [*info.get("model_edits", ()), *info.get("edits", ())]:
+        yield f"These edits held throughout: {_cut('; '.join(edits), 400)}."
+    if metric := info.get("metric"):
+        yield f"The metric was {wording.METRICS.get(metric, repr(metric))}."
+    if floor := info.get("noise_floor"):
+        yield f"Rounding may move a number by up to {floor:.2g}."
+
+
+def _step(method: str, args: list[Any], is_circuit: bool) -> Iterator[str]:
+    combinations = {"__sub__": "subtracted", "__or__": "added", "__and__": "intersected it with"}
+    if method in combinations:
+        other = "circuit" if is_circuit else "result"
+        yield f"We then {combinations[method]} a second {other}, made as follows."
+        yield paragraph(args[0], ())
+    elif method == "__getitem__":
+        yield f"We then kept {len(args[0]):,} of the examples."
+    elif method == "_at":
+        yield f"We then kept {len(args[1]):,} of the entries by {args[0]}."
+    elif method == "mean":
+        yield f"We then averaged over each {args[0]}."
+    elif method == "__getattribute__":
+        yield f"We report the {args[0]} effect."
+    else:
+        plain = (_shown(arg) for arg in args if not isinstance(arg, dict))
+        yield f"We then applied {method.strip('_')}({', '.join(plain)})."
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, _Lacking):
+        return str(value)
+    if isinstance(value, StoredFile):
+        return f"the file {value.name}"
+    if isinstance(value, Tensor | np.ndarray):
+        return f"an array of shape {list(value.shape)}"
+    if isinstance(value, list | tuple | dict) and len(value) > _MOST_LISTED:
+        return f"a list of {len(value):,}"
+    return _cut(repr(list(value) if isinstance(value, tuple) else value), 400)
+
+
+def _cut(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[:length]}..."
+
+
+def _joined(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))

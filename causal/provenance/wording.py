@@ -1,0 +1,121 @@
+"""The words of a methods paragraph for each function, kind of site and metric.
+
+A field in braces is an argument of the call.
+"""
+
+PROCEDURES = {
+    "patch": "We applied activation patching to {site}",
+    "screen": "We ranked the cells of {site} by attribution patching, and measured the top {top} "
+    "by activation patching",
+    "ablate": "We ablated {site}",
+    "sweep": "We ran the model under each of these interventions: {variants}",
+    "path_patch": "We applied path patching from {sender} to {receiver}",
+    "self_repair": "We compared the direct effect of {site} on the logits with the total effect",
+    "mediate": "We split the effect of corrupting the prompt into its direct and indirect effects, "
+    "with {site} as the mediator",
+    "select_mediators": "We grew a set of mediators among {site}, and measured its joint indirect "
+    "effect",
+    "trace": "We applied causal tracing: we added Gaussian noise to the embeddings of the span "
+    "{span}, and restored {site}",
+    "steer": "We generated text with a direction, {direction}, added to {site} at the strengths "
+    "{strengths}, and compared it with {controls} random directions of the same length",
+    "patchscope": "We wrote {site} into another prompt, and read the model's continuation",
+    "function_vector": "We found the attention heads that carry a task from its examples, and "
+    "summed their mean outputs into a function vector",
+    "audit_reasoning": "We intervened on each step of the reasoning, and measured the answer",
+    "score_edges": "We scored each edge of the computational graph by the method {method}",
+    "score_nodes": "We scored each node among {sites} by the method {method}",
+    "find_circuit": "We searched for a circuit with a faithfulness of {faithfulness} by the method "
+    "{method}",
+    "curve": "We measured the faithfulness of the top-ranked circuit of each size, beside "
+    "{controls} random circuits of that size",
+    "learn_mask": "We learned a sparse mask over {site}, with the goal {goal}",
+    "DiffMask.fit": "We trained DiffMask",
+    "Rationalizer.fit": "We trained a selector of rationales, and a predictor that reads only them",
+    "explain": "We applied the trained masks to each prompt",
+    "attribute": "We attributed the output to the input tokens by the method {method}",
+    "interactions": "We measured the interaction of each pair of tokens by removing them",
+    "smallest_set": "We searched for the fewest tokens that meet the goal {goal}",
+    "contrastive_projection": "We projected the final state on what tells the answer from the foil",
+    "adversarial_attention": "We searched for the attention that is most unlike the model's and "
+    "leaves its prediction unchanged",
+    "attention_graph": "We built the graph of how information can move between tokens",
+    "audit": "We tested the faithfulness of the attribution methods {methods}",
+    "counterfactuals": "We searched for the fewest swapped words that change the model's answer, "
+    "by the method {method}",
+    "align": "We applied interchange interventions to {site}, with distributed alignment search "
+    "for a subspace if a rank is given",
+    "amnesic": "We erased a concept from {site} by the method {method}, one layer at a time, and "
+    "measured held-out examples",
+    "erase": "We fitted an eraser of a concept at {site} by the method {method}",
+    "alter": "We fitted an edit of {site} that moves each vector to the class {toward}",
+    "probe": "We fitted linear probes to {site}, and scored them on held-out examples",
+    "scalar_mix": "We fitted a linear probe to a learned mix of the layers of {site}",
+    "structural_probe": "We fitted structural probes to {site}, and scored them on held-out trees",
+    "tcav": "We measured the metric's gradient along a concept's direction at {site}, beside "
+    "random concepts",
+    "basis": "We fitted sparse features to {site} by the method {method}",
+    "top_examples": "We found the {k} prompts that most excite {site}",
+    "nearest": "We found the {k} prompts nearest to a query at {site}, by cosine similarity",
+    "tuned_lens": "We trained a tuned lens",
+    "logit_lens": "We decoded the residual stream after each block",
+    "logit_attribution": "We measured the direct contribution of {site} to the logits",
+    "composition": "We computed the composition scores of attention heads from the weights",
+    "head_roles": "We scored each attention head for known roles",
+    "routing": "We recorded which tokens go to which experts",
+    "influence": "We estimated each training example's influence by the method {method}",
+    "verify": "We retrained the model without the {k} most influential examples",
+    "run": "We ran the model",
+    "sample": "We sampled {n} continuation(s) of each prompt",
+}
+# Sentences for the arguments that mean the same in every function.
+CHOICES = {
+    ("mode", "denoise"): "Activations from the clean run were written into the corrupted run.",
+    ("mode", "noise"): "Activations from the corrupted run were written into the clean run.",
+    ("to", "zero"): "Ablated activations were set to zero.",
+    ("to", "mean"): "Ablated activations were set to their mean over reference prompts.",
+    ("to", "resample"): "Ablated activations were resampled from another prompt's run.",
+}
+# What each argument that holds examples is called.
+EXAMPLES = {
+    "pairs": "The data",
+    "prompts": "The data",
+    "corpus": "The data",
+    "train": "The training data",
+    "test": "The test data",
+    "over": "The reference prompts",
+    "held_out": "The held-out data",
+}
+KINDS = {
+    "embed": "the token embeddings",
+    "resid_pre": "the residual stream before each block",
+    "resid_mid": "the residual stream after attention",
+    "resid_post": "the residual stream after each block",
+    "attn_in": "the attention inputs",
+    "q": "the attention queries",
+    "k": "the attention keys",
+    "v": "the attention values",
+    "scores": "the attention scores",
+    "pattern": "the attention weights",
+    "head": "the attention heads' outputs",
+    "head_out": "the attention heads' projected outputs",
+    "attn_out": "the attention layers' outputs",
+    "mlp_in": "the MLP inputs",
+    "router": "the router logits",
+    "neuron_pre": "the MLP neurons' pre-activations",
+    "neuron": "the MLP neurons",
+    "expert": "the experts' outputs",
+    "mlp_out": "the MLP outputs",
+    "module": "a submodule's output",
+}
+METRICS = {
+    "logit_diff": "the logit difference, log p(answer) - log p(foil)",
+    "logprob": "the answer's log-probability",
+    "loss": "the mean cross-entropy loss per token",
+    "kl": "the KL divergence from the clean run's output distribution",
+    "logit": "the answer's logit",
+    "prob": "the answer's probability",
+    "prob_diff": "the probability difference, p(answer) - p(foil)",
+    "prob_share": "p(answer) / (p(answer) + p(foil))",
+    "foil_odds": "p(foil) / p(answer), each a geometric mean over its tokens",
+}

@@ -1,0 +1,20 @@
+"""Brings the netCDF results of earlier releases to today's layout, as they are opened."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import xarray as xr
+
+
+def migrated(
+    kind: str, dataset: xr.Dataset, info: dict[str, Any]
+) -> tuple[xr.Dataset, dict[str, Any]]:
+    if "noise" in info and "noise_floor" not in info:
+        info = info | {"noise_floor": info["noise"]}
+    if kind == "curve" and "recovered" not in dataset:
+        # Release 0.1 stored each example's faithfulness, in units of the mean gap.
+        recovered = dataset["faithfulness"]
+        gap = recovered.isel(ranking=0, share=-1, drop=True)
+        dataset = dataset.assign(recovered=recovered, gap=gap.variable)
+    return dataset, info

@@ -1,0 +1,108 @@
+"""`load_result`, which opens every kind of file that causal writes."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import xarray as xr
+
+from causal import concepts
+from causal.circuits import Circuit
+from causal.concepts.erasure import Eraser, Shift
+from causal.errors import CausalError
+from causal.masking import DiffMask, LearnedMask
+from causal.metrics import Generated
+from causal.provenance.schema import store
+from causal.rationales import Rationalizer
+from causal.results.base import READERS
+from causal.results.basis import Basis
+from causal.results.migrations import migrated
+from causal.storage import PathLike, kind_of_tensors, read_netcdf
+
+# A record holds these arguments whole. Any other result is recorded as the call that made it.
+store(Basis, "basis", "tensors info")
+store(Eraser, "eraser")
+store(Shift, "shift")
+store(Generated, "generated")
+
+_HDF5 = b"\x89HDF\r\n\x1a\n"
+
+
+def load_result(
+    path: PathLike, model: Any = None, *, features: Any = None, sites: Any = None
+) -> Any:
+    """Read back anything that was saved: a result, circuit, mask, eraser, lens or collection.
+
+    Args:
+        path: The file, or the folder of `collect`. Its content tells its kind, whatever its name.
+        model: A DiffMask and a Rationalizer need theirs. A circuit is checked against it.
+        features: The autoencoder, for a circuit, mask or eraser of its features.
+        sites: For a DiffMask of a bare module, the submodules that it reads.
+
+    Returns:
+        An object of the class that was saved.
+
+    Examples:
+        >>> causal.patch(model, pair, Site("head", 9)).save("heads.nc")
+        >>> causal.load_result("heads.nc").sites(1)
+        [Site('head', 9, head=9)]
+    """
+    if os.path.isdir(Path(path).expanduser()):
+        return _folder(Path(path).expanduser())
+    start = _start_of(path)
+    if start.startswith(_HDF5):
+        return _result(path)
+    # A safetensors file starts with the length of its header, whose high bytes are zero.
+    if start[4:9] == b"\0\0\0\0{":
+        return _fitted(path, model, features, sites)
+    if b"{" in start:
+        return Circuit.load(path, model, features=features)
+    raise CausalError(
+        f"Cannot read {path} as a saved result. Give a file written by .save(). A table, picture "
+        "or page cannot be loaded back."
+    )
+
+
+def _start_of(path: PathLike) -> bytes:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            return file.read(9)
+    except OSError as error:
+        raise CausalError(
+            f"Cannot read {path}: {error.strerror}. Give a file written by .save()."
+        ) from None
+
+
+def _result(path: PathLike) -> Any:
+    kind, dataset, info = read_netcdf(path)
+    if kind not in READERS:
+        raise CausalError(f"{path} holds a {kind!r} result, which this causal lacks. Upgrade.")
+    return READERS[kind](*migrated(kind, dataset, info))
+
+
+def _fitted(path: PathLike, model: Any, features: Any, sites: Any) -> Any:
+    kind = kind_of_tensors(path)
+    if kind in ("diffmask", "rationalizer") and model is None:
+        raise CausalError(
+            f"{path} holds a {kind}, which runs on its model. Pass it: load_result(path, model)."
+        )
+    if kind == "diffmask":
+        return DiffMask.load(path, model, sites=sites)
+    if kind == "rationalizer":
+        return Rationalizer.load(path, model)
+    if kind == "learned_mask":
+        return LearnedMask.load(path, features=features)
+    return concepts.load(path, features=features)
+
+
+def _folder(path: Path) -> Any:
+    if any(path.rglob("checkpoint.json")):
+        raise CausalError(
+            f"{path} is a checkpoint, which holds a call's unfinished work. Repeat that call with "
+            "checkpoint= set to it."
+        )
+    if not (path / "zarr.json").exists():
+        raise CausalError(f"{path} is a folder, and not one of collect's. Give a saved file in it.")
+    return xr.open_zarr(path, chunks=None, consolidated=False, mask_and_scale=False)
