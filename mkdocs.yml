@@ -55,6 +55,7 @@ nav:
       - ideas/engine.md
       - ideas/precision.md
       - ideas/results.md
+      - ideas/repeating.md
   - Reference:
       - reference/api.md
       - reference/options.md

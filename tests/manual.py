@@ -31,9 +31,9 @@ PAGES = [
 ]
 
 
-def run(page, data, changed=str):
+def run(page_blocks, data, changed=str):
     """In the current folder. `data` gives the folder of the data sets, if the page needs one."""
-    code = "\n".join(blocks(page))
+    code = "\n".join(page_blocks)
     for name in re.findall(r"en_ewt[\w.-]+", code)[:1]:
         shutil.copy(data() / "ud-english-ewt" / name, name)
     exec(changed(code), {})
@@ -56,7 +56,7 @@ if __name__ == "__main__":
     data = Path(os.environ.get("CAUSAL_DATA", "")).absolute()
     for page in [Path(own).absolute() for own in sys.argv[1:]] or filter(shown, PAGES):
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-            run(page, lambda: data)
+            run(blocks(page), lambda: data)
             if SCREENSHOT in shown(page):
                 screenshot()
             for name in shown(page) - OF_STUDIES:

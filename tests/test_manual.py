@@ -111,7 +111,8 @@ def test_the_manuals_examples_run(page, size, tmp_path, monkeypatch, request):
     if size == "smaller":
         monkeypatch.setattr(causal, "load", shared)
         warnings.simplefilter("ignore", causal.CausalWarning)  # Of too few examples or steps.
-    manual.run(page, lambda: request.getfixturevalue("data"), smaller if size == "smaller" else str)
+    changed = smaller if size == "smaller" else str
+    manual.run(manual.blocks(page), lambda: request.getfixturevalue("data"), changed)
     made = {path.name for path in tmp_path.iterdir()}
     assert manual.shown(page) - made <= {*manual.OF_STUDIES, manual.SCREENSHOT}
 
