@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, Literal, TypeAlias, Unpack
 
@@ -11,13 +13,14 @@ import numpy as np
 import xarray as xr
 
 from causal.data.prompts import Pairs, Prompts, PromptsLike, as_prompts, require_pairs
+from causal.data.sequences import TokenSequence
 from causal.engine.call import Call
 from causal.engine.options import EngineName, ExecutorLike, Folder, Memory, Resources
 from causal.engine.precision import Precision
 from causal.engine.sweep import baseline_of, measure
 from causal.engine.variants import Cells, Listed, Sweep
 from causal.errors import CausalError, check_choice, warn
-from causal.hooks.edits import Edit, EditsLike, Mean, Patch, Zero, as_edits
+from causal.hooks.edits import Edit, EditsLike, Mean, Patch, Resample, Zero, as_edits
 from causal.hooks.interventions.grid import Axes
 from causal.hooks.sites import SiteLike
 from causal.metrics import MetricLike
@@ -212,16 +215,17 @@ def ablate(
     """Knock out each cell of a site in turn.
 
     Args:
-        to: `"zero"`, `"mean"` (position by position), or `"resample"`.
+        to: `"zero"`, `"mean"` (as `Mean` takes it), or `"resample"`, which replaces every token
+            even where the two prompts differ in length.
         over: The prompts that the mean or the resampled values come from; by default a pair's
             corrupt prompts. To resample, each example takes its own prompt of `over` if there
-            is one for each and it differs; otherwise another, drawn by `seed`.
+            is one for each and all differ; otherwise one drawn by `seed`, and never itself.
 
     Returns:
         Effects over the axes `by`, and `example`.
 
     Examples:
-        >>> causal.ablate(model, pair, Site("head", 9), to="mean").sites(1)
+        >>> causal.ablate(model, pair, Site("head", 9), to="resample").sites(1)
         [Site('head', 9, head=9)]
     """
     check_choice("to=", to, ("zero", "mean", "resample"))
@@ -238,7 +242,8 @@ def ablate(
     elif to == "mean":
         edit = Mean(layout.sites, pool)
     else:
-        edit = Patch(layout.sites, pool if pool is corrupt else _draw(model, run, pool, seed))
+        source = pool if pool is corrupt else _draw(call, run, pool, seed)
+        edit = Resample(layout.sites, source)
     cells, held = Cells(layout.grid, edit), as_edits(edits)
     (measured,) = measure(
         call,
@@ -251,17 +256,43 @@ def ablate(
     return layout.result(Effects, measured, title=title, method="ablate", **info)
 
 
-def _draw(model: Model, prompts: Prompts, pool: Prompts, seed: int) -> Prompts:
+def _draw(call: Call, prompts: Prompts, pool: Prompts, seed: int) -> Prompts:
     """Another prompt for each example, of the same length where there is one."""
-    if len(pool) == len(prompts) and all(map(operator.ne, prompts._keys, pool._keys)):
+    mine, theirs = (call.encoder.examples(given, read=False) for given in (prompts, pool))
+    keys = ([seq.inputs[0].key for seq in seqs] for seqs in (mine, theirs))
+    if len(pool) == len(prompts) and all(map(operator.ne, *keys)):
         return pool
-    mine, theirs = (model.encoder.examples(given, read=False) for given in (prompts, pool))
-    chosen = []
+    of_length = defaultdict(list)
+    for other in theirs:
+        of_length[other.lengths].append(other)
+    as_long = {lengths: _Candidates(others) for lengths, others in of_length.items()}
+    everyone, chosen = _Candidates(theirs), []
     for seq in mine:
-        others = [other for other in theirs if other.inputs[0].key != seq.inputs[0].key]
-        if not others:
+        key = seq.inputs[0].key
+        candidates = as_long.get(seq.lengths, everyone)
+        if not candidates.count_without(key):
+            candidates = everyone
+        if not candidates.count_without(key):
             raise CausalError(f"over= has only example {seq.example}'s own prompt. Add others.")
-        others = [other for other in others if other.lengths == seq.lengths] or others
-        generator = np.random.default_rng([seed, seq.repeat, *seq.inputs[0].key])
-        chosen.append(others[generator.integers(len(others))].example)
+        chosen.append(candidates.draw(key, np.random.default_rng([seed, seq.repeat, *key])))
     return pool[chosen]
+
+
+class _Candidates:
+    """Prompts to draw from, leaving out the copies of any one without going through them all."""
+
+    def __init__(self, seqs: Sequence[TokenSequence]) -> None:
+        self.examples = [seq.example for seq in seqs]
+        # For each copy of a prompt, how many other prompts come before it.
+        self._others_before: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for index, seq in enumerate(seqs):
+            copies = self._others_before[seq.inputs[0].key]
+            copies.append(index - len(copies))
+
+    def count_without(self, key: tuple[int, ...]) -> int:
+        return len(self.examples) - len(self._others_before[key])
+
+    def draw(self, key: tuple[int, ...], generator: np.random.Generator) -> int:
+        """The number of an example whose prompt is not `key`."""
+        rank = int(generator.integers(self.count_without(key)))
+        return self.examples[rank + bisect_right(self._others_before[key], rank)]

@@ -58,14 +58,20 @@ def align(run: StackInput, source: StackInput) -> Ints:
 def filled(run: StackInput, source: StackInput) -> Ints:
     """As `align`, but a prompt's token without a partner takes that of the next which has one.
 
-    The tokens that are read pair with each other, whatever else does.
+    The tokens that are read pair with each other, whatever else does. So do the first tokens, and
+    no other takes the source's first: it is an attention sink, with far larger activations.
     """
     partner = align(run, source)
     if run.prompt != source.prompt:
+        partner[partner == 0] = min(1, source.prompt - 1)
+        partner[0] = 0
         if len(run.readout) == len(source.readout):
             partner[list(run.readout)] = source.readout
-        known = pd.Series(partner[: run.prompt]).where(lambda own: own >= 0)
-        partner[: run.prompt] = known.bfill().fillna(source.prompt - 1)
+        following = source.prompt - 1
+        for position in reversed(range(run.prompt)):
+            if partner[position] < 0:
+                partner[position] = following
+            following = partner[position]
     return partner
 
 

@@ -188,9 +188,10 @@ class SweepJob(Job):
         }
 
     def info(self) -> dict[str, Any]:
-        return self.call.info(self.sweep.prompts, self.seqs, self.sweep.held) | {
-            "metric": self.metric.name
-        }
+        info = self.call.info(self.sweep.prompts, self.seqs, self.sweep.held)
+        if means := self.call.context.mean_counts():
+            info["means"] = means
+        return info | {"metric": self.metric.name}
 
     @torch.no_grad()
     def confirms(self, records: Sequence[Record]) -> bool:

@@ -32,7 +32,7 @@ class Edit:
     site: SiteLike
 
     def __init_subclass__(cls, stored_as: str | None = None) -> None:
-        """`stored_as` is how checkpoints know the edit, so it must never change."""
+        """`stored_as` is how checkpoints know the edit, so it changes only with its meaning."""
         if stored_as is not None:
             STORED_NAMES[cls] = stored_as
 
@@ -96,11 +96,13 @@ class Zero(Edit, stored_as="zero"):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Mean(Edit, stored_as="mean"):
+class Mean(Edit, stored_as="aligned mean"):
     """The site becomes its mean over the prompts `over`.
 
-    `per="position"` averages position by position, within a template where both sets of
-    prompts come from templates. `per="token"` pools all tokens of those prompts.
+    With `per="position"`, each token takes the mean of the tokens in its place: within its template
+    if `over` has eight different prompts of it, and otherwise across templates, by span and from
+    the end. `per="token"` pools all the prompts' tokens. Either way the first token, which is an
+    attention sink, is averaged only with other first tokens.
     """
 
     over: PromptsLike
@@ -224,7 +226,7 @@ class Relay(Edit, stored_as="relay"):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Resample(Patch, stored_as="resample"):
-    """A `Patch` of every token of a prompt: one that has no partner takes the next one's."""
+    """What `to="resample"` means: a `Patch` in which no token of a prompt lacks a partner."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

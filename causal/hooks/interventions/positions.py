@@ -19,6 +19,14 @@ def first_where(table: Ints, live: Array) -> Ints:
     return np.where(live & (table >= 0), table, NEVER).min(axis=1)
 
 
+def may_follow_prompt(selector: Selector) -> bool:
+    """Whether it can pick a token that comes after the prompt."""
+    items = selector if isinstance(selector, tuple) else (selector,)
+    return any(
+        item >= 0 if isinstance(item, int) else item in (None, "generated") for item in items
+    )
+
+
 class Positions:
     """What one selector picks on each sequence.
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from causal.data.alignment import align, filled, first_difference
+from causal.data.averaging import TokenGroups, prompt_key
 from causal.data.prompts import PromptsLike, as_prompts
 from causal.data.sequences import Array, Ints, Reads, TokenSequence, numbering, teacher_forced
 from causal.errors import CausalError, warn
@@ -21,7 +22,7 @@ from causal.hooks.edits import Composite, Edit, Mean, Patch, Resample
 from causal.hooks.interventions.actions import Action, Part, Recorder, Write
 from causal.hooks.interventions.compiler import EditCompiler
 from causal.hooks.interventions.origins import origin_points, origin_region, paired_slots
-from causal.hooks.interventions.positions import first_where
+from causal.hooks.interventions.positions import Positions, first_where, may_follow_prompt
 from causal.hooks.interventions.regions import Region, Rows
 from causal.hooks.interventions.resolver import SiteResolver, named_positions
 from causal.hooks.interventions.site_readout import Outputs
@@ -32,7 +33,7 @@ from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.lock import EditStack
 from causal.hooks.runtime.model_checks import in_float32_if_able
 from causal.hooks.runtime.source_models import require_same_shape
-from causal.hooks.sites import Cell, Site
+from causal.hooks.sites import Cell, Selector, Site, SpanToken
 
 
 def _key(prompts: PromptsLike) -> Hashable:
@@ -79,19 +80,26 @@ class CallContext:
         site = region.site
         position = site.position.whole if isinstance(site.position, Cell) else site.position
         # An autoencoder may be for one head or expert, which is then the only one averaged.
+        has_features = site.features is not None
         head, expert = (
-            own if own == "shared" or (site.features is not None and isinstance(own, int)) else None
-            for own in (site.head, site.expert)
+            part if part == "shared" or (has_features and isinstance(part, int)) else None
+            for part in (site.head, site.expert)
         )
         whole = site._narrow(
             layer=None, unit=None, directions=None, without=(), head=head, expert=expert,
-            position=position if edit.per == "position" else "prompt",
+            position=position if region.point.has_keys else None,
         )  # fmt: skip
-        key = (_key(edit.over), edit.per, whole)
+        key = (_key(edit.over), edit.per, whole, region.point.input_index)
         if key not in self.means:
             self.means[key] = MeanActivations(self, edit, whole, region.point)
         self.means[key].points.add(region.point)
         return self.means[key]
+
+    def mean_counts(self) -> list[dict[str, Any]]:
+        """For each kind of site that takes means, how many prompts they are over."""
+        found = self.outer.mean_counts() if self.outer else []
+        used = (means for means in self.means.values() if means.used)
+        return found + [{"site": means.site.kind} | means.counts() for means in used]
 
     def prepare(
         self, seqs: Sequence[TokenSequence], n_examples: int, lenient: bool = False
@@ -125,6 +133,8 @@ class PreparedRun(EditCompiler):
         self._sources: dict[Hashable, SourceRun] = earlier._sources if earlier else {}
         self._earlier, self._composites = earlier, dict[Edit, list[Write]]()
         self.pending: list[Callable[[], object]] = earlier.pending if earlier else []
+        self._groups: dict[MeanActivations, Ints] = {}
+        self._expected_means: set[Hashable] = set()
         self.outer: PreparedRun | None = None
         self.model_edits: list[Write] = []
         if context.outer is not None:
@@ -192,26 +202,25 @@ class PreparedRun(EditCompiler):
         source_run, point = self.source_run(edit.source, edit.model), region.point
         origin = region if edit.origin is None else origin_region(source_run.resolver, edit, region)
         source_run.points.add(origin.point)
-        moved = None
+        moved, fills = None, isinstance(edit, Resample)
         if edit.origin is not None and edit.origin.position is not None:
             region, moved = paired_slots(edit, region, origin, list(self.resolver.seqs))
-        elif not (self.resolver.lenient or isinstance(edit, Resample)):
+        elif not (self.resolver.lenient or fills):
             source_run.check(edit, region)
 
         def first() -> Ints:
             table = region.positions.table
-            live = table >= np.minimum(source_run.divergence, self.disturbed)[:, None]
+            live = table >= np.minimum(source_run.divergence(fills), self.disturbed)[:, None]
             if point in self.routes:
-                partner = source_run.partner(point.input_index, np.arange(len(table)), table)
+                partner = source_run.partner(point.input_index, np.arange(len(table)), table, fills)
                 theirs = region.among_experts(source_run.reached(point), partner)
                 live &= self.reaches_experts(region) | (theirs & (point.kind == "expert"))
             return first_where(table, live)
 
         def rule(old: Tensor, rows: Rows, slots: Ints) -> Tensor:
             if moved is None:
-                partner = source_run.partner(
-                    point.input_index, rows.seq, rows.position[:, None], isinstance(edit, Resample)
-                )
+                positions = rows.position[:, None]
+                partner = source_run.partner(point.input_index, rows.seq, positions, fills)
             else:
                 partner = moved[rows.seq, slots][:, None]
             values, places = source_run.values[origin.point], (rows.seq, partner[:, 0].clip(0))
@@ -237,19 +246,63 @@ class PreparedRun(EditCompiler):
         return Part(region, rule, first if edit.origin is None else None)
 
     def _mean(self, edit: Mean, region: Region) -> Part:
-        means = self.context.mean_for(edit, region)
-        if not self.resolver.lenient:
-            self._require_same_keys(region, means)
-            seqs, slots = np.nonzero(region.positions.table >= 0)
-            means.locate(self.resolver.seqs, seqs, slots)
+        means, point = self.context.mean_for(edit, region), region.point
+        if means not in self._groups:
+            self._groups[means] = means.chosen(self.resolver, point)
+        groups, site = self._groups[means], region.site
+        whole = site.position.whole if isinstance(site.position, Cell) else site.position
+        if (key := (means, whole, point.kind)) not in self._expected_means:
+            self._expect_means(edit, region, means, whole)
+            self._expected_means.add(key)
 
         def rule(old: Tensor, rows: Rows, slots: Ints) -> Tensor:
-            new = at(means.values[region.point], *means.locate(self.resolver.seqs, rows.seq, slots))
+            chosen = groups[rows.seq, slots if point.has_keys else rows.position]
+            index = np.array([means.rows[group] for group in chosen.tolist()], np.int64)
+            new = at(means.values[point], index)
             picked = isinstance(means.site.head, int) or isinstance(means.site.expert, int)
             new = (replace(region, heads=None) if picked else region).pick(new)
             return torch.nn.functional.pad(new, (0, old.shape[-1] - new.shape[-1]))
 
         return Part(region, rule)
+
+    def _expect_means(
+        self, edit: Mean, region: Region, means: MeanActivations, selector: Selector
+    ) -> None:
+        """Ask for the means of the tokens that `selector` picks, and check that they exist."""
+        point, seqs = region.point, self.resolver.seqs
+        table = self.resolver.positions(selector, point.input_index).table
+        seq, slot = np.nonzero(table >= 0)
+        chosen = self._groups[means][seq, slot if point.has_keys else table[seq, slot]]
+        if (lacking := np.flatnonzero(chosen < 0)).size:
+            index, position = seq[lacking[0]], table[seq, slot][lacking[0]]
+            raise CausalError(
+                f"Example {seqs[index].example}: no prompt of over= has its position {position}, "
+                "so there is no mean to put there. Add longer prompts, or select other positions."
+            )
+        needed = set(np.unique(chosen).tolist())
+        # While generating, the model cannot be run on the reference prompts between steps.
+        ahead = point.has_keys or may_follow_prompt(selector)
+        means.expect(needed | means.groups.after_prompt if ahead else needed)
+        if self.resolver.lenient:
+            return
+        self._require_same_keys(region, means)
+        means.used |= needed
+        if edit.per == "token":
+            return
+        if isinstance(selector, str | SpanToken) and selector != "generated":
+            means.resolver.region(region.site._narrow(position=selector), point)
+        if len(means.groups.prompts) == 1 and means.groups.prompts == set(map(prompt_key, seqs)):
+            raise CausalError(
+                f"The mean of {region.site} is over the one prompt that is run, so it would "
+                "change nothing. Give over= many prompts."
+            )
+        lonely = np.flatnonzero(means.groups.n_prompts[chosen] == 1)
+        if lonely.size and (key := ("mean", _key(edit.over))) not in self.context.warned:
+            self.context.warned.add(key)
+            warn(
+                f"The mean at position {table[seq, slot][lonely[0]]} is over a single prompt, so "
+                "it is that prompt's value, as in resampling. Give over= many prompts."
+            )
 
     def _require_same_keys(self, region: Region, means: MeanActivations) -> None:
         """A key that a prompt lacks has the weight 0, which a mean can count, but no score."""
@@ -296,6 +349,7 @@ class SourceRun:
         # `[seq, position, head, unit]`, at the source's positions.
         self.values: dict[HookPoint, Tensor] = {}
         self._partners: dict[tuple[int, bool], Ints] = {}
+        self._divergences: dict[bool, Ints] = {}
         self._reached: dict[HookPoint, Array] = {}
 
     @cached_property
@@ -323,9 +377,13 @@ class SourceRun:
         table = self._partners[key]
         return table[seq[:, None], np.minimum(positions, table.shape[1] - 1)]
 
-    @cached_property
-    def divergence(self) -> Ints:
-        """Before this position a causal model computes the same on both prompts."""
+    def divergence(self, fill: bool) -> Ints:
+        """Before this position a causal model computes the same at a token and its partner."""
+        if fill not in self._divergences:
+            self._divergences[fill] = self._first_differences(fill)
+        return self._divergences[fill]
+
+    def _first_differences(self, fill: bool) -> Ints:
         hooked, found = self.context.hooked, np.zeros(len(self.seqs), dtype=np.int64)
         # With an image a token may see later ones, and in 8 bits it is rounded by them.
         media = self.seqs[0].media or self.into[0].media
@@ -333,7 +391,8 @@ class SourceRun:
             return found
         for index, (mine, theirs) in enumerate(zip(self.into, self.seqs, strict=True)):
             if hooked.arch.causal and (hooked.may_pad or mine.lengths == theirs.lengths):
-                partner = self.partner(-1, np.array([index]), np.arange(mine.lengths[0])[None])[0]
+                positions = np.arange(mine.lengths[0])[None]
+                partner = self.partner(-1, np.array([index]), positions, fill)[0]
                 found[index] = first_difference(mine.inputs[0], theirs.inputs[0], partner)
         return found
 
@@ -393,87 +452,97 @@ class SourceRun:
 
 
 class MeanActivations:
-    """A site's mean over some prompts, `[template, slot, head, unit]`, streamed in batches.
+    """A site's means over some prompts, streamed in batches: one for each group of tokens in use.
 
-    The last template stands for all the prompts together.
+    Attributes:
+        values: `[row, head, unit]` at each point, and `rows` has each group's row.
+        used: The groups that the call's own examples take their means from.
     """
 
     def __init__(self, context: CallContext, edit: Mean, site: Site, point: HookPoint) -> None:
-        self.context, self.site, self.pooled = context, site, edit.per == "token"
+        self.context, self.site = context, site
         examples = context.examples(edit.over)
         self.n_examples = len(examples)
         self.seqs = teacher_forced(examples, context.hooked.encoder.generates)
-        templates = dict.fromkeys(seq.template for seq in self.seqs if seq.template)
-        self.templates = {} if self.pooled else {name: i for i, name in enumerate(templates)}
+        self.resolver = SiteResolver(context.hooked.arch, self.seqs)
+        self._slots = None
+        if point.has_keys:
+            self._slots = self.resolver.region(site, point, lenient=True).positions.table
+        self.groups = TokenGroups(self.seqs, point.input_index, edit.per == "token", self._slots)
         self.points: set[HookPoint] = set()
+        self.used: set[int] = set()
         self.values: dict[HookPoint, Tensor] = {}
-        named = isinstance(site.position, int | tuple) or site.position is None
-        resolver = SiteResolver(context.hooked.arch, self.seqs, lenient=named)
-        table = resolver.region(site, point).positions.table
-        # A foil's sequence repeats its example's prompt, which must count once.
-        prompts = np.array([[seq.input(point.input_index).prompt] for seq in self.seqs])
-        once = table >= prompts * [[seq.foil_only] for seq in self.seqs]
-        members = np.zeros((len(self.templates) + 1, len(self.seqs), 1), bool)
-        members[-1] = True
-        for index, seq in enumerate(self.seqs):
-            members[self.templates.get(seq.template or "", -1), index] = True
-        # Answer tokens count only in slots that no prompt reaches, whichever way a site names them.
-        in_prompt = members & once & (table < prompts)
-        self.counted = np.where(in_prompt.any(1, keepdims=True), in_prompt, members & once)
-        self.counts = self.counted.sum(1)
+        self.rows: dict[int, int] = {}
 
-    def locate(self, seqs: Sequence[TokenSequence], seq: Ints, slots: Ints) -> tuple[Ints, Ints]:
-        """Where in `values` each row's mean is."""
-        if self.pooled:
-            return np.zeros_like(seq), np.zeros_like(seq)
-        names = [seqs[index].template if self.templates else None for index in seq.tolist()]
-        groups = np.array([self.templates.get(n, -2) if n else -1 for n in names], dtype=np.int64)
-        counts = np.pad(self.counts, ((0, 0), (0, 1)))
-        lacking = (groups == -2) | (
-            counts[groups.clip(-1), slots.clip(max=counts.shape[1] - 1)] == 0
-        )
-        if lacking.any():
-            first = int(lacking.argmax())
-            what = (
-                f"its template {names[first]!r}"
-                if groups[first] == -2
-                else f"its position {slots[first]}"
-            )
-            raise CausalError(
-                f"Example {seqs[seq[first]].example}: no prompt of over= has {what}, so there is "
-                "no mean to put there. Add such prompts, select other positions, or use "
-                "per='token'."
-            )
-        return groups, slots
+    def chosen(self, resolver: SiteResolver, point: HookPoint) -> Ints:
+        """`[seq, position]`, or in a pattern `[seq, slot]`: each token's group, or -1."""
+        if point.has_keys:
+            slots = resolver.positions(self.site.position, point.input_index, lenient=True).table
+            return _table(list(map(self.groups.chosen, resolver.seqs, slots)))
+        return _table([self.groups.chosen(seq) for seq in resolver.seqs])
+
+    def expect(self, groups: set[int]) -> None:
+        """If the means were already taken without these, all are taken, so it happens once."""
+        if groups <= self.rows.keys():
+            return
+        if self.values:
+            groups, self.values = self.groups.usable, {}
+        for group in sorted(groups):
+            self.rows.setdefault(group, len(self.rows))
+
+    def counts(self) -> dict[str, int]:
+        """How many different prompts there are, and the fewest and the most in any one mean."""
+        counts = self.groups.n_prompts[list(self.used)]
+        total = len(self.groups.prompts)
+        return {"prompts": total, "fewest": int(counts.min()), "most": int(counts.max())}
 
     @torch.no_grad()
     def compute(self) -> None:
         hooked, points = self.context.hooked, self.points - self.values.keys()
-        if not points:
+        if not points or not self.rows:
             return
+        row_of = np.full(len(self.groups.n_tokens), -1)
+        row_of[list(self.rows)] = list(self.rows.values())
 
         def totals(batch: list[int]) -> list[dict[HookPoint, Tensor]]:
             run = self.context.prepare([self.seqs[i] for i in batch], self.n_examples, lenient=True)
             run.require_spans()
-            recorders = [Recorder(run.resolver.region(self.site, point)) for point in points]
+            rows = [row_of[self.groups.members[index]] for index in batch]
+            regions = [run.resolver.region(self.site, point) for point in points]
+            if self._slots is None:  # Only the tokens that count in some mean are recorded.
+                counted = [np.flatnonzero((levels >= 0).any(1)) for levels in rows]
+                rows = [levels[kept] for levels, kept in zip(rows, counted, strict=True)]
+                positions = Positions(_table(counted), single=False)
+                regions = [replace(region, positions=positions) for region in regions]
+            recorders = list(map(Recorder, regions))
             run.execute(recorders)
-            return [{r.point: self._total(r.values, batch) for r in recorders}]
+            filled = (recorder for recorder in recorders if recorder.filled.any())
+            return [{r.point: self._total(r.values, _table(rows)) for r in filled}]
 
         sums: dict[HookPoint, Tensor] = {}
         for found in hooked.in_batches(self.seqs, totals):
-            sums = {point: _padded_sum(sums.get(point), total) for point, total in found.items()}
-        counts = self.counts.sum(1, keepdims=True) if self.pooled else self.counts
+            sums |= {point: _padded_sum(sums.get(point), total) for point, total in found.items()}
+        counts = self.groups.n_tokens[list(self.rows)]
         for point, total in sums.items():
-            divisor = to_device(counts[:, : total.shape[1]].clip(1), total.device)
-            self.values[point] = total / divisor[:, :, None, None]
+            self.values[point] = total / to_device(counts, total.device)[:, None, None]
 
-    def _total(self, values: Tensor, batch: list[int]) -> Tensor:
+    def _total(self, values: Tensor, rows: Ints) -> Tensor:
+        """Adds each of `values[seq, slot]` to the rows `rows[seq, slot, level]`, but for -1."""
         values = values * visible(values) if self.site.kind == "scores" else values
         values = at_least_float32(values)
-        weights = to_device(self.counted[:, batch, : values.shape[1]], values.device).to(values)
-        if self.pooled:
-            return torch.einsum("gns,nshu->ghu", weights, values)[:, None]
-        return torch.einsum("gns,nshu->gshu", weights, values)
+        total = values.new_zeros(len(self.rows), *values.shape[2:])
+        for level in np.moveaxis(rows, -1, 0):
+            seq, slot = np.nonzero(level >= 0)
+            total.index_add_(0, to_device(level[seq, slot], values.device), at(values, seq, slot))
+        return total
+
+
+def _table(rows: Sequence[Ints]) -> Ints:
+    """Stacked, with -1 after the end of the shorter ones."""
+    table = np.full((len(rows), max(1, *map(len, rows)), *rows[0].shape[1:]), -1)
+    for padded, row in zip(table, rows, strict=True):
+        padded[: len(row)] = row
+    return table
 
 
 def _padded_sum(one: Tensor | None, other: Tensor) -> Tensor:

@@ -229,6 +229,7 @@ def test_packed_experts_give_the_plain_engines_numbers(family, monkeypatch):
     assert [strategy.packed for strategy in verdicts] == [onednn.available(model._hooked)]
 
 
+@pytest.mark.filterwarnings("ignore:.*over a single prompt")
 @pytest.mark.parametrize("kind", ["router", "expert", "neuron"])
 def test_the_mean_of_one_prompt_is_a_patch_from_it(kind):
     model = loaded("mixtral")

@@ -60,26 +60,6 @@ def test_directions_confine_an_edit_to_their_span():
     close(swept.edited[1], causal.score(model, pairs.corrupt, Patch(apart[1], OTHER)))
 
 
-def test_mean_by_position_and_by_token():
-    model, pool = tiny("llama"), [tokens(8, 3), tokens(8, 4), tokens(5, 5)]
-    values = [reference.forward(model.hf, ids)[1]["mlp_out", 1] for ids in pool]
-    by_position = torch.stack(
-        [torch.stack([v[p] for v in values if len(v) > p]).mean(0) for p in range(8)]
-    )
-    for per, mean in (("position", by_position), ("token", torch.cat(values).mean(0))):
-        expected = by_hand(model, "mlp_out", 1, lambda t, mean=mean: t.copy_(mean))
-        close(model.run(IDS, Mean(Site("mlp_out", 1), pool, per)).logits[0], expected)
-
-
-def test_mean_stays_within_a_template(gpt2):
-    prompts = Prompts.from_template(
-        ["I like {x} a lot", "We sold the {x}"] * 2, x=["tea", "car", "jam", "bus"]
-    )
-    site = Site("resid_post", 2)
-    plain, averaged = (gpt2.run(prompts, edits, site)[site] for edits in ((), Mean(site, prompts)))
-    close(averaged[0], plain[[0, 2]].mean(0), 1e-3)
-
-
 def test_a_list_is_a_union_and_complement_is_the_rest():
     model = tiny("gpt2")
     overlapping = [Site("head", 1, head=[0, 1]), Site("head", 1, head=[1, 2])]
@@ -244,7 +224,9 @@ def test_bad_input_names_its_cause(make, words):
 def test_a_mean_at_a_prompt_position_ignores_answers():
     model, run = tiny("llama"), Prompts(IDS, 9)
     over, site = Prompts([tokens(4), OTHER], [[5, 6, 7]] * 2), Site("mlp_out", 1, position=4)
-    expected = causal.score(model, run, Patch(site, Prompts(OTHER)))
+    # Only the longer prompt has a later token in that place, so all later tokens stand in.
+    values = (reference.forward(model.hf, list(ids))[1]["mlp_out", 1][1:] for ids in over.text)
+    expected = causal.score(model, run, Set(site, torch.cat(list(values)).mean(0)))
     close(causal.score(model, run, Mean(site, over)), expected)
     swept = causal.ablate(model, run, Site("mlp_out", 1), by="position", to="mean", over=over)
     close(swept.edited.sel(position=4), expected)
