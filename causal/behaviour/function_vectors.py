@@ -93,7 +93,7 @@ class FunctionVector(Effects, kind="function_vector"):
             assert isinstance(site, Site)
             rows += [("vector", site.layer, own[0]), ("random heads", site.layer, own[1:].mean(0))]
         names, layers, right = zip(*rows, strict=True)
-        low, high = statistics.bootstrap(np.stack(right)).clip(0, 1)
+        low, high = statistics.bootstrap(np.stack(right), bounds=statistics.PROPORTION)
         columns = {"prompts": names, "layer": pd.array(layers, "Int64")}
         return pd.DataFrame(columns | {"accuracy": np.mean(right, 1), "low": low, "high": high})
 

@@ -24,7 +24,7 @@ from causal.hooks.sites import Site
 from causal.metrics import MetricLike
 from causal.model import Model
 from causal.results.columns import with_columns
-from causal.results.reasoning import MEDIATION, STEP_TESTS, ReasoningAudit
+from causal.results.reasoning import MEDIATION, STEP_TESTS, ReasoningAudit, cross_fitted
 from causal.statistics import mean
 from causal.storage import objects
 from causal.verbs import verb
@@ -107,12 +107,17 @@ def audit_reasoning(
     baseline = runs.scores("whole", whole)
 
     audit = _Audit(runs, steps, baseline, corrupt, samples, seed)
-    effects = {name: audit.table(getattr(audit, name)()) for name in chosen if name in STEP_TESTS}
+    effects, strongest = {}, {}
+    for name in (name for name in chosen if name in STEP_TESTS):
+        effects[name], *halves = map(audit.table, np.atleast_2d(getattr(audit, name)()))
+        if halves:
+            strongest[f"{name}_strongest"] = ("example", cross_fitted(effects[name], *halves))
     texts = audit.table([cutter.text(step) for own in steps for step in own], None)
     variables: dict[str, Any] = {
         name: (("example", "step"), values) for name, values in ({"text": texts} | effects).items()
     }
     variables |= {"baseline": ("example", baseline), "answer": ("example", objects(runs.shown))}
+    variables |= strongest
     if "mediate" in chosen:
         others.answers = runs.answers
         parts = _mediated(runs, others, whole, other_steps) - baseline
@@ -173,7 +178,10 @@ def _mediated(runs: ReasoningRuns, twins: ReasoningRuns, whole: list[Row], steps
 
 
 class _Audit:
-    """Each test gives an effect for each step of each example in turn."""
+    """Each test gives an effect for each step of each example in turn.
+
+    A test that draws several samples gives three rows: by all of them, and by each half.
+    """
 
     def __init__(
         self,
@@ -209,11 +217,16 @@ class _Audit:
             )
         return versions
 
+    def _means(self, values: Array) -> Array:
+        """Of `[step, sample]`: over all the samples and, if there are several, over each half."""
+        halves = np.array_split(values, 2, axis=1) if self.samples > 1 else []
+        return np.stack([mean(part) for part in (values, *halves)])
+
     def _where_changed(self, values: Array) -> Array:
         """The mean over the versions of each step that differ from it."""
         both = zip(self.cells, self.wrong, strict=True)
         changed = [[new != self.steps[e][at] for new in own] for (e, at), own in both]
-        return mean(np.where(changed, values.reshape(len(self.cells), -1), np.nan))
+        return self._means(np.where(changed, values.reshape(len(self.cells), -1), np.nan))
 
     def truncate(self) -> Array:
         """The answer is asked for in the step's place."""
@@ -243,7 +256,8 @@ class _Audit:
             [self.runs.cutter.steps(new)[:1] != [self.steps[e][at]] for new in own]
             for (e, at), own in zip(self.cells, written, strict=False)
         ]
-        return np.asarray(mean(np.where(differs, values[:count], np.nan)) - values[count:].mean(1))
+        without = self._means(np.where(differs, values[:count], np.nan))
+        return np.asarray(without - self._means(values[count:]))
 
     def block(self) -> Array:
         """No later token attends to the step, in any layer."""

@@ -21,12 +21,13 @@ from causal.plots.canvas import (
     series_colours,
     sign_colours,
 )
+from causal.statistics import Bounds
 
 
-def interval(values: np.ndarray) -> np.ndarray:
+def interval(values: np.ndarray, bounds: Bounds | None = None) -> np.ndarray:
     """None for a cell with few examples, as it would be wide enough to flatten all the means."""
     enough = statistics.counts(values) >= statistics.FEWEST
-    return np.where(enough, statistics.bootstrap(values), np.nan)
+    return np.where(enough, statistics.bootstrap(values, bounds=bounds), np.nan)
 
 
 def draw_lines(
@@ -36,13 +37,15 @@ def draw_lines(
     levels: Mapping[str, float] | None = None,
     log: bool | None = None,
     bands: Mapping[str, np.ndarray] | None = None,
+    bounds: Bounds | None = None,
 ) -> Picture:
     """Each array along its first dim. With examples, their mean and its 95% interval.
 
-    `bands` are the lower and upper ends of other intervals.
+    `bands` are the lower and upper ends of other intervals. `bounds` are those of one example's
+    value, as for `statistics.bootstrap`.
     """
     with canvas(6.4, 4) as sheet:
-        plot_lines(sheet.panels()[0], series, labels, levels, log, bands)
+        plot_lines(sheet.panels()[0], series, labels, levels, log, bands, bounds)
         sheet.title(title)
     return sheet.figure
 
@@ -76,12 +79,13 @@ def plot_lines(
     levels: Mapping[str, float] | None = None,
     log: bool | None = None,
     bands: Mapping[str, np.ndarray] | None = None,
+    bounds: Bounds | None = None,
 ) -> None:
     styles = itertools.cycle(itertools.product(("-", "--", ":"), series_colours(len(series))))
     lines, names = [], [*series, *(levels or {})]
     for (name, array), (style, colour) in zip(series.items(), styles, strict=False):
         x, y = array[array.dims[0]].to_numpy(), array.to_numpy()
-        band = interval(y) if y.ndim == 2 else (bands or {}).get(name)
+        band = interval(y, bounds) if y.ndim == 2 else (bands or {}).get(name)
         if band is not None:
             axes.fill_between(x, *band, color=colour, alpha=0.15, linewidth=0)
         y = statistics.mean(y) if y.ndim == 2 else y

@@ -10,6 +10,7 @@ import matplotlib
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba_array
 
 from causal import statistics
 from causal.plots.canvas import (
@@ -23,6 +24,7 @@ from causal.plots.canvas import (
     sign_colours,
 )
 from causal.plots.charts import draw_lines, interval
+from causal.statistics import Bounds
 
 _MOST_TICKS, _MOST_PANELS, _MOST_COLUMNS = 40, 16, 256
 # So many lines can be told apart, and so few targets make no line.
@@ -30,12 +32,17 @@ _FEW = 7
 
 
 def draw_effects(
-    effect: xr.DataArray, title: str, quantity: str, signed: bool = True, floor: float = 0
+    effect: xr.DataArray,
+    title: str,
+    quantity: str,
+    signed: bool = True,
+    floor: float = 0,
+    bounds: Bounds | None = None,
 ) -> Picture:
     """Bars for one axis, a heat map for two, and a panel of heat maps for more.
 
     Effects beneath a noise `floor` are marked. Targets are drawn as lines beside one other axis,
-    and are averaged beside more.
+    and are averaged beside more. A coordinate `exact` tells exact cells from estimates.
     """
     effect = effect.transpose(..., "example")
     if "position" in effect.dims and effect.notnull().any():
@@ -43,12 +50,12 @@ def draw_effects(
     swept = [dim for dim in effect.dims[:-1] if effect.sizes[dim] > 1]
     if "target" in swept and len(swept) > 2:
         return draw_effects(
-            effect.mean("target"), title, f"{quantity}, over targets", signed, floor
+            effect.mean("target"), title, f"{quantity}, over targets", signed, floor, bounds
         )
     if "target" in swept and effect.sizes["target"] > _FEW and effect[..., 0, 0].size <= _FEW:
-        return _along_targets(effect, title, quantity)
+        return _along_targets(effect, title, quantity, bounds)
     if len(swept) < 2:
-        return _bars(effect, swept[0] if swept else None, title, quantity, floor)
+        return _bars(effect, swept[0] if swept else None, title, quantity, floor, bounds)
     mean = effect.mean("example").squeeze()
     # Positions read best along the bottom, and panels along the shortest other axis.
     swept.sort(key=lambda dim: (dim in ("position", "span", "role"), dim != "site"))
@@ -69,7 +76,9 @@ def draw_effects(
     return heat_maps(panels, title, quantity, signed, floor)
 
 
-def _along_targets(effect: xr.DataArray, title: str, quantity: str) -> Picture:
+def _along_targets(
+    effect: xr.DataArray, title: str, quantity: str, bounds: Bounds | None
+) -> Picture:
     effect = effect.transpose(..., "target", "example")
     series = {
         ", ".join(
@@ -78,17 +87,17 @@ def _along_targets(effect: xr.DataArray, title: str, quantity: str) -> Picture:
         ): effect[at]
         for at in np.ndindex(*effect.shape[:-2])
     }
-    return draw_lines(series, ("target", quantity), title, log=False)
+    return draw_lines(series, ("target", quantity), title, log=False, bounds=bounds)
 
 
 def draw_parts(
-    parts: Mapping[str, xr.DataArray], title: str, quantity: str, floor: float = 0
+    parts: Mapping[str, xr.DataArray], title: str, quantity: str, floor: float, bounds: Bounds
 ) -> Picture:
     """Several effects of the same cells, on one scale."""
     parts = {k: v.mean("target") if "target" in v.dims else v for k, v in parts.items()}
     joined = xr.concat(list(parts.values()), "part").assign_coords(part=list(parts))
     if sum(size > 1 for size in joined.shape[1:-1]) != 2:
-        return draw_effects(joined, title, quantity, floor=floor)
+        return draw_effects(joined, title, quantity, floor=floor, bounds=bounds)
     return heat_maps(
         {k: v.mean("example").squeeze() for k, v in parts.items()}, title, quantity, floor=floor
     )
@@ -109,6 +118,7 @@ def heat_maps(
     width = min(max(3.2, 0.28 * first.shape[1] + 1), 9 if columns == 1 else 4.5)
     height = min(max(2.4, 0.24 * first.shape[0] + 1), 8 if rows == 1 else 3.5)
     values = np.concatenate([panel.to_numpy().ravel() for panel in panels.values()])
+    has_estimates = any(not _exact(panel).all() for panel in panels.values())
     if square:
         width = height = min(
             max(2.4, 0.16 * max(first.shape) + 1), 8 if columns == 1 else 9.6 / columns + 1
@@ -127,6 +137,8 @@ def heat_maps(
             )  # fmt: skip
             if floor > 0:
                 _dot(axes, abs(_pooled(panel.to_numpy())) < floor, panel.shape)
+            if has_estimates:
+                _ring_exact(axes, panel)
             axes.grid(False)
             _ticks(axes.yaxis, panel, panel.dims[0])
             _ticks(axes.xaxis, panel, panel.dims[1])
@@ -138,7 +150,8 @@ def heat_maps(
         for axes in grid[len(panels) :]:
             axes.set_visible(False)
         dots = f"\n(dots: below the noise floor, {floor:.2g})" * (floor > 0)
-        sheet.colour_bar(image, grid, quantity + dots)
+        rings = "\n(rings: exact; the rest are estimates)" * has_estimates
+        sheet.colour_bar(image, grid, quantity + dots + rings)
         sheet.title(title)
     return sheet.figure
 
@@ -154,8 +167,28 @@ def _fit_tokens(axes: Axes, shape: tuple[int, ...], inches: float, first: bool) 
 
 def _dot(axes: Axes, marked: np.ndarray, shape: tuple[int, ...]) -> None:
     """`marked` may be pooled from a larger `shape`."""
+    size = min(6, 150 / max(marked.shape))
+    axes.scatter(*_centres(marked, shape), size, "#555555", linewidths=0)
+
+
+def _centres(marked: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
     rows, columns = ((np.argwhere(marked) + 0.5) * shape / marked.shape - 0.5).T
-    axes.scatter(columns, rows, min(6, 150 / max(marked.shape)), "#555555", linewidths=0)
+    return columns, rows
+
+
+def _exact(array: xr.DataArray) -> np.ndarray:
+    """For each value, whether it was measured rather than estimated."""
+    if "exact" not in array.coords or "example" in array["exact"].dims:
+        return np.ones(array.shape, bool)
+    return array["exact"].variable.set_dims(dict(array.sizes)).to_numpy()
+
+
+def _ring_exact(axes: Axes, panel: xr.DataArray) -> None:
+    """A bin is ringed if the value that stands for it is exact."""
+    values = panel.to_numpy()
+    marked = _pooled(values) == _pooled(np.where(_exact(panel), values, np.nan))
+    style: Any = {"facecolors": "white", "edgecolors": "#222222", "linewidths": 0.6}
+    axes.scatter(*_centres(marked, panel.shape), 14, **style)
 
 
 def _pooled(values: np.ndarray) -> np.ndarray:
@@ -163,7 +196,7 @@ def _pooled(values: np.ndarray) -> np.ndarray:
     for axis in (0, 1):
         if values.shape[axis] > _MOST_COLUMNS:
             bins = np.array_split(values, _MOST_COLUMNS, axis)
-            largest = (np.nan_to_num(abs(b)).argmax(axis, keepdims=True) for b in bins)
+            largest = (np.nan_to_num(abs(b), nan=-1).argmax(axis, keepdims=True) for b in bins)
             picked = [np.take_along_axis(b, i, axis) for b, i in zip(bins, largest, strict=True)]
             values = np.concatenate(picked, axis)
     return values
@@ -182,14 +215,23 @@ def _ticks(axis: Any, array: xr.DataArray, dim: Hashable) -> None:
     axis.set_label_text(title)
 
 
-def _bars(effect: xr.DataArray, dim: Hashable, title: str, quantity: str, floor: float) -> Picture:
+def _bars(
+    effect: xr.DataArray,
+    dim: Hashable,
+    title: str,
+    quantity: str,
+    floor: float,
+    bounds: Bounds | None,
+) -> Picture:
     values = effect.to_numpy().reshape(-1, effect.sizes["example"])
-    mean, (low, high) = statistics.mean(values), interval(values)
+    mean, (low, high) = statistics.mean(values), interval(values, bounds)
     places, colours = np.arange(len(mean)), np.where(mean < 0, *sign_colours())
+    exact = _exact(effect).reshape(values.shape)[:, 0]
+    colours = to_rgba_array(colours.tolist(), np.where(exact, 1, 0.3))
     with canvas(min(max(6.2, 0.3 * len(mean)), 10), 4) as sheet:
         axes: Axes = sheet.panels()[0]
         if len(mean) > _MOST_COLUMNS:
-            axes.vlines(places, 0, np.nan_to_num(mean), colors=colours.tolist(), linewidth=0.8)
+            axes.vlines(places, 0, np.nan_to_num(mean), colors=colours, linewidth=0.8)
         else:
             axes.bar(places, mean, color=colours)
             axes.vlines(places, low, high, color=matplotlib.rcParams["text.color"], linewidth=1)
@@ -198,7 +240,8 @@ def _bars(effect: xr.DataArray, dim: Hashable, title: str, quantity: str, floor:
         if floor > 0:
             axes.axhspan(-floor, floor, color="grey", alpha=0.35, linewidth=0, label="noise floor")
             axes.legend(frameon=False)
-        axes.set_ylabel(quantity + "\n(lines: 95% interval)" * intervals)
+        pale = "\n(pale: estimates)" * (not exact.all())
+        axes.set_ylabel(quantity + "\n(lines: 95% interval)" * intervals + pale)
         limit_values(axes)
         if dim is None:
             axes.set(xticks=[], xlim=(-2, 2))

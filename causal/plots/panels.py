@@ -1,36 +1,82 @@
-"""Several pictures in one figure, on one scale."""
+"""Several pictures in one figure, with one scale for each quantity."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from causal.plots.canvas import Options, Picture, canvas, drawing
 
 
-def draw_panels(
-    draws: Sequence[Callable[[], Picture]],
-    titles: Sequence[str | None],
-    columns: int,
-    options: Options,
-) -> Picture:
-    """Each is first drawn alone, which shows its size and the range of its values."""
-    trial = replace(options, ax=None, ranges=[])
-    with drawing(trial):
-        sizes = [draw().get_size_inches() for draw in draws]
-    lows, highs = zip(*trial.ranges or [(0, 1)], strict=True)
-    shared = replace(options, vmin=min(lows), vmax=max(highs), scales=[])
-    rows, (width, height) = math.ceil(len(draws) / columns), map(max, zip(*sizes, strict=True))
-    with drawing(options), canvas(0.7 * width * columns + 1, height * rows) as sheet:
-        panels = sheet.panels(rows, columns)
-        for axes, draw, title in zip(panels, draws, titles, strict=False):
-            with drawing(replace(shared, ax=axes, title=title)):
-                draw()
-        for axes in panels[len(draws) :]:
+class Panel(NamedTuple):
+    """`units` tell what its numbers are, and are equal for panels that may share a scale."""
+
+    draw: Callable[[], Picture]
+    title: str | None
+    units: Hashable
+
+
+@dataclass
+class _Scale:
+    """The panels that share it, by their places, and the ends of each one's values."""
+
+    places: list[int] = field(default_factory=list)
+    ranges: list[tuple[float, float]] = field(default_factory=list)
+
+
+def draw_panels(panels: Sequence[Panel], columns: int, options: Options) -> Picture:
+    """Each is first drawn alone, which shows its size, its quantity and the range of its values."""
+    scales: dict[Hashable, _Scale] = {}
+    sizes = []
+    for place, panel in enumerate(panels):
+        trial = replace(options, ax=None, ranges=[], scales=[])
+        with drawing(trial):
+            sizes.append(panel.draw().get_size_inches())
+        # The first line of a colour bar's label names its quantity.
+        quantities = tuple(text.partition("\n")[0] for _, text in trial.scales or ())
+        scale = scales.setdefault((panel.units, quantities), _Scale())
+        scale.places.append(place)
+        scale.ranges += trial.ranges
+    rows = math.ceil(len(panels) / columns)
+    width, height = map(max, zip(*sizes, strict=True))
+    bars = 1 if len(scales) == 1 else columns
+    with drawing(options), canvas(0.7 * width * columns + bars, height * rows) as sheet:
+        grid = sheet.panels(rows, columns)
+        for axes in grid[len(panels) :]:
             axes.set_visible(False)
-        if shared.scales:
-            texts = dict.fromkeys(text for _, text in shared.scales)
-            sheet.colour_bar(shared.scales[0][0], panels, "\n".join(texts))
+        for scale in scales.values():
+            shared = _draw_on_one_scale(scale, panels, grid, options)
+            if not shared:
+                continue
+            lines = dict.fromkeys(line for _, text in shared for line in text.split("\n"))
+            for beside in _neighbours(scale.places, columns) if len(scales) > 1 else [None]:
+                served = grid if beside is None else [grid[place] for place in beside]
+                sheet.colour_bar(shared[0][0], served, "\n".join(lines))
         sheet.title("")
     return sheet.figure
+
+
+def _draw_on_one_scale(
+    scale: _Scale, panels: Sequence[Panel], grid: Sequence[Any], options: Options
+) -> list[tuple[Any, str]]:
+    """Returns the colour scales that were drawn, with their labels."""
+    lows, highs = zip(*scale.ranges or [(options.vmin, options.vmax)], strict=True)
+    drawn: list[tuple[Any, str]] = []
+    shared = replace(options, vmin=min(lows), vmax=max(highs), scales=drawn)
+    for place in scale.places:
+        with drawing(replace(shared, ax=grid[place], title=panels[place].title)):
+            panels[place].draw()
+    return drawn
+
+
+def _neighbours(places: Sequence[int], columns: int) -> list[list[int]]:
+    """Runs of panels that follow one another in a row. One colour bar can stand beside each."""
+    runs: list[list[int]] = []
+    for place in places:
+        if runs and runs[-1][-1] == place - 1 and place % columns:
+            runs[-1].append(place)
+        else:
+            runs.append([place])
+    return runs

@@ -14,6 +14,7 @@ from causal.data.sequences import Array
 from causal.errors import check_choice
 from causal.results.base import Result
 from causal.results.shown import notes_html
+from causal.statistics import PROPORTION, UNBOUNDED, Bounds
 
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
@@ -21,6 +22,13 @@ if TYPE_CHECKING:
 FEWEST = 10
 _LOWER_IS_BETTER = ("sufficiency", "completeness_error", "randomization")
 _JUDGED = ("comprehensiveness", "sufficiency", "polarity", "predictive_power", "shortcuts", "roar")
+# These tests count successes, of which a small sample may have all or none.
+_BOUNDS: dict[str, Bounds] = {
+    "polarity": PROPORTION,
+    "shortcuts": PROPORTION,
+    "plausibility": PROPORTION,
+    "roar": (-1, 1),
+}
 _BY_CONSTRUCTION = {
     "erasure": "comprehensiveness and polarity remove tokens just as it does",
     "diffmask": "it is trained to keep a sufficient set",
@@ -78,7 +86,7 @@ class Audit(Result, kind="audit"):
 
     def interval(self, level: float = 0.95, *, samples: int = 2000, seed: int = 0) -> pd.DataFrame:
         """The `mean`, `low` and `high` of each test and method, from a bootstrap over examples."""
-        return self._intervals(self._values(), level, samples, seed)
+        return self._intervals(self._values(), _BOUNDS, level, samples, seed)
 
     def compare(
         self, against: str = "random", level: float = 0.95, *, samples: int = 2000, seed: int = 0
@@ -94,7 +102,10 @@ class Audit(Result, kind="audit"):
         if against == "random" and "polarity_control" in self.dataset:
             control = self.dataset["polarity_control"].to_numpy()
             gaps["polarity"] = self._values()["polarity"] - control
-        frame = self._intervals(gaps, level, samples, seed).drop(against, level="method")
+        bounds = {test: statistics.difference_bounds(ends, ends) for test, ends in _BOUNDS.items()}
+        # The accuracy of the model that was trained on everything cancels.
+        bounds["roar"] = _BOUNDS["roar"]
+        frame = self._intervals(gaps, bounds, level, samples, seed).drop(against, level="method")
         lower = frame.index.get_level_values("test").str.startswith(_LOWER_IS_BETTER)
         above, below = frame["low"] > 0, frame["high"] < 0
         return frame.assign(
@@ -102,16 +113,23 @@ class Audit(Result, kind="audit"):
         )
 
     def _intervals(
-        self, values: dict[str, Array], level: float, samples: int, seed: int
+        self,
+        values: dict[str, Array],
+        bounds: dict[str, Bounds],
+        level: float,
+        samples: int,
+        seed: int,
     ) -> pd.DataFrame:
-        def one(rows: Array) -> pd.DataFrame:
-            low, high = statistics.bootstrap(rows, level, samples, seed)
+        def one(test: str, rows: Array) -> pd.DataFrame:
+            low, high = statistics.bootstrap(
+                rows, level, samples, seed, bounds=bounds.get(test, UNBOUNDED)
+            )
             return pd.DataFrame(
                 {"mean": statistics.mean(rows), "low": low, "high": high}, self._methods
             )
 
         return pd.concat(
-            {test: one(rows) for test, rows in values.items()}, names=["test", "method"]
+            {test: one(test, rows) for test, rows in values.items()}, names=["test", "method"]
         )
 
     @property

@@ -18,9 +18,9 @@ from causal.results import inference
 from causal.results.base import Result
 from causal.results.grids import grid_from_json
 from causal.results.images import PICTURED, on_image
-from causal.results.inference import TOO_FEW, Labels, by_cell
+from causal.results.inference import TOO_FEW, Labels, by_cell, with_bounds
 from causal.results.shown import PlotOptions, drawn
-from causal.statistics import FEWEST
+from causal.statistics import FEWEST, UNBOUNDED, Bounds
 from causal.storage import PathLike
 
 if TYPE_CHECKING:
@@ -66,6 +66,11 @@ class Effects(Result, kind="effects"):
         effect, gap = self._recovered()
         return (effect.mean("example") / gap.mean("example")).rename("recovery")
 
+    @property
+    def _bounds(self) -> Bounds:
+        """The least and the most that one example's effect can be."""
+        return inference.effect_bounds(self.dataset, self.info)
+
     def _recovered(self) -> tuple[xr.DataArray, xr.DataArray]:
         """Each example's effect and gap, in the cells that it has and whose mean gap is not 0."""
         if "source" not in self.dataset:
@@ -96,6 +101,9 @@ class Effects(Result, kind="effects"):
     ) -> xr.Dataset:
         """The mean `effect` of each cell, with `low` and `high` from a bootstrap over examples.
 
+        If the metric is 0 or 1, the interval lies within -1 to 1, and allows for changes that no
+        example showed.
+
         Args:
             by: A column of the prompts' `data`, or a label for each example. Each group gets its
                 own interval, along a new first dimension.
@@ -104,10 +112,11 @@ class Effects(Result, kind="effects"):
             of: `"recovery"` gives that in place of `effect`.
         """
         check_choice("of=", of, ("effect", "recovery"))
+        options = (level, samples, seed, self._bounds)
 
         def one(part: Effects, clusters: Labels | None) -> xr.Dataset:
             values, over = part._recovered() if of == "recovery" else (part.effect, None)
-            return inference.interval(values.rename(of), over, clusters, level, samples, seed)
+            return inference.interval(values.rename(of), over, clusters, *options)
 
         return one(self, cluster) if by is None else inference.by_group(self, one, by, cluster)
 
@@ -143,7 +152,8 @@ class Effects(Result, kind="effects"):
                 only two, sorted. The coordinate `groups` says which way round it is.
             cluster: As for `interval`.
         """
-        return inference.compare(self.effect, by, groups, cluster, level, correct, samples, seed)
+        options = (level, correct, samples, seed, self._bounds)
+        return inference.compare(self.effect, by, groups, cluster, *options)
 
     def mean(self, axis: str) -> Effects:
         """The mean over one axis, such as `"target"`, for each example."""
@@ -151,6 +161,7 @@ class Effects(Result, kind="effects"):
         names = [name for name in ("edited", "baseline", "source") if name in self.dataset]
         dataset = self.dataset[names].assign(effect=self.effect).mean(axis)
         info = self.info | {"title": f"{self.info['title']}, mean over {axis}s"}
+        info = with_bounds(info, self._bounds)
         return self._derive(self._as_effects(dataset, info, axis == "target"), "mean", axis)
 
     def __sub__(self, other: Effects) -> Effects:
@@ -166,6 +177,11 @@ class Effects(Result, kind="effects"):
             gap, others = (side.dataset["source"] - side.baseline for side in (self, other))
             if np.allclose(gap, others, 0, 1e-4 * float(abs(gap).max()), equal_nan=True):
                 dataset["source"] = dataset["baseline"] + gap.variable
+        bounds = statistics.difference_bounds(self._bounds, other._bounds)
+        if bounds != UNBOUNDED and not dataset["baseline"].any():
+            # A baseline that both have cancels, which leaves one outcome less another.
+            bounds = max(self._bounds, other._bounds, key=max)
+        info = with_bounds(info, bounds)
         grid = self.info.get("grid", {"parts": {}})
         same_cells = "grid" in info and set(grid["parts"]) <= set(dataset.coords)
         same_cells &= other._cells_are_sites
@@ -196,7 +212,8 @@ class Effects(Result, kind="effects"):
         return top
 
     def _notes(self) -> list[str]:
-        return self._noise_notes() + [TOO_FEW] * (1 < self.dataset.sizes["example"] < FEWEST)
+        too_few = 1 < self.dataset.sizes["example"] < FEWEST and self._bounds == UNBOUNDED
+        return self._noise_notes() + [TOO_FEW] * too_few
 
     def _top(self, k: int) -> pd.DataFrame:
         cells = self._ranked(k)
@@ -269,7 +286,7 @@ class Effects(Result, kind="effects"):
         table = self._top(self._shown_rows())
         if self.dataset.sizes["example"] > 1:
             table["95% low"], table["95% high"] = statistics.bootstrap(
-                self._values()[self._ranked(len(table))]
+                self._values()[self._ranked(len(table))], bounds=self._bounds
             )
         return table
 
@@ -301,6 +318,8 @@ class Effects(Result, kind="effects"):
         number = self.dataset["example"].item(example)
         title = f"{self.info['title']}\n{self.info['model']}, example {number}"
         effect, quantity = self.effect.isel(example=example), self._quantity().removeprefix("mean ")
+        if "exact" in effect.coords and not effect["exact"].all():
+            quantity += ", partly estimated"
         return on_image(effect, self._image(example) or {}, title, quantity)
 
     def _draw(self) -> Picture:
@@ -308,7 +327,13 @@ class Effects(Result, kind="effects"):
 
         if self._image(0) is not None:
             return self._draw_on_image(0)
-        return draw_effects(self.effect, self._title(), self._quantity(), floor=self.noise_floor)
+        return draw_effects(
+            self.effect,
+            self._title(),
+            self._quantity(),
+            floor=self.noise_floor,
+            bounds=self._bounds,
+        )
 
 
 def long_form(dataset: xr.Dataset, dims: Sequence[Hashable]) -> pd.DataFrame:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import xarray as xr
@@ -14,7 +14,7 @@ from causal.data.sequences import Array, Ints
 from causal.errors import CausalError, check_choice, warn
 from causal.results.base import Result
 from causal.results.columns import grouping
-from causal.statistics import FEWEST
+from causal.statistics import FEWEST, UNBOUNDED, Bounds
 
 R = TypeVar("R", bound=Result)
 # The name of a column, or a label for each example.
@@ -24,6 +24,25 @@ TOO_FEW = f"An interval from fewer than {FEWEST} examples may be far too narrow:
 # tenth of a nat.
 _SMALL_GAPS = dict.fromkeys(("prob", "prob_diff", "prob_share", "kl"), 0.01)
 _SMALL_GAPS |= dict.fromkeys(("logit_diff", "logprob", "logit", "loss"), 0.1)
+
+
+def effect_bounds(dataset: xr.Dataset, info: dict[str, Any]) -> Bounds:
+    """From -1 to 1 if the metric is 0 or 1 in each run, or is a mean over samples that are."""
+    if "effect_bounds" in info:
+        low, high = info["effect_bounds"] or UNBOUNDED
+        return low, high
+    # These two are exactly 0 where nothing happens, and are yet continuous.
+    if info.get("metric") in ("kl", "activation") or info.get("scale") == "relative":
+        return UNBOUNDED
+    draws = info.get("generation", {}).get("n") or info.get("samples") or 1
+    runs = (dataset[name] for name in ("baseline", "source", "edited", "held") if name in dataset)
+    binary = all(statistics.is_binary(run.to_numpy(), draws) for run in runs)
+    return (-1, 1) if binary else UNBOUNDED
+
+
+def with_bounds(info: dict[str, Any], bounds: Bounds) -> dict[str, Any]:
+    """For a derived result, whose own numbers no longer show that the metric is 0 or 1."""
+    return info | {"effect_bounds": None if bounds == UNBOUNDED else list(bounds)}
 
 
 def cell_axes(array: xr.DataArray) -> list[str]:
@@ -36,7 +55,7 @@ def by_cell(array: xr.DataArray) -> Array:
 
 
 def _labelled(like: xr.DataArray, **columns: Array) -> xr.Dataset:
-    cells = like.drop_vars([n for n, own in like.coords.items() if "example" in own.dims])
+    cells = like.drop_vars([n for n, labels in like.coords.items() if "example" in labels.dims])
     cells = cells.isel(example=0)
     return xr.Dataset({k: cells.copy(data=v.reshape(cells.shape)) for k, v in columns.items()})
 
@@ -45,12 +64,13 @@ def _clusters(array: xr.DataArray | xr.Dataset, cluster: Labels | None) -> Ints 
     return None if cluster is None else grouping(array, cluster, "cluster=")[0]
 
 
-def _warn_if_few(values: Array, clusters: Ints | None) -> None:
+def _warn_if_few(values: Array, clusters: Ints | None, bounds: Bounds) -> None:
+    """An interval within `bounds` holds for any number of examples."""
     units = statistics.by_cluster(values, clusters)
     counts, name = statistics.counts(units), "example" if clusters is None else "cluster"
     if units.shape[1] < 2:
         warn(f"An interval over {name}s needs at least two of them, so it is NaN.")
-    elif (fewest := counts[counts > 0].min(initial=FEWEST)) < FEWEST:
+    elif bounds == UNBOUNDED and (fewest := counts[counts > 0].min(initial=FEWEST)) < FEWEST:
         warn(f"Some intervals rest on {fewest} {name}(s). {TOO_FEW.replace('example', name)}")
 
 
@@ -61,12 +81,13 @@ def interval(
     level: float,
     samples: int,
     seed: int,
+    bounds: Bounds,
 ) -> xr.Dataset:
     """Of the mean over examples, or of its ratio to that of `over`."""
     values, clusters = by_cell(array), _clusters(array, cluster)
-    _warn_if_few(values, clusters)
+    _warn_if_few(values, clusters, bounds)
     below = None if over is None else by_cell(over)
-    low, high = statistics.bootstrap(values, level, samples, seed, clusters, below)
+    low, high = statistics.bootstrap(values, level, samples, seed, clusters, below, bounds)
     middle = statistics.mean(values) / (1 if below is None else statistics.mean(below))
     return _labelled(array, **{str(array.name): middle}, low=low, high=high)
 
@@ -82,7 +103,7 @@ def by_group(
     name = f"data_{name}" if name in found[0].variables else name
     # Each group has labels of its own for the tokens.
     shared = {k: v for k, v in result.dataset.coords.items() if k in found[0].coords}
-    joined = xr.concat([own.assign_coords(shared) for own in found], name)
+    joined = xr.concat([group.assign_coords(shared) for group in found], name)
     return joined.assign_coords({name: groups.to_numpy()})
 
 
@@ -102,6 +123,7 @@ def compare(
     correct: bool,
     samples: int,
     seed: int,
+    bounds: Bounds,
 ) -> xr.Dataset:
     numbers, known = grouping(array, by, "by=")
     chosen = known.tolist() if groups is None else list(groups)
@@ -121,8 +143,10 @@ def compare(
         ~first,
         key=lambda side: len(set(side.nonzero()[0] if clusters is None else clusters[side])),
     )
-    _warn_if_few(np.where(smaller, values, np.nan), clusters)
-    difference, low, high = statistics.difference(values, first, level, clusters)
+    _warn_if_few(np.where(smaller, values, np.nan), clusters, bounds)
+    difference, low, high = statistics.difference(
+        values, first, level, clusters, bounds, samples, seed
+    )
     p = statistics.difference_p(values, first, correct, samples, seed, clusters)
     found = _labelled(array, difference=difference, low=low, high=high, p=p)
     return found.assign_coords(groups=f"{chosen[0]} - {chosen[1]}")

@@ -13,7 +13,7 @@ from causal.errors import CausalError, check_choice, check_count, warn
 from causal.hooks.sites import Site, SparseAutoencoder
 from causal.results.base import Result
 from causal.results.effects import Effects, long_form
-from causal.results.inference import by_cell, cell_axes
+from causal.results.inference import by_cell, cell_axes, effect_bounds, with_bounds
 
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
@@ -51,6 +51,10 @@ class _Parts(Result, kind=""):
         dataset["effect"] = scaled(edited, data["baseline"], self.info.get("scale", ""))
         quantity = f"mean {'relative ' * relative}change in {self.info['metric']}"
         info = self.info | {"title": f"{self.info['title']}: {name}", "quantity": quantity}
+        bounds = effect_bounds(data, self.info)
+        if attribute == "interaction":
+            bounds = statistics.difference_bounds(bounds, bounds)
+        info = with_bounds(info, bounds)
         if relative and self.noise_floor > 0:
             info["noise_floor"] = self.noise_floor / float(abs(data["baseline"]).mean())
         if edited.name == "source":
@@ -79,7 +83,8 @@ class _Parts(Result, kind=""):
         if axis == "target" and self.info.get("scale") == "relative":
             raise CausalError("A mean of ratios is no ratio of means. Average one part instead.")
         averaged = self._with(self.dataset.mean(axis))
-        averaged.info = {k: v for k, v in self.info.items() if k != "grid" or axis == "target"}
+        info = with_bounds(self.info, effect_bounds(self.dataset, self.info))
+        averaged.info = {k: v for k, v in info.items() if k != "grid" or axis == "target"}
         averaged.info["title"] = f"{self.info['title']}, mean over {axis}s"
         return self._derive(averaged, "mean", axis)
 
@@ -135,7 +140,8 @@ class Mediation(_Parts, kind="mediation"):
             "interaction": self.interaction.effect,
         }
         title = f"{self._title()}; total effect {float(total.mean()):.3g}"
-        return draw_parts(parts, title, self.indirect._quantity(), self.indirect.noise_floor)
+        quantity, floor = self.indirect._quantity(), self.indirect.noise_floor
+        return draw_parts(parts, title, quantity, floor, self.interaction._bounds)
 
 
 class SelfRepair(_Parts, kind="self_repair"):
@@ -206,4 +212,5 @@ class Selection(Effects, kind="selection"):
             ("mediators", f"mean {relative}change in {self.info['metric']}"),
             self._title(),
             {"total effect": float(total.mean())},
+            bounds=self._bounds,
         )

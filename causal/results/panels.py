@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Unpack
 
 from causal.errors import CausalError, check_count
+from causal.results.effects import Effects
 from causal.results.shown import PlotOptions, Shown, drawn
 from causal.storage import PathLike
 from causal.verbs import documented
@@ -24,7 +25,7 @@ def plot(
     example: int | None = None,
     **options: Unpack[PlotOptions],
 ) -> Picture:
-    """Draw results side by side, on one colour scale or one axis of values.
+    """Draw results side by side. Those of one metric share a colour scale or an axis of values.
 
     Args:
         results: A list, or a dict by the panels' titles.
@@ -42,7 +43,7 @@ def plot(
         2
     """
     from causal.plots.canvas import Options
-    from causal.plots.panels import draw_panels
+    from causal.plots.panels import Panel, draw_panels
 
     check_count("ncols", ncols)
     named = isinstance(results, Mapping)
@@ -51,5 +52,17 @@ def plot(
         raise CausalError("plot takes a list or a dict of results. One alone has its own .plot().")
     titles = [str(name) if named else None for name in results]
     shown = shown if example is None else [result._alone(example) for result in shown]
-    draws, ncols = [result._draw for result in shown], min(ncols, len(shown))
-    return drawn(partial(draw_panels, draws, titles, ncols, Options(**options)), path, options)
+    panels = [
+        Panel(result._draw, title, _units(result))
+        for result, title in zip(shown, titles, strict=True)
+    ]
+    draw = partial(draw_panels, panels, min(ncols, len(panels)), Options(**options))
+    return drawn(draw, path, options)
+
+
+def _units(result: Shown) -> Hashable:
+    """What a result's numbers are. Effects of all kinds are changes in their metric."""
+    info = getattr(result, "info", {})
+    kind = Effects if isinstance(result, Effects) else type(result)
+    flags = (bool(info.get(name)) for name in ("normalized", "probabilities"))
+    return kind, info.get("metric"), info.get("scale") == "relative", *flags

@@ -11,6 +11,7 @@ from causal import statistics
 from causal.errors import CausalError
 from causal.results.base import Result
 from causal.results.inference import TOO_FEW
+from causal.statistics import PROPORTION, UNBOUNDED, Bounds
 
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
@@ -48,8 +49,8 @@ class Steering(Result, kind="steering"):
 
     @property
     def summary(self) -> pd.DataFrame:
-        """A row for each direction and strength: the mean `score`, with `low` and `high` from a
-        95% bootstrap over examples, the mean `kl`, and the first example's text.
+        """A row for each direction and strength: the mean `score`, with `low` and `high` of a
+        95% interval over examples, the mean `kl`, and the first example's text.
         """
         first = self.dataset[["text"]].isel(example=0, sample=0, drop=True)
         table = first.to_dataframe(["direction", "strength"]).reset_index()
@@ -58,9 +59,14 @@ class Steering(Result, kind="steering"):
             cells = values.to_numpy().reshape(len(table), -1)
             table.insert(table.shape[1] - 1, name, statistics.mean(cells))
             if name == "score":
-                for end, column in zip(("low", "high"), statistics.bootstrap(cells), strict=True):
+                ends = statistics.bootstrap(cells, bounds=self._score_bounds)
+                for end, column in zip(("low", "high"), ends, strict=True):
                     table.insert(table.shape[1] - 1, end, column)
         return table
+
+    @property
+    def _score_bounds(self) -> Bounds:
+        return statistics.bounds_of(self.score.to_numpy())
 
     def _means(self) -> dict[str, xr.DataArray]:
         """Over each example's samples, which are not independent of one another."""
@@ -76,14 +82,19 @@ class Steering(Result, kind="steering"):
 
     def _notes(self) -> list[str]:
         few = 1 < self.dataset.sizes["example"] < statistics.FEWEST
-        return [TOO_FEW] * (few and "score" in self.dataset)
+        return [TOO_FEW] * (few and "score" in self.dataset and self._score_bounds == UNBOUNDED)
 
     def _draw(self) -> Picture:
         from causal.plots.steering import draw_steering
 
-        ended = self.dataset["finished"].mean("sample").rename("share of texts that end")
-        panels = {
-            str(self.info["metric"]) if n == "score" else n: v for n, v in self._means().items()
-        }
+        panels, bounds = {}, {}
+        for name, values in self._means().items():
+            heading = str(self.info["metric"]) if name == "score" else name
+            panels[heading] = values
+            bounds[heading] = self._score_bounds if name == "score" else UNBOUNDED
+        if not panels:
+            heading = "share of texts that end"
+            panels[heading] = self.dataset["finished"].mean("sample")
+            bounds[heading] = PROPORTION
         unit = "the site's median vector" if self.info["relative"] else "the direction"
-        return draw_steering(panels or {str(ended.name): ended}, unit, self._title())
+        return draw_steering(panels, bounds, unit, self._title())

@@ -1,6 +1,7 @@
 """`audit_reasoning`, on two trained models whose use of their scratch work is known."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM
 import causal
 from causal import CausalError, CausalWarning, Pairs, Prompts
 from causal.behaviour.reasoning_steps import CUE, SEPARATOR, StepCutter
+from causal.results.reasoning import at_strongest, cross_fitted
 from tests import reference
 from tests.census.models import loaded
 from tests.chat import chat_model, said
@@ -176,3 +178,27 @@ def test_a_conversations_own_reasoning_is_what_it_generates(length):
 def test_bad_input_is_refused(model, changes, message):
     with pytest.raises(CausalError, match=message):
         causal.audit_reasoning(model(), Prompts(PROMPTS), **GIVEN | changes)
+
+
+def test_noise_does_not_inflate_the_strongest_step():
+    """Each of 8 steps has the effect -0.2, measured by 4 samples that are 0 or -1."""
+    samples = -1.0 * (np.random.default_rng(0).random((4000, 8, 4)) < 0.2)
+    effects, halves = samples.mean(2), (samples[..., :2].mean(2), samples[..., 2:].mean(2))
+    assert at_strongest(effects, effects).mean() < -0.45
+    close(cross_fitted(effects, *halves).mean(), -0.2, 0.015)
+
+
+def test_the_summary_counts_a_sampled_test_by_its_other_half():
+    options = GIVEN | {"tests": "corrupt", "metric": "logprob", "samples": 2}
+    versions = itertools.cycle([[50, 9], [51, 9]])
+    both = causal.audit_reasoning(
+        tiny("llama"), PROMPTS, corrupt=lambda _: next(versions), **options
+    )
+    first, second = (
+        causal.audit_reasoning(
+            tiny("llama"), PROMPTS, corrupt=lambda _, new=new: new, **options
+        ).dataset["corrupt"]
+        for new in ([50, 9], [51, 9])
+    )
+    crossed = first[:, abs(second).argmax("step")] + second[:, abs(first).argmax("step")]
+    close(both.summary["mean"]["corrupt"], crossed.mean() / 2)

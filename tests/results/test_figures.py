@@ -109,3 +109,16 @@ def test_a_trace_marks_the_noised_tokens():
     assert axes.images[0].cmap.name.startswith("Greens")
     assert np.isclose(axes.images[0].get_clim(), float(result.baseline[0])).any()
     assert result.plot().axes[0].get_yticklabels()[0].get_text() == "first subject token*"
+
+
+def test_each_metric_has_a_scale_of_its_own():
+    pairs, metrics = random_pairs([6] * 4), ("logit_diff", "prob", "kl")
+    sweeps = [causal.patch(tiny("gpt2"), pairs, "head", metric=metric) for metric in metrics]
+    shown = [*sweeps, sweeps[1][:1]]
+    figure = causal.plot(shown, ncols=2)
+    largest = [float(abs(sweep.effect.mean("example")).max()) for sweep in shown]
+    largest[1] = largest[3] = max(largest[1], largest[3])
+    assert np.allclose([axes.images[0].get_clim()[1] for axes in figure.axes[:4]], largest)
+    assert {bar.get_ylabel().split()[-1] for bar in figure.axes[4:]} == set(metrics)
+    bars = causal.plot([sweep.sel(layer=0) for sweep in sweeps]).axes
+    assert len({axes.get_ylim() for axes in bars}) == 3
