@@ -12,10 +12,9 @@ import torch
 import xarray as xr
 from torch import Tensor, nn
 
-from causal.concepts.interchange import ModelInterchange, ModuleInterchange, ModulePairs
+from causal.concepts.interchange import ModelInterchange, ModuleInterchange, ModulePairs, Outcomes
 from causal.concepts.samples import plain_site, vector_site
 from causal.data.prompts import Pairs, require_pairs
-from causal.data.sequences import Array
 from causal.engine.call import Call
 from causal.engine.options import EngineName, Folder, Memory, RunOptions
 from causal.engine.precision import Precision
@@ -59,8 +58,9 @@ def align(
         held_out: The share of the pairs on which it is measured, or other pairs.
 
     Returns:
-        The subspace as `site`. Its interchange accuracy stands beside no edit, a random subspace,
-        the whole site, and a search for arbitrary labels, which shows what a search can force.
+        The subspace as `site`. Its interchange accuracy is the share of pairs whose likeliest
+        output is the foil. It stands beside no edit, a random subspace, the whole site, and a
+        search for arbitrary labels, which shows what a search reaches by chance.
 
     Examples:
         >>> causal.concepts.align(model, pairs, Site("resid_pre", 11, position=-1), steps=2).site
@@ -94,12 +94,12 @@ def align(
     fitted, unseen = given.split(held_out, seed)
 
     def search(
-        stage: str, own: ModelInterchange | ModuleInterchange
+        stage: str, training: ModelInterchange | ModuleInterchange
     ) -> tuple[Tensor, pd.DataFrame]:
         subspace = _orthonormal(width, rank, seed)
         optimiser = torch.optim.Adam(subspace.parameters(), 0.5 / width**0.5)
         schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, steps)
-        batches, loss_of, identity = own.objective(batch_size, [rank, steps, batch_size, seed])
+        batches, loss_of, identity = training.objective(batch_size, [rank, steps, batch_size, seed])
 
         def step(number: int, batch: Any) -> Figures:
             loss = loss_of(batch, subspace.weight.T)
@@ -111,7 +111,9 @@ def align(
 
         state = TrainingState(list(subspace.parameters()), optimiser, schedule=schedule)
         with differentiating():
-            history = train(own.options.stage(stage), state, batches, step, steps, seed, identity)
+            history = train(
+                training.options.stage(stage), state, batches, step, steps, seed, identity
+            )
         return subspace.weight.T.detach().clone(), history
 
     learned, history = search("learned", fitted)
@@ -120,7 +122,7 @@ def align(
     real = unseen.measured([learned, random, None], real=True)
     fake = unseen.arbitrary(seed).measured([forced], real=False)
     dataset = _conditions(
-        np.concatenate([real, fake]),
+        Outcomes(*map(np.concatenate, zip(real, fake, strict=True))),
         "learned",
         "random",
         "whole site",
@@ -139,6 +141,7 @@ def _orthonormal(width: int, rank: int, seed: int) -> Any:
         return nn.utils.parametrizations.orthogonal(nn.Linear(rank, width, bias=False))
 
 
-def _conditions(edited: Array, *names: str) -> xr.Dataset:
-    coords = {"condition": objects(names), "example": np.arange(edited.shape[1])}
-    return xr.Dataset({"edited": (list(coords), edited)}, coords)
+def _conditions(outcomes: Outcomes, *names: str) -> xr.Dataset:
+    coords = {"condition": objects(names), "example": np.arange(outcomes.correct.shape[1])}
+    variables = {"edited": outcomes.logit_diff, "correct": outcomes.correct}
+    return xr.Dataset({name: (list(coords), array) for name, array in variables.items()}, coords)

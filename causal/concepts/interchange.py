@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -15,19 +15,20 @@ from causal.data.fields import plain
 from causal.data.prompts import Pairs, require_one_answer
 from causal.data.sequences import Array, Ints
 from causal.data.splits import held_apart, hold_out
-from causal.engine.batch import to_numpy
+from causal.engine.batch import Batch, to_numpy
 from causal.engine.call import Call
-from causal.engine.checkpoints.folder import Identity
+from causal.engine.checkpoints.folder import Identity, Record
 from causal.engine.minibatches import Minibatches, numbered
 from causal.engine.options import RunOptions
 from causal.engine.passes import Passes
 from causal.engine.sweep import measure
 from causal.engine.training_batch import TrainingBatch, training_batches
 from causal.engine.variants import Listed, Sweep
-from causal.errors import CausalError, warn
+from causal.errors import CausalError
 from causal.hooks.edits import Edit, Patch, Set
 from causal.hooks.manager import HookManager, class_logits
 from causal.hooks.sites import Site
+from causal.metrics import Metric
 from causal.results.columns import with_columns
 
 # A bare module's input, or a tuple of them, with examples first.
@@ -36,6 +37,28 @@ ModuleInputs: TypeAlias = Tensor | tuple[Tensor, ...]
 ModulePairs: TypeAlias = tuple[ModuleInputs, ModuleInputs, Tensor | Array | Sequence[int]]
 # The batches, the loss of one under a basis `[rank, unit]`, and what a checkpoint knows them by.
 Objective: TypeAlias = tuple[Minibatches[Any], Callable[[Any, Tensor], Tensor], Identity | None]
+
+
+class Outcomes(NamedTuple):
+    """Both are `[condition, example]`.
+
+    Attributes:
+        logit_diff: The answer's logit less the counterfactual label's.
+        correct: Whether the likeliest output is that label.
+    """
+
+    logit_diff: Array
+    correct: Array
+
+
+def _random_half(count: int, seed: int) -> Array:
+    """Which pairs the control gives another label.
+
+    Nothing in the inputs tells which they are, so on new pairs no subspace can get more than about
+    half right. Renaming or shuffling the labels would not do: a true variable predicts its new
+    names too, and a shuffle changes nothing where all pairs have one label.
+    """
+    return np.random.default_rng([seed, count]).permutation(count) < count // 2
 
 
 @dataclass
@@ -51,35 +74,28 @@ class ModelInterchange:
         if self.pairs.foil is None:
             raise CausalError("align needs each pair's counterfactual label. Give it as foil=.")
         require_one_answer(self.pairs.clean, "align")
-        if any(
-            seq.answer == seq.foil for seq in call.encoder.examples(self.pairs.clean, advise=False)
-        ):
-            warn(
-                "In some pairs the foil is the answer, so doing nothing is right. They inflate the "
-                "accuracy."
-            )
         return call.arch.locations[call.arch.points(self.site)[0]].width
 
     def split(self, held_out: Any, seed: int) -> list[Self]:
         return [replace(self, pairs=own) for own in hold_out(self.pairs, held_out, seed)]
 
     def arbitrary(self, seed: int) -> Self:
-        """Each token stands for an unrelated one; a classifier's labels are swapped at random."""
-        encoder, pairs = self.options.encoder, self.pairs
-        seqs = encoder.examples(pairs.clean, advise=False)
-        if encoder.labels:
-            generator = np.random.default_rng([seed, len(pairs)])
-            targets = [generator.permutation([s.answer[0], s.foil[0]]).tolist() for s in seqs]
-        else:
-            other = np.random.default_rng(seed).permutation(encoder.vocabulary).tolist()
-            targets = [[other[seq.answer[0]], other[seq.foil[0]]] for seq in seqs]
+        """In a random half of the pairs, the answer and the foil change places."""
+        pairs = self.pairs
+        assert pairs.answer is not None and pairs.foil is not None
+        both = zip(pairs.answer, pairs.foil, _random_half(len(pairs), seed), strict=True)
+        targets = [(foil, answer) if swap else (answer, foil) for answer, foil, swap in both]
         answers, foils = map(list, zip(*targets, strict=True))
         return replace(self, pairs=Pairs(pairs.clean, pairs.corrupt, answers, foils))
 
+    def _foil_passes(self, call: Call) -> Passes:
+        """The clean prompts, each followed by its foil."""
+        targets = self.pairs.clean.replace(answer=self.pairs.foil, foil=None)
+        return Passes(call, targets, Metric("logprob"), self.held)
+
     def objective(self, batch_size: int, key: list[object]) -> Objective:
         site, pairs = self.site, self.pairs
-        targets = pairs.clean.replace(answer=pairs.foil, foil=None)
-        passes = Passes(self.options, targets, "logprob", self.held)
+        passes = self._foil_passes(self.options)
         batches = training_batches(passes, batch_size, Patch(site, pairs.corrupt), lambda b: b)
 
         def loss(batch: TrainingBatch, basis: Tensor) -> Tensor:
@@ -90,18 +106,30 @@ class ModelInterchange:
 
         return batches, loss, passes.identity(["align", pairs.corrupt, site, *key])
 
-    def measured(self, bases: Sequence[Tensor | None], real: bool) -> Array:
-        """`[basis, example]`, where `None` is the whole site. If `real`, then with no edit."""
+    def measured(self, bases: Sequence[Tensor | None], real: bool) -> Outcomes:
+        """Under each basis, where `None` is the whole site. If `real`, then with no edit too."""
+        call = self.options.replace(checkpoint=None)
         variants = [[Patch(self.site.replace(directions=own), self.pairs.corrupt)] for own in bases]
         # A control may well do nothing, which needs no warning.
         listed = Listed(variants + [[]] * real)
         sweep = Sweep(self.pairs.clean, listed, "logit_diff", self.held, advise=real)
-        (found,) = measure(self.options.replace(checkpoint=None), sweep)
+        (found,) = measure(call, sweep)
         self.info = found.info
-        return found.edited
+
+        def foil_is_likeliest(batch: Batch) -> Record:
+            reads, correct = batch.scorer.reads, []
+            for edits in listed.variants:
+                likeliest = to_numpy(batch.logits(batch.run.compile(edits)).argmax(-1))
+                correct.append(np.bincount(reads.example, likeliest != reads.answer) == 0)
+            return {"correct": np.stack(correct, 1)}
+
+        correct = self._foil_passes(call).map(foil_is_likeliest, None)["correct"]
+        return Outcomes(found.edited, correct.T.astype(bool))
 
     def labelled(self, dataset: xr.Dataset) -> xr.Dataset:
-        return with_columns(dataset, self.pairs.clean)
+        seqs = self.options.encoder.examples(self.pairs.clean, advise=False)
+        changed = [seq.answer != seq.foil for seq in seqs]
+        return with_columns(dataset.assign(changed=("example", changed)), self.pairs.clean)
 
 
 @dataclass
@@ -154,9 +182,25 @@ class ModuleInterchange:
         rows = np.concatenate([to_numpy(own.reshape(len(own), -1)) for own in self.clean], 1)
         return list(map(self._part, held_apart([row.tobytes() for row in rows], held_out, seed)))
 
+    @torch.no_grad()
+    def _two_likeliest(self) -> Tensor:
+        """`[example, 2]`: the classes that the clean inputs give without an interchange."""
+        return torch.from_numpy(
+            self._each_pair(lambda part: part._logits(None, False).topk(2).indices.T.numpy()).T
+        ).long()
+
+    def _each_pair(self, read: Callable[[Self], Array]) -> Array:
+        """What `read` gives for the pairs, `[..., example]`, a batch at a time."""
+        batches = numbered(len(self.labels), 256, lambda rows: rows)
+        found = np.hstack(batches.map(lambda rows: np.vstack([rows, read(self._part(rows))])))
+        return found[1:, found[0].argsort()]
+
     def arbitrary(self, seed: int) -> Self:
-        order = np.random.default_rng([seed, len(self.labels)]).permutation(len(self.labels))
-        return replace(self, labels=self.labels[order])
+        """A random half of the pairs get the clean input's likeliest other class as their label."""
+        first, second = self._two_likeliest().T
+        rivals = torch.where(first == self.labels, second, first)
+        swapped = torch.from_numpy(_random_half(len(self.labels), seed))
+        return replace(self, labels=torch.where(swapped, rivals, self.labels))
 
     def _logits(self, basis: Tensor | None, edited: bool = True) -> Tensor:
         site, run = self.site, self.hooks.run
@@ -180,18 +224,18 @@ class ModuleInterchange:
         return numbered(len(self.labels), batch_size, self._part), loss, None
 
     @torch.no_grad()
-    def measured(self, bases: Sequence[Tensor | None], real: bool) -> Array:
-        """The best other class's logit less the label's."""
+    def measured(self, bases: Sequence[Tensor | None], real: bool) -> Outcomes:
+        """The likeliest class other than the label stands for the answer."""
 
-        def leads(rows: Ints) -> Array:
-            part = self._part(rows)
+        def leads(part: Self) -> Array:
             runs = [*map(part._logits, bases), *([part._logits(None, False)] if real else [])]
-            logits, own = torch.stack(runs), part.labels.expand(len(runs), -1)[..., None]
-            others = logits.scatter(2, own, -torch.inf).amax(2)
-            return np.vstack([rows, to_numpy(others - logits.gather(2, own)[..., 0])])
+            logits, labels = torch.stack(runs), part.labels.expand(len(runs), -1)[..., None]
+            others = logits.scatter(2, labels, -torch.inf).amax(2)
+            return to_numpy(others - logits.gather(2, labels)[..., 0])
 
-        found = np.hstack(numbered(len(self.labels), 256, lambda rows: rows).map(leads))
-        return found[1:, found[0].argsort()]
+        logit_diff = self._each_pair(leads)
+        return Outcomes(logit_diff, logit_diff < 0)
 
     def labelled(self, dataset: xr.Dataset) -> xr.Dataset:
-        return dataset
+        changed = self._two_likeliest()[:, 0] != self.labels
+        return dataset.assign(changed=("example", changed.numpy()))

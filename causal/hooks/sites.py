@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, ClassVar, Literal, Protocol, SupportsIndex, TypeAlias
 
@@ -48,6 +48,21 @@ class SparseAutoencoder(Protocol):
     def decode(self, features: Tensor, /, *rest: Any) -> Tensor: ...
 
 
+class HasDirections(Protocol):
+    """Something fitted that stands for directions: a site, an eraser, an alignment or a basis."""
+
+    @property
+    def directions(self) -> Tensor | None: ...
+
+
+class HasVector(Protocol):
+    """Something fitted that stands for one vector, as a function vector does."""
+
+    @property
+    def vector(self) -> Tensor: ...
+
+
+VectorsLike: TypeAlias = Tensor | ArrayLike | HasDirections | HasVector | Sequence[HasDirections]
 IndexLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex] | None
 PositionLike: TypeAlias = int | str | Iterable[int | str | tuple[str, int]] | None
 # A `PositionLike`, as a site holds it.
@@ -74,7 +89,8 @@ class Site:
         position: An index into the example's own tokens (negative from the end of its
             prompt), a span's name, `("subject", -1)`, `"readout"`, `"prompt"` or `"generated"`.
         key: For `pattern` and `scores`, the positions attended to.
-        directions: `[k, d]` or `[d]`. An edit is confined to their span.
+        directions: `[k, d]` or `[d]`. An edit is confined to their span. Another site's
+            directions or features, an eraser, an alignment or a function vector will do too.
         features: A sparse autoencoder with `encode` and `decode`. An edit acts on its
             features, and the reconstruction error is kept.
         stack: `"encoder"`, `"decoder"` or `"cross"`; required on an encoder-decoder.
@@ -109,7 +125,7 @@ class Site:
         unit: IndexLike = None,
         position: PositionLike = None,
         key: PositionLike = None,
-        directions: Tensor | ArrayLike | None = None,
+        directions: VectorsLike | None = None,
         features: SparseAutoencoder | None = None,
         stack: str | None = None,
         path: str | None = None,
@@ -129,6 +145,8 @@ class Site:
         fill(expert=expert if shared else _indices("expert", expert))
         fill(position=_positions("position", position), key=_positions("key", key))
         fill(directions=_directions(directions), without=as_sites(without) if without else ())
+        if isinstance(directions, Site) and directions.classes is not None:
+            fill(classes=directions.classes)
         self._check()
 
     def _check(self) -> None:
@@ -164,6 +182,8 @@ class Site:
         """A copy with other selectors."""
         checked = Site(self.kind, **dict[str, Any](path=self.path) | selectors)
         changed = self._narrow(**{name: getattr(checked, name) for name in selectors})
+        if checked.classes is not None:
+            changed = changed._narrow(classes=checked.classes)
         changed._check()
         return changed
 
@@ -328,12 +348,70 @@ def _positions(axis: str, value: object, nested: bool = False) -> Any:
     )
 
 
-def _directions(value: Tensor | ArrayLike | None) -> Tensor | None:
+def _is_fitted(value: object) -> bool:
+    """Whether it is one of our sites, edits or results, and not plain numbers."""
+    return any(hasattr(value, name) for name in ("directions", "vector", "site"))
+
+
+def _fitted_rows(fitted: Any) -> Tensor:
+    """`[k, d]`: the directions that it stands for."""
+    if isinstance(fitted, Site) and fitted.features is not None:
+        # A basis of ours has `directions`, and the autoencoders of SAELens and sparsify `W_dec`.
+        rows = getattr(fitted.features, "directions", getattr(fitted.features, "W_dec", None))
+        if rows is not None:
+            rows = rows.detach()
+            rows = rows if fitted.unit is None else rows[torch.tensor(fitted.unit)]
+    else:
+        rows = getattr(fitted, "directions", getattr(fitted, "vector", None))
+    if isinstance(rows, Tensor):
+        return rows.reshape(-1, rows.shape[-1])
+    if callable(getattr(fitted, "site", None)):
+        raise CausalError(
+            f"A {type(fitted).__name__} has directions in each layer. Pick one with .site(layer)."
+        )
+    name = repr(fitted) if isinstance(fitted, Site) else f"This {type(fitted).__name__}"
+    raise CausalError(f"{name} has no directions. Give vectors, or what concepts.direction found.")
+
+
+def one_vector(value: Any) -> Any:
+    """The one direction `[d]` of something fitted, at its own length. Numbers pass unchanged."""
+    items = value if isinstance(value, list | tuple) else [value]
+    if not (items and _is_fitted(items[0])):
+        return value
+    rows = _as_rows(value)
+    if len(rows) > 1:
+        raise CausalError(
+            f"One vector is needed, and this has {len(rows)} directions. Pick one, as in "
+            "site.directions[0]."
+        )
+    return rows[0]
+
+
+def _as_rows(value: Any) -> Tensor:
+    if _is_fitted(value):
+        return _fitted_rows(value)
+    items = value if isinstance(value, list | tuple) else ()
+    if len({item.layer for item in items if isinstance(item, Site)}) > 1:
+        raise CausalError("These directions were found in different layers. Pick one of the list.")
+    try:
+        if any(map(_is_fitted, items)):
+            return torch.cat([torch.atleast_2d(_as_rows(item)) for item in items])
+        if items and isinstance(items[0], Tensor):
+            return torch.stack(list(items))
+        return torch.as_tensor(value.to_numpy().copy() if hasattr(value, "to_numpy") else value)
+    except CausalError:
+        raise
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise CausalError(
+            "directions= takes vectors of one width, or what concepts.direction found, not "
+            f"{value!r:.80}."
+        ) from error
+
+
+def _directions(value: VectorsLike | None) -> Tensor | None:
     if value is None:
         return None
-    if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
-        value = torch.stack(list(value))
-    directions = torch.as_tensor(value)
+    directions = _as_rows(value)
     if not directions.is_floating_point():
         directions = directions.float()
     if directions.ndim not in (1, 2) or directions.numel() == 0:

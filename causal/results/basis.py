@@ -48,6 +48,11 @@ class Basis(Shown):
         recovered = (mean - spliced) / (mean - intact) if mean != intact else math.nan
         return {**self.info["splice"], "recovered": recovered}
 
+    @property
+    def directions(self) -> Tensor:
+        """`[feature, unit]`: what each feature writes."""
+        return self.tensors["decoder"]
+
     def site(self, feature: IndexLike = None) -> Site:
         """One feature, several or all, for an edit or for `top_examples`."""
         return self.fitted_at.replace(features=self, unit=feature)

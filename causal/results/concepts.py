@@ -159,34 +159,54 @@ class Amnesia(Effects, kind="amnesia"):
 
 
 class Alignment(Result, kind="alignment"):
-    """A learned subspace, with the held-out logit difference under it and under each control."""
+    """A learned subspace, with its held-out interchange accuracy beside that of each control."""
 
     @property
     def site(self) -> Site:
         """The site, confined to the subspace's orthonormal directions if one was learned."""
-        site, rows = site_from_json(self.info["where"]), self.dataset.get("directions")
-        return site if rows is None else site.replace(directions=torch.tensor(rows.to_numpy()))
+        return site_from_json(self.info["where"]).replace(directions=self.directions)
+
+    @property
+    def directions(self) -> torch.Tensor | None:
+        """`[rank, d]`: the subspace's orthonormal directions, if one was learned."""
+        rows = self.dataset.get("directions")
+        return None if rows is None else torch.tensor(rows.to_numpy())
 
     @property
     def accuracy(self) -> xr.DataArray:
-        """For each `condition`, the share of pairs in which the foil beats the answer.
+        """For each `condition`, the share of pairs in which the likeliest output is the foil.
 
-        In a bare module it must beat every other class.
+        A foil of several tokens must be the likeliest at each of them.
         """
-        return (self.dataset["edited"] < 0).mean("example").rename("accuracy")
+        if "correct" not in self.dataset:
+            raise CausalError(
+                "This file does not record the likeliest outputs, so it has no interchange "
+                "accuracy. Read foil_beats_answer in to_frame(), or run align again."
+            )
+        return self.dataset["correct"].mean("example").rename("accuracy")
 
     def to_frame(self) -> pd.DataFrame:
-        """One row per condition."""
-        both = xr.Dataset(
-            {"accuracy": self.accuracy, "logit_diff": self.dataset["edited"].mean("example")}
-        )
-        return both.to_dataframe().reset_index()
+        """One row per condition.
+
+        If the interchange should leave some pairs' output as it is, `accuracy_on_changed` is the
+        accuracy on the other pairs. `foil_beats_answer` ignores all outputs but those two.
+        """
+        columns, logit_diff = {}, self.dataset["edited"]
+        if "correct" in self.dataset:
+            columns["accuracy"] = self.accuracy
+            if not (changed := self.dataset["changed"]).all():
+                columns["accuracy_on_changed"] = (
+                    self.dataset["correct"].where(changed).mean("example")
+                )
+        columns["foil_beats_answer"] = (logit_diff < 0).mean("example")
+        columns["logit_diff"] = logit_diff.mean("example")
+        return xr.Dataset(columns).to_dataframe().reset_index()
 
     def _draw(self) -> Picture:
         from causal.plots.effects import draw_effects
 
-        return draw_effects(
-            (self.dataset["edited"] < 0).astype(float),
-            self._title(),
-            "held-out interchange accuracy",
-        )
+        if "correct" in self.dataset:
+            outcome, quantity = self.dataset["correct"], "held-out interchange accuracy"
+        else:
+            outcome, quantity = self.dataset["edited"] < 0, "share where the foil beats the answer"
+        return draw_effects(outcome.astype(float), self._title(), quantity)

@@ -1,13 +1,17 @@
 """`align` on a module network for the question whether a > b and c > d."""
 
+from pathlib import Path
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import causal
-from causal import CausalError, Site, concepts
+from causal import CausalError, Pairs, Site, concepts
+from tests.concepts.test_concepts import EMBEDDED, IDS, two_features
 from tests.conftest import close
-from tests.families import random_pairs, tiny
+from tests.families import random_pairs, tiny, tokens
 
 TURN = torch.linalg.qr(torch.randn(4, 4, generator=torch.Generator().manual_seed(0))).Q
 
@@ -84,3 +88,68 @@ def test_without_a_rank_a_models_whole_site_is_patched():
 def test_bad_pairs_are_refused(given, message):
     with pytest.raises(CausalError, match=message):
         concepts.align(Network(), given, Site("module", path="left"))
+
+
+@torch.no_grad()
+def greedy(hf, ids, count, stream=None):
+    """The next tokens, with the last prompt token's stream after block 0 replaced if given."""
+    place, ids = len(ids) - 1, torch.tensor([ids])
+
+    def patch(module, args, output):
+        output[0, place] = output[0, place] if stream is None else stream
+
+    with hf.model.layers[0].register_forward_hook(patch):
+        for _ in range(count):
+            ids = torch.cat([ids, hf(ids).logits[:, -1:].argmax(-1)], 1)
+    return ids[0, place + 1 :].tolist()
+
+
+def test_accuracy_counts_the_pairs_whose_likeliest_tokens_are_the_whole_foil(tmp_path):
+    model, site = tiny("llama"), Site("resid_post", 0, position=-1)
+    clean, corrupt = ([tokens(4 + i % 3, i + side) for i in range(9)] for side in (0, 50))
+    streams = (model.hf(torch.tensor([ids]), output_hidden_states=True) for ids in corrupt)
+    written = [
+        greedy(model.hf, ids, 1 + i // 3, run.hidden_states[1][0, -1])
+        for i, (ids, run) in enumerate(zip(clean, streams, strict=True))
+    ]
+    # Every third foil goes wrong in its last token only.
+    right = [i % 3 > 0 for i in range(9)]
+    foils = [[*ids[:-1], (ids[-1] + (not ok)) % 61] for ids, ok in zip(written, right, strict=True)]
+    found = concepts.align(model, Pairs(clean, corrupt, [[5, 6, 7, 8]] * 9, foils), site, None)
+    unedited = [greedy(model.hf, c, len(f)) == f for c, f in zip(clean, foils, strict=True)]
+    assert found.dataset["correct"].values.tolist() == [right, unedited]
+    assert found.to_frame()["foil_beats_answer"][0] == 1
+    found.save(tmp_path / "found.nc")
+    close(causal.load_result(tmp_path / "found.nc").accuracy, [6 / 9, sum(unedited) / 9])
+
+
+@pytest.mark.parametrize("one_way", [False, True])
+@pytest.mark.parametrize("bare", [False, True])
+def test_a_true_hypothesis_beats_the_control_even_if_all_pairs_have_one_foil(bare, one_way):
+    ids = IDS[:160] | 1 if one_way else IDS[:160]
+    odd = ids[:, -1] % 2
+    model, given, site = two_features(), Pairs(ids, ids ^ 1, 4 - odd, 3 + odd), EMBEDDED
+    if bare:
+        table, site = model.hf.model.embed_tokens.weight.detach(), Site("module", path="0")
+        given = (table[ids[:, -1]], table[ids[:, -1] ^ 1], 3 + odd)
+        model = nn.Sequential(nn.Identity(), model.hf.lm_head)
+    accuracy = concepts.align(model, given, site, held_out=0.5).accuracy.to_series()
+    assert accuracy["learned"] == 1 and accuracy["arbitrary labels"] < 0.65
+
+
+def test_pairs_that_should_not_change_are_also_counted_apart():
+    ids, flips = IDS[:8], np.arange(8) % 2
+    odd = ids[:, -1] % 2
+    given = Pairs(ids, ids ^ flips[:, None] ^ 2, 4 - odd, 4 - (odd ^ flips))
+    table = concepts.align(two_features(), given, EMBEDDED, None).to_frame()
+    assert table["accuracy"].tolist() == [1, 0.5]
+    assert table["accuracy_on_changed"].tolist() == [1, 0]
+
+
+def test_a_file_without_the_likeliest_outputs_shows_no_accuracy():
+    found = causal.load_result(Path(__file__).parents[1] / "saved/0.3.0/Alignment.nc")
+    table = found.to_frame()
+    assert "accuracy" not in table and table["foil_beats_answer"][4] == 0.75
+    assert "foil beats" in found.plot().axes[0].get_xlabel() + found.plot().axes[0].get_ylabel()
+    with pytest.raises(CausalError, match="run align again"):
+        _ = found.accuracy

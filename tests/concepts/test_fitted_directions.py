@@ -1,0 +1,58 @@
+"""Whatever was fitted serves as the directions of a site."""
+
+import pytest
+import torch
+import xarray as xr
+
+from causal import CausalError, Pairs, Site, Zero, concepts
+from causal.hooks.sites import one_vector
+from tests.concepts.test_concepts import IDS, LAST, USED
+from tests.conftest import close
+from tests.families import tiny
+
+ELSEWHERE = Site("resid_post", 2)
+
+
+def fitted(name):
+    """The thing, and its one direction."""
+    model, ids = tiny("llama"), IDS[:80]
+    if name == "direction":
+        return (site := concepts.direction(model, ids, LAST, USED[:80])), site.directions[0]
+    if name == "eraser":
+        return (eraser := concepts.erase(model, ids, LAST, USED[:80])), eraser.function.writes[0]
+    if name == "alignment":
+        found = concepts.align(model, Pairs(ids[:8], ids[8:16], 3, 4), LAST, steps=1)
+        return found, torch.tensor(found.dataset["directions"].values[0])
+    basis = concepts.basis(model, ids, LAST, size=4, steps=2)
+    return basis.site(2), basis.decode(torch.eye(4)[2]) - basis.decode(torch.zeros(4))
+
+
+@pytest.mark.parametrize("name", ["direction", "eraser", "alignment", "feature"])
+def test_it_gives_its_direction_to_a_site_in_another_layer(name):
+    model, (thing, vector) = tiny("llama"), fitted(name)
+    stream, unit = model.run(IDS[:3], record=ELSEWHERE)[ELSEWHERE], (vector / vector.norm()).float()
+    for given in (thing, [thing], xr.DataArray(vector.numpy())):
+        erased = model.run(IDS[:3], Zero(Site("resid_post", 2, directions=given)), ELSEWHERE)
+        close(erased[ELSEWHERE], stream - (stream @ unit)[..., None] * unit)
+    close(one_vector(thing), vector)
+
+
+def test_a_directions_classes_go_with_it():
+    site, _ = fitted("direction")
+    assert Site("mlp_out", 0, directions=site).classes == (0, 1)
+    assert ELSEWHERE.replace(directions=site).classes == (0, 1)
+
+
+def test_what_has_no_single_set_of_directions_is_refused():
+    model, layers = tiny("llama"), LAST.replace(layer=[0, 1])
+    for given, message in (
+        (concepts.direction(model, IDS, layers, USED), "different layers"),
+        (concepts.probe(model, IDS, layers, USED), r"\.site\(layer\)"),
+        (LAST, "has no directions"),
+        ("happy", "takes vectors"),
+        ([torch.ones(2), torch.ones(3)], "of one width"),
+    ):
+        with pytest.raises(CausalError, match=message):
+            Site("resid_post", 2, directions=given)
+    with pytest.raises(CausalError, match="has 2 directions"):
+        one_vector(concepts.direction(model, IDS, LAST, IDS[:, -1] % 3))
