@@ -4,6 +4,7 @@ in GPT-2, TCAV on sentiment, and bases.
 
 import numpy as np
 import pandas as pd
+from scipy.stats import ttest_ind
 
 import causal
 from analyses.common import data, head_names, main
@@ -96,6 +97,13 @@ def layers(n=600):
     return {"mixes": pd.DataFrame(rows).T, "part of speech": probes.to_frame()}
 
 
+def with_papers_test(found):
+    """The table, with Kim et al.'s t-test, which takes each run for an independent draw."""
+    concept, random = found.dataset["scores"].transpose("set", "layer", "run").to_numpy()
+    p = ttest_ind(concept, random, axis=1, equal_var=False).pvalue
+    return found.to_frame().assign(p_of_paper=np.nan_to_num(p, nan=1))
+
+
 def sentiment_concepts(n=100, placebos=10, seed=2):
     """Concepts are sets of reviews. A placebo is a set drawn at random."""
     model, site = causal.load(SST), Site("resid_post", [1, 3, 4], position=0)
@@ -110,12 +118,14 @@ def sentiment_concepts(n=100, placebos=10, seed=2):
         "has a comma": texts[texts.str.contains(",")],
     } | {f"placebo {i}": texts[n * (i + 10) :] for i in range(placebos)}  # fmt: skip
     tables = {
-        name: concepts.tcav(model, asked, site, own[:n], pool.text[: 3 * n], seed=seed).to_frame()
-        for name, own in sets.items()
+        name: with_papers_test(
+            concepts.tcav(model, asked, site, members[:n], pool.text[: 3 * n], seed=seed)
+        )
+        for name, members in sets.items()
     }
     table = pd.concat(tables)
     passed = (
-        (table.filter(like="placebo", axis=0)[["p", "p_of_t_test"]] < 0.05)
+        (table.filter(like="placebo", axis=0)[["p", "p_of_t_test", "p_of_paper"]] < 0.05)
         .groupby(level=0)
         .any()
         .sum()

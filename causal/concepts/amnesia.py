@@ -11,7 +11,8 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from causal.concepts.erasure import ErasureMethod, Shift, fit_shifts
+from causal.concepts.erasure import CLOSED_FORMS, ErasureMethod, Shift, fit_shifts
+from causal.concepts.first_tokens import leave_out_first_tokens
 from causal.concepts.samples import Labels, Samples, plain_site
 from causal.data.prompts import PromptsLike, as_prompts, part_of
 from causal.data.sequences import Array, Ints, TokenSequence
@@ -32,8 +33,6 @@ from causal.model import Model
 from causal.results.columns import with_columns
 from causal.results.concepts import Amnesia
 from causal.verbs import verb
-
-CONDITIONS = ("erased", "random", "restored")
 
 
 @verb
@@ -59,9 +58,10 @@ def amnesic(
 ) -> Amnesia:
     """Erase a concept from one layer at a time, and measure the held-out examples.
 
-    Beside `erased` stand two controls. `random` removes as many random directions. `restored`
+    Beside `erased` stand its controls. `random` removes as many random directions. `restored`
     erases, then adds back what the true label alone predicts of the loss: if behaviour
-    recovers, the erasure was selective.
+    recovers, the erasure was selective. For `"leace"` and `"mean"`, `shuffled` is the same eraser
+    fitted on shuffled labels, which shows what it takes out by accident.
 
     Args:
         method: As for `erase`.
@@ -73,11 +73,12 @@ def amnesic(
         edits: In force while fitting and measuring, so KL is from the run under them.
 
     Returns:
-        Effects over `("layer", "condition", "example")`.
+        Effects over `("layer", "condition", "example")`. With a label for each example, its table,
+        picture and statistics are by class.
 
     Examples:
         >>> causal.concepts.amnesic(model, sentences, last, number).edited.shape
-        (1, 3, 20)
+        (1, 4, 20)
     """
     call = Call(model, progress, memory, checkpoint, executor, engine, precision=precision).under(
         edits
@@ -86,19 +87,28 @@ def amnesic(
         call.stage("vectors"), as_prompts(prompts), plain_site(site, layers=True), labels
     )
     fitted, held = held_apart(samples.prompts._keys, held_out, seed)
-    shifts, means = fit_shifts(samples, fitted, method, rounds, seed, keep)
+    edited_site = leave_out_first_tokens(samples)
+    shuffled = samples.shuffled(fitted, seed) if method in CLOSED_FORMS else None
+    shifts, means, placebos = fit_shifts(samples, fitted, method, rounds, seed, keep, shuffled)
+    conditions = ["erased", "random", "restored"] + (["shuffled"] if placebos else [])
     table = np.full((len(samples.table), max(map(len, samples.table)) + 1), -1)
     for row, classes in zip(table, samples.table, strict=True):
         row[: len(classes)] = classes
 
     generator, variants = torch.Generator().manual_seed(seed), list[list[Edit]]()
-    for point, shift, mean in zip(samples.points, shifts, means, strict=True):
+    for number, (point, shift, mean) in enumerate(zip(samples.points, shifts, means, strict=True)):
         basis = torch.linalg.qr(torch.randn(shift.writes.T.shape, generator=generator)).Q.T
         lost = torch.cat([(mean - shift(mean)) * mean.any(1, True), torch.zeros_like(mean[:1])])
         restore = partial(_restored, shift, lost, torch.from_numpy(table))
-        layer = samples.site._narrow(layer=point.layer if isinstance(point.layer, int) else None)
-        variants += [[Apply(layer, f)] for f in (shift, Shift(basis, basis, shift.centre), restore)]
-    key = ["amnesic", samples.seqs, samples.site, table, fitted, method, rounds, seed]
+        layer = edited_site._narrow(layer=point.layer if isinstance(point.layer, int) else None)
+        erasers = [
+            shift,
+            Shift(basis, basis, shift.centre),
+            restore,
+            *placebos[number : number + 1],
+        ]
+        variants += [[Apply(layer, eraser)] for eraser in erasers]
+    key = ["amnesic", samples.seqs, edited_site, table, fitted, method, rounds, seed, conditions]
     key += [] if keep is None else [[shift.reads for shift in shifts]]
     listed, info = Listed(variants, key), {}
 
@@ -111,13 +121,13 @@ def amnesic(
         (swept,) = measure(call, Sweep(part_of(samples.prompts, held), listed, metric))
         metric, baseline, found = swept.info["metric"], swept.baseline, {"edited": swept.edited}
         info["noise_floor"] = swept.info["noise_floor"]
-    coords = {"layer": samples.layers, "condition": list(CONDITIONS), "example": held}
-    shape, ranks = (len(shifts), len(CONDITIONS), -1), [len(shift.writes) for shift in shifts]
+    coords = {"layer": samples.layers, "condition": conditions, "example": held}
+    shape, ranks = (len(shifts), len(conditions), -1), [len(shift.writes) for shift in shifts]
     edited, *kl = ((name, (list(coords), table.reshape(shape))) for name, table in found.items())
     variables = dict([edited, ("baseline", (["example"], baseline)), *kl])
     dataset = xr.Dataset(variables, coords).assign_coords(rank=("layer", ranks))
-    if not samples.by_word:
-        dataset["erased_class"] = ("example", table[held, 0])
+    if samples.labels is not None:
+        dataset["erased_class"] = ("example", samples.labels[held])
     dataset = with_columns(dataset, samples.prompts[held])
     title = f"Amnesic probing of {samples.site.kind} by {method}"
     return Amnesia(

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import xarray as xr
 
-from causal.concepts.store import PLACES, Store, Variable, as_row
+from causal.concepts.store import PLACES, Store, Variable, as_row, locked, places_digests
 from causal.data.prompts import Prompts, PromptsLike, as_prompts
 from causal.data.sequences import Array, Ints, TokenSequence
 from causal.engine.batch import Batch
@@ -22,6 +22,7 @@ from causal.engine.precision import Precision
 from causal.errors import CausalError
 from causal.extras import imported
 from causal.hooks.edits import EditsLike
+from causal.hooks.interventions.regions import Region
 from causal.hooks.kinds import KINDS
 from causal.hooks.lowlevel import deferred
 from causal.hooks.lowlevel.tensors import at
@@ -51,6 +52,8 @@ def collect(
 ) -> xr.Dataset:
     """Write the activations of a corpus to disk. The same call resumes, or just opens them.
 
+    It also writes again any chunk that was lost. While another call works on the store, it waits.
+
     Args:
         sites: What to keep. They must all select the same positions.
         path: The folder of the zarr store.
@@ -71,30 +74,51 @@ def collect(
     prompts, sites = as_prompts(prompts), tuple(dict.fromkeys(as_sites(sites)))
     _check_sites(call, sites)
     counts, corpus, variables = [], hashlib.sha256(), list[Variable]()
-    for part, seqs in _tokenised(call, prompts, 0):
+    digests = []
+    for part, seqs in _tokenised(call, prompts, np.ones(len(prompts), bool)):
         with call.borrowed():
             resolver = call.context.prepare(seqs, len(prompts)).resolver
             regions = [[resolver.region(s, p) for p in call.arch.points(s)] for s in sites]
         variables = variables or Variable.all_of(regions)
         counts.append((regions[0][0].positions.table >= 0).sum(1))
+        digests.append(places_digests(_places(regions[0][0], seqs), counts[-1]))
         for index, seq in enumerate(seqs):
             corpus.update(repr([as_row(part, index), [own.key for own in seq.inputs]]).encode())
     record, edited = state_of(call)
     identity = {"data set": corpus.hexdigest(), "site": digest(sites), "precision": call.precision}
     about = {"identity": identity | {"set of hooks or edits": edited}, "model": record}
     starts = np.concatenate([[0], *counts]).cumsum()
-    store = Store(
-        path, variables, int(starts[-1]), prompts, about | {"info": call.info(prompts, seqs)}
-    )
-    rows = max(1, min(_BYTES, call.budget // 8) // sum(own.row_bytes for own in variables))
-    with progress_bar(len(prompts), progress, "collect", "example", store.done) as bar:
-        for part, seqs in _tokenised(call, prompts, store.done):
-            for some in _within(seqs, starts, rows):
-                first, own = some[0].example, part[[seq.example - seqs[0].example for seq in some]]
-                columns = _recorded(call, prompts, some, variables, starts)
-                store.append(int(starts[first]), columns, own, some)
+    about |= {"info": call.info(prompts, seqs)}
+    with locked(path) as has_lock:
+        store = Store(path, variables, starts, np.concatenate(digests), prompts, about, has_lock)
+        _fill(call, store, prompts)
+        return store.opened()
+
+
+def _fill(call: Call, store: Store, prompts: Prompts) -> None:
+    """Records the examples that the store is missing."""
+    row_bytes = sum(variable.row_bytes for variable in store.variables)
+    rows = max(1, min(_BYTES, call.budget // 8) // row_bytes)
+    whole = int((~store.missing).sum())
+    with progress_bar(len(prompts), call.progress, "collect", "example", whole) as bar:
+        for part, seqs in _tokenised(call, prompts, store.missing.copy()):
+            for some in _within(seqs, store.starts, rows):
+                chosen = part[[seq.example - seqs[0].example for seq in some]]
+                columns = _recorded(call, prompts, some, store.variables, store.starts)
+                store.append(int(store.starts[some[0].example]), columns, chosen, some)
                 bar.update(len(some))
-    return store.opened()
+
+
+def _places(region: Region, seqs: Sequence[TokenSequence]) -> dict[str, Array]:
+    """The columns `PLACES`, for each token that the region selects in these sequences."""
+    row, slot = np.nonzero(region.positions.table >= 0)
+    position = region.positions.table[row, slot]
+    ids = [seq.input(region.point.input_index).ids for seq in seqs]
+    return {
+        "example": np.array([seq.example for seq in seqs])[row],
+        "position": position,
+        "token_id": np.array([ids[r][p] for r, p in zip(row, position, strict=True)]),
+    }
 
 
 def _check_sites(call: Call, sites: Sequence[Site]) -> None:
@@ -110,17 +134,17 @@ def _check_sites(call: Call, sites: Sequence[Site]) -> None:
 
 
 def _tokenised(
-    call: Call, prompts: Prompts, start: int
+    call: Call, prompts: Prompts, wanted: Array
 ) -> Iterator[tuple[Prompts, list[TokenSequence]]]:
-    """The examples from `start` on, some at a time. They keep their numbers."""
-    for first in range(start - start % _EXAMPLES, len(prompts), _EXAMPLES):
+    """Runs of the examples that the mask `wanted` picks. They keep their numbers."""
+    for first in range(0, len(prompts), _EXAMPLES):
+        if not len(places := np.flatnonzero(wanted[first : first + _EXAMPLES])):
+            continue
         part = prompts[first : first + _EXAMPLES]
         seqs = call.encoder.examples(part, read=False, first=first)
-        if skipped := max(0, start - first):
-            if skipped >= len(part):
-                return
-            part, seqs = part[skipped:], seqs[skipped:]
-        yield part, seqs
+        for run in np.split(places, np.flatnonzero(np.diff(places) > 1) + 1):
+            examples = slice(int(run[0]), int(run[-1]) + 1)
+            yield part[examples], seqs[examples]
 
 
 def _within(seqs: list[TokenSequence], starts: Ints, rows: int) -> Iterator[list[TokenSequence]]:
@@ -151,19 +175,13 @@ def _recorded(
         batch.fill([recorder for layers in recorders.values() for recorder in layers])
         region = next(iter(recorders.values()))[0].region
         row, slot = np.nonzero(region.positions.table >= 0)
-        position = region.positions.table[row, slot]
-        inputs = [seq.input(region.point.input_index).ids for seq in batch.seqs]
         found = {
             name: torch.stack([at(r.values, row, slot).float().cpu() for r in layers], 1).numpy()
             for name, layers in recorders.items()
         }
         deferred.settle()
-        return found | {
-            "example": resolver.examples[row],
-            "position": position,
-            "token_id": np.array([inputs[r][p] for r, p in zip(row, position, strict=True)]),
-            "rank": np.arange(len(row)) - np.searchsorted(row, row),
-        }
+        rank = np.arange(len(row)) - np.searchsorted(row, row)
+        return found | _places(region, batch.seqs) | {"rank": rank}
 
     def keep(record: Record) -> None:
         rows = starts[record["example"]] + record["rank"] - first

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias, get_args
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from causal.concepts.adversary import adversarial_directions, span_of
+from causal.concepts.first_tokens import leave_out_first_tokens
 from causal.concepts.leace import Covariance, leace
 from causal.concepts.probes import fit_linear
 from causal.concepts.samples import ClassMeans, Corpus, LabelledVectors, Labels, Samples, plain_site
@@ -29,6 +30,8 @@ from causal.storage import PathLike, write_tensors
 from causal.verbs import verb
 
 ErasureMethod: TypeAlias = Literal["leace", "inlp", "mean", "adversarial"]
+# Those that need only the classes' means and the vectors' covariance.
+CLOSED_FORMS = ("leace", "mean")
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,8 +122,21 @@ def erase(
     """
     call = Call(model, progress, memory, checkpoint, executor, precision=precision).under(edits)
     samples = Samples(call, prompts, plain_site(site), labels)
-    (shift,), _ = fit_shifts(samples, None, method, rounds, seed, keep)
-    return Eraser(samples.site, shift, samples.info(method=method))
+    edited = leave_out_first_tokens(samples)
+    (shift,) = fit_shifts(samples, None, method, rounds, seed, keep).shifts
+    return Eraser(edited, shift, samples.info(method=method))
+
+
+class FittedShifts(NamedTuple):
+    """Attributes:
+    shifts: An eraser for each layer.
+    means: The class means, `[layer, class, unit]`.
+    placebos: For each layer, the eraser of the shuffled labels, if any were given.
+    """
+
+    shifts: list[Shift]
+    means: Tensor
+    placebos: list[Shift]
 
 
 def fit_shifts(
@@ -130,45 +146,56 @@ def fit_shifts(
     rounds: int,
     seed: int,
     keep: Labels | None,
-) -> tuple[list[Shift], Tensor]:
-    """An eraser for each layer, and the class means `[layer, class, unit]`."""
+    shuffled: list[Ints] | None = None,
+) -> FittedShifts:
+    """`shuffled` is a second table of labels, whose closed form is fitted in the same pass."""
     check_choice("method", method, get_args(ErasureMethod))
     if keep is not None and method != "adversarial":
         raise CausalError(f"{method!r} cannot spare a control concept. Pass method='adversarial'.")
     controls = None if keep is None else Samples(samples.call, samples.prompts, samples.site, keep)
     check_count("rounds", rounds)
-    means, covariances = ClassMeans(len(samples.classes)), [Covariance() for _ in samples.points]
+    means, shuffled_means = ClassMeans(len(samples.classes)), ClassMeans(len(samples.classes))
+    covariances = [Covariance() for _ in samples.points] if method == "leace" else []
 
     def add(rows: LabelledVectors) -> None:
         means.add(rows)
-        if method == "leace" and len(rows.label):
+        if shuffled is not None:
+            shuffled_means.add(replace(rows, label=rows.labels_in(shuffled)))
+        if covariances and len(rows.label):
             for covariance, vectors in zip(covariances, rows.vectors, strict=True):
                 covariance.add(vectors)
 
-    if method in ("inlp", "adversarial"):
-        add(rows := samples.gathered(examples))
-    else:
+    if method in CLOSED_FORMS:
         samples.stream(add, examples)
+    else:
+        add(rows := samples.gathered(examples))
     samples.check_counts(means.counts, width := means.values.shape[-1])
-    if method == "leace":
-        counts, layers = torch.from_numpy(means.counts), zip(covariances, means.values, strict=True)
-        return [Shift(*leace(own, mean, counts), own.mean) for own, mean in layers], means.values
+    if method in CLOSED_FORMS:
+        placebos = [] if shuffled is None else _closed_form(shuffled_means, covariances)
+        return FittedShifts(_closed_form(means, covariances), means.values, placebos)
+    options = (samples.prompt_numbers(rows), rounds, seed, samples.call.progress)
     if method == "adversarial":
-        places = zip(rows.example, rows.position, strict=True)
-        control = np.array([controls.table[e][p] if controls else 0 for e, p in places])
-        game = (rows.label, control, rows.example, rounds, seed, samples.call.progress)
-        return [
-            Shift(*adversarial_directions(v, *game), v.mean(0)) for v in rows.vectors
-        ], means.values
-    if method == "mean":
-        bases = [
-            span_of(layer[1:] - layer[0])
-            for layer in means.values[:, torch.from_numpy(means.counts > 0)]
+        control = rows.labels_in(controls.table) if controls else np.zeros_like(rows.label)
+        shifts = [
+            Shift(*adversarial_directions(vectors, rows.label, control, *options), vectors.mean(0))
+            for vectors in rows.vectors
         ]
     else:
-        options = (rows.label, rows.example, rounds, seed, samples.call.progress)
-        bases = [_nullspace(vectors, *options) for vectors in rows.vectors]
-    return [Shift(basis, basis, torch.zeros(width)) for basis in bases], means.values
+        bases = [_nullspace(vectors, rows.label, *options) for vectors in rows.vectors]
+        shifts = [Shift(basis, basis, torch.zeros(width)) for basis in bases]
+    return FittedShifts(shifts, means.values, [])
+
+
+def _closed_form(means: ClassMeans, covariances: list[Covariance]) -> list[Shift]:
+    """For each layer: LEACE, or without covariances the projection of the means' differences."""
+    counts = torch.from_numpy(means.counts)
+    if covariances:
+        return [
+            Shift(*leace(covariance, layer, counts), covariance.mean)
+            for covariance, layer in zip(covariances, means.values, strict=True)
+        ]
+    bases = [span_of(layer[1:] - layer[0]) for layer in means.values[:, counts > 0]]
+    return [Shift(basis, basis, torch.zeros(basis.shape[1])) for basis in bases]
 
 
 def _nullspace(
@@ -241,11 +268,13 @@ def alter(
     samples = Samples(call, prompts, plain_site(site), labels)
     check_count("rounds", rounds)
     check_choice("class", toward, samples.classes)
+    edited = leave_out_first_tokens(samples)
     rows = samples.gathered()
     wanted, vectors = rows.label == samples.classes.index(toward), rows.vectors[0]
     samples.check_counts(np.bincount(wanted), vectors.shape[1])
-    basis = _nullspace(vectors, wanted * 1, rows.example, rounds, seed, progress, warns=False)
+    numbers = samples.prompt_numbers(rows)
+    basis = _nullspace(vectors, wanted * 1, numbers, rounds, seed, progress, warns=False)
     there, here = vectors[wanted].mean(0), vectors[~wanted].mean(0)
     basis = basis * torch.where(basis @ (there - here) < 0, -1, 1)[:, None]
     shift = Shift(basis, basis, (there + here) / 2, strength)
-    return Eraser(samples.site, shift, samples.info(method="alterrep", toward=toward))
+    return Eraser(edited, shift, samples.info(method="alterrep", toward=toward))

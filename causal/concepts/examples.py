@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from causal.concepts.first_tokens import leave_out_first_tokens
 from causal.concepts.samples import Corpus, LabelledVectors, Samples, plain_site
 from causal.data.prompts import PromptsLike, as_prompts
 from causal.data.sequences import Array
@@ -69,7 +70,11 @@ def top_examples(
             )
         return values[:, 0]
 
-    return _search(Samples(call, prompts, site), activation, k, f"Examples that most excite {site}")
+    samples = Samples(call, prompts, site)
+    # A neuron that fires on first tokens is a finding, whereas any direction has part of the sink.
+    if site.kind != "neuron":
+        leave_out_first_tokens(samples)
+    return _search(samples, activation, k, f"Examples that most excite {site}")
 
 
 @verb

@@ -5,6 +5,8 @@ The authors' package does not import on recent versions of torch. The tests comp
 
 from __future__ import annotations
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
@@ -19,12 +21,14 @@ class Covariance:
         self.n, self.mean, self._scatter = 0, torch.zeros(()).double(), torch.zeros(()).double()
 
     def add(self, vectors: Tensor) -> None:
-        own, total = vectors.double(), self.n + len(vectors)
-        centred, step = own - own.mean(0), own.mean(0) - self.mean
-        between = self.n * len(own) / total * step.outer(step)
+        vars(self).pop("shrunk", None)
+        batch, total = vectors.double(), self.n + len(vectors)
+        centred, step = batch - batch.mean(0), batch.mean(0) - self.mean
+        between = self.n * len(batch) / total * step.outer(step)
         self._scatter = self._scatter + centred.T @ centred + between
-        self.n, self.mean = total, self.mean + step * len(own) / total
+        self.n, self.mean = total, self.mean + step * len(batch) / total
 
+    @cached_property
     def shrunk(self) -> tuple[Tensor, Tensor]:
         """Its eigenvalues, drawn toward their mean as in Bodnar et al. (2014), and eigenvectors."""
         values, vectors = torch.linalg.eigh(self._scatter / self.n)
@@ -35,7 +39,7 @@ class Covariance:
 def leace(covariance: Covariance, means: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     """From each class's mean and count: `[rank, unit]` each, what is read and what is taken off."""
     with_labels = (means - covariance.mean).T * counts / (covariance.n - 1)
-    values, vectors = covariance.shrunk()
+    values, vectors = covariance.shrunk
     varies = values > values.max() * len(values) * torch.finfo(values.dtype).eps
     spreads, axes = values[varies].sqrt(), vectors[:, varies]
     left, sizes, _ = torch.linalg.svd((axes / spreads).T @ with_labels, full_matrices=False)

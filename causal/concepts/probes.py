@@ -12,6 +12,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from causal.concepts.first_tokens import leave_out_first_tokens
 from causal.concepts.samples import (
     ClassMeans,
     Corpus,
@@ -103,11 +104,11 @@ def probe(
     rows, generator = samples.gathered(), np.random.default_rng(seed)
     held = samples.held_out(rows, held_out, seed)
     (depth, _, width), classes = rows.vectors.shape, len(samples.classes)
-    if samples.by_word:
+    if samples.labels is None:
         kinds = np.unique(rows.token, return_inverse=True)[1]
         control = generator.choice(rows.label, kinds.max() + 1)[kinds]
     else:
-        control = generator.permutation([row[0] for row in samples.table])[rows.example]
+        control = generator.permutation(samples.labels)[rows.example]
 
     right, bits = np.full((2, 2, depth), np.nan)
     turn = generator.permutation(len(samples.seqs))[rows.example[~held]]
@@ -181,7 +182,7 @@ def direction(
             probe's weights. `"pca"`: the main axes, uncentred, of the pairs' differences.
         rank: The number of those axes.
         toward: The class that one direction points to, from all the rest; for `Pairs`, `"clean"`
-            or `"corrupt"`. By default labels are sorted, so the sign hangs on their spelling.
+            or `"corrupt"`. By default it is the last in sorted order, as in scikit-learn.
 
     Returns:
         The site, confined to the directions `[k, d]`. Its `classes` are the class that they
@@ -207,9 +208,9 @@ def direction(
     else:
         check_choice("toward=", toward, (None, "clean", "corrupt"))
         classes = ["clean", "corrupt"] if toward == "corrupt" else ["corrupt", "clean"]
-        start, end = (
-            Samples(call.stage(c), getattr(prompts, c), site).example_means() for c in classes
-        )
+        sides = [Samples(call.stage(side), getattr(prompts, side), site) for side in classes]
+        leave_out_first_tokens(*sides)
+        start, end = (side.example_means() for side in sides)
         found = [between_sets(a, b, method, rank) for a, b in zip(start, end, strict=True)]
     sites = [
         own.replace(directions=directions)._narrow(classes=tuple(classes))
@@ -221,6 +222,7 @@ def direction(
 def _between_classes(
     samples: Samples, method: str, toward: Hashable
 ) -> tuple[list[Tensor], list[Any]]:
+    leave_out_first_tokens(samples)
     if toward is not None:
         check_choice("class", toward, samples.classes)
         wanted, rest = samples.classes.index(toward), [c for c in samples.classes if c != toward]
@@ -228,7 +230,7 @@ def _between_classes(
         samples.classes = [rest[0] if len(rest) == 1 else "the rest", toward]
     if method == "mean":
         samples.stream((means := ClassMeans(len(samples.classes))).add)
-        samples.check_counts(means.counts, 0)
+        samples.require_two_classes(means.counts)
         present = np.flatnonzero(means.counts)
         values = means.values[:, present]
         return list((values[:, 1:] - values[:, :1]).float()), [samples.classes[i] for i in present]

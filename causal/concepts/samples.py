@@ -50,6 +50,11 @@ class LabelledVectors:
         vectors, *columns = vars(self).values()
         return LabelledVectors(vectors[:, rows], *(column[rows] for column in columns))
 
+    def labels_in(self, table: list[Ints]) -> Ints:
+        """Each row's class in another table, which has one for each example and token."""
+        places = zip(self.example, self.position, strict=True)
+        return np.array([table[example][position] for example, position in places], np.int64)
+
     def majority(self, held: Array) -> float:
         """The accuracy, on the rows `held`, of guessing the commonest class of the others."""
         return float(np.mean(self.label[held] == np.bincount(self.label[~held]).argmax()))
@@ -99,6 +104,7 @@ class Samples:
     Attributes:
         classes: The distinct labels, sorted.
         by_word: Whether labels are given per word. Every token of a word then has its label.
+        labels: Each example's class, or `None` if labels are given per word.
         table: For each example, each token's class, or -1.
     """
 
@@ -132,6 +138,7 @@ class Samples:
                 "class."
             )
         numbers = {label: number for number, label in enumerate(self.classes)}
+        self.labels = None if self.by_word else np.array([numbers[one] for one in given])
         self.table = [
             self._classes(seq, one, numbers) for seq, one in zip(self.seqs, given, strict=True)
         ]
@@ -227,12 +234,36 @@ class Samples:
     def held_out(self, rows: LabelledVectors, share: float, seed: int) -> Array:
         """Which rows a classifier is measured on. The rest must be enough to fit it."""
         held = np.isin(rows.example, held_apart(self.prompts._keys, share, seed)[1])
-        self.check_counts(np.bincount(rows.label[~held]), rows.vectors.shape[-1])
+        self.require_two_classes(np.bincount(rows.label[~held]))
         return held
+
+    def prompt_numbers(self, rows: LabelledVectors) -> Ints:
+        """For each row, a number that the copies of its prompt share."""
+        return np.asarray(pd.factorize(pd.Series(self.prompts._keys))[0][rows.example])
+
+    def shuffled(self, examples: Ints, seed: int) -> list[Ints]:
+        """`table`, with the labels shuffled among these examples, or among their words' tokens."""
+        generator, table = np.random.default_rng(seed), [row.copy() for row in self.table]
+        if self.labels is not None:
+            for example, label in zip(
+                examples, generator.permutation(self.labels[examples]), strict=True
+            ):
+                table[example][table[example] >= 0] = label
+            return table
+        places = [(e, p) for e in examples for p in np.flatnonzero(table[e] >= 0)]
+        labels = generator.permutation([table[e][p] for e, p in places])
+        for (example, position), label in zip(places, labels, strict=True):
+            table[example][position] = label
+        return table
 
     def example_means(self) -> Tensor:
         """`[layer, example, unit]`."""
         rows = self.gathered()
+        if len(lacking := np.setdiff1d(np.arange(len(self.seqs)), rows.example)):
+            raise CausalError(
+                f"In example {lacking[0]}, {self.site} is only the first token, whose vector "
+                "would swamp the others. Put a start token before it: Prompts(..., bos=True)."
+            )
         example, vectors = torch.from_numpy(rows.example), rows.vectors
         sums = vectors.new_zeros(len(vectors), len(self.seqs), vectors.shape[2])
         return sums.index_add(1, example, vectors) / example.bincount()[:, None]
@@ -243,16 +274,20 @@ class Samples:
         aspects = {"data set": [self.seqs, self.table], "site or edit": [self.site, edits]}
         return Identity(self.call, {**aspects, "method or option": key})
 
-    def check_counts(self, counts: Array, width: int) -> None:
+    def require_two_classes(self, counts: Array) -> None:
         """`counts` is the number of vectors in each class."""
         if (counts > 0).sum() < 2:
             raise CausalError(
                 "The tokens that are fitted on all have one label. Add examples, or widen the site."
             )
+
+    def check_counts(self, counts: Array, width: int) -> None:
+        """For a fit that is handed back without being measured on held-out examples."""
+        self.require_two_classes(counts)
         if counts.sum() <= width:
             warn(
-                f"There are {int(counts.sum())} vectors for {width} dimensions, so any labels at "
-                "all can be fitted. Trust only held-out results, or add examples."
+                f"There are {int(counts.sum())} vectors for {width} dimensions, so the fit is "
+                "partly noise, and on new prompts it may miss much of the concept. Add examples."
             )
 
     def info(self, **more: object) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from causal.concepts.first_tokens import leave_out_first_tokens
 from causal.concepts.probes import between_sets
 from causal.concepts.samples import Corpus, Samples, plain_site, vector_sites
 from causal.data.prompts import PromptsLike, as_prompts
@@ -60,7 +61,8 @@ def tcav(
 
     Args:
         prompts: Whose output is in question: their answer, or else the model's own.
-        site: In one layer or several. An example's vector is the mean over the site's positions.
+        site: In one layer or several. An example's vector is the mean over the site's positions,
+            less a decoder's first token.
         concept: Examples of the concept.
         random: At least twice as many other examples. Each run draws the concept's opposites from
             them, and a random concept.
@@ -88,15 +90,16 @@ def tcav(
     call = Call(model, progress, memory, checkpoint, executor, engine, precision=precision)
     call, site = call.under(edits), plain_site(site, layers=True)
     sites = vector_sites(call, site)
-    own, others = (
+    members, others = (
         Samples(call.stage(name), given, site)
         for name, given in (("concept", concept), ("random", random))
     )
-    if not _FEWEST <= len(own.seqs) <= len(others.seqs) / 2:
+    if not _FEWEST <= len(members.seqs) <= len(others.seqs) / 2:
         raise CausalError(
-            f"There are {len(own.seqs)} examples of the concept and {len(others.seqs)} random "
+            f"There are {len(members.seqs)} examples of the concept and {len(others.seqs)} random "
             f"ones. Give at least {_FEWEST} of the concept, and twice as many random ones."
         )
+    leave_out_first_tokens(members, others)
     prompts = as_prompts(prompts)
     prompts = (
         prompts
@@ -105,7 +108,7 @@ def tcav(
     )
     passes = Passes(call, prompts, metric)
     gradients = _gradients(passes, sites)
-    vectors = own.example_means(), others.example_means()
+    vectors = members.example_means(), others.example_means()
     directions, differences, accuracy = _directions(*vectors, method, runs, seed, progress)
     slopes = np.einsum("lsru,elu->lsre", directions.numpy(), gradients)
 
@@ -113,7 +116,7 @@ def tcav(
     distances = ((vectors[0].mean(1) - vectors[1].mean(1)) * main).sum(-1).abs()
     steps = distances[:, None, None] * torch.stack([main, -main, directions[:, 1, 0]], 1)
     moves = [[Add(layer, step)] for layer, row in zip(sites, steps, strict=True) for step in row]
-    key = ["tcav", *(each.identity(None).aspects for each in (own, others)), method, runs, seed]
+    key = ["tcav", *(each.identity(None).aspects for each in (members, others)), method, runs, seed]
     (moved,) = measure(
         call.stage("moved"), Sweep(prompts, Listed(moves, key), metric, advise=False)
     )
@@ -133,7 +136,7 @@ def tcav(
             "direction": (("layer", "unit"), main.numpy()),
         },
         {
-            "layer": own.layers,
+            "layer": members.layers,
             "set": ["concept", "random"],
             "move": list(MOVES),
             "example": np.arange(len(prompts)),
@@ -167,12 +170,12 @@ def _gradients(passes: Passes, sites: list[Site]) -> Array:
 
     def gradients(batch: Batch) -> Record:
         offsets = [torch.zeros(len(passes.prompts), width, requires_grad=True) for _ in sites]
-        edits = map(Apply, sites, (partial(shifted, own) for own in offsets))
+        edits = map(Apply, sites, (partial(shifted, offset) for offset in offsets))
         value = batch.values(batch.logits(batch.run.compile(list(edits)))).sum()
         if not value.requires_grad:
             raise CausalError(f"The metric does not depend on {sites[0]}. Use an earlier site.")
         slopes = torch.autograd.grad(value, offsets, materialize_grads=True)
-        return {"slopes": to_numpy(torch.stack([own[batch.examples] for own in slopes], 1))}
+        return {"slopes": to_numpy(torch.stack([layer[batch.examples] for layer in slopes], 1))}
 
     passes.check([Add(site, 0.0) for site in sites])
     return passes.map(gradients, ["tcav", sites], stage="gradients", gradients=True)["slopes"]

@@ -25,6 +25,10 @@ from causal.hooks.sites import Site
 from causal.storage import check_version
 
 _BYTES = 1 << 25
+_DAMAGED = (
+    "Some of these activations are lost or NaN. Repeat that call of collect, which writes a lost "
+    "chunk again."
+)
 
 
 class StoredActivations:
@@ -43,6 +47,8 @@ class StoredActivations:
                 f"Only {about['done']} of the {examples} examples were collected. Repeat that call "
                 "of collect, which goes on from there."
             )
+        if about.get("redo") or _lacks_prompts(dataset):
+            raise CausalError(_DAMAGED)
         if (dataset.sizes.get("prompt"), dataset.sizes.get("token")) != (examples, rows):
             raise CausalError("Pass the whole dataset that collect returned, and select by site.")
         if about["prompts"]["media"]:
@@ -78,10 +84,12 @@ class StoredActivations:
         size = max(1, min(_BYTES, self.call.budget // 16) // (array[:1].size * 4))
         firsts = np.flatnonzero(np.diff(places[:, 0], prepend=-1))
         cuts = firsts[np.flatnonzero(np.diff(rows[firsts] // size)) + 1]
-        for own, where in zip(np.split(rows, cuts), np.split(places, cuts), strict=True):
-            block = array.isel({"token": slice(own.min(), own.max() + 1), **picks}).to_numpy()
-            values = torch.from_numpy(block[own - own.min()])
-            values = values.reshape(len(own), len(regions), -1, values.shape[-1])
+        for part, where in zip(np.split(rows, cuts), np.split(places, cuts), strict=True):
+            block = _read(array.isel({"token": slice(part.min(), part.max() + 1), **picks}))
+            values = torch.from_numpy(block[part - part.min()])
+            if values.isnan().any():
+                raise CausalError(_DAMAGED)
+            values = values.reshape(len(part), len(regions), -1, values.shape[-1])
             layers = []
             for region, layer in zip(regions, values.unbind(1), strict=True):
                 if encodes:
@@ -117,7 +125,7 @@ class StoredActivations:
         def keys(example: Array, position: Array) -> Ints:
             return np.asarray(example.astype(np.int64) << 32 | position)
 
-        stored = keys(*(self.dataset[name].to_numpy() for name in ("example", "position")))
+        stored = keys(*(_read(self.dataset[name]) for name in ("example", "position")))
         order, asked = stored.argsort(kind="stable"), keys(*places.T)
         rows = order[np.searchsorted(stored, asked, sorter=order).clip(max=len(order) - 1)]
         if (lacking := stored[rows] != asked).any():
@@ -127,6 +135,18 @@ class StoredActivations:
                 "collected. Give it the position= that was, or collect again."
             )
         return np.asarray(rows)
+
+
+def _read(array: xr.DataArray) -> Array:
+    try:
+        return array.to_numpy()
+    except (RuntimeError, ValueError) as error:  # A chunk was cut short.
+        raise CausalError(_DAMAGED) from error
+
+
+def _lacks_prompts(dataset: xr.Dataset) -> bool:
+    """A lost chunk of them reads as empty texts."""
+    return "prompt_json" in dataset and bool((_read(dataset["prompt_json"]) == "").any())
 
 
 def _prompts_of(dataset: xr.Dataset) -> Prompts:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 import torch
 import xarray as xr
@@ -13,9 +14,13 @@ from causal.hooks.kinds import KINDS
 from causal.hooks.sites import Site, require_one_vector, site_from_json
 from causal.results.base import Result
 from causal.results.effects import Effects
+from causal.results.inference import Labels, grouping
 
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
+
+# More classes are drawn as heat maps.
+_MOST_PANELS = 3
 
 
 def site_in_layer(result: Result, name: str, layer: int) -> Site:
@@ -113,9 +118,58 @@ class ScalarMix(Result, kind="scalar_mix"):
 
 
 class Amnesia(Effects, kind="amnesia"):
-    """Effects over `(layer, condition, example)`. The coordinate `rank` counts what was removed."""
+    """Effects over `(layer, condition, example)`. The coordinate `rank` counts what was removed.
+
+    Erasing a concept moves its classes toward each other, so their effects tend to cancel. With a
+    label for each example, the table, the picture, `top`, `interval` and `p_values` are therefore
+    by class, along `label`.
+    """
 
     _drops_axes = False
+
+    def _classes(self) -> dict[Any, Effects]:
+        """The examples of each class that has any. It is empty if labels were given per word."""
+        if "erased_class" not in self.dataset:
+            return {}
+        numbers, whole = self.dataset["erased_class"].to_numpy(), Effects(self.dataset, self.info)
+        return {self.info["classes"][n]: whole[numbers == n] for n in np.unique(numbers)}
+
+    def _example_labels(self) -> list[Any]:
+        return [self.info["classes"][n] for n in self.dataset["erased_class"].to_numpy()]
+
+    def interval(
+        self, level: float = 0.95, *, by: Labels | None = None, **options: Any
+    ) -> xr.Dataset:
+        """As for `Effects`, but for each class unless `by` names other groups."""
+        whole = Effects(self.dataset, self.info)
+        if by is not None or "erased_class" not in self.dataset:
+            return whole.interval(level, by=by, **options)
+        return whole.interval(level, by=self._example_labels(), **options).rename(group="label")
+
+    def p_values(
+        self, *, correct: bool = True, cluster: Labels | None = None, **options: Any
+    ) -> xr.DataArray:
+        """As for `Effects`, but for each class. The correction counts the classes too."""
+        if not (classes := self._classes()):
+            return super().p_values(correct=correct, cluster=cluster, **options)
+        numbers = self.dataset["erased_class"].to_numpy()
+        clusters = None if cluster is None else grouping(self.dataset, cluster, "cluster=")[0]
+        found = [
+            part.p_values(
+                correct=correct,
+                cluster=None if clusters is None else clusters[numbers == number],
+                **options,
+            )
+            for number, part in zip(np.unique(numbers), classes.values(), strict=True)
+        ]
+        p = xr.concat(found, pd.Index(list(classes), name="label"))
+        return (p * len(classes)).clip(max=1) if correct else p
+
+    def _top(self, k: int) -> pd.DataFrame:
+        if not (classes := self._classes()):
+            return super()._top(k)
+        table = _stacked({label: part._top(k) for label, part in classes.items()})
+        return table.sort_values("effect", key=abs, ascending=False, ignore_index=True).head(k)
 
     @property
     def concept_effect(self) -> xr.DataArray:
@@ -135,27 +189,51 @@ class Amnesia(Effects, kind="amnesia"):
         return (table - means[0]).transpose(..., "label").rename("concept_effect")
 
     def _notes(self) -> list[str]:
-        cancel = " If all have one answer, their classes cancel here: read .concept_effect."
-        held = "These are the held-out examples." + cancel * ("erased_class" in self.dataset)
-        return [*super()._notes(), held]
+        return [*super()._notes(), "These are the held-out examples."]
 
     def _table(self) -> pd.DataFrame:
-        table = pd.DataFrame(self.edited.mean("example").to_pandas()).rename_axis(columns=None)
-        return table.assign(
-            intact=float(self.baseline.mean()), rank=self.dataset["rank"].to_numpy()
-        ).reset_index()
+        if not (classes := self._classes()):
+            return _condition_means(self)
+        return _stacked(
+            {
+                label: _condition_means(part).assign(n=part.dataset.sizes["example"])
+                for label, part in classes.items()
+            }
+        )
 
     def _draw(self) -> Picture:
-        from causal.plots.charts import draw_lines
+        from causal.plots.charts import Lines, draw_line_panels
+        from causal.plots.effects import draw_effects
 
-        series = {
-            name: self.edited.sel(condition=name)
-            for name in self.dataset["condition"].to_numpy().tolist()
-        }
-        labels = ("layer that is edited", self.info["metric"])
-        return draw_lines(
-            series, labels, self._title(), {"intact": float(self.baseline.mean())}, log=False
-        )
+        metric, classes = self.info["metric"], self._classes()
+        if len(classes) > _MOST_PANELS:
+            labels = xr.DataArray(self._example_labels(), dims="example")
+            effects = [self.effect.where(labels == label) for label in classes]
+            effect = xr.concat(effects, pd.Index(list(classes), name="label"))
+            return draw_effects(effect, self._title(), self._quantity(), floor=self.noise_floor)
+        parts = {f"{metric} of class {label!r}": part for label, part in classes.items()}
+        conditions = self.dataset["condition"].to_numpy().tolist()
+        panels = [
+            Lines(
+                {name: part.edited.sel(condition=name) for name in conditions},
+                ("layer that is edited", quantity),
+                {"intact": float(part.baseline.mean())},
+            )
+            for quantity, part in (parts or {metric: self}).items()
+        ]
+        return draw_line_panels(panels, self._title())
+
+
+def _condition_means(effects: Effects) -> pd.DataFrame:
+    """For each layer, the mean metric under each condition and in the intact model."""
+    table = pd.DataFrame(effects.edited.mean("example").to_pandas()).rename_axis(columns=None)
+    intact, ranks = float(effects.baseline.mean()), effects.dataset["rank"].to_numpy()
+    return table.assign(intact=intact, rank=ranks).reset_index()
+
+
+def _stacked(tables: dict[Any, pd.DataFrame]) -> pd.DataFrame:
+    """One table, with each class's `label` as its first column."""
+    return pd.concat(tables, names=["label"]).reset_index("label").reset_index(drop=True)
 
 
 class Alignment(Result, kind="alignment"):

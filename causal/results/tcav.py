@@ -36,14 +36,17 @@ class ConceptSensitivity(Result, kind="tcav"):
 
     @property
     def p_of_t_test(self) -> xr.DataArray:
-        """The paper's test, of the runs' scores against the random concepts'. It passes many
-        concepts that the model does not use, as the runs share their examples.
-        """
-        from scipy.stats import ttest_ind_from_stats
+        """A t-test of the score against the random concepts' scores, in each layer by itself.
 
-        sets = self.dataset["scores"].transpose("set", "layer", "run").to_numpy()
-        figures = [n for own in sets for n in (own.mean(1), own.std(1, ddof=1), own.shape[1])]
-        p = ttest_ind_from_stats(*figures, equal_var=False).pvalue
+        The runs share the concept's examples, so together they count as one draw. The paper counts
+        each run, and so passes most sets of random examples.
+        """
+        from scipy.stats import t
+
+        random = self.dataset["scores"].sel(set="random", drop=True)
+        runs = random.sizes["run"]
+        spread = random.std("run", ddof=1) * np.sqrt(1 + 1 / runs)
+        p = 2 * t.sf(abs(self.score - random.mean("run")) / spread, runs - 1)
         return self.score.copy(data=np.nan_to_num(p, nan=1)).rename("p_of_t_test")
 
     @property

@@ -1,6 +1,8 @@
 """`collect`, against hand-written hooks, and its readers against the same calls on prompts."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ import xarray as xr
 import causal
 from causal import CausalError, Prompts, Site, Zero, concepts
 from causal.concepts import collection
-from causal.concepts.store import Store
+from causal.concepts.store import Store, locked
 from tests import reference
 from tests.chat import chat_model, said
 from tests.conftest import close, numbers
@@ -159,3 +161,89 @@ def test_a_saved_store_opens(tmp_path):
     found = (concepts.top_examples(saved_model(), own, site).scores for own in (store, ids))
     close(*found)
     assert np.isfinite(store["resid_post"]).all()
+
+
+@pytest.fixture
+def written(monkeypatch):
+    """The examples that are written, to chunks of 16 rows."""
+    append, examples = Store.append, []
+
+    def noted(self, row, columns, prompts, seqs):
+        examples.extend(seq.example for seq in seqs)
+        append(self, row, columns, prompts, seqs)
+
+    monkeypatch.setattr(Store, "append", noted)
+    monkeypatch.setattr("causal.concepts.store._CHUNK_ROWS", 16)
+    return examples
+
+
+def assert_same(found, expected):
+    xr.testing.assert_allclose(
+        found.drop_vars("prompt_json"), expected.drop_vars("prompt_json"), atol=1e-4
+    )
+    assert found["prompt_json"].equals(expected["prompt_json"])
+
+
+DAMAGE = {
+    "deleted": lambda path: shutil.rmtree(path) if path.is_dir() else path.unlink(),
+    "cut short": lambda path: path.write_bytes(path.read_bytes()[:10]),
+}
+
+
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [
+        ("resid_post/c/2/1/0", "deleted"),
+        ("resid_post/c/2/1/0", "cut short"),
+        ("position/c/2", "deleted"),
+        ("token_id/c/2", "cut short"),
+        ("prompt_json/c/0", "deleted"),
+        ("layer/c/0", "deleted"),
+        ("resid_post", "deleted"),
+    ],
+)
+def test_a_lost_chunk_is_written_again(file, damage, written, tmp_path):
+    collect = partial(causal.collect, tiny("llama"), CORPUS[:12], SITES[0], tmp_path)
+    expected = collect().load()
+    DAMAGE[damage](tmp_path / file)
+    written.clear()
+    assert_same(collect(), expected)
+    if file.startswith(("resid_post/", "position")):
+        assert written == np.unique(expected["example"][32:48]).tolist()
+    written.clear()
+    collect()
+    assert not written
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_store_is_not_read_and_an_interrupted_repair_goes_on(
+    damage, written, tmp_path, monkeypatch
+):
+    collect = partial(causal.collect, tiny("llama"), CORPUS[:12], SITES[0], tmp_path)
+    expected, opened = collect().load(), collect()
+    DAMAGE[damage](tmp_path / "resid_post/c/2/1/0")
+    with pytest.raises(CausalError, match="Repeat that call"):
+        concepts.top_examples(tiny("llama"), opened, Site("resid_post", 2, unit=0))
+    append = Store.append
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
+        patched.setattr(Store, "append", lambda *args: (append(*args), 1 / 0))
+        collect()
+    assert_same(collect(), expected)
+
+
+def test_a_chunk_of_zeros_is_not_taken_for_a_lost_one(written, tmp_path):
+    for _ in range(2):
+        causal.collect(tiny("llama"), IDS[:5], Site("resid_post", 0, position=0), tmp_path)
+    assert written == list(range(5)) and not (tmp_path / "position/c/0").exists()
+
+
+def test_a_second_call_waits_for_the_first_and_then_opens_its_store(written, tmp_path):
+    collect = partial(causal.collect, tiny("llama"), CORPUS[:4], SITES[0])
+    expected = collect(tmp_path / "first").load()
+    with ThreadPoolExecutor(1) as pool:
+        with locked(tmp_path / "shared"):
+            waiting = pool.submit(collect, tmp_path / "shared")
+            assert not wait([waiting], 0.5).done and not (tmp_path / "shared").exists()
+            shutil.copytree(tmp_path / "first", tmp_path / "shared")
+        assert_same(waiting.result(), expected)
+    assert written == list(range(4))

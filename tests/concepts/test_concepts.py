@@ -77,8 +77,37 @@ def test_both_features_are_encoded_and_only_one_is_used(method):
 
 def test_amnesic_probing_has_its_controls():
     result = concepts.amnesic(two_features(), PLANTED, EMBEDDED, USED)
-    erased, random, restored = (result.edited.mean("example")[0] / 8).to_numpy()
+    erased, random, restored, _ = (result.edited.mean("example")[0] / 8).to_numpy()
     assert abs(erased) < 0.1 and random > 0.75 and restored == pytest.approx(1, abs=0.02)
+
+
+def test_amnesia_is_by_class_as_the_classes_effects_cancel():
+    """The logit difference is 8 for odd tokens and -8 for even ones, and about 0 after erasure."""
+    labels = np.where(USED, "odd", "even")
+    result = concepts.amnesic(two_features(), Prompts(IDS, 3, 4), EMBEDDED, labels)
+    assert abs(result.effect.sel(condition="erased").mean()) < 2
+    table = result._table().set_index("label")
+    close((table["erased"] - table["intact"])[["even", "odd"]], [8, -8], 1)
+    close(
+        result.interval()["effect"].sel(condition="erased", label=["even", "odd"]), [[8], [-8]], 1
+    )
+    assert (result.p_values(cluster=np.arange(100) // 2).sel(condition="erased") < 0.01).all()
+    top = result.top(2)
+    assert set(top["label"]) == {"even", "odd"} and set(top["condition"]) == {"erased"}
+    assert ["'odd'" in axes.get_ylabel() for axes in result.plot().axes] == [False, True]
+
+
+def test_the_shuffled_control_shows_what_meaningless_labels_erase():
+    """The used unit varies most, so the eraser of any labels takes much of it."""
+    model, ids = two_features(), np.random.default_rng(1).integers(3, 59, (120, 2))
+    odd, losses = ids[:, -1] % 2, []
+    for seed in range(8):
+        noise = np.random.default_rng(seed + 50).integers(2, size=120)
+        prompts = Prompts(ids, 4 - odd, 3 + odd)
+        found = concepts.amnesic(model, prompts, EMBEDDED, noise, "mean", seed=seed)
+        losses.append(-found.effect.mean("example")[0].to_series())
+    mean = sum(losses) / 8
+    assert mean["erased"] > 4 * mean["random"] and 0.5 < mean["shuffled"] / mean["erased"] < 2
 
 
 @pytest.mark.slow
@@ -127,10 +156,9 @@ def test_alignment_search_finds_the_used_direction():
     pairs = Pairs(IDS[:64], IDS[:64] ^ 1, 4 - USED[:64], 3 + USED[:64])
     result = concepts.align(two_features(), pairs, EMBEDDED)
     accuracy = result.accuracy.to_pandas()
-    assert (
-        accuracy["learned"] == 1
-        and accuracy[["random", "no edit", "arbitrary labels"]].max() <= 0.5
-    )
+    assert accuracy["learned"] == 1 and accuracy[["random", "no edit"]].max() <= 0.5
+    # Chance is a half, and 16 pairs are held out.
+    assert accuracy["arbitrary labels"] <= 0.75
     assert abs(result.site.directions[0, 0]) > 0.9
 
 

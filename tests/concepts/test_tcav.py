@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy.stats import ttest_ind
 
 import causal
 from causal import CausalError, Prompts, Site, concepts
@@ -48,10 +49,14 @@ def test_random_concepts_pass_the_test_no_more_often_than_they_should():
         )
         for seed in range(100, 120)
     ]
-    ours, papers = (
+    ours, t_test = (
         sum((getattr(own, p) < 0.05).any().item() for own in found) for p in ("p", "p_of_t_test")
     )
-    assert ours <= 2 < papers
+    papers = sum(
+        (ttest_ind(*np.moveaxis(one.dataset["scores"].values, 1, 0), axis=1).pvalue < 0.05).any()
+        for one in found
+    )
+    assert max(ours, t_test) <= 2 < papers
 
 
 def test_slopes_and_moves_are_those_of_plain_hooks():
