@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
@@ -11,33 +11,38 @@ from causal.results.base import Result
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
 
-
-def notes_on_scale(info: dict[str, Any]) -> list[str]:
-    if info["method"] == "tracin":
-        return ["TracIn's scores are to scale only if its snapshots cover the training run."]
-    if info["method"] == "ekfac" and info["parameters"] > 10 * info["examples"]:
-        return ["With so few examples for the parameters, the ranking is surer than the sizes."]
-    return []
+_MOST_BARS = 40
 
 
 class Retraining(Result, kind="retraining"):
     """The change in a test example's metric when some training examples are left out."""
 
     def to_frame(self) -> pd.DataFrame:
-        """One row per trial: what was `removed`, the metric `before`, and both changes."""
+        """One row per trial: what was `removed`, the metric `before`, and its `true` change.
+
+        It has the `predicted` change too, or if the influences are only a ranking, the sum of the
+        removed examples' scores as `score`.
+        """
         return self.dataset.to_dataframe().reset_index(drop=True)
 
     def _table(self) -> pd.DataFrame:
-        return self.to_frame()[["condition", "test", "predicted", "true"]].head(12)
+        estimate = "predicted" if "predicted" in self.dataset else "score"
+        return self.to_frame()[["condition", "test", estimate, "true"]].head(12)
 
     def _notes(self) -> list[str]:
-        return notes_on_scale(self.info)
+        if "predicted" in self.dataset:
+            return []
+        return ["The scores are a ranking. It holds if removing top examples hurts the most."]
 
     def _draw(self) -> Picture:
-        from causal.plots.charts import draw_against
+        from causal.plots.charts import draw_against, draw_bars
 
         table, metric = self.to_frame(), self.info["metric"]
+        true = f"true change in {metric}, after retraining"
+        if "predicted" not in table:
+            bars = [f"test {r.test}, {r.condition} removed" for r in table.itertuples()]
+            return draw_bars(table["true"].set_axis(bars).head(_MOST_BARS), true, self._title())
         names = [f"{r.condition} {r.test}" * (r.condition == "top") for r in table.itertuples()]
-        labels = (f"predicted change in {metric}", "true change, after retraining")
+        labels = (f"predicted change in {metric}", true)
         title = f"{self._title()}\nunnamed points leave out random examples"
         return draw_against(table["predicted"], table["true"], names, labels, title, len(names))

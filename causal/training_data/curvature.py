@@ -46,7 +46,12 @@ class Identity:
 
 
 class Kronecker(Identity):
-    """EK-FAC: for each layer, eigenvectors from two covariances, and eigenvalues fitted in them."""
+    """EK-FAC: for each layer, eigenvectors from two covariances, and eigenvalues fitted in them.
+
+    Attributes:
+        degrees_of_freedom: How many directions the data decide, and not the damping. It is the
+            sum of the examples' leverages.
+    """
 
     def __init__(
         self, train: ExampleGradients, damping: float | None, samples: int, seed: int
@@ -74,6 +79,9 @@ class Kronecker(Identity):
         means = [own / len(seqs) for own in sums]
         # A layer whose gradient is always zero then has no influence.
         inverses = [1 / (own + _damping(damping, own)) for own in means]
+        self.degrees_of_freedom = sum(
+            float((mean * inverse).nansum()) for mean, inverse in zip(means, inverses, strict=True)
+        )
         self.inverses = [own.nan_to_num(posinf=0) / len(train.passes.seqs) for own in inverses]
 
     @staticmethod
@@ -124,10 +132,16 @@ class GaussNewton(Identity):
 
         (total,) = train.passes.total(outer_products, ["exact", train.layers], "hessian", seqs)
         total = total.cpu()
-        total.diagonal().add_(_damping(damping and damping * len(seqs), total.diagonal()))
+        self.damping = _damping(damping and damping * len(seqs), total.diagonal())
+        total.diagonal().add_(self.damping)
         self.root, failed = torch.linalg.cholesky_ex(total)
         if failed:
             raise CausalError("The Hessian is singular, so it has no inverse. Raise damping=.")
+
+    @property
+    def degrees_of_freedom(self) -> float:
+        """As for `Kronecker`."""
+        return len(self.root) - self.damping * float(torch.cholesky_inverse(self.root).trace())
 
     @staticmethod
     def numbers(layers: Sequence[LinearLayer]) -> int:

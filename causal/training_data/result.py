@@ -22,7 +22,7 @@ from causal.metrics import MetricLike
 from causal.model import load
 from causal.progress import progress_bar
 from causal.results.base import Result
-from causal.results.retraining import Retraining, notes_on_scale
+from causal.results.retraining import Retraining
 from causal.storage import objects
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class _Trial(NamedTuple):
     condition: str
     test: int
     removed: tuple[int, ...]
-    predicted: float
+    score: float
 
 
 class Influence(Result, kind="influence"):
@@ -73,11 +73,22 @@ class Influence(Result, kind="influence"):
         """`(test, train)`, positive where it helps. Self-influence is a single row."""
         return self.dataset["scores"]
 
+    @property
+    def predicts_changes(self) -> bool:
+        """Whether a score is how far the metric would fall if the chosen parameters were trained
+        again without the example. Otherwise only the order and the signs of the scores count.
+        """
+        return self._is_to_scale and not self.info["normalized"]
+
+    @property
+    def _is_to_scale(self) -> bool:
+        """Before any normalising."""
+        return bool(self.info.get("to_scale"))
+
     def __getitem__(self, selection: Indexer) -> Self:
         """Some of its test examples, by place."""
-        return self._with(
-            self.dataset.isel(test=chosen_rows(self.dataset.sizes["test"], selection))
-        )
+        rows = chosen_rows(self.dataset.sizes["test"], selection)
+        return self._derive(self._with(self.dataset.isel(test=rows)), "__getitem__", rows)
 
     def to_frame(self) -> pd.DataFrame:
         """One row for each test and training example, with their texts and your columns."""
@@ -89,7 +100,7 @@ class Influence(Result, kind="influence"):
         """For each test example, the `k` training examples that help it most, or harm it most."""
         check_count("k", k)
         ranks = np.argsort(self.scores.to_numpy() * (1 if harmful else -1), kind="stable")[:, :k]
-        parts = (self._with(self.dataset.isel(test=[i], train=own)) for i, own in enumerate(ranks))
+        parts = (self._with(self.dataset.isel(test=[i], train=row)) for i, row in enumerate(ranks))
         return pd.concat([part.to_frame() for part in parts], ignore_index=True)
 
     def verify(
@@ -100,8 +111,9 @@ class Influence(Result, kind="influence"):
         seed: int = 0,
         progress: bool | None = None,
     ) -> Retraining:
-        """Retrain without the top examples, and set the true change beside the predicted one.
+        """Retrain without the top examples, and measure the true change.
 
+        Beside it stands the `predicted` change, or for a ranking the removed examples' `score`.
         It trains once on everything, once for each test example, and once without random
         examples. `sel(test=...)` first picks fewer. For self-influence it leaves out each of the
         top examples alone, and as many random ones.
@@ -121,6 +133,9 @@ class Influence(Result, kind="influence"):
         if k >= self.dataset.sizes["train"]:
             raise CausalError(f"k={k} would leave no example to train on. Lower it.")
         trials = pd.DataFrame(self._trials(k, np.random.default_rng(seed), study.test is None))
+        if self._is_to_scale:
+            sign = 1 if self.info["metric"] == "loss" else -1
+            trials["predicted"] = sign * trials.pop("score")
         groups, everything = trials.groupby("removed", sort=False), np.arange(len(study.train))
         with progress_bar(1 + groups.ngroups, progress, "retraining", "model") as bar:
 
@@ -130,28 +145,27 @@ class Influence(Result, kind="influence"):
                 return study.measured(trained, tests.tolist())
 
             trials["before"], trials["true"] = without((), trials["test"]), np.nan
-            for removed, own in groups:
-                trials.loc[own.index, "true"] = without(removed, own["test"]) - own["before"]
+            for removed, rows in groups:
+                trials.loc[rows.index, "true"] = without(removed, rows["test"]) - rows["before"]
         columns = {
-            name: ("trial", own.to_numpy() if own.dtype.kind in "if" else objects(own.tolist()))
-            for name, own in trials.items()
+            name: ("trial", row.to_numpy() if row.dtype.kind in "if" else objects(row.tolist()))
+            for name, row in trials.items()
         }
         title = f"{self.info['title']}, against retraining"
         return Retraining(xr.Dataset(columns), self.info | {"title": title, "k": k})
 
-    def _trials(self, k: int, generator: np.random.Generator, own: bool) -> Iterator[_Trial]:
+    def _trials(self, k: int, generator: np.random.Generator, on_itself: bool) -> Iterator[_Trial]:
         scores, train = self.scores.to_numpy(), self.dataset["train"].to_numpy()
-        changes = scores if self.info["metric"] == "loss" else -scores
-        if self.info["normalized"]:
-            changes = changes * np.sqrt(self.dataset["self_influence"].to_numpy())
+        sizes = scores
+        if self.info["normalized"] and self._is_to_scale:
+            sizes = scores * np.sqrt(self.dataset["self_influence"].to_numpy())
         random = generator.permutation(len(train))[:k]
-        for test, row, change in zip(self.dataset["test"].to_numpy(), scores, changes, strict=True):
+        for test, row, size in zip(self.dataset["test"].to_numpy(), scores, sizes, strict=True):
             for condition, chosen in (("top", np.argsort(-row)[:k]), ("random", random)):
-                for group in chosen[:, None] if own else [chosen]:
+                for group in chosen[:, None] if on_itself else [chosen]:
                     removed = tuple(sorted(train[group].tolist()))
-                    yield _Trial(
-                        condition, removed[0] if own else test, removed, change[group].sum()
-                    )
+                    measured_on = removed[0] if on_itself else test
+                    yield _Trial(condition, measured_on, removed, size[group].sum())
 
     def _alone(self, example: int) -> Self:
         check_choice("example=", example, range(-(n := self.dataset.sizes["test"]), n))
@@ -165,8 +179,21 @@ class Influence(Result, kind="influence"):
         return [
             f"Over {self.info['parameters']:,} parameters, {100 * self.info['share']:.2g}% of the "
             "model's. These are estimates; verify checks them by retraining.",
-            *notes_on_scale(self.info),
+            self._meaning(),
         ]
+
+    def _meaning(self) -> str:
+        if self.predicts_changes:
+            return f"A score is the {self._quantity()}, if these parameters are trained again."
+        reason = "they are normalised" if self._is_to_scale else self.info.get("why_only_a_ranking")
+        because = f", as {reason}" if reason else ""
+        return f"The scores rank the examples, and are no change in {self.info['metric']}{because}."
+
+    def _quantity(self) -> str:
+        if self.predicts_changes:
+            change = "rise" if self.info["metric"] == "loss" else "fall"
+            return f"predicted {change} in {self.info['metric']} without the example"
+        return "normalised " * self.info["normalized"] + "ranking score (arbitrary units)"
 
     def _draw(self) -> Picture:
         from causal.plots.canvas import label
@@ -177,8 +204,8 @@ class Influence(Result, kind="influence"):
         ends = ends.drop_duplicates("train").sort_values("score", ascending=False)
         names = [f"{r.train}: {label(r.text, 50)}" + _arrow(r.answer) for r in ends.itertuples()]
         on = label(ends["test_text"].iloc[0], 60) + _arrow(ends["test_answer"].iloc[0])
-        name = "normalised influence" if self.info["normalized"] else "influence"
-        return draw_bars(ends["score"].set_axis(names), name, f"{self._title()}\non: {on}", 75)
+        title = f"{self._title()}\non: {on}"
+        return draw_bars(ends["score"].set_axis(names), self._quantity(), title, 75)
 
 
 def _arrow(answer: object) -> str:

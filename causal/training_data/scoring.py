@@ -33,6 +33,7 @@ from causal.storage import PathLike, objects
 from causal.training_data.curvature import GaussNewton, Identity, Kronecker
 from causal.training_data.gradients import ExampleGradients
 from causal.training_data.result import Influence, Study
+from causal.training_data.scale import why_only_a_ranking
 from causal.verbs import verb
 
 Snapshots: TypeAlias = Sequence[tuple[Model | PathLike, float]]
@@ -72,9 +73,8 @@ def influence(
             none.
         test: The predictions: their answers, or else the model's own. Without it, each training
             example's influence on itself is scored, which finds wrong labels.
-        method: `"exact"` predicts how far the metric would fall without the example. So does
-            `"ekfac"`, but only as a ranking where parameters far outnumber the examples.
-            `"tracin"` multiplies the two gradients, with no curvature between them.
+        method: `"exact"` puts the inverse of the whole curvature between the two gradients,
+            `"ekfac"` a factored one for each layer, and `"tracin"` none.
         parameters: Names of modules or parameters, with `*` for any text. By default the
             adapter's, or else those of all linear layers.
         damping: Is added to the curvature of the mean loss: the strength of the L2 penalty, if
@@ -88,7 +88,8 @@ def influence(
             `"logit_diff"` with a foil, and else `"logprob"`. To lower `"loss"` counts as help.
 
     Returns:
-        Scores over `("test", "train")`, positive where the example helps.
+        Scores over `("test", "train")`, positive where the example helps. They are a ranking.
+        Only where `.predicts_changes` are they also the metric's fall without the example.
 
     Examples:
         >>> train = causal.Prompts(["a fine cast", "a dull cast", "so warm"], [1, 0, 1])
@@ -129,11 +130,13 @@ def influence(
     if not all(np.isfinite(own).all() for own in found.values()):
         raise CausalError("Some gradients are not finite. Load the model in float32.")
 
+    only_ranks = why_only_a_ranking(gradients, fitted, damping)
     layers = list(gradients.layers)
     size = sum(layer.size for layer in layers)
     info = call.info(train, gradients.passes.seqs) | {
         "title": f"{'Self-influence' if test is None else 'Influence'} by {_NAMES[method]}",
         "method": method, "metric": read.name, "damping": damping, "seed": seed,
+        "to_scale": only_ranks is None, "why_only_a_ranking": only_ranks,
         "normalized": normalize, "layers": [layer.path for layer in layers], "parameters": size,
         "examples": len(train), "share": size / sum(own.numel() for own in model.hf.parameters()),
     }  # fmt: skip

@@ -90,11 +90,13 @@ def test_what_cannot_be_told_apart_is_refused():
         concepts.erase(model, ids, SITE, concept, keep=control)
 
 
-def test_an_adversary_that_still_reads_is_reported():
-    vectors = np.random.default_rng(0).normal(size=(len(TOKENS), WIDTH))
-    ids = np.c_[np.ones(500, int), np.resize(TOKENS, 500)]
+def test_an_adversary_that_still_reads_is_reported_unless_it_only_knows_copies():
+    model = coded(np.random.default_rng(0).normal(size=(len(TOKENS), WIDTH)))
+    ids = np.c_[3 + np.arange(500) // len(TOKENS), np.resize(TOKENS, 500)]
     with pytest.warns(CausalWarning, match="still reads"):
-        concepts.erase(coded(vectors), ids, SITE, ids[:, 1] % 2, "adversarial", rounds=1)
+        concepts.erase(model, ids, SITE, ids[:, 1] % 2, "adversarial", rounds=1)
+    ids[:, 0] = 1
+    assert concepts.erase(model, ids, SITE, ids[:, 1] % 2, "adversarial", rounds=1).rank == 1
 
 
 def test_a_site_that_never_varies_loses_nothing():
