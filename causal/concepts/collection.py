@@ -9,7 +9,15 @@ import numpy as np
 import torch
 import xarray as xr
 
-from causal.concepts.store import PLACES, Store, Variable, as_row, locked, places_digests
+from causal.concepts.store import (
+    PLACES,
+    Store,
+    Variable,
+    as_row,
+    locked,
+    open_lazily,
+    places_digests,
+)
 from causal.data.prompts import Prompts, PromptsLike, as_prompts
 from causal.data.sequences import Array, Ints, TokenSequence
 from causal.engine.batch import Batch
@@ -92,7 +100,7 @@ def collect(
     with locked(path) as has_lock:
         store = Store(path, variables, starts, np.concatenate(digests), prompts, about, has_lock)
         _fill(call, store, prompts)
-        return store.opened()
+        return open_lazily(store.path)
 
 
 def _fill(call: Call, store: Store, prompts: Prompts) -> None:

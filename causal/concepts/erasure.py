@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -26,6 +27,7 @@ from causal.hooks.lowlevel.tensors import at_least_float32
 from causal.hooks.sites import SiteLike, site_to_json
 from causal.model import Model
 from causal.progress import progress_bar
+from causal.provenance.repeatable import Repeatable
 from causal.storage import PathLike, write_tensors
 from causal.verbs import verb
 
@@ -56,7 +58,7 @@ class Shift:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Eraser(Apply):
+class Eraser(Apply, Repeatable):
     """A fitted edit. `info` says how it was made."""
 
     function: Shift
@@ -71,6 +73,13 @@ class Eraser(Apply):
     def directions(self) -> Tensor:
         """`[rank, d]`: those along which it moves a vector."""
         return self.function.writes
+
+    def _numbers(self) -> pd.DataFrame:
+        """What it takes out of a fixed vector, as the directions' own signs are arbitrary."""
+        shift = self.function
+        vector = torch.linspace(-1, 1, len(shift.centre), dtype=torch.float64)
+        taken = vector @ shift.reads.double().T @ shift.writes.double()
+        return pd.DataFrame({"taken": taken.numpy(), "centre": shift.centre.numpy()})
 
     def save(self, path: PathLike) -> None:
         """Write safetensors, which `causal.concepts.load` reads."""

@@ -27,6 +27,7 @@ from causal.data.sequences import Array, Ints, TokenSequence
 from causal.engine.budget import readable
 from causal.engine.checkpoints.identity import digest, model_difference
 from causal.errors import CausalError
+from causal.extras import imported
 from causal.hooks.interventions.regions import Region
 from causal.hooks.kinds import KINDS
 from causal.hooks.sites import Site, site_to_json
@@ -296,6 +297,27 @@ class Store:
                 "call: it goes on from here."
             ) from error
 
-    def opened(self) -> xr.Dataset:
-        options: Any = {"chunks": None, "consolidated": False, "mask_and_scale": False}
-        return xr.open_dataset(self.path, engine="zarr", cache=False, **options)
+
+def open_lazily(path: Path) -> xr.Dataset:
+    options: Any = {"chunks": None, "consolidated": False, "mask_and_scale": False}
+    return xr.open_dataset(path, engine="zarr", cache=False, **options)
+
+
+def open_collection(path: PathLike) -> xr.Dataset:
+    """A store that `collect` has finished, and that has lost none of its activations."""
+    zarr, folder = imported("zarr", "collect"), Path(path).expanduser()
+    try:
+        group = zarr.open_group(folder, mode="r")
+    except (OSError, zarr.errors.BaseZarrError) as error:
+        raise CausalError(f"{folder} is no store that collect wrote ({error}).") from error
+    check_version(folder, group.attrs.get("format_version"), VERSION)
+    arrays = [
+        array for name, array in group.arrays() if "site" in array.attrs or name in _PROMPT_COLUMNS
+    ]
+    unfinished = group.attrs["done"] < group.attrs["size"][0] or group.attrs.get("redo")
+    if unfinished or any(any(lost_chunks(folder, array)) for array in arrays):
+        raise CausalError(
+            f"{folder} is unfinished, or has lost a chunk. Repeat that call of collect, which "
+            "writes what is missing."
+        )
+    return open_lazily(folder)

@@ -272,10 +272,8 @@ class Alignment(Result, kind="alignment"):
         columns, logit_diff = {}, self.dataset["edited"]
         if "correct" in self.dataset:
             columns["accuracy"] = self.accuracy
-            if not (changed := self.dataset["changed"]).all():
-                columns["accuracy_on_changed"] = (
-                    self.dataset["correct"].where(changed).mean("example")
-                )
+        if "changed" in self.dataset and not (changed := self.dataset["changed"]).all():
+            columns["accuracy_on_changed"] = self.dataset["correct"].where(changed).mean("example")
         columns["foil_beats_answer"] = (logit_diff < 0).mean("example")
         columns["logit_diff"] = logit_diff.mean("example")
         return xr.Dataset(columns).to_dataframe().reset_index()

@@ -17,4 +17,11 @@ def migrated(
         recovered = dataset["faithfulness"]
         gap = recovered.isel(ranking=0, share=-1, drop=True)
         dataset = dataset.assign(recovered=recovered, gap=gap.variable)
+    if kind == "alignment" and "correct" not in dataset and "dtype" not in info:
+        # A bare module's label was always set against the likeliest other class.
+        dataset = dataset.assign(correct=dataset["edited"] < 0)
+    if kind == "retraining" and "to_scale" not in info:
+        # Up to release 0.3, a sum of scores was called a predicted change whatever its scale.
+        sign = 1 if info["metric"] == "loss" else -1
+        dataset = dataset.assign(predicted=sign * dataset["predicted"]).rename(predicted="score")
     return dataset, info

@@ -19,11 +19,12 @@ from causal.engine.sweep import baseline_of
 from causal.errors import CausalError, check_choice, check_count
 from causal.hooks.edits import Edit
 from causal.metrics import MetricLike
-from causal.model import load
+from causal.model import Model, load
 from causal.progress import progress_bar
 from causal.results.base import Result
 from causal.results.retraining import Retraining
 from causal.storage import objects
+from causal.verbs import recorded
 
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
@@ -39,14 +40,14 @@ class Study:
     test: Prompts | None
     metric: MetricLike
     edit_stack: tuple[tuple[Edit, ...], ...]
-    tokenizer: Any
+    model: Model
     precision: Precision
     memory: Memory
 
     def measured(self, trained: Any, tests: list[int]) -> Array:
         if trained is None:
             raise CausalError("The training function returned None. Return the trained model.")
-        model = load(trained, tokenizer=self.tokenizer)
+        model = load(trained, tokenizer=self.model.tokenizer)
         call = Call(model, False, self.memory, precision=self.precision)
         call = call.replace(edit_stack=self.edit_stack)
         prompts = (self.train if self.test is None else self.test)[tests]
@@ -103,6 +104,12 @@ class Influence(Result, kind="influence"):
         parts = (self._with(self.dataset.isel(test=[i], train=row)) for i, row in enumerate(ranks))
         return pd.concat([part.to_frame() for part in parts], ignore_index=True)
 
+    @property
+    def _model(self) -> Model | None:
+        """The one that was scored, unless the result was read from a file."""
+        return None if self._study is None else self._study.model
+
+    @recorded
     def verify(
         self,
         retrain: Callable[[Prompts], object],

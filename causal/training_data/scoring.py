@@ -141,7 +141,7 @@ def influence(
         "examples": len(train), "share": size / sum(own.numel() for own in model.hf.parameters()),
     }  # fmt: skip
     result = Influence(_labelled(call, train, test, found), info)
-    result._study = Study(train, test, metric, call.edit_stack, model.tokenizer, precision, memory)
+    result._study = Study(train, test, metric, call.edit_stack, model, precision, memory)
     return result
 
 

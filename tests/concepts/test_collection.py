@@ -12,7 +12,7 @@ import xarray as xr
 import causal
 from causal import CausalError, Prompts, Site, Zero, concepts
 from causal.concepts import collection
-from causal.concepts.store import Store, locked
+from causal.concepts.store import Store, locked, open_collection
 from tests import reference
 from tests.chat import chat_model, said
 from tests.conftest import close, numbers
@@ -224,11 +224,14 @@ def test_a_damaged_store_is_not_read_and_an_interrupted_repair_goes_on(
     DAMAGE[damage](tmp_path / "resid_post/c/2/1/0")
     with pytest.raises(CausalError, match="Repeat that call"):
         concepts.top_examples(tiny("llama"), opened, Site("resid_post", 2, unit=0))
+    with pytest.raises(CausalError, match="Repeat that call"):
+        open_collection(tmp_path)
     append = Store.append
     with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
         patched.setattr(Store, "append", lambda *args: (append(*args), 1 / 0))
         collect()
     assert_same(collect(), expected)
+    assert_same(open_collection(tmp_path), expected)
 
 
 def test_a_chunk_of_zeros_is_not_taken_for_a_lost_one(written, tmp_path):

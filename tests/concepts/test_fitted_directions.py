@@ -56,3 +56,10 @@ def test_what_has_no_single_set_of_directions_is_refused():
             Site("resid_post", 2, directions=given)
     with pytest.raises(CausalError, match="has 2 directions"):
         one_vector(concepts.direction(model, IDS, LAST, IDS[:, -1] % 3))
+
+
+def test_an_eraser_is_fitted_again_from_its_file(tmp_path):
+    eraser, _ = fitted("eraser")
+    eraser.save(tmp_path / "eraser.safetensors")
+    again = concepts.load(tmp_path / "eraser.safetensors").rerun(tiny("llama"))
+    close(again.directions, eraser.directions)

@@ -1,5 +1,6 @@
 import copy
 import functools
+from pathlib import Path
 
 import numpy as np
 import peft
@@ -206,6 +207,37 @@ def test_verify_retrains_and_finds_the_predicted_change(options, tmp_path):
         assert causal.load_result(tmp_path / "saved.nc").to_frame().equals(result.to_frame())
     with pytest.raises(CausalError, match="Call influence again"):
         causal.load_result(tmp_path / "saved.nc").verify(trained)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"method": "ekfac", "parameters": None, "damping": None}, "damping= does not give"),
+        ({"method": "tracin", "damping": None}, "no curvature"),
+        ({"method": "ekfac", "parameters": ["classifier", "*.pooler"]}, "how layers make up"),
+        ({"method": "exact", "damping": 1e-5}, "too few examples"),
+        ({"method": "exact", "damping": 5 * PENALTY}, "not at the minimum"),
+    ],
+)
+def test_sizes_that_cannot_hold_are_presented_as_a_ranking(options, reason):
+    found = on_the_last_layer(**options)[0]
+    assert not found.predicts_changes and reason in repr(found)
+    assert "ranking score" in found.plot().axes[0].get_xlabel()
+    checked = found.verify(convex()[-1], k=1)
+    assert checked.to_frame()["score"][0] == found.scores.max()
+    assert "predicted" not in repr(checked) + checked.plot().axes[0].get_xlabel()
+
+
+def test_sizes_at_the_minimum_of_a_convex_loss_are_presented_as_changes():
+    found = on_the_last_layer("ekfac")
+    assert found.predicts_changes and "predicted fall in logprob" in repr(found)
+    assert not on_the_last_layer("ekfac", normalize=True).predicts_changes
+
+
+def test_saved_scores_of_unknown_scale_are_a_ranking():
+    folder = Path(__file__).parents[1] / "saved/0.3.0"
+    assert not causal.load_result(folder / "Influence.nc").predicts_changes
+    close(causal.load_result(folder / "Retraining.nc").to_frame()["score"], [0.5343, -0.2833])
 
 
 def test_an_adapters_parameters_are_the_default():
