@@ -13,6 +13,7 @@ from causal import statistics
 from causal.data.sequences import Array
 from causal.errors import check_choice
 from causal.results.base import Result
+from causal.results.inference import about_intervals
 from causal.results.shown import notes_html
 from causal.statistics import PROPORTION, UNBOUNDED, Bounds
 
@@ -185,6 +186,15 @@ class Audit(Result, kind="audit"):
         return frame[
             [c for c in frame if not c.startswith(("comprehensiveness_", "sufficiency_"))]
         ].reset_index()
+
+    def _statistics(self) -> list[str]:
+        sentences = [
+            f"Each test is a mean over examples, and verdicts are at the level {self._level:.4g}.",
+            about_intervals(UNBOUNDED),
+        ]
+        if bounded := [test for test in self._values() if test in _BOUNDS]:
+            sentences += [f"The exceptions are {', '.join(bounded)}.", about_intervals(PROPORTION)]
+        return sentences
 
     def _notes(self) -> list[str]:
         notes = [*self.verdicts, *self.info["notes"]]

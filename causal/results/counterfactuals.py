@@ -6,13 +6,13 @@ import difflib
 import json
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from causal.data.prompts import Pairs, Prompts
+from causal.data.prompts import Indexer, Pairs, Prompts, chosen_rows
 from causal.data.records import as_record, from_records
 from causal.results.attribution import Row
 from causal.results.base import READERS
@@ -34,6 +34,10 @@ class Counterfactuals(Pairs, Shown):
 
     info: dict[str, Any]
 
+    def __getitem__(self, selection: Indexer) -> Self:
+        rows = chosen_rows(len(self), selection)
+        return self._derive(super().__getitem__(rows), "__getitem__", rows)
+
     def save(self, path: PathLike) -> None:
         """Write a netCDF file that `load_result` reads, or for `.csv` or `.tsv` a table."""
         if saved_as_table(path, self.to_frame, ".nc"):
@@ -45,7 +49,9 @@ class Counterfactuals(Pairs, Shown):
         }
         columns |= {"answer": self.answer, "foil": self.foil, "template": self.clean.template}
         variables = {name: ("example", objects(own)) for name, own in columns.items() if own}
-        write_netcdf(path, "counterfactuals", xr.Dataset(variables), self.info)
+        # `info["chat"]` tells whether a chat template ran, which it also does on conversations.
+        info = self.info | {"chat_option": self.clean.chat}
+        write_netcdf(path, "counterfactuals", xr.Dataset(variables), info)
 
     def _alone(self, example: int) -> Counterfactuals:
         return self[example]
@@ -83,8 +89,9 @@ def _words(prompt: Prompts) -> list[str]:
 
 def _read(dataset: xr.Dataset, info: dict[str, Any]) -> Counterfactuals:
     columns = {name: own.to_numpy().tolist() for name, own in dataset.items()}
+    chat = info.pop("chat_option", info["chat"])
     clean, corrupt = (
-        from_records(list(map(json.loads, columns[side])), info["bos"], info["chat"])
+        from_records(list(map(json.loads, columns[side])), info["bos"], chat)
         for side in ("clean", "corrupt")
     )
     clean.template = columns.get("template")

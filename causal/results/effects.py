@@ -215,6 +215,15 @@ class Effects(Result, kind="effects"):
         too_few = 1 < self.dataset.sizes["example"] < FEWEST and self._bounds == UNBOUNDED
         return self._noise_notes() + [TOO_FEW] * too_few
 
+    def _statistics(self) -> list[str]:
+        n = self.dataset.sizes["example"]
+        if n == 1:
+            return ["Each effect is that of a single example."]
+        return [
+            f"Each effect is a mean over {n:,} examples, or over those that have its cell.",
+            inference.about_intervals(self._bounds),
+        ]
+
     def _top(self, k: int) -> pd.DataFrame:
         cells = self._ranked(k)
         columns = self._labels_of(cells)

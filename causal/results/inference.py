@@ -45,6 +45,19 @@ def with_bounds(info: dict[str, Any], bounds: Bounds) -> dict[str, Any]:
     return info | {"effect_bounds": None if bounds == UNBOUNDED else list(bounds)}
 
 
+def about_intervals(bounds: Bounds) -> str:
+    """A sentence for a paper, on the intervals of values within these bounds."""
+    if bounds == UNBOUNDED:
+        return (
+            "Each end of a 95% interval is the further of those from a studentised bootstrap over "
+            "examples and from Student's t with a jackknife variance."
+        )
+    return (
+        "As the outcome is bounded, 95% intervals are from a Bayesian bootstrap over examples "
+        "with one more example at the bound, which for a proportion is Clopper and Pearson's."
+    )
+
+
 def cell_axes(array: xr.DataArray) -> list[str]:
     return [str(dim) for dim in array.dims if dim != "example"]
 

@@ -99,6 +99,10 @@ class _Parts(Result, kind=""):
         tokens = {name: self.dataset[name] for name in ("tokens",) if name in self.dataset}
         return long_form(self._effects().assign(tokens), self.dataset["edited"].dims)
 
+    def _statistics(self) -> list[str]:
+        lead: Effects = getattr(self, self._names[0])
+        return lead._statistics()
+
     def _table(self) -> pd.DataFrame:
         return self.top(8)
 

@@ -10,7 +10,7 @@ import pandas as pd
 from causal import statistics
 from causal.data.sequences import Array
 from causal.results.base import Result
-from causal.results.inference import TOO_FEW
+from causal.results.inference import TOO_FEW, about_intervals
 from causal.statistics import PROPORTION, UNBOUNDED, Bounds
 
 if TYPE_CHECKING:
@@ -103,6 +103,16 @@ class ReasoningAudit(Result, kind="reasoning_audit"):
 
     def _table(self) -> pd.DataFrame:
         return self.summary.reset_index()
+
+    def _statistics(self) -> list[str]:
+        n = self.dataset.sizes["example"]
+        sentences = [f"Each test is the mean, over {n:,} examples, of its strongest step's effect."]
+        if any(f"{name}_strongest" in self.dataset for name in self._tests):
+            sentences.append(
+                "Where a test draws samples, each half of them chose the step that the other "
+                "half measured."
+            )
+        return [*sentences, about_intervals(PROPORTION if self._is_binary else UNBOUNDED)]
 
     def _notes(self) -> list[str]:
         note = (

@@ -89,6 +89,13 @@ class Screen(Effects, kind="screen"):
     def _shown_rows(self) -> int:
         return min(8, self._confirmed or 8)
 
+    def _statistics(self) -> list[str]:
+        sentence = (
+            f"Of {self.exact.size:,} cells, {int(self.exact.sum()):,} were patched exactly, and "
+            "the others' effects are estimates from gradients (AtP*)."
+        )
+        return [sentence, *super()._statistics()]
+
     def _notes(self) -> list[str]:
         exact = int(np.sum(self.exact.to_numpy()))
         note = f"{exact:,} of {self.exact.size:,} cells are exact, and the rest are estimates."

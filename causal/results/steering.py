@@ -10,7 +10,7 @@ import xarray as xr
 from causal import statistics
 from causal.errors import CausalError
 from causal.results.base import Result
-from causal.results.inference import TOO_FEW
+from causal.results.inference import TOO_FEW, about_intervals
 from causal.statistics import PROPORTION, UNBOUNDED, Bounds
 
 if TYPE_CHECKING:
@@ -79,6 +79,13 @@ class Steering(Result, kind="steering"):
     def _table(self) -> pd.DataFrame:
         table = self.summary
         return table.assign(text=[f"{text!r:.60}" for text in table["text"]])
+
+    def _statistics(self) -> list[str]:
+        if "score" not in self.dataset:
+            return []
+        n = self.dataset.sizes["example"]
+        mean = f"Scores are averaged over each prompt's samples, and then over the {n:,} prompts."
+        return [mean, about_intervals(self._score_bounds)]
 
     def _notes(self) -> list[str]:
         few = 1 < self.dataset.sizes["example"] < statistics.FEWEST
