@@ -29,16 +29,26 @@ class _Lacking(str):
     """The description of an argument that could not be stored."""
 
 
+class _Background(str):
+    """A sentence on the model or the data. If two calls share it, it is said once."""
+
+
 def paragraph(info: Info, statistics: Sequence[str]) -> str:
-    if "call" in info:
-        # A difference names both of its operands' settings, and is told one operand at a time.
-        firsts = {name: values[0] for name, values in info.get("differing", {}).items()}
-        info = {**info, **firsts, **made_with(info)}
-        sentences = [*_model(info), *_study(info), *statistics]
-    else:
-        sentences = [*_model(info), *_edits_and_metric(info), *statistics]
-        sentences.append(f"No more can be said of this result. {what_is_lacking(info)}.")
-    return " ".join(sentences)
+    told: list[str] = []
+    for sentence in (*_sentences(info), *statistics):
+        if not (isinstance(sentence, _Background) and sentence in told):
+            told.append(sentence)
+    return " ".join(told)
+
+
+def _sentences(info: Info) -> list[str]:
+    if "call" not in info:
+        lacking = f"No more can be said of how this result was made. {what_is_lacking(info)}."
+        return [*_model(info), *_edits_and_metric(info), lacking]
+    # A difference names both of its operands' settings, and is told one operand at a time.
+    firsts = {name: values[0] for name, values in info.get("differing", {}).items()}
+    info = {**info, **firsts, **made_with(info)}
+    return [*map(_Background, _model(info)), *_study(info)]
 
 
 def _model(info: Info) -> Iterator[str]:
@@ -71,8 +81,11 @@ def _study(info: Info) -> Iterator[str]:
         arguments |= arguments["self"]
     # A function may settle on a value for an argument that is left out.
     arguments |= {key: info[key] for key in ("to", "mode") if key in info and key in arguments}
-    yield from _data(info, arguments)
+    from_twins = arguments.get("to") in ("mean", "resample") and arguments.get("over", ()) is None
+    yield from map(_Background, _data(info, arguments))
     yield from _intervention(call["value"]["function"], info, arguments)
+    if from_twins:
+        yield "The corrupted prompts supplied those values."
     yield from _edits_and_metric(info)
     rest = (
         f"{name}={_shown(value)}"
@@ -82,7 +95,7 @@ def _study(info: Info) -> Iterator[str]:
     if options := ", ".join(rest):
         yield f"The other settings were {options}."
     for method, args, _ in info.get("derived", ()):
-        yield from _step(method, args, is_circuit="shape" in info or "nodes" in info)
+        yield from _step(method, args)
 
 
 def _decoded(decoder: Decoder, node: Any) -> Any:
@@ -112,7 +125,9 @@ def _data(info: Info, arguments: dict[str, Any]) -> Iterator[str]:
         targets = {"answer": prompts.answer, "foil": prompts.foil}
         if named := [f"the {role} {column[0]!r}" for role, column in targets.items() if column]:
             first += f", with {_joined(named)}"
-        yield f"{subject} were {what}{', such as' if n > 1 else ':'} {first}."
+        yield f"{subject} consisted of {what}{', such as' if n > 1 else ':'} {first}."
+        if isinstance(given, Pairs) and name == "prompts":
+            yield "We measured the clean prompts."
     if info.get("chat"):
         yield "Prompts went through the model's chat template."
 
@@ -162,12 +177,10 @@ def _edits_and_metric(info: Info) -> Iterator[str]:
         yield f"Rounding may move a number by up to {floor:.2g}."
 
 
-def _step(method: str, args: list[Any], is_circuit: bool) -> Iterator[str]:
-    combinations = {"__sub__": "subtracted", "__or__": "added", "__and__": "intersected it with"}
-    if method in combinations:
-        other = "circuit" if is_circuit else "result"
-        yield f"We then {combinations[method]} a second {other}, made as follows."
-        yield paragraph(args[0], ())
+def _step(method: str, args: list[Any]) -> Iterator[str]:
+    if method in wording.COMBINATIONS:
+        yield f"We then {wording.COMBINATIONS[method]} a second result, made as follows."
+        yield from _sentences(args[0])
     elif method == "__getitem__":
         yield f"We then kept {len(args[0]):,} of the examples."
     elif method == "_at":

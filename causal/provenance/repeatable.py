@@ -48,7 +48,7 @@ class Repeatable:
                 warn(
                     f"The rerun does not give the recorded numbers: {difference}. Compare the two "
                     "results' `info` for the versions and the device, and check any argument that "
-                    "you passed again."
+                    "you passed again. Training also depends on the batches that `memory` allows."
                 )
         return again
 

@@ -18,7 +18,7 @@ PROCEDURES = {
     "trace": "We applied causal tracing: we added Gaussian noise to the embeddings of the span "
     "{span}, and restored {site}",
     "steer": "We generated text with a direction, {direction}, added to {site} at the strengths "
-    "{strengths}, and compared it with {controls} random directions of the same length",
+    "{strengths}, and compared it with random directions of the same length",
     "patchscope": "We wrote {site} into another prompt, and read the model's continuation",
     "function_vector": "We found the attention heads that carry a task from its examples, and "
     "summed their mean outputs into a function vector",
@@ -28,7 +28,7 @@ PROCEDURES = {
     "find_circuit": "We searched for a circuit with a faithfulness of {faithfulness} by the method "
     "{method}",
     "curve": "We measured the faithfulness of the top-ranked circuit of each size, beside "
-    "{controls} random circuits of that size",
+    "random circuits of that size",
     "learn_mask": "We learned a sparse mask over {site}, with the goal {goal}",
     "DiffMask.fit": "We trained DiffMask",
     "Rationalizer.fit": "We trained a selector of rationales, and a predictor that reads only them",
@@ -66,7 +66,7 @@ PROCEDURES = {
     "influence": "We estimated each training example's influence by the method {method}",
     "verify": "We retrained the model without the {k} most influential examples",
     "run": "We ran the model",
-    "sample": "We sampled {n} continuation(s) of each prompt",
+    "sample": "We sampled continuations of each prompt",
 }
 # Sentences for the arguments that mean the same in every function.
 CHOICES = {
@@ -76,6 +76,7 @@ CHOICES = {
     ("to", "mean"): "Ablated activations were set to their mean over reference prompts.",
     ("to", "resample"): "Ablated activations were resampled from another prompt's run.",
 }
+COMBINATIONS = {"__sub__": "subtracted", "__or__": "added", "__and__": "intersected that with"}
 # What each argument that holds examples is called.
 EXAMPLES = {
     "pairs": "The data",

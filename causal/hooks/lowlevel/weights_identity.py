@@ -74,12 +74,14 @@ def _portable_digest(model: nn.Module) -> str:
 
 
 def _sample(model: nn.Module) -> object:
-    weights = [part for weight in model.parameters() for part in plain_tensors(weight)]
+    held = (weight for module in model.modules() for weight in module._parameters.values())
+    weights = [part for weight in held if weight is not None for part in plain_tensors(weight)]
     writes = [0 if weight.is_inference() else weight._version for weight in weights]
     entries: dict[object, list[Tensor]] = {}
     for weight in weights:
         if not weight.is_meta and weight.is_contiguous():
             # An odd step meets every column, where an even one may stay in the first.
             step = weight.numel() // _SAMPLED | 1
-            entries.setdefault((weight.device, weight.dtype), []).append(weight.view(-1)[::step])
+            spaced = weight.as_strided([weight.numel() // step], [step])
+            entries.setdefault((weight.device, weight.dtype), []).append(spaced)
     return writes, [(key, digest_of(torch.cat(parts))) for key, parts in entries.items()]
