@@ -89,7 +89,7 @@ def _words(prompt: Prompts) -> list[str]:
 
 def _read(dataset: xr.Dataset, info: dict[str, Any]) -> Counterfactuals:
     columns = {name: own.to_numpy().tolist() for name, own in dataset.items()}
-    chat = info.pop("chat_option", info["chat"])
+    chat = info.pop("chat_option")
     clean, corrupt = (
         from_records(list(map(json.loads, columns[side])), info["bos"], chat)
         for side in ("clean", "corrupt")

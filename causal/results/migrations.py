@@ -20,8 +20,12 @@ def migrated(
     if kind == "alignment" and "correct" not in dataset and "dtype" not in info:
         # A bare module's label was always set against the likeliest other class.
         dataset = dataset.assign(correct=dataset["edited"] < 0)
-    if kind == "retraining" and "to_scale" not in info:
+    if kind == "retraining" and "to_scale" not in info and "predicted" in dataset:
         # Up to release 0.3, a sum of scores was called a predicted change whatever its scale.
         sign = 1 if info["metric"] == "loss" else -1
         dataset = dataset.assign(predicted=sign * dataset["predicted"]).rename(predicted="score")
+    if kind == "edge_scores" and "scored_by" not in info:
+        info = info | {"scored_by": info["method"]}
+    if kind == "counterfactuals" and "chat_option" not in info:
+        info = info | {"chat_option": info["chat"]}
     return dataset, info
