@@ -16,7 +16,7 @@ from causal.data.sequences import Array
 from causal.errors import CausalError, check_count
 from causal.results.base import Result
 from causal.results.columns import columns_of
-from causal.storage import objects
+from causal.storage import objects, to_json
 
 if TYPE_CHECKING:
     from causal.plots.canvas import Picture
@@ -73,6 +73,11 @@ class Attribution(Result, kind="attribution"):
         """DiffMask's keep probabilities at each depth, `(example, layer, position)`."""
         return self._only_some("by_layer", "has no score for each layer")
 
+    @property
+    def _averages(self) -> bool:
+        """Whether tokens merge by their mean, as keep probabilities and their differences do."""
+        return bool(self.info.get("probabilities") or self.info.get("averaged"))
+
     def _only_some(self, name: str, lack: str) -> xr.DataArray:
         if name not in self.dataset:
             raise CausalError(f"{self.info['method']} {lack}.")
@@ -84,7 +89,9 @@ class Attribution(Result, kind="attribution"):
             return NotImplemented
         _require_same_tokens([self, other])
         difference, info = self._less(other, self.dataset[["scores"]], other.dataset[["scores"]])
-        info.pop("probabilities", None)
+        if info.pop("probabilities", None):
+            # The scores now have a sign, but a word's is still the mean of its tokens'.
+            info["averaged"] = True
         info["untargeted"] = not self.dataset["target"].variable.equals(
             other.dataset["target"].variable
         )
@@ -115,7 +122,7 @@ class Attribution(Result, kind="attribution"):
                 row["text"].to_numpy().tolist(), row["special"].to_numpy().tolist()
             )
             texts = grouped(row["text"].to_numpy().tolist(), np.zeros(length), numbers)[0]
-            merge = "mean" if self.info.get("probabilities") else "sum"
+            merge = "mean" if self._averages else "sum"
             scores = getattr(
                 row["scores"].assign_coords(word=("position", numbers)).groupby("word"), merge
             )("position", skipna=False)
@@ -176,10 +183,7 @@ class Attribution(Result, kind="attribution"):
             note = "" if self.info.get("untargeted") else data["target"][example].item()
             for name, scores in zip(methods, table, strict=True):
                 texts, sums = grouped(
-                    pieces,
-                    scores[example, :length],
-                    numbers.tolist(),
-                    self.info.get("probabilities", False),
+                    pieces, scores[example, :length], numbers.tolist(), self._averages
                 )
                 blind = note and name in self.info.get("untargeted_rows", ())
                 yield Row(name, texts, sums, "any answer" if blind else note)
@@ -248,9 +252,15 @@ def compare(*results: Attribution, **named: Attribution) -> Attribution:
     each = [first.scores.copy(data=r.scores.to_numpy()) for r in everything]
     scores = xr.concat(each, "explainer").assign_coords(explainer=objects(names))
     dataset = first.dataset[["tokens", "text", "special", "length", "target"]].assign(scores=scores)
-    info = {k: v for k, v in first.info.items() if k not in _OF_ONE_ALONE}
+    info = {
+        name: value
+        for name, value in first.info.items()
+        if name not in _OF_ONE_ALONE
+        and all(to_json(r.info.get(name)) == to_json(value) for r in everything)
+    }
     about = {
         "title": "Attributions side by side",
+        "model": ", ".join(dict.fromkeys(r.info["model"] for r in everything)),
         "method": "compare",
         "noise_floor": None if any(r.noise_floor for r in everything) else 0.0,
         "untargeted": not same_target or not targeted,
