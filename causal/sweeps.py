@@ -14,7 +14,7 @@ from causal.engine.call import Call
 from causal.engine.generated import at_full_length
 from causal.engine.variants import Measured
 from causal.errors import warn
-from causal.hooks.interventions.grid import Axes, Grid
+from causal.hooks.interventions.grid import Axes, Grid, default_axes, lines_up_only_by_span
 from causal.hooks.interventions.resolver import SiteResolver
 from causal.hooks.sites import Site, SiteLike, as_sites
 from causal.metrics import Generated, MetricLike
@@ -49,6 +49,9 @@ class Layout:
         else:
             seqs = call.encoder.sequences(prompts, advise=False)
         self.resolver = SiteResolver(call.arch, seqs)
+        # Images are drawn by position, and spans do not reach into answers.
+        if by is None and not (into_answers or self._generates or seqs[0].media):
+            by = self._default_axes(as_sites(site))
         self.encoder, self.grid = call.encoder, Grid.of(self.resolver, as_sites(site), by)
         self.sites, self._call, self._source = self.grid.sites, call, source
         self.prompts, continued = prompts, (s.inputs[-1].continuation for s in self.resolver.seqs)
@@ -59,6 +62,13 @@ class Layout:
             ]
             self.grid = Grid.of(self.resolver, sites, self.grid.by)
             self.sites = self.grid.sites
+
+    def _default_axes(self, sites: Sequence[Site]) -> list[str]:
+        """Spans take the place of positions where a position holds another word in each example."""
+        axes = default_axes(self.resolver.arch, sites)
+        if "position" in axes and all(lines_up_only_by_span(self.resolver, s) for s in sites):
+            return ["span" if axis == "position" else axis for axis in axes]
+        return list(axes)
 
     @property
     def name(self) -> str:

@@ -18,7 +18,7 @@ from causal.engine.variants import Sweep
 from causal.errors import CausalError
 from causal.hooks.architecture.hook_points import Architecture
 from causal.hooks.edits import Edit, EditsLike, Patch, as_edits
-from causal.hooks.interventions.grid import Axes, Grid
+from causal.hooks.interventions.grid import Axes, Grid, default_axes
 from causal.hooks.kinds import KINDS
 from causal.hooks.sites import Site, as_sites
 from causal.model import Model
@@ -116,6 +116,8 @@ def patchscope(
         raise CausalError(
             "patchscope moves the vectors of one site to one place. Give one of each."
         )
+    # Nothing is averaged over the examples, so their positions need not line up.
+    by = default_axes(call.arch, [site]) if by is None else by
     layout = Layout(call, source, site, by)
     if site.position is None and not {"position", "span"} & set(layout.grid.by):
         layout = Layout(call, source, site._narrow(position=-1), by)

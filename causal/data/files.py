@@ -99,7 +99,13 @@ def _check_spans(table: Table, spans: Mapping[str, list[Any]], sides: Mapping[st
 
 
 def _numbers_if_lossless(values: list[Any]) -> list[Any]:
-    """Numbers, if every cell of the column is one written plainly; "007" keeps it text."""
+    """Numbers, if every cell of the column is one written plainly; "007" keeps it text.
+
+    So do two cells such as "1.1" and "1.10", which are different labels but the same number.
+    """
     if all(isinstance(value, str) and _NUMBER.fullmatch(value) for value in values):
-        return [json.loads(value) for value in values]
+        numbers = [json.loads(value) for value in values]
+        # A result holds the column in one dtype, in which large integers may be rounded.
+        if pd.Series(numbers).nunique() == len(set(values)):
+            return numbers
     return [str(value) if isinstance(value, str) else value for value in values]

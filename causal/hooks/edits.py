@@ -7,13 +7,12 @@ from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, NamedTuple, Self, TypeAlias, cast
 
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from causal.data.prompts import HasEncoder, PromptsLike
 from causal.errors import CausalError, check_choice, check_count
 from causal.hooks.kinds import KINDS
-from causal.hooks.sites import Site, SiteLike, as_sites
+from causal.hooks.sites import Site, SiteLike, VectorsLike, as_sites, one_vector
 
 STORED_NAMES: dict[type, str] = {}
 
@@ -149,7 +148,7 @@ class Patch(Edit, stored_as="patch"):
 class Set(Edit, stored_as="set"):
     """The site becomes `value`, which broadcasts against the shape of `run[site]`."""
 
-    value: Tensor | ArrayLike
+    value: VectorsLike
 
     def _check(self) -> None:
         vars(self).update(value=_tensor(self.value))
@@ -159,7 +158,7 @@ class Set(Edit, stored_as="set"):
 class Add(Edit, stored_as="add"):
     """The site gains `vector`, which broadcasts against the shape of `run[site]`."""
 
-    vector: Tensor | ArrayLike
+    vector: VectorsLike
 
     def _check(self) -> None:
         vars(self).update(vector=_tensor(self.vector))
@@ -257,7 +256,8 @@ def as_edits(value: EditsLike) -> tuple[Edit, ...]:
     raise CausalError(f"Expected an edit such as Zero(site), or a list of them, not {value!r:.80}.")
 
 
-def _tensor(value: Tensor | ArrayLike) -> Tensor:
+def _tensor(given: VectorsLike) -> Tensor:
+    value = one_vector(given)
     try:
         # Python floats are doubles; rounding them here would spoil a float64 model.
         tensor = torch.as_tensor(value, dtype=None if hasattr(value, "dtype") else torch.float64)

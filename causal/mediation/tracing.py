@@ -14,18 +14,25 @@ from causal.engine.options import EngineName, Resources
 from causal.engine.sweep import measure
 from causal.engine.variants import Cells, Measured, Sweep
 from causal.errors import CausalError, check_choice, check_count
+from causal.hooks.architecture.hook_points import Architecture
 from causal.hooks.edits import Edit, EditsLike, Freeze, Noise, Patch, as_edits
 from causal.hooks.sites import Site, SiteLike
 from causal.metrics import MetricLike
 from causal.model import Model
-from causal.results.tracing import Trace, part_named, widened
+from causal.results.tracing import Trace, part_in_stack, widened
 from causal.sweeps import Layout
 from causal.verbs import verb
 
 
+def _lacking(arch: Architecture, site: Site, depth: int) -> list[int]:
+    """The layers below `depth` that lack the site, or that its stack does not have."""
+    gaps = [cast("int", point.layer) for point in arch.gaps(site._narrow(layer=None))]
+    return [*gaps, *range(arch.depth(site.stack), depth)]
+
+
 def _in_all_layers(site: Site, depth: int, gaps: dict[str, list[int]]) -> Site:
     """All that have it."""
-    having = tuple(layer for layer in range(depth) if layer not in gaps[part_named(site)])
+    having = tuple(layer for layer in range(depth) if layer not in gaps[part_in_stack(site)])
     return site._narrow(layer=having if 0 < len(having) < depth else None)
 
 
@@ -50,7 +57,9 @@ class _Restorations:
 
     @property
     def identity(self) -> object:
-        return self.cells.identity, self.window, self.sever
+        identity = (self.cells.identity, self.window, self.sever)
+        several_stacks = len({site.stack for site in self.cells.grid.sites}) > 1
+        return (*identity, self.depth, self.gaps) if several_stacks else identity
 
     def __len__(self) -> int:
         return len(self.cells)
@@ -124,11 +133,14 @@ def trace(
     ]
     std = _spread(call, prompts, span) if std is None else std
     repeated = part_of(prompts, np.arange(len(prompts)).repeat(samples))
-    depth, severed = arch.depth(stack), [] if sever is None else [Site(sever, stack=stack)]
-    gaps = {
-        part_named(own): [cast("int", point.layer) for point in arch.gaps(own._narrow(layer=None))]
-        for own in (*layout.sites, *severed)
-    }
+    stacks = {restored.stack for restored in layout.sites}
+    if sever is not None and len(stacks) > 1:
+        raise CausalError(
+            "sever= acts in one stack. Trace each stack's sites in a call of its own."
+        )
+    severed = [] if sever is None else [Site(sever, stack=stack)]
+    depth = max(map(arch.depth, stacks))
+    gaps = {part_in_stack(part): _lacking(arch, part, depth) for part in (*layout.sites, *severed)}
     pinned = _in_all_layers(severed[0], depth, gaps) if severed else None
     cells = Cells(layout.grid, Patch(layout.sites, repeated))
     variants = _Restorations(cells, window, depth, pinned, gaps)
@@ -163,7 +175,7 @@ def _spread(call: Call, prompts: Prompts, span: str) -> float:
     ids: list[int] = []
     if span not in prompts.spans:
         turns = (seq.inputs[0] for seq in call.encoder.examples(prompts, read=False))
-        ids = [own.ids[position] for own in turns for position in own.span(span) or ()]
+        ids = [tokens.ids[position] for tokens in turns for position in tokens.span(span) or ()]
     for index, where in enumerate(prompts.spans.get(span, ())):
         assert where is not None
         ids += call.encoder.piece(prompts._typed(index)[slice(*where)])

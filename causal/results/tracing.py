@@ -11,6 +11,7 @@ from causal.data.sequences import Ints
 from causal.errors import CausalError
 from causal.hooks.sites import Site, SparseAutoencoder
 from causal.results.effects import Effects
+from causal.results.inference import with_bounds
 from causal.storage import objects
 
 if TYPE_CHECKING:
@@ -24,14 +25,20 @@ def part_named(site: Site) -> str:
     )
 
 
+def part_in_stack(site: Site) -> str:
+    """The same part may lie in different layers of an encoder and of its decoder."""
+    return part_named(site) if site.stack is None else f"{part_named(site)}, {site.stack}"
+
+
 def widened(site: Site, window: int, depth: int, gaps: Mapping[str, Sequence[int]]) -> Site:
     """The site over its window of layers, as in the authors' code rather than their appendix.
 
-    `gaps` are the layers that lack each `part_named`.
+    `gaps` are the layers below `depth` that lack each part, under its narrowest name there.
     """
     start = cast("int", site.layer) - window // 2
     layers = range(max(start, 0), min(start + window, depth))
-    lacking = gaps.get(part_named(site), gaps.get(site.kind, ()))
+    names = (part_in_stack(site), part_named(site), site.kind)
+    lacking = next((gaps[name] for name in names if name in gaps), ())
     having = tuple(layer for layer in layers if layer not in lacking)
     return site if window == 1 else site._narrow(layer=having)
 
@@ -72,7 +79,8 @@ class Trace(Effects, kind="trace"):
             "layer", "role", "example", ...
         )
         info = {name: value for name, value in self.info.items() if name != "grid"}
-        return Effects(data[["baseline", "source"]].assign(edited=edited), info)
+        dataset = data[["baseline", "source"]].assign(edited=edited)
+        return self._derive(Effects(dataset, with_bounds(info, self._bounds)), "by_role")
 
     def _sites(
         self, choose: Callable[[Effects], Ints], features: SparseAutoencoder | None

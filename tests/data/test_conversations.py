@@ -82,7 +82,13 @@ def test_a_sweep_by_span_is_a_map_of_layers_and_turns():
     )
     pairs = Pairs(TALK, [*other, TALK[3]], [[70]], [[71]])
     effects = both(causal.patch, model, pairs, "resid_pre", by=("layer", "span"))
-    assert effects.edited["span"].values.tolist() == ["system.0", "user.0", "assistant.0", "user.1"]
+    assert effects.edited["span"].values.tolist() == [
+        "system.0",
+        "user.0",
+        "assistant.0",
+        "user.1",
+        "readout",
+    ]
     clean, corrupt = (tokens_of(model, side) for side in (pairs.clean, pairs.corrupt))
     cell = ("resid_pre", 1, clean.span("assistant"))
     expected = reference.patched(model.hf, corrupt.ids, clean.ids, 70, 71, cell)

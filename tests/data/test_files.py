@@ -179,3 +179,20 @@ def test_a_quote_swallows_no_rows(tmp_path):
 def test_an_error_in_an_extra_column_is_only_data(tmp_path):
     pd.DataFrame({"text": ["Hi"], "note": ["#N/A"]}).to_excel(tmp_path / "p.xlsx", index=False)
     assert Prompts.read(tmp_path / "p.xlsx").data == {"note": ["#N/A"]}
+
+
+@pytest.mark.parametrize(
+    "cells, expected",
+    [
+        (["1.1", "1.10"], ["1.1", "1.10"]),
+        (["1", "1.0"], ["1", "1.0"]),
+        (["01", "1"], ["01", "1"]),
+        (["0", "-0"], ["0", "-0"]),
+        (["9007199254740992", "9007199254740993", "0.5"], None),
+        (["9007199254740992", "9007199254740993"], [2**53, 2**53 + 1]),
+        (["0.50", "0.25", "0.50", "1"], [0.5, 0.25, 0.5, 1]),
+    ],
+)
+def test_different_cells_of_a_data_column_stay_different(cells, expected, tmp_path):
+    (tmp_path / "p.csv").write_text("text,label\n" + "".join(f"Hi,{cell}\n" for cell in cells))
+    assert Prompts.read(tmp_path / "p.csv").data["label"] == (expected or cells)

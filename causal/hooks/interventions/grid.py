@@ -92,6 +92,8 @@ class Grid:
             coords["site"] = made_distinct(list(map(repr, self.sites)))
         if any(isinstance(part, SpanToken) for part in coords.get("position", ())):
             coords["position"] = [repr(part) for part in coords["position"]]
+        if "span" in coords:
+            coords["span"] = [str(part) for part in coords["span"]]
         return coords
 
     @property
@@ -155,12 +157,41 @@ def _by_size(resolver: SiteResolver, site: Site, by: Sequence[str]) -> list[Site
         sizes = _sizes(resolver.region(site, point))
         layers[tuple(sizes.get(axis) for axis in by)].append(point.layer)
     return (
-        [site._narrow(layer=tuple(own)) for own in layers.values()] if len(layers) > 1 else [site]
+        [site._narrow(layer=tuple(alike)) for alike in layers.values()]
+        if len(layers) > 1
+        else [site]
     )
 
 
 def _sizes(region: Region) -> dict[str, int]:
     return dict(zip(region.axis_names, (region.n_heads, region.n_units), strict=True))
+
+
+def _shared_spans(resolver: SiteResolver, input_index: int) -> list[str]:
+    """Those that every example has, if any, and then the readout unless it is one of them."""
+    inputs = [seq.input(input_index) for seq in resolver.seqs]
+    spans = [tokens.spans or tokens.only_turn for tokens in inputs]
+    names = [name for name in spans[0] if all(name in named for named in spans)]
+    if not names or not all(tokens.readout for tokens in inputs):
+        return names
+    readout = resolver.positions("readout", input_index).table
+    tables = (resolver.positions(name, input_index).table for name in names)
+    is_named = any(np.array_equal(table, readout) for table in tables)
+    return names if is_named else [*names, "readout"]
+
+
+def lines_up_only_by_span(resolver: SiteResolver, site: Site) -> bool:
+    """Whether its spans are at other positions in each example, so that those cannot be columns."""
+    input_index = resolver.arch.candidates(site)[0].input_index
+    if site.position is None:
+        inputs = (seq.input(input_index) for seq in resolver.seqs)
+        layouts = {(tokens.prompt, *tokens.all_spans.values()) for tokens in inputs}
+        return len(layouts) > 1 and bool(_shared_spans(resolver, input_index))
+    items = site.position if isinstance(site.position, tuple) else (site.position,)
+    if "prompt" in items or "generated" in items:
+        return False
+    tables = (resolver.positions(i, input_index).table for i in items if isinstance(i, str))
+    return any((table != table[0]).any() for table in tables)
 
 
 def _parts(resolver: SiteResolver, site: Site, axis: str, number: int) -> list[Any]:
@@ -193,14 +224,12 @@ def _parts(resolver: SiteResolver, site: Site, axis: str, number: int) -> list[A
     selector, input_index = _whole(site), points[0].input_index
     items = selector if isinstance(selector, tuple) else (selector,)
     if axis == "span":
-        inputs = [seq.input(input_index) for seq in resolver.seqs]
-        spans = [own.spans or own.only_turn for own in inputs]
-        shared = [name for name in spans[0] if all(name in named for named in spans)]
-        names = shared if site.position is None else list(items)
-        if not names or not all(isinstance(name, str) for name in names):
+        if site.position is not None:
+            return list(items)
+        if not (names := _shared_spans(resolver, input_index)):
             raise CausalError(
-                f"by='span' needs named spans that every example has, and {site} selects none. "
-                "Name some with spans=, and give position= only span names."
+                "by='span' needs named spans that every example has, and these have none. Name "
+                f"some with spans=, or list the columns of {site} in its position=."
             )
         return names
     parts: list[Any] = []

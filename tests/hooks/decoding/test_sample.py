@@ -155,7 +155,7 @@ def test_generated_text_keeps_its_turns_and_columns():
     shown = chat_model().run(finished, record="embed").labelled(Site("embed", position="user"))
     assert shown["token"].values.tolist() == [["H", "i"]] * 2 + [["H", "o"]] * 2
     effects = causal.ablate(chat_model(), finished, Site("mlp_out", 0), by="span")
-    assert effects.edited["span"].values.tolist() == ["user.0", "context", "generated"]
+    assert effects.edited["span"].values.tolist() == ["user.0", "context", "generated", "readout"]
 
 
 @pytest.mark.parametrize(
