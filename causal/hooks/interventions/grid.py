@@ -191,7 +191,7 @@ def lines_up_only_by_span(resolver: SiteResolver, site: Site) -> bool:
     if "prompt" in items or "generated" in items:
         return False
     tables = (resolver.positions(i, input_index).table for i in items if isinstance(i, str))
-    return any((table != table[0]).any() for table in tables)
+    return any((table[:, 0] != table[0, 0]).any() for table in tables)
 
 
 def _parts(resolver: SiteResolver, site: Site, axis: str, number: int) -> list[Any]:
