@@ -8,7 +8,7 @@ import causal
 from analyses.blimp import with_evidence
 from analyses.common import main
 from analyses.diffmask import MASK_FILE, SST, sentences, sentiment
-from causal.attribution import METHODS
+from causal.attribution.methods import METHODS
 
 # Fewer samples than the defaults, so that two cores suffice.
 LIGHTER = {

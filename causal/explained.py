@@ -157,8 +157,11 @@ class ExplainedPrompts(TokenLabels):
     def perturbed(self) -> PerturbedRuns:
         return PerturbedRuns(self.passes, self.examples)
 
-    def metric(self, alone: str = "logit", contrastive: str = "logit_diff") -> Metric:
-        """The user's metric, else the method's usual one."""
+    def metric(self, alone: str = "log_odds", contrastive: str = "logit_diff") -> Metric:
+        """The user's metric, else the method's usual one.
+
+        No usual one is a raw logit of a softmax, as that holds an offset that all tokens share.
+        """
         if self.call.encoder.independent:
             alone, contrastive = "logit", "logit_diff"
         usual = contrastive if self.prompts.foil else alone
@@ -175,7 +178,8 @@ class ExplainedPrompts(TokenLabels):
             costs[0] = self.cost + len(self.perturbed.asked)
             return {"cost": costs, **found}
 
-        found = self.passes.map(counted, self._key, stage=self._stage, **options)
+        key = [self._key, self.notes.get("metric")]
+        found = self.passes.map(counted, key, stage=self._stage, **options)
         self.cost = found.pop("cost").sum()
         return found
 

@@ -6,6 +6,7 @@
 | `logprob` | log p(answer); the default with an answer alone |
 | `loss` | -log p, as a mean over the answer's tokens; with no answer, over the text's |
 | `kl` | KL(clean run, this run) at the readout; the default with neither |
+| `log_odds` | log p(answer) - log (1 - p(answer)); attribution's default with an answer alone |
 | `logit` | the answer's raw logit |
 | `prob`, `prob_diff` | p(answer), and p(answer) - p(foil) |
 | `prob_share` | p(answer) / (p(answer) + p(foil)) |
@@ -49,6 +50,11 @@ class Generated:
     seed: int
 
 
+def _log_complement(logprob: Tensor) -> Tensor:
+    """log (1 - p), which stays finite where p rounds to 1."""
+    return (-logprob.expm1()).clamp_min(torch.finfo(logprob.dtype).tiny).log()
+
+
 # From logits `[n, vocab]` and the examples' columns of `data` to `[n]`.
 MetricFunction: TypeAlias = Callable[[Tensor, Mapping[str, Any]], Tensor | ArrayLike]
 MetricLike: TypeAlias = str | MetricFunction | SiteReadout | Generated | None
@@ -57,6 +63,7 @@ FORMULAS: dict[str, Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]] = {
     "logit_diff": lambda answer, foil, n, m: answer - foil,
     "logprob": lambda answer, foil, n, m: answer,
     "loss": lambda answer, foil, n, m: -answer / n,
+    "log_odds": lambda answer, foil, n, m: answer - _log_complement(answer),
     "logit": lambda answer, foil, n, m: answer,
     "prob": lambda answer, foil, n, m: answer.exp(),
     "prob_diff": lambda answer, foil, n, m: answer.exp() - foil.exp(),

@@ -28,10 +28,12 @@ from causal.hooks.architecture.hook_points import Architecture
 from causal.hooks.edits import EditsLike, Zero
 from causal.hooks.gradients.backward_rules import Linearised
 from causal.hooks.gradients.gates import gated
+from causal.hooks.interventions.actions import visible
 from causal.hooks.interventions.batch_actions import Capture, Transform
 from causal.hooks.interventions.grid import Axes
 from causal.hooks.interventions.site_readout import SiteReadout
 from causal.hooks.kinds import KINDS
+from causal.hooks.lowlevel.tensors import at, at_least_float32
 from causal.hooks.sites import Site, SiteLike, as_sites
 from causal.metrics import MetricLike, activation
 from causal.model import Model
@@ -162,12 +164,13 @@ def logit_attribution(
     executor: ExecutorLike = None,
     progress: bool | None = None,
 ) -> Contributions:
-    """What each cell writes straight into the answer's logit, less the foil's if there is one.
+    """What each cell writes straight into the answer's logit, less the foil's.
 
+    Without a foil it is less the mean logit, as an offset that all tokens share changes nothing.
     Norms keep the scale that they had in the run, and a softcap its ratio of output to input,
-    so the embedding, all `attn_out` and all `mlp_out` add up to the real logit, but for position
-    embeddings and later biases. Paths through later blocks do not count: `self_repair` compares
-    the two.
+    so the embedding, all `attn_out` and all `mlp_out` add up to that difference, but for
+    position embeddings and later biases. Paths through later blocks do not count: `self_repair`
+    compares the two.
 
     Args:
         direction: Read the stream along this vector's unit vector, in place of a logit: after the
@@ -194,7 +197,10 @@ def logit_attribution(
         by = ("layer",) if len(sites) == 1 else ("site", "layer")
     layout, arch = Layout(call, prompts, sites, by), call.arch
     along = None if direction is None else _along(arch, direction)
-    passes = Passes(call, prompts, along or ("logit_diff" if prompts.foil else "logit"), edits)
+    centres = along is None and not prompts.foil and not call.encoder.independent
+    # Under "logprob", passes give the logits of the whole vocabulary, which the mean needs.
+    metric = "logit_diff" if prompts.foil else "logprob" if centres else "logit"
+    passes = Passes(call, prompts, along or metric, edits)
     grid, sites = layout.grid, layout.sites
     if not all(layer.additive for layer in arch.stacks[-1].layers):
         raise CausalError(
@@ -218,7 +224,8 @@ def logit_attribution(
     def slopes(batch: Batch) -> Record:
         gates = closed_gates(batch, grid)
         actions = [*cuts, *gated(batch.run, grid, Zero(sites), gates)]
-        (logit,) = batch.values(batch.logits(actions, within=Linearised()))
+        logits = batch.logits(actions, within=Linearised())
+        logit = _centred(batch, logits) if centres else batch.values(logits)[0]
         # Cells after a direction's layer have no path to it.
         written = -to_numpy(torch.autograd.grad(logit.sum() + 0 * gates.sum(), gates)[0]).reshape(
             len(gates), -1
@@ -229,12 +236,19 @@ def logit_attribution(
         }
 
     found = passes.map(slopes, ["logit_attribution", sites, grid.by], gradients=True)
-    name = passes.metric.name if along is None else "projection"
+    name = "projection" if along is not None else "centred logit" if centres else metric
     info = passes.info(quantity=f"mean direct contribution to {name}", method="logit_attribution")
     measured = Measured(found["logit"] - found["written"].T, found["logit"], None, info)
     title = f"Direct logit attribution of {layout.name}"
     title = title if along is None else f"What {layout.name} writes along a direction"
     return layout.result(Contributions, measured, title=title, metric=name)
+
+
+def _centred(batch: Batch, logits: Tensor) -> Tensor:
+    """Each answer's logit less the mean logit, leaving out any tokens that the model rules out."""
+    allowed, logits = visible(logits), at_least_float32(logits)
+    mean = logits.masked_fill(~allowed, 0).sum(1) / allowed.sum(1)
+    return at(logits, np.arange(len(logits)), batch.scorer.reads.answer) - mean
 
 
 def _along(arch: Architecture, direction: Tensor | ArrayLike | Site) -> SiteReadout:

@@ -16,7 +16,7 @@ from causal.hooks.interventions.site_readout import FINAL_STREAM, Outputs
 from causal.hooks.lowlevel.tensors import at, at_least_float32, to_device, widest_float
 from causal.metrics import FORMULAS, Metric, divergence
 
-_BY_TOKEN = ("logit", "foil_odds", "loss")
+_BY_TOKEN = ("logit", "log_odds", "foil_odds", "loss")
 
 
 class Scorer:
@@ -72,6 +72,8 @@ class Scorer:
         logits = at_least_float32(unembed(outputs))
         if self.metric.scores_tokens:
             tokens = to_device(self.tokens[reads], logits.device)
+            if self.metric.name == "log_odds":
+                return _logprob_from_odds(logits, tokens)
             picked = logits.gather(1, tokens.clamp_min(0))
             if not self.raw:
                 picked = picked - _normaliser(logits, in_place=self._slicing is not None)
@@ -102,9 +104,8 @@ class Scorer:
         sums = terms.new_zeros(*terms.shape[:-2], n, terms.shape[-1]).index_add(-2, index, terms)
         if not self.metric.scores_tokens:
             return sums[..., 0]
-        counts = terms.new_zeros(n, terms.shape[-1]).index_add(
-            0, index, to_device(self.tokens >= 0, terms.device).to(terms)
-        )
+        scored = to_device(self.tokens[:, : terms.shape[-1]] >= 0, terms.device).to(terms)
+        counts = terms.new_zeros(n, terms.shape[-1]).index_add(0, index, scored)
         if sums.shape[-1] > 2:
             lacking = (counts == 0) & (torch.arange(sums.shape[-1], device=sums.device) > 1)
             sums = sums.masked_fill(lacking, -torch.inf).unflatten(-1, (-1, 2)).logsumexp(-2)
@@ -132,6 +133,17 @@ class Scorer:
                 "smooth one, or a method that patches or removes exactly."
             )
         return values.to(logits)
+
+
+def _logprob_from_odds(logits: Tensor, tokens: Tensor) -> Tensor:
+    """Terms whose first column is log p(any of the answers), with all its digits as p nears 1."""
+    answers, lowest = tokens[:, ::2], torch.finfo(logits.dtype).min
+    columns = torch.where(answers < 0, answers[:, :1], answers).clamp_min(0)
+    chosen = logits.gather(1, columns).masked_fill(answers < 0, lowest).logsumexp(1)
+    odds = chosen - logits.scatter(1, columns, lowest).logsumexp(1)
+    logprob = torch.nn.functional.logsigmoid(odds.to(widest_float(odds.device)))
+    logprob = logprob.masked_fill(answers[:, 0] < 0, 0)
+    return torch.stack([logprob, torch.zeros_like(logprob)], dim=1)
 
 
 def _normaliser(logits: Tensor, in_place: bool) -> Tensor:

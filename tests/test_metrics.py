@@ -1,5 +1,6 @@
 """What is read, and where: `readout=`, extracted answers, `AnyOf` and `activation`."""
 
+import numpy as np
 import pytest
 import torch
 import transformers as tf
@@ -9,7 +10,7 @@ from causal import AnyOf, CausalError, Pairs, Prompts, Site, Zero
 from causal.metrics import activation
 from tests import reference
 from tests.conftest import both, close, real, unadvised
-from tests.families import FAMILIES, WIDTH, random_pairs, tiny, tokens
+from tests.families import FAMILIES, WIDTH, build, random_pairs, tiny, tokens
 
 IDS, OTHER = tokens(8), [*tokens(8)[:2], 60, *tokens(8)[3:]]
 PAIRS = random_pairs()
@@ -269,3 +270,21 @@ def test_a_real_cross_encoder():
         result.edited[0, 1, 0],
         patched_head(model.hf, corrupt, clean, out, slice(32, 64)).logits[0, 0],
     )
+
+
+@pytest.mark.parametrize("answer", [10, [10, 11], AnyOf([10, 12])])
+def test_log_odds_are_the_logit_of_the_probability(answer):
+    model, prompts = tiny("gpt2"), Prompts([IDS], [answer])
+    odds, probability = (
+        causal.ablate(model, prompts, "head", metric=m) for m in ("log_odds", "prob")
+    )
+    close(odds.edited, np.log(probability.edited / (1 - probability.edited)))
+
+
+def test_log_odds_keep_their_digits_where_the_probability_rounds_to_one():
+    hf = build("bert")
+    hf.classifier.bias.data[1] += 120
+    model = causal.load(hf)
+    for method in ("lrp", "shapley"):
+        alone, against = (causal.attribute(model, Prompts(IDS, 1, f), method) for f in (None, 0))
+        close(alone.scores, against.scores)

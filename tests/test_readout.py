@@ -48,6 +48,13 @@ def test_a_heads_contribution_has_its_closed_form():
     close(result.effect[1, 2, 0], (written - written.mean()) * scale @ read)
 
 
+def test_without_a_foil_contributions_add_up_to_the_centred_logit():
+    model, sites = tiny("llama"), ["embed", "attn_out", "mlp_out"]
+    logits = model.hf(torch.tensor([IDS])).logits[0, -1]
+    found = causal.logit_attribution(model, Prompts(IDS, 3), sites, by="site")
+    close(found.effect.sum(), logits[3] - logits.mean())
+
+
 def test_post_norm_models_are_refused():
     with pytest.raises(causal.CausalError, match="normalises its stream"):
         causal.logit_attribution(tiny("bert"), pairs_for("bert"))

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.special import entr
 
 from causal.data.prompts import PromptsLike, as_prompts
+from causal.engine.attention_memory import Footprint
 from causal.engine.batch import Batch, to_numpy
 from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Record
@@ -76,7 +77,10 @@ def adversarial_attention(
         call.arch.points(site := Site("pattern", layer, stack=stack)), key=call.arch.order
     )
     search = partial(_search, call, points, tolerance, steps, seed)
-    found = passes.map(search, ["adversary", site, tolerance, steps, seed], gradients=True)
+    key = ["adversary", site, tolerance, steps, seed]
+    # Each of these layers' weights is captured, copied to be edited, and kept for the gradient.
+    footprint = Footprint(once=4 + 4 * len(points))
+    found = passes.map(search, key, gradients=True, footprint=footprint)
     dataset, explainers = labels.dataset(), objects(["real", "adversarial", "uniform"])
     real = dataset["position"] < dataset["length"]
     dataset = dataset.assign(

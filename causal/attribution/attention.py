@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from causal.attribution.flows import maximum_flows, with_residual
+from causal.attribution.flows import by_position, maximum_flows, relative_to, with_residual
 from causal.data.sequences import Array, TokenSequence
+from causal.engine.attention_memory import Footprint
 from causal.engine.batch import Batch, to_numpy
 from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Record
@@ -28,6 +29,9 @@ Sink = Callable[[Array], None]
 Mixing = Callable[[ExplainedPrompts, Batch, Sequence[int], Sink], None]
 # Gives a row of scores for each sequence of a batch.
 Score = Callable[[Batch], list[Array]]
+_ONE_LAYER = Footprint(once=5, matrices=1)
+# The solver's sparse graph holds several numbers for each edge.
+_ALL_LAYERS = Footprint(once=5, matrices=8)
 
 
 def alone(explained: ExplainedPrompts, *seqs: TokenSequence) -> Batch:
@@ -156,7 +160,12 @@ def _zeroings(explained: ExplainedPrompts, batch: Batch, layers: Sequence[int], 
         sink(_rows_to_one(np.tril(matrix) if explained.call.arch.causal else matrix))
 
 
-def _each_example(explained: ExplainedPrompts, score: Score, batched: bool = False) -> Array:
+def _each_example(
+    explained: ExplainedPrompts,
+    score: Score,
+    batched: bool = False,
+    footprint: Footprint = _ONE_LAYER,
+) -> Array:
     """Unless `batched`, `score` is given one example at a time."""
 
     def rows(given: Batch) -> Record:
@@ -175,7 +184,7 @@ def _each_example(explained: ExplainedPrompts, score: Score, batched: bool = Fal
     if not explained.examples[0].inputs[-1].readout:
         raise CausalError("This model is read at every token. Use a gradient or removal method.")
     explained.notes["untargeted"] = True
-    return explained.map(rows, alone=not batched)["scores"]
+    return explained.map(rows, alone=not batched, footprint=footprint)["scores"]
 
 
 def _at_readouts(batch: Batch, matrices: Sequence[Array]) -> list[Array]:
@@ -194,48 +203,45 @@ def _one_layer(
     return _each_example(explained, score, batched)
 
 
-def _up_to(explained: ExplainedPrompts, layer: int, correct: bool) -> range:
-    if correct and not explained.call.arch.causal:
-        raise CausalError("correct=True undoes a drift that only decoders have. Drop it.")
+def _up_to(explained: ExplainedPrompts, layer: int) -> range:
     last = points(explained.call, "resid_post", [layer])[0].layer
     assert isinstance(last, int)
     return range(last + 1)
 
 
-def _evenly(explained: ExplainedPrompts, batch: Batch, layers: Sequence[int], sink: Sink) -> None:
-    """As if every token attended evenly to all that it may, which can be a sliding window."""
-    patterns(explained, batch, layers, lambda weights: sink(_rows_to_one(1.0 * (weights > 0))))
-
-
-def _corrected(scores: Array, control: Array) -> Array:
-    ratios = np.divide(scores, control, np.zeros_like(scores), where=control > 0)
-    return ratios / ratios.sum()
+def _corrects(explained: ExplainedPrompts, correct: bool | None) -> bool:
+    """By default, decoders are corrected."""
+    is_decoder = explained.call.arch.causal
+    if correct and not is_decoder:
+        raise CausalError("correct=True undoes a drift that only decoders have. Drop it.")
+    return is_decoder if correct is None else correct
 
 
 def _rolled(
     explained: ExplainedPrompts,
     mixing: Mixing,
     layer: int,
-    correct: bool,
+    correct: bool | None,
     skip: bool = False,
     batched: bool = False,
 ) -> Array:
-    layers = _up_to(explained, layer, correct)
-
-    def rows_of(batch: Batch, mixing: Mixing, skip: bool) -> list[Array]:
-        products = [np.eye(seq.lengths[0]) for seq in batch.seqs]
-        turns = itertools.cycle(products)
-
-        def multiply(matrix: Array) -> None:
-            product = next(turns)
-            product[:] = (with_residual(matrix) if skip else matrix) @ product
-
-        mixing(explained, batch, layers, multiply)
-        return _at_readouts(batch, products)
+    layers, correct = _up_to(explained, layer), _corrects(explained, correct)
 
     def score(batch: Batch) -> list[Array]:
-        rows = rows_of(batch, mixing, skip)
-        return list(map(_corrected, rows, rows_of(batch, _evenly, True))) if correct else rows
+        products = [np.eye(seq.lengths[0]) for seq in batch.seqs]
+        controls = [product.copy() for product in products] if correct else products
+        turns = itertools.cycle(zip(products, controls, strict=True))
+
+        def multiply(matrix: Array) -> None:
+            product, control = next(turns)
+            matrix = with_residual(matrix) if skip else matrix
+            product[:] = matrix @ product
+            if correct:
+                control[:] = by_position(matrix) @ control
+
+        mixing(explained, batch, layers, multiply)
+        rows = _at_readouts(batch, products)
+        return list(map(relative_to, rows, _at_readouts(batch, controls))) if correct else rows
 
     return _each_example(explained, score, batched)
 
@@ -249,7 +255,7 @@ def norm(explained: ExplainedPrompts, layer: int = -1) -> Array:
     return _one_layer(explained, _norms, layer)
 
 
-def rollout(explained: ExplainedPrompts, layer: int = -1, correct: bool = False) -> Array:
+def rollout(explained: ExplainedPrompts, layer: int = -1, correct: bool | None = None) -> Array:
     return _rolled(explained, patterns, layer, correct, skip=True, batched=True)
 
 
@@ -258,7 +264,7 @@ def alti(explained: ExplainedPrompts, layer: int = -1, correct: bool = False) ->
 
 
 def value_zeroing(
-    explained: ExplainedPrompts, layer: int = -1, correct: bool = False, roll_out: bool = True
+    explained: ExplainedPrompts, layer: int = -1, correct: bool | None = None, roll_out: bool = True
 ) -> Array:
     if not roll_out and correct:
         raise CausalError("A single layer has no drift to correct. Drop correct= or roll_out=.")
@@ -267,18 +273,15 @@ def value_zeroing(
     return _one_layer(explained, _zeroings, layer)
 
 
-def flow(explained: ExplainedPrompts, layer: int = -1, correct: bool = False) -> Array:
-    layers = _up_to(explained, layer, correct)
-
-    def flows_of(batch: Batch, readout: int, mixing: Mixing) -> Array:
-        found: list[Array] = []
-        mixing(explained, batch, layers, lambda weights: found.append(with_residual(weights)))
-        return maximum_flows(found, readout)
+def flow(explained: ExplainedPrompts, layer: int = -1, correct: bool | None = None) -> Array:
+    layers, correct = _up_to(explained, layer), _corrects(explained, correct)
 
     def score(batch: Batch) -> list[Array]:
-        readout = batch.seqs[0].inputs[-1].readout[0]
-        flows = flows_of(batch, readout, patterns)
-        control = flows_of(batch, readout, _evenly) if correct else np.ones_like(flows)
-        return [_corrected(flows, control)]
+        readout, found = batch.seqs[0].inputs[-1].readout[0], list[Array]()
+        patterns(explained, batch, layers, lambda weights: found.append(with_residual(weights)))
+        flows = maximum_flows(found, readout)
+        if not correct:
+            return [flows / flows.sum()]
+        return [relative_to(flows, maximum_flows(list(map(by_position, found)), readout))]
 
-    return _each_example(explained, score)
+    return _each_example(explained, score, footprint=_ALL_LAYERS)

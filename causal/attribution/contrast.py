@@ -109,13 +109,14 @@ def contrastive_projection(
     the authors' effect of an input, use `attribute(..., metric="prob_share")`.
 
     Returns:
-        That input before and after the projection, and the logits that each gives.
+        That input before and after the projection, and the logits that each gives. Where they
+        feed a softmax, the logits are centred, as an offset that all classes share means nothing.
 
     Examples:
         >>> causal.contrastive_projection(classifier, "a warm film").to_frame().round(1)
            example     label  logits  projected_logits
-        0        0  NEGATIVE    -4.4              -4.7
-        1        0  POSITIVE     4.7               4.4
+        0        0  NEGATIVE    -4.5              -4.5
+        1        0  POSITIVE     4.5               4.5
     """
     call = Call(model, progress, memory, checkpoint, executor, precision=precision).under(edits)
     prompts = as_prompts(prompts)
@@ -146,6 +147,9 @@ def contrastive_projection(
         return dict(zip(axes, map(to_numpy, found), strict=True))
 
     found = passes.map(project, "contrastive_projection")
+    if not call.encoder.independent:
+        for name in ("logits", "projected_logits"):
+            found[name] -= found[name].mean(1, keepdims=True)
     variables = {name: (("example", axis), found[name]) for name, axis in axes.items()}
     dataset = xr.Dataset(variables, {"example": np.arange(len(prompts)), "label": labels})
     return Projection(

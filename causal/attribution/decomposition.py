@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from causal.data.sequences import Array, StackInput
+from causal.engine.attention_memory import Footprint
 from causal.engine.batch import Batch, to_numpy
 from causal.engine.checkpoints.folder import Record
 from causal.errors import CausalError, check_choice
@@ -15,6 +16,9 @@ from causal.explained import ExplainedPrompts
 from causal.hooks.edits import Composite, Mean, Patch, Set
 from causal.hooks.gradients.decomposition import decomposing, parts, require_sum, split_by
 from causal.hooks.interventions.batch_actions import Capture, Transform
+
+_WITH_FIXED_ATTENTION = Footprint(each_layer=2, once=5)
+_WITH_DECOMPOSED_ATTENTION = Footprint(each_layer=3.5, once=8)
 
 
 def cd(
@@ -48,7 +52,7 @@ def cd(
             require_sum(logits, plain.repeat(len(some), 1))
             relevant, irrelevant = parts(logits)
             found.append(
-                [to_numpy(batch.values(own)) for own in (relevant + irrelevant, irrelevant)]
+                [to_numpy(batch.values(part)) for part in (relevant + irrelevant, irrelevant)]
             )
         explained.cost += 1 + 2 * len(members)
         whole, rest = np.concatenate(found, 1)[..., 0]
@@ -58,7 +62,8 @@ def cd(
             "total": to_numpy(batch.values(plain))[0],
         }
 
-    found = explained.map(decomposed, gradients=True, alone=True)
+    footprint = _WITH_FIXED_ATTENTION if fixed_attention else _WITH_DECOMPOSED_ATTENTION
+    found = explained.map(decomposed, gradients=True, alone=True, footprint=footprint)
     explained.extras = {name: found[name] for name in ("irrelevant", "total")}
     return found["scores"]
 

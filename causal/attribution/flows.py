@@ -19,6 +19,26 @@ def with_residual(weights: Array) -> Array:
     return mixed / mixed.sum(1, keepdims=True)
 
 
+def by_position(weights: Array) -> Array:
+    """A decoder's layer as it would be if it told tokens apart by their position alone.
+
+    Each query keeps its weights on itself and on the first token, where idle attention rests. The
+    rest is spread evenly over the other keys that it may see, which can be a sliding window.
+    """
+    keys = np.arange(len(weights))
+    # A query sees back at least as far as any later query does.
+    earliest = np.minimum.accumulate((weights > 0).argmax(1)[::-1])[::-1]
+    between = (keys >= earliest.clip(1)[:, None]) & (keys < keys[:, None])
+    means = weights.sum(1, where=between) / between.sum(1).clip(1)
+    return np.where(between, means[:, None], weights)
+
+
+def relative_to(scores: Array, control: Array) -> Array:
+    """The ratios of the scores to a control's, scaled to sum to 1."""
+    ratios = np.divide(scores, control, np.zeros_like(scores), where=control > 0)
+    return ratios / ratios.sum()
+
+
 def maximum_flows(layers: Sequence[Array], source: int) -> Array:
     """From position `source` after the last layer to each input, one separate problem each.
 

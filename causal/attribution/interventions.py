@@ -40,6 +40,10 @@ class Game:
         self.players = np.flatnonzero(~explained.special[example])
         self.n = len(self.players)
 
+    def require_room(self, runs: int) -> None:
+        length = self.explained.lengths[self.example]
+        self.explained.perturbed.require_room(self.removal, runs, length)
+
     def requests(self, present: Array) -> list[Request]:
         return [(self.example, self.spread(row, True)) for row in present]
 
@@ -81,10 +85,13 @@ def erasure(explained: ExplainedPrompts, removal: Removal) -> Array:
 
     def erased(batch: Batch) -> Record:
         games = [Game(explained, removal, example, metric) for example in batch.examples]
+        games[0].require_room(1)
         long = [game for game in games if game.n >= _LONG and removal.way == "mask"]
         at_the_end = explained.prompts.readout is None and metric.readout is None
         long = long if long and at_the_end and explained.perturbed.can_block(longest) else []
         short = [game for game in games if game not in long]
+        for game in short:
+            game.require_room(game.n)
         rows = dict(
             zip(short, drops(short, [~np.eye(g.n, dtype=bool) for g in short]), strict=True)
         )
@@ -94,30 +101,32 @@ def erasure(explained: ExplainedPrompts, removal: Removal) -> Array:
         scores = np.zeros((len(games), max(seq.lengths[0] for seq in batch.seqs)))
         for row, game in zip(scores, games, strict=True):
             row[game.players] = rows[game]
-        # Checkpoints of version 1, which were all in full precision, hold no floor.
-        mixed = explained.call.precision == "mixed"
-        return {"scores": scores} | ({"floor": np.array([*floors.values()])} if mixed else {})
+        return {"scores": scores, "floor": np.array([*floors.values()])}
 
     found = explained.map(erased)
-    if "floor" in found:
+    if explained.call.precision == "mixed":
         explained.notes["noise_floor"] = float(found["floor"].max())
     return found["scores"]
 
 
 def _drops_when_blocked(game: Game, metric: Metric) -> tuple[Array, float]:
-    """The fall in the metric with each token hidden from attention in turn, and its noise floor."""
+    """The fall in the metric with each token masked in turn, and its noise floor."""
     explained, seq = game.explained, game.explained.examples[game.example]
     last, forced = seq.lengths[0] - 1, max(len(seq.answer), len(seq.foil)) - 1
-    # No later token sees a hidden one, so its own row matters only if it is read.
+    # No later token sees a hidden one, so hiding is enough for all but the token that is read.
+    is_read = game.players == last
     sites = (
-        Site("pattern", key=i, position=range(min(i + 1, last), last + 1 + forced))
-        for i in game.players.tolist()
+        Site("pattern", key=i, position=range(i + 1, last + 1 + forced))
+        for i in game.players[~is_read].tolist()
     )
     blocks, name = Listed([[Block(site)] for site in sites]), metric.function or metric.name
     sweep = Sweep(explained.prompts[game.example], blocks, name, advise=False)
     (measured,) = measure(explained.call.locally(), sweep)
-    explained.cost += game.n + 1
-    return measured.baseline - measured.edited[:, 0], measured.info["noise_floor"]
+    explained.cost += int(np.sum(~is_read)) + 1
+    falls = measured.baseline - measured.edited[:, 0]
+    if is_read.any():
+        falls = np.append(falls, drops([game], [~is_read[None]])[0])
+    return falls, measured.info["noise_floor"]
 
 
 def shapley(
@@ -142,6 +151,7 @@ def _exact(game: Game) -> Array:
 
 def _sampled(game: Game, samples: int) -> Array:
     """Each order is followed by its reverse, which cancels the error from pairs of tokens."""
+    game.require_room(samples * game.n)
     ranks = game.generator().random((samples, game.n)).argsort(1)
     ranks[1::2] = game.n - 1 - ranks[: samples - samples % 2 : 2]
     present = ranks[:, None] < np.arange(game.n + 1)[:, None]
@@ -166,6 +176,7 @@ def _surrogate(game: Game, explainer: Callable[[Any], Any], samples: int) -> Arr
     check_count("samples", samples, least=game.n + 2)
     if game.n < 2:
         return game.spread(_exact(game))
+    game.require_room(samples)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(game.generator().integers(2**31)))
         fitted = explainer(lambda present: torch.from_numpy(game(present.numpy() > 0.5)))

@@ -81,8 +81,8 @@ def attribute(
         per_token: Explain each token of an answer on its own row, given the ones before it.
         words: Sum sub-tokens into words.
         normalize: Divide each example's scores by the sum of their magnitudes.
-        metric: A name from `causal.metrics`, or a function. By default probabilities for
-            erasure, and logits for the rest.
+        metric: A name from `causal.metrics`, or a function. By default erasure explains
+            probabilities. The rest explain `"logit_diff"` or, without a foil, `"log_odds"`.
         **options: The method's own; the manual's page on attribution lists them.
 
     Returns:
@@ -123,7 +123,8 @@ def run_method(
 ) -> list[Array]:
     """One row of scores per example."""
     function, options, what = METHODS[method], dict(options), f"option of {method}"
-    names = list(inspect.signature(function).parameters)[1:]
+    parameters = inspect.signature(function).parameters
+    names = list(parameters)[1:]
     if "seed" not in names and "removal" not in names:
         options.pop("seed", None)  # It draws nothing, so every seed gives the same.
     for name in options:
@@ -131,9 +132,10 @@ def run_method(
     if "removal" in names:
         given = {name: options.pop(name) for name in REMOVAL_OPTIONS if name in options}
         options["removal"] = Removal.of(explained.call, given, what)
-    explained.begin(
-        [method, [(k, v.key if k == "removal" else v) for k, v in sorted(options.items())]], stage
-    )
+    # A checkpoint knows the defaults too, as they decide the numbers no less.
+    settings = {name: parameters[name].default for name in names} | options
+    key = [(k, v.key if k == "removal" else v) for k, v in sorted(settings.items())]
+    explained.begin([method, key], stage)
     found = function(explained, **options)
     rows = [np.asarray(row)[:n] for row, n in zip(found, explained.lengths, strict=True)]
     if faulty := [index for index, row in enumerate(rows) if not np.isfinite(row).all()]:

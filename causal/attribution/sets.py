@@ -47,7 +47,8 @@ def interactions(
 
     Args:
         removal: How a token is taken out, as for erasure.
-        metric: A name from `causal.metrics`, or a function. By default logits.
+        metric: A name from `causal.metrics`, or a function. By default `"logit_diff"` or,
+            without a foil, `"log_odds"`.
         **options: Those of the removal.
 
     Returns:
@@ -113,8 +114,7 @@ def smallest_set(
         beam: How many sets of each size are grown further.
         precision: The share of an anchor's runs in which it must hold.
         samples: The number of those runs.
-        removal: As for erasure. The default replaces tokens, as masking cannot take away a
-            decoder's last one.
+        removal: How a token is taken out, as for erasure.
         **options: Those of the removal.
 
     Returns:
@@ -134,6 +134,7 @@ def smallest_set(
     explained = ExplainedPrompts(call, prompts)
 
     def play(game: Game) -> dict[str, Array]:
+        game.require_room(beam * game.n * (samples if goal == "anchor" else 1))
         wins = Game(explained, way, game.example, Metric("wins"))
         others = game.generator().random((samples, game.n)) < 0.5
 

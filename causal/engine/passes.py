@@ -14,6 +14,7 @@ from causal.data.batches import BatchSize
 from causal.data.prompts import Prompts
 from causal.data.sequences import Array, TokenSequence
 from causal.engine.advice import warn_if_partly_read
+from causal.engine.attention_memory import BACKWARD, Footprint, tokens_with_room
 from causal.engine.batch import Batch
 from causal.engine.budget import Sizes, gradient_tokens, sweep_limits
 from causal.engine.call import Call
@@ -94,17 +95,26 @@ class Passes(Portable):
         gradients: bool = False,
         alone: bool = False,
         seqs: Sequence[TokenSequence] | None = None,
+        footprint: Footprint | None = None,
     ) -> None:
         """Hand `consume` what `function` makes of each batch, or of each example `alone`.
 
         It may run on a worker, and again after a failure, so only what it returns counts.
+        `footprint` is the attention weights that it holds, if more than a backward pass does.
         """
+        footprint = footprint or (BACKWARD if gradients else None)
+
+        def size() -> BatchSize:
+            if footprint is not None:
+                fitting = tokens_with_room(self.call, seqs or self.seqs, footprint)
+                self.size.tokens = min(self.size.tokens, fitting)
+            return self.size
 
         def arrays(part: Sequence[TokenSequence]) -> Record:
             with self.call.differentiating() if gradients else torch.no_grad():
                 return function(self.batch(part))
 
-        job = MapJob(seqs or self.seqs, arrays, lambda: self.size, alone)
+        job = MapJob(seqs or self.seqs, arrays, size, alone)
         run_jobs(self.call.stage(stage), [job], consume, identity, stage, "example")
 
     def map(

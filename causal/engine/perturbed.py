@@ -9,6 +9,7 @@ import torch
 
 from causal.data.batches import BatchSize, in_batches
 from causal.data.sequences import Array, StackInput, TokenSequence, teacher_forced
+from causal.engine.attention_memory import Footprint, require_budget, tokens_with_room
 from causal.engine.batch import Batch, to_numpy
 from causal.engine.budget import sweep_limits
 from causal.engine.passes import Passes
@@ -31,6 +32,10 @@ from causal.scoring import Scorer
 
 # An example, and which of its tokens stay.
 Request = tuple[int, Array]
+_MASKING = Footprint(once=5)
+# A perturbed prompt is kept as a tuple of Python's integers.
+_BYTES_PER_TOKEN = 40
+_CHEAPER = "'lrp' takes two passes at any length."
 
 
 class PerturbedRuns:
@@ -47,6 +52,7 @@ class PerturbedRuns:
             raise CausalError("Removing tokens takes AnyOf answers of one token each. Give those.")
         self.known: dict[Input, dict[str, float]] = {}
         self.asked: set[Input] = set()
+        self._can_mask = False
 
     def values(self, removal: Removal, requests: Sequence[Request], name: str) -> Array:
         """A metric by name, the call's `"custom"` function, or whether the answer `"wins"`."""
@@ -64,6 +70,20 @@ class PerturbedRuns:
             call.arch.causal and not call.edit_stack and only_attention_mixes(call.hooked, length)
         )
 
+    def require_room(self, removal: Removal, runs: int, length: int) -> None:
+        """Refuse, before they are listed, more perturbed prompts than there is memory for."""
+        if removal.way == "mask":
+            self._require_masking()
+        runs *= removal.draws if removal.way in ("background", "infill") else 1
+        what = f"its {runs:,} perturbed prompts"
+        require_budget(self.call, _BYTES_PER_TOKEN * runs * length, length, what, _CHEAPER)
+
+    def _require_masking(self) -> None:
+        if not self._can_mask:
+            require_masking(self.call.hooked)
+            tokens_with_room(self.call, self.passes.seqs, _MASKING)
+            self._can_mask = True
+
     @cached_property
     def _strategy(self) -> Strategy:
         first = Site("resid_pre", 0, stack=self.call.arch.stacks[0].name)
@@ -75,14 +95,14 @@ class PerturbedRuns:
         call = self.call
         groups = [teacher_forced([self._sequence(*one)], call.encoder.generates) for one in inputs]
         if any(hidden for *_, hidden in inputs):
-            require_masking(call.hooked)
+            self._require_masking()
 
         def run(chosen: list[int]) -> Iterator[tuple[Input, dict[str, float]]]:
             batch = self.passes.batch([seq for i in chosen for seq in groups[i]], Metric("logprob"))
             hidden = np.zeros((len(chosen), max(seq.lengths[0] for seq in batch.seqs)), bool)
             for marks, index in zip(hidden, chosen, strict=True):
                 marks[list(inputs[index][2])] = True
-            masks = hiding(call.hooked, hidden[batch.example], batch.scorer.reads)
+            masks = hiding(call.hooked, hidden[batch.example])
             found = self._metrics(batch, masks)
             for row, index in enumerate(chosen):
                 yield inputs[index], {name: column[row] for name, column in found.items()}

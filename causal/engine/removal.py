@@ -82,7 +82,8 @@ class Removal:
     @property
     def key(self) -> object:
         """What a checkpoint knows it by."""
-        return self.way, self._token, self._pool, self.filler, self.draws, self.seed
+        way = "mask, read tokens too" if self.way == "mask" else self.way
+        return way, self._token, self._pool, self.filler, self.draws, self.seed
 
     def inputs(self, seq: TokenSequence, keep: Array) -> list[Input]:
         """The inputs whose mean stands for the prompt with only the tokens `keep`."""

@@ -89,7 +89,7 @@ def polarity(explained: ExplainedPrompts, removal: Removal, scores: Scores, seed
 def predictive_power(
     explained: ExplainedPrompts, removal: Removal, scores: Scores, seed: int
 ) -> Array:
-    """How well summed scores track the fall in the logit, over fresh subsets of one size."""
+    """How well summed scores track the fall in the log-odds, over fresh subsets of one size."""
     sets = []
     for example, row in enumerate(scores[0]):
         # Sets of one size, or any positive scores would do well by counting tokens.

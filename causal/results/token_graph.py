@@ -68,13 +68,16 @@ class TokenGraph(Shown, nx.DiGraph):
     @property
     def info(self) -> dict[str, Any]:
         """How it was made."""
-        return dict(self.graph["info"])
+        info: dict[str, Any] = self.graph["info"]
+        return info
 
     def pruned(self, threshold: float = 0.04) -> TokenGraph:
         """The edges of at least this weight from which such edges lead on to the readout."""
         heavy = nx.subgraph_view(self, filter_edge=lambda a, b: self[a][b]["weight"] >= threshold)
         end = (self.graph["depth"], self.info["readout"])
         pruned: TokenGraph = heavy.subgraph(nx.ancestors(heavy, end) | {end}).copy()
+        derived = [*self.info.get("derived", ()), ["pruned", [threshold], {}]]
+        pruned.graph["info"] = self.info | {"derived": derived}
         return pruned
 
     def block(self, source: Node, target: Node) -> Block:

@@ -27,10 +27,30 @@ def test_rollout_and_flow_on_the_hand_worked_case():
     for block in hf.model.layers:
         block.self_attn.q_proj.weight.data.zero_()
     model = causal.load(hf)
-    close(scores(model, IDS[:2], "rollout"), [0.4375, 0.5625])
-    close(scores(model, IDS[:2], "flow"), [0.4, 0.6])
+    close(scores(model, IDS[:2], "rollout", correct=False), [0.4375, 0.5625])
+    close(scores(model, IDS[:2], "flow", correct=False), [0.4, 0.6])
     for method in ("rollout", "flow"):
-        close(scores(model, IDS, method, correct=True), np.full(6, 1 / 6))
+        close(scores(model, IDS, method), np.full(6, 1 / 6))
+
+
+@pytest.mark.parametrize("method", ["rollout", "flow"])
+def test_a_decoders_sink_does_not_hide_the_token_that_it_attends_to(method):
+    def planted(favourite):
+        weights = torch.ones(6, 6).tril() * torch.tensor([20, 1, 1, favourite, 1, 1])
+        weights = (weights / weights.sum(1, keepdim=True))[:, None].expand(6, 4, 6)
+        return causal.Apply("pattern", lambda pattern, _: weights.reshape(pattern.shape))
+
+    model = tiny("gpt2")
+    close(scores(model, IDS, method, edits=planted(1)), np.full(6, 1 / 6))
+    assert scores(model, IDS, method, edits=planted(3)).to_numpy().argmax() == 3
+    assert scores(model, IDS, method, edits=planted(3), correct=False).to_numpy().argmax() == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["rollout", "flow", "value_zeroing"])
+def test_gpt2s_scores_do_not_drift_to_the_first_token(gpt2, method):
+    found = scores(gpt2, "The Eiffel Tower is located in the city of", method)
+    assert found[0] < found.mean()
 
 
 @pytest.mark.parametrize("family, readout", [("gpt2", 5), ("bert", 0)])
@@ -39,7 +59,7 @@ def test_flow_equals_networkx(family, readout):
     flows = np.array(
         [nx.maximum_flow_value(graph, (0, i), (3, readout), "weight") for i in range(6)]
     )
-    close(scores(tiny(family), IDS, "flow"), flows / flows.sum(), 1e-6)
+    close(scores(tiny(family), IDS, "flow", correct=False), flows / flows.sum(), 1e-6)
 
 
 @torch.no_grad()
@@ -140,7 +160,7 @@ def test_a_graph_that_is_pruned_as_it_is_built_is_the_pruned_graph(threshold):
     "family, method, options",
     [
         ("gpt2", "rollout", {}),
-        ("gpt2", "rollout", {"correct": True}),
+        ("gpt2", "rollout", {"correct": False}),
         ("bert", "rollout", {}),
         ("llama", "attention", {}),
         ("t5", "attention", {}),

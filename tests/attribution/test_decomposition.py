@@ -26,7 +26,7 @@ EXPERTS = ("mixtral", "gpt-oss")
 def test_the_two_parts_add_up_to_the_models_logit(family, fixed):
     model, prompts = tiny(family), pairs_for(family, lengths=(5,)).clean.replace(foil=None)
     before, ids = state(model.hf), torch.tensor(prompts.text)
-    found = causal.attribute(model, prompts, "cd", fixed_attention=fixed).dataset
+    found = causal.attribute(model, prompts, "cd", metric="logit", fixed_attention=fixed).dataset
     start = (
         {"decoder_input_ids": torch.tensor([model.encoder.decoder_start])}
         if model.hf.config.is_encoder_decoder
@@ -40,9 +40,10 @@ def test_the_two_parts_add_up_to_the_models_logit(family, fixed):
 
 def test_a_linear_models_parts_are_its_terms_and_a_phrase_has_their_sum():
     prompts = Prompts(IDS, 1, spans={"phrase": (1, 4)})
-    close(causal.attribute(linear(), prompts, "cd").scores[0], WEIGHTS[IDS])
+    # Its two logits are opposites, so the log-odds are twice either.
+    close(causal.attribute(linear(), prompts, "cd").scores[0], 2 * WEIGHTS[IDS])
     expected = WEIGHTS[IDS].index_fill(0, torch.arange(1, 4), WEIGHTS[IDS[1:4]].mean())
-    close(causal.attribute(linear(), prompts, "cd", phrases="phrase").scores[0], expected)
+    close(causal.attribute(linear(), prompts, "cd", phrases="phrase").scores[0], 2 * expected)
 
 
 def gpt2_by_hand(hf, ids, relevant, fixed):
@@ -81,7 +82,9 @@ def test_a_transformers_relevant_part_follows_the_rules(fixed):
     model = tiny("gpt2")
     expected = [gpt2_by_hand(model.hf, IDS, own, fixed)[7] for own in torch.eye(6, dtype=bool)]
     for memory in (None, 1):
-        found = causal.attribute(model, Prompts(IDS, 7), "cd", memory=memory, fixed_attention=fixed)
+        found = causal.attribute(
+            model, Prompts(IDS, 7), "cd", metric="logit", memory=memory, fixed_attention=fixed
+        )
         close(found.scores[0], torch.stack(expected))
 
 
@@ -213,7 +216,11 @@ class LstmForSequenceClassification(tf.PreTrainedModel):
 def test_an_lstm_with_a_hugging_face_interface_is_attributed_and_audited():
     model = causal.load(LstmForSequenceClassification())
     expected = [lstm_by_hand(Recurrent(), IDS, [time])[0][1] for time in range(6)]
-    close(causal.attribute(model, Prompts(IDS, 1), "cd").scores[0], torch.stack(expected), 1e-6)
+    close(
+        causal.attribute(model, Prompts(IDS, 1), "cd", metric="logit").scores[0],
+        torch.stack(expected),
+        1e-6,
+    )
     texts = [tokens(6, seed) for seed in range(12)]
     card = causal.audit(
         model, texts, ["cd"], tests=["predictive_power"], removals=["delete"]
@@ -240,7 +247,7 @@ def test_rectified_gradients_are_captums_on_a_relu_model(method, theirs, family)
 
     embedded = hf.get_input_embeddings()(torch.tensor([IDS])).detach()
     expected = theirs(Logits()).attribute(embedded, target=1).abs().sum(-1)
-    run = functools.partial(causal.attribute, causal.load(hf), Prompts(IDS, 1))
+    run = functools.partial(causal.attribute, causal.load(hf), Prompts(IDS, 1), metric="logit")
     close(run(method).scores, expected)
     assert not np.allclose(run("gradient_norm").scores, expected, 0.01)
 
@@ -253,7 +260,10 @@ def test_gelu_passes_only_positive_gradients(guided):
         return ((into[0] * (out[0] > 0)).relu() if guided else out[0].relu(),)
 
     slopes = causal.attribute(
-        causal.load(hf), Prompts(IDS, 1), "guided_backprop" if guided else "deconvnet"
+        causal.load(hf),
+        Prompts(IDS, 1),
+        "guided_backprop" if guided else "deconvnet",
+        metric="logit",
     )
     for block in hf.transformer.h:
         block.mlp.act.register_full_backward_hook(rule)

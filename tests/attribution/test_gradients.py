@@ -1,5 +1,7 @@
 """Gradient methods against autograd, Captum and their conservation laws."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from causal import Prompts
 from causal.hooks.lowlevel.attention import configs_of
 from tests.conftest import close
 from tests.families import build, pairs_for, tiny, tokens
+from tests.toys import WEIGHTS, linear
 
 IDS = tokens(6)
 ONE = Prompts(IDS, 3, 4)
@@ -24,8 +27,8 @@ def test_gradients_equal_autograd(family):
     logits = model.hf(inputs_embeds=embedded).logits[0, -1]
     for prompts, target in (
         (ONE, logits[3] - logits[4]),
-        (Prompts(IDS, 3), logits[3]),
-        (IDS, logits.max()),
+        (Prompts(IDS, 3), logits.softmax(0)[3].logit()),
+        (IDS, logits.softmax(0).max().logit()),
     ):
         (slope,) = torch.autograd.grad(target, embedded, retain_graph=True)
         close(scores(model, prompts, "gradient_norm"), slope[0].abs().sum(-1))
@@ -40,7 +43,12 @@ def test_integrated_gradients_equal_captums():
     embedded = hf.transformer.wte(torch.tensor([IDS])).detach()
     explainer = IntegratedGradients(lambda x: hf(inputs_embeds=x).logits[:, -1, 3])
     result = causal.attribute(
-        tiny("gpt2"), Prompts(IDS, 3), "integrated_gradients", baseline="zero"
+        tiny("gpt2"),
+        Prompts(IDS, 3),
+        "integrated_gradients",
+        baseline="zero",
+        steps=50,
+        metric="logit",
     )
     close(result.scores, explainer.attribute(embedded).sum(-1))
     assert abs(result.completeness_error) < 1e-2
@@ -48,9 +56,44 @@ def test_integrated_gradients_equal_captums():
         causal.attribute(tiny("gpt2"), ONE, "integrated_gradients", steps=1)
 
 
+def test_steps_are_added_until_integrated_gradients_add_up():
+    # The path is flat but for one steep place, which falls between fixed steps.
+    def steep(logits, data):
+        return logits[:, 1] + 3 * torch.tanh(150 * (logits[:, 1] - 0.37 * total))
+
+    total = WEIGHTS[IDS].sum()
+    explain = partial(causal.attribute, linear(), method="integrated_gradients", metric=steep)
+    ends = steep(torch.tensor([[0, 0], [0, total]]), {})
+    expected = WEIGHTS[IDS] * (ends[1] - ends[0]) / total
+    found = explain(Prompts([IDS[:2], IDS], 1), baseline="zero")
+    assert abs(found.scores[1] / expected.numpy() - 1).max() < 0.01
+    with pytest.warns(causal.CausalWarning, match="Raise steps"):
+        explain(Prompts(IDS, 1), baseline="zero", steps=50)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bert", "t5"])
+def test_added_steps_agree_with_many_fixed_ones(family):
+    prompts = pairs_for(family, lengths=(4, 7), answer_lengths=(2, 1))
+    found, expected = (
+        causal.attribute(tiny(family), prompts, "integrated_gradients", steps=steps).scores
+        for steps in (None, 400)
+    )
+    assert (abs(found - expected).sum("position") < 0.02 * abs(expected).sum("position")).all()
+
+
+@pytest.mark.slow
+def test_integrated_gradients_add_up_on_gpt2(gpt2):
+    prompt = Prompts("Can you stop the dog from", " barking")
+    found = causal.attribute(gpt2, prompt, "integrated_gradients")
+    ends = [gpt2.tokenizer.eos_token * 6, *prompt.text]
+    odds = torch.tensor(causal.score(gpt2, Prompts(ends, " barking"), metric="prob").values).logit()
+    assert found.scores.sum().item() == pytest.approx(odds.diff().item(), rel=0.01)
+
+
+@pytest.mark.parametrize("metric", [None, "log_odds", "logprob", "prob_diff"])
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2", "neox", "bert", "t5", "bloom"])
-def test_deeplift_is_complete(family):
-    result = causal.attribute(tiny(family), pairs_for(family), "deeplift")
+def test_deeplift_is_complete(family, metric):
+    result = causal.attribute(tiny(family), pairs_for(family), "deeplift", metric=metric)
     assert abs(result.completeness_error).max() < 1e-3 < abs(result.dataset["difference"]).max()
 
 

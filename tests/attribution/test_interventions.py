@@ -23,7 +23,9 @@ def scores(model, prompts, method, **options):
 
 @torch.no_grad()
 def margin(hf, ids, mask=None):
-    chances = hf(torch.tensor([ids]), attention_mask=mask).logits[0, -1].softmax(-1)
+    embedded = hf.get_input_embeddings()(torch.tensor([ids]))
+    embedded = embedded if mask is None else embedded * mask[..., None]
+    chances = hf(inputs_embeds=embedded, attention_mask=mask).logits[0, -1].softmax(-1)
     return float(chances[3] - chances[4])
 
 
@@ -43,6 +45,23 @@ def test_erasure_equals_loops_by_hand(length):
     ):
         expected = [whole - margin(model.hf, ids[:i] + put + ids[i + 1 :]) for i in range(length)]
         close(scores(model, prompts, "erasure", removal=removal, **options), expected, 1e-6)
+
+
+@pytest.mark.parametrize("length", [6, 30])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gpt2-classifier"])
+def test_nothing_is_left_of_a_masked_token_that_is_read(family, length):
+    model, ids = tiny(family), tokens(length)
+    prompts = Prompts([ids, [*ids[:-1], ids[0]]], 1, 0)
+    erased = causal.attribute(model, prompts, metric="logit_diff").scores[:, -1].to_numpy()
+    without = causal.score(model, prompts).to_numpy() - erased
+    close(without[0], without[1])
+
+
+def test_shapley_values_start_from_a_prompt_with_nothing_of_any_token():
+    prompts = Prompts([IDS, tokens(6, 1)], 3, 4)
+    sums = causal.attribute(tiny("gpt2"), prompts, "shapley").scores.sum("position").to_numpy()
+    empty = causal.score(tiny("gpt2"), prompts).to_numpy() - sums
+    close(empty[0], empty[1])
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "opt"])
@@ -91,7 +110,9 @@ def test_exact_shapley_values_follow_their_definition():
 @pytest.mark.parametrize("method", ["shapley", "kernel_shap", "lime"])
 def test_surrogates_recover_a_linear_model(method):
     close(
-        scores(linear(), Prompts(IDS, 1), method, removal="token", samples=400), WEIGHTS[IDS], 0.02
+        scores(linear(), Prompts(IDS, 1), method, removal="token", samples=400),
+        2 * WEIGHTS[IDS],
+        0.04,
     )
 
 

@@ -42,7 +42,8 @@ def test_scores_do_not_depend_on_padding(method, family):
 def test_contrastive_projection_keeps_the_logit_difference():
     model, text = causal.load(build("bert", num_labels=4)), [IDS, IDS[:3]]
     data = causal.contrastive_projection(model, Prompts(text, 2, 0)).dataset
-    close(data["logits"], model.run(text).logits)
+    logits = model.run(text).logits
+    close(data["logits"], logits - logits.mean(1, keepdim=True))
     close(*(data[name][:, 2] - data[name][:, 0] for name in ("logits", "projected_logits")))
     assert np.linalg.matrix_rank(data["projected"], tol=1e-4) == 1
 

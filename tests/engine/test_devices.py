@@ -210,7 +210,7 @@ VERBS = {
     ],
     "top_examples": lambda m: concepts.top_examples(m, IDS, Site("neuron", 1, unit=7), 3),
     "nearest": lambda m: concepts.nearest(m, IDS, Site("resid_post", 1), IDS[3], 3),
-    **{f"attribute, {name}": attribution(name) for name in causal.attribution.METHODS},
+    **{f"attribute, {name}": attribution(name) for name in causal.attribution.methods.METHODS},
     "attribute, diffmask": attribution("diffmask", steps=3),
 }
 # Those that need another kind of model.

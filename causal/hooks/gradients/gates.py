@@ -82,7 +82,8 @@ def _per_token(run: PreparedRun, grid: Grid, number: int, region: Region, gates:
         if part in grid.has[number][along]:
             table = run.resolver.positions(part, input_index, lenient=True).table
             member[..., place] = (table[..., None] == everywhere).any(1)
-    return torch.einsum("ltp,lphu->lthu", cast_like(member, gates), gates)
+    # A token in two open spans is edited once.
+    return torch.einsum("ltp,lphu->lthu", cast_like(member, gates), gates).clamp(max=1)
 
 
 def _scaled(part: Part, gates: Tensor) -> Part:

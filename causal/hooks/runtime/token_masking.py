@@ -2,7 +2,8 @@
 
 Hiding a token from attention is not enough: it would leak through convolutions, recurrent states,
 sparse attention's indexer and tables that read token ids. So its id and embedding go too. Where
-only attention joins tokens, that changes nothing. A token that is read keeps its own row.
+only attention joins tokens, that matters only for a token that is read, such as a decoder's last:
+its position is still read, from a stream that holds nothing of the token.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from causal.data.sequences import Array, Ints, Reads, StackInput, TokenSequence
+from causal.data.sequences import Array, Ints, StackInput, TokenSequence
 from causal.errors import CausalError
 from causal.hooks.architecture.forward_trace import relative_error
 from causal.hooks.architecture.hook_points import HookPoint
@@ -60,26 +61,24 @@ def only_attention_mixes(hooked: HookedModel, length: int) -> bool:
 
 
 def blanked(stack_input: StackInput, hidden: Sequence[int], blank: int) -> StackInput:
-    gone = set(hidden) - set(stack_input.readout)
+    gone = set(hidden)
     return replace(
         stack_input, ids=tuple(blank if at in gone else t for at, t in enumerate(stack_input.ids))
     )
 
 
-def hiding(hooked: HookedModel, hidden: Array, reads: Reads) -> list[Action]:
+def hiding(hooked: HookedModel, hidden: Array) -> list[Action]:
     """For `hidden[seq, position]`, on sequences that are `blanked` already."""
     if not hidden.any():
         return []
-    arch, gone = hooked.arch, hidden.copy()
-    if len(arch.stacks) == 1 and hooked.encoder.task != "extractor":
-        gone[reads.seq, reads.position] = False
+    arch = hooked.arch
 
     def zeroed(values: Tensor) -> Tensor:
-        return values.masked_fill(to_device(gone, values.device)[..., None, None], 0)
+        return values.masked_fill(to_device(hidden, values.device)[..., None, None], 0)
 
     patterns = (p for p in arch.main_points if p.kind == "pattern" and p.stack != "decoder")
     return [
-        Transform(arch.embedding, zeroed, reach=_first_hidden(gone)),
+        Transform(arch.embedding, zeroed, reach=_first_hidden(hidden)),
         *(Hide(p, torch.from_numpy(hidden)) for p in patterns),
     ]
 
