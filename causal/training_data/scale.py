@@ -22,6 +22,9 @@ from causal.training_data.gradients import ExampleGradients
 _MOST_LEVERAGE = 0.15
 # How far the gradients of the loss and of the penalty may be from cancelling, as a share.
 _MOST_IMBALANCE = 0.2
+# Retraining on a mean loss gives the other examples more weight, which takes the mean score off
+# each change. This is how long the mean gradient may be, as a share of a typical example's.
+_MOST_MEAN_GRADIENT = 0.15
 
 
 def why_only_a_ranking(
@@ -34,15 +37,23 @@ def why_only_a_ranking(
         return "damping= does not give the L2 penalty of training"
     if isinstance(curvature, Kronecker) and len(train.layers) > 1:
         return "EK-FAC ignores how layers make up for each other"
-    if curvature.degrees_of_freedom > _MOST_LEVERAGE * len(train.passes.seqs):
+    examples, degrees_of_freedom = len(train.passes.seqs), curvature.degrees_of_freedom
+    if degrees_of_freedom > _MOST_LEVERAGE * examples:
         return "there are too few examples for the parameters"
-    if not _imbalance(train, curvature, damping) <= _MOST_IMBALANCE:
+    of_penalty, of_both = _squared_gradients(train, curvature, damping)
+    if not of_both <= _MOST_IMBALANCE**2 * of_penalty:
         return "the weights are not at the minimum of the loss with that L2 penalty"
+    if of_penalty > _MOST_MEAN_GRADIENT**2 * examples * degrees_of_freedom:
+        return "under so strong a penalty, the change depends on how retraining weighs the rest"
     return None
 
 
-def _imbalance(train: ExampleGradients, curvature: Identity, damping: float) -> float:
-    """The length of the penalised loss's gradient over that of the penalty's alone."""
+def _squared_gradients(
+    train: ExampleGradients, curvature: Identity, damping: float
+) -> tuple[float, float]:
+    """The squared lengths, under the inverse curvature, of the penalty's gradient and of the
+    penalised loss's. Both are summed over the examples.
+    """
 
     def summed(batch: Batch) -> Iterator[Tensor]:
         for slopes, inputs in train.of_metric(batch):
@@ -59,7 +70,7 @@ def _imbalance(train: ExampleGradients, curvature: Identity, damping: float) -> 
         for layer, like in zip(train.layers, of_logprob, strict=True)
     ]
     remainder = [a - b for a, b in zip(of_logprob, of_penalty, strict=True)]
-    return float((squared_length(remainder) / (squared_length(of_penalty) + 1e-30)) ** 0.5)
+    return squared_length(of_penalty), squared_length(remainder)
 
 
 def _weights(hf: Any, layer: LinearLayer) -> Tensor:
