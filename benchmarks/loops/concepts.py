@@ -101,13 +101,13 @@ def alter(setup):
 
 @case("concepts.amnesic", passes=True)
 def amnesic(setup):
-    """An eraser for each layer, and held-out runs: plain, erased, random and restored."""
+    """An eraser for each layer, and held-out runs: plain, erased and three controls."""
     held_out = setup.size.corpus // 4
 
     def loop(plain):
         for vectors in plain.few(_vectors(plain, setup, setup.layers, setup.corpus[held_out:])):
             _leace(vectors, setup.labels[held_out:])
-        plain.passes(plain.tokens(setup.corpus[:held_out]), 1 + 3 * len(setup.layers))
+        plain.passes(plain.tokens(setup.corpus[:held_out]), 1 + 4 * len(setup.layers))
 
     site = Site("resid_post", setup.layers, position=-1)
     return Trial(setup.verb(concepts.amnesic, setup.corpus, site, setup.labels), loop)

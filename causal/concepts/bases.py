@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from causal.concepts.first_tokens import KINDS_WITH_A_SINK
 from causal.concepts.samples import LabelledVectors, Samples, vector_site
 from causal.data.prompts import Prompts, PromptsLike, as_prompts, part_of
 from causal.data.splits import held_apart
@@ -32,7 +33,7 @@ from causal.verbs import verb
 
 _NAMES = {"varimax": "Varimax", "spine": "SPINE", "sae": "Top-k autoencoder"}
 _ROWS_IN_A_STEP, _ROWS_AT_ONCE, _TOP_WORDS = 256, 2048, 8
-# So many times the median length: the stream at a token that serves as a sink for attention.
+# So many times the median length: the vector at a token that serves as a sink for attention.
 _OUTLIER = 8
 # SPINE's noise on the input, its mean activity, and the weight of its error. At a weight of 1,
 # vectors of our scale make a third of the features active.
@@ -96,7 +97,7 @@ def basis(
     measured, metric = _measured_on(call, part_of(prompts, unseen), site, metric)
     rows = _embeddings(call) if vocabulary else samples.gathered(fitted)
     lengths = rows.vectors[0].norm(dim=1)
-    limit = _OUTLIER * float(lengths.median()) if site.kind.startswith("resid") else None
+    limit = _OUTLIER * float(lengths.median()) if site.kind in KINDS_WITH_A_SINK else None
     rows = rows if limit is None else rows[(lengths <= limit).numpy()]
     vectors = rows.vectors[0].float()
     if len(vectors) <= size or (vectors == vectors[0]).all():
@@ -107,7 +108,7 @@ def basis(
 
     info = samples.info(title=f"{_NAMES[method]} of {site}", method=method, seed=seed, steps=steps)
     found = Basis({}, info | {"where": site_to_json(site), "k": k, "limit": limit, "classes": None})
-    key = ["basis", method, size, k, vocabulary, held_out, steps, seed]
+    key = ["basis", method, size, k, vocabulary, held_out, steps, seed, len(vectors)]
     if method == "varimax":
         found.tensors = _varimax(call, vectors, size, steps)
     else:

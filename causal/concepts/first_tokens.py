@@ -14,7 +14,7 @@ from causal.hooks.interventions.resolver import SiteResolver
 from causal.hooks.sites import Site
 
 # The MLPs write the sink into the stream. Attention reads the stream through a norm.
-_KINDS_WITH_A_SINK = ("resid_pre", "resid_mid", "resid_post", "mlp_out", "neuron")
+KINDS_WITH_A_SINK = ("resid_pre", "resid_mid", "resid_post", "mlp_out", "neuron")
 
 
 def leave_out_first_tokens(*sets: Samples) -> Site:
@@ -43,7 +43,7 @@ def _has_sink(samples: Samples) -> bool:
     if samples.call.encoder.task != "decoder" or samples.input_index == TOWER:
         return False
     is_embedding = kind == "resid_pre" and samples.layers == [0]
-    return kind in _KINDS_WITH_A_SINK and not is_embedding
+    return kind in KINDS_WITH_A_SINK and not is_embedding
 
 
 def _selection(samples: Samples) -> tuple[bool, bool]:

@@ -83,3 +83,12 @@ def test_one_token_prompts_serve_only_among_themselves():
     assert concepts.direction(model, Pairs(words, [[7], [8]]), last).directions.any()
     with pytest.raises(CausalError, match="bos=True"):
         concepts.direction(model, Pairs(words, SHORT[:2]), last)
+
+
+def test_a_basis_of_the_mlp_that_writes_the_sink_leaves_it_out():
+    site = Site("mlp_out", 1)
+    model = with_sink(1000)
+    found = concepts.basis(model, LONG * 2, site, size=4, steps=2, held_out=0.01)
+    assert (
+        found.tensors["centre"].norm() < model.run(LONG, record=site)[site][:, 1:].norm(dim=2).max()
+    )

@@ -234,6 +234,20 @@ def test_sizes_at_the_minimum_of_a_convex_loss_are_presented_as_changes():
     assert not on_the_last_layer("ekfac", normalize=True).predicts_changes
 
 
+def test_a_penalty_so_strong_that_the_mean_loss_matters_gives_a_ranking():
+    """Each class has one text, so all gradients agree, and the mean score is as large as any."""
+    hf, texts, labels = build("bert"), TEXTS[:2] * 10, [0, 1] * 10
+    weights = [weight.detach().zero_().requires_grad_() for weight in hf.classifier.parameters()]
+    logits = torch.cat([hf(torch.tensor([ids])).logits for ids in TEXTS[:2]])
+    loss = torch.nn.functional.cross_entropy(logits, torch.tensor([0, 1]))
+    gradients = torch.autograd.grad(loss, list(hf.classifier.parameters()))
+    for weight, gradient in zip(weights, gradients, strict=True):
+        weight.data -= gradient / 1000
+    options = {"parameters": "classifier", "damping": 1000}
+    found = causal.influence(causal.load(hf), Prompts(texts, labels), ASKED, "exact", **options)
+    assert not found.predicts_changes and "so strong a penalty" in repr(found)
+
+
 def test_saved_scores_of_unknown_scale_are_a_ranking():
     folder = Path(__file__).parents[1] / "saved/0.3.0"
     assert not causal.load_result(folder / "Influence.nc").predicts_changes
