@@ -13,15 +13,11 @@ _collecting = gc.isenabled()
 gc.disable()
 try:
     from causal import concepts, hooks, metrics, tasks
-    from causal.attribution import (
-        adversarial_attention,
-        attention_graph,
-        attribute,
-        contrastive_projection,
-        interactions,
-        likely_foils,
-        smallest_set,
-    )
+    from causal.attribution.adversarial import adversarial_attention
+    from causal.attribution.contrast import contrastive_projection, likely_foils
+    from causal.attribution.graphs import attention_graph
+    from causal.attribution.methods import attribute
+    from causal.attribution.sets import interactions, smallest_set
     from causal.behaviour import audit_reasoning, function_vector, patchscope, steer
     from causal.circuits import Circuit, find_circuit, score_edges, score_nodes
     from causal.concepts.collection import collect

@@ -6,11 +6,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-import xarray as xr
-
 from causal import concepts
 from causal.circuits import Circuit
 from causal.concepts.erasure import Eraser, Shift
+from causal.concepts.store import open_collection
 from causal.errors import CausalError
 from causal.masking import DiffMask, LearnedMask
 from causal.metrics import Generated
@@ -105,4 +104,4 @@ def _folder(path: Path) -> Any:
         )
     if not (path / "zarr.json").exists():
         raise CausalError(f"{path} is a folder, and not one of collect's. Give a saved file in it.")
-    return xr.open_zarr(path, chunks=None, consolidated=False, mask_and_scale=False)
+    return open_collection(path)

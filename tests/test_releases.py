@@ -143,7 +143,22 @@ RESUMABLE = {
 }
 
 
-@pytest.mark.parametrize("folder", sorted(SAVED.glob("checkpoint-*")), ids=lambda path: path.name)
+# These hold a mean over too few prompts, or an erasure that left the last token in place.
+CORRECTED = [SAVED / f"checkpoint-{name}" for name in ("v1-mediate", "v2-mediate", "v2-attribute")]
+
+
+@pytest.mark.parametrize("folder", CORRECTED, ids=lambda path: path.name)
+def test_a_checkpoint_of_numbers_that_were_corrected_is_refused_and_kept(folder, tmp_path):
+    work = shutil.copytree(folder, tmp_path / "work")
+    before = {path: path.read_bytes() for path in work.rglob("*.*")}
+    with pytest.raises(causal.CausalError, match="corrected as CHANGELOG.md lists"):
+        RESUMABLE[folder.name.split("-")[2]](saved_model(), checkpoint=work)
+    assert {path: path.read_bytes() for path in work.rglob("*.*")} == before
+
+
+@pytest.mark.parametrize(
+    "folder", sorted({*SAVED.glob("checkpoint-*")} - {*CORRECTED}), ids=lambda path: path.name
+)
 def test_a_saved_checkpoint_resumes_without_running(folder, tmp_path):
     _, version, name = (*folder.name.split("-"), "patch")[:3]
     if (version, name) == ("v1", "function") and sys.version_info[:2] != (3, 11):

@@ -26,10 +26,27 @@ def opened(path):
     return causal.load_result(path, saved_model())
 
 
+def by_column(split):
+    return {name: [row[i] for row in split["data"]] for i, name in enumerate(split["columns"])}
+
+
+def as_in_the_changelog(name, expected):
+    """Version 0.2 gave these numbers the wrong name, or worked them out wrongly from the file."""
+    if name == "Alignment.nc":
+        expected["foil_beats_answer"] = expected.pop("accuracy")
+    if name == "Retraining.nc":
+        expected["score"] = [-change for change in expected.pop("predicted")]
+    if name == "ConceptSensitivity.nc":
+        del expected["p_of_t_test"]
+
+
 @pytest.mark.parametrize("folder", RELEASES, ids=lambda path: path.name)
 def test_a_releases_files_open_with_their_numbers(folder):
     for name, expected in json.loads((folder / "tables.json").read_text()).items():
-        assert table(opened(folder / name)) == expected, name
+        found, expected = by_column(table(opened(folder / name))), by_column(expected)
+        if folder.name == "0.2.0":
+            as_in_the_changelog(name, expected)
+        assert {column: found.get(column) for column in expected} == expected, name
 
 
 def test_this_version_has_a_file_of_each_kind():

@@ -199,7 +199,10 @@ class Call(RunOptions):
         ]
         first = list(dict.fromkeys(first)) if seqs[0].media else first
         blocks = self.edit_stack[:-1] if self._edits else self.edit_stack
-        return self.model._info(prompts, [*self._edits, *held], blocks) | {
+        info = self.model._info(prompts, [*self._edits, *held], blocks)
+        if means := self.context.mean_counts():
+            info["means"] = means
+        return info | {
             "precision": self.precision,
             "noise_floor": None if self.in_half else 0.0,
             "device": str(self.hooked.device),

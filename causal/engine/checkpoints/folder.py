@@ -117,7 +117,7 @@ class Checkpoint:
         if (records := list(itertools.islice(self.records(), 200))) and not identity.confirm(
             records
         ):
-            raise self._foreign("metric or model, or before a result was corrected")
+            raise self._foreign("metric or model")
 
     def _require(self, digests: dict[str, str], stored: dict[str, Any]) -> None:
         for aspect in (*digests, "precision"):
@@ -126,8 +126,9 @@ class Checkpoint:
 
     def _foreign(self, aspect: str) -> CausalError:
         return CausalError(
-            f"The checkpoint {self.folder} was made with another {aspect}, so its numbers are not "
-            "this call's. Give another folder, or delete that one."
+            f"The checkpoint {self.folder} was made with another {aspect}, or before that was "
+            "corrected as CHANGELOG.md lists. So its numbers are not this call's. Give another "
+            "folder, or delete that one."
         )
 
     def records(self, writer: str = "") -> Iterator[Record]:
