@@ -231,7 +231,7 @@ def _bars(
     with canvas(min(max(6.2, 0.3 * len(mean)), 10), 4) as sheet:
         axes: Axes = sheet.panels()[0]
         if len(mean) > _MOST_COLUMNS:
-            axes.vlines(places, 0, np.nan_to_num(mean), colors=colours, linewidth=0.8)
+            axes.vlines(places, 0, np.nan_to_num(mean), colors=colours.tolist(), linewidth=0.8)
         else:
             axes.bar(places, mean, color=colours)
             axes.vlines(places, low, high, color=matplotlib.rcParams["text.color"], linewidth=1)

@@ -62,9 +62,11 @@ def _draw_on_one_scale(
     scale: _Scale, panels: Sequence[Panel], grid: Sequence[Any], options: Options
 ) -> list[tuple[Any, str]]:
     """Returns the colour scales that were drawn, with their labels."""
-    lows, highs = zip(*scale.ranges or [(options.vmin, options.vmax)], strict=True)
     drawn: list[tuple[Any, str]] = []
-    shared = replace(options, vmin=min(lows), vmax=max(highs), scales=drawn)
+    shared = replace(options, scales=drawn)
+    if scale.ranges:
+        lows, highs = zip(*scale.ranges, strict=True)
+        shared = replace(shared, vmin=min(lows), vmax=max(highs))
     for place in scale.places:
         with drawing(replace(shared, ax=grid[place], title=panels[place].title)):
             panels[place].draw()

@@ -63,6 +63,6 @@ def plot(
 def _units(result: Shown) -> Hashable:
     """What a result's numbers are. Effects of all kinds are changes in their metric."""
     info = getattr(result, "info", {})
-    kind = Effects if isinstance(result, Effects) else type(result)
+    kind = "Effects" if isinstance(result, Effects) else type(result).__name__
     flags = (bool(info.get(name)) for name in ("normalized", "probabilities"))
     return kind, info.get("metric"), info.get("scale") == "relative", *flags
