@@ -50,6 +50,15 @@ def reciprocal_ranks(model, prompts, scores):
     return np.mean(ranks)
 
 
+def erased_from_attention(model, prompts, erasure):
+    """The paper only hides a token from attention. That differs from `erasure` at the last one."""
+    hidden = causal.Block(causal.Site("pattern", key=-1, position=-1))
+    whole, without = (causal.score(model, prompts, e, metric="prob_diff") for e in ((), hidden))
+    scores = erasure.copy()
+    scores[np.arange(len(scores)), np.isfinite(scores).sum(1) - 1] = whole - without
+    return scores
+
+
 def evidence(n=60, paradigms=PARADIGMS):
     model, generator, table = causal.load("gpt2"), np.random.default_rng(0), {}
     for paradigm in paradigms:
@@ -58,6 +67,9 @@ def evidence(n=60, paradigms=PARADIGMS):
             label: causal.attribute(model, prompts, method, **options).scores.to_numpy()
             for label, (method, options) in METHODS.items()
         }
+        found["erasure, from attention alone"] = erased_from_attention(
+            model, prompts, found["erasure"]
+        )
         table[paradigm] = {
             "random": np.mean(
                 [

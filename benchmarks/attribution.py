@@ -27,7 +27,8 @@ def flow(args):
         1,
     )
     time, result = seconds(
-        lambda: causal.attribute(model, causal.Prompts(ids, 13), "flow"), args.repeats
+        lambda: causal.attribute(model, causal.Prompts(ids, 13), "flow", correct=False),
+        args.repeats,
     )
     error = abs(result.scores[0] - np.divide(flows, sum(flows))).max().item()
     yield {
@@ -40,7 +41,9 @@ def flow(args):
     long = causal.Prompts(prompt(model, 512), 13)
     yield {
         "tokens": 512,
-        "causal s": seconds(lambda: causal.attribute(model, long, "flow", progress=False), 1)[0],
+        "causal s": seconds(
+            lambda: causal.attribute(model, long, "flow", correct=False, progress=False), 1
+        )[0],
     }
 
 
@@ -52,13 +55,9 @@ def erasure(args):
     tokens = torch.tensor([ids], device=args.device)
 
     def margin(mask):
-        chances = (
-            model.hf(
-                tokens.expand(len(mask), -1), attention_mask=mask, logits_to_keep=1, use_cache=False
-            )
-            .logits[:, 0]
-            .softmax(-1)
-        )
+        embedded = model.hf.get_input_embeddings()(tokens) * mask[..., None]
+        options = {"attention_mask": mask, "logits_to_keep": 1, "use_cache": False}
+        chances = model.hf(inputs_embeds=embedded, **options).logits[:, 0].softmax(-1)
         return chances[:, 13] - chances[:, 11]
 
     def ours():

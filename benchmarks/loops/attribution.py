@@ -139,7 +139,7 @@ def rollout(setup):
         for layer in weights:
             rolled = (layer + identity) / 2 @ rolled
 
-    return Trial(setup.verb(causal.attribute, setup.prompts, "rollout"), loop)
+    return Trial(setup.verb(causal.attribute, setup.prompts, "rollout", correct=False), loop)
 
 
 @case("attribute:shapley", passes=True, short=True)

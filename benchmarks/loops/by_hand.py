@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import torch
 import transformers
 
-from benchmarks.loops.plain import Clock, Plain, writing
+from benchmarks.loops.plain import EMBED, Clock, Plain, writing
 
 EAP_IG_STEPS = 5
 
@@ -63,7 +63,8 @@ def circuit(plain, clean, corrupt, layers=None):
 
 
 def probability_difference(plain, tokens, mask):
-    return tokens.difference(plain.logits(tokens, attention_mask=mask).float().softmax(-1))
+    zeroed = {EMBED: lambda embeddings: embeddings * mask[..., None]}
+    return tokens.difference(plain.logits(tokens, zeroed, attention_mask=mask).float().softmax(-1))
 
 
 def attribute(plain, clean, corrupt=None, layers=None):
