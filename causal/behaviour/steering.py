@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 import xarray as xr
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from causal.data.conversations import Chat
@@ -23,7 +22,7 @@ from causal.engine.precision import Precision
 from causal.engine.variants import Listed, Sweep
 from causal.errors import CausalError, check_count
 from causal.hooks.edits import Add, Edit, EditsLike, as_edits
-from causal.hooks.sites import Site, one_site
+from causal.hooks.sites import Site, VectorsLike, one_site, one_vector
 from causal.judging import Judge, check_judge, judged, name_of, try_judge
 from causal.metrics import Metric
 from causal.model import Model
@@ -37,7 +36,7 @@ def steer(
     model: Model,
     prompts: PromptsLike,
     site: Site | str,
-    direction: Tensor | ArrayLike | Site,
+    direction: VectorsLike,
     strengths: Iterable[float],
     *,
     judge: Judge | None = None,
@@ -60,7 +59,7 @@ def steer(
 
     Args:
         site: Where it is added: at every token, unless the site names positions.
-        direction: A vector, or a site with one direction, as `concepts.direction` gives.
+        direction: A vector, or anything fitted with one direction, as `concepts.direction` gives.
         strengths: Its multiples.
         judge: `(texts, data) -> [n]`: a score for each text.
         controls: How many random directions.
@@ -116,7 +115,9 @@ def steer(
     coords = dict(zip(dims, (names, doses, range(len(prompts)), range(n)), strict=True))
     dataset = xr.Dataset({name: (dims, values[rows]) for name, values in columns.items()}, coords)
     dataset.coords["size"] = ("strength", np.multiply(doses, scale * length / norm))
-    info = {"title": f"Steering at {site}", "method": "steer", "site": repr(site), "norm": norm}
+    classes = direction.classes if isinstance(direction, Site) else None
+    title = f"Steering at {site}" + (f", toward {classes[-1]!r}" if classes else "")
+    info = {"title": title, "method": "steer", "site": repr(site), "norm": norm}
     info |= {"length": length, "relative": relative, "metric": judge and name_of(judge)}
     return Steering(with_columns(dataset, prompts), found.info | info)
 
@@ -133,8 +134,8 @@ def _checked_strengths(strengths: Iterable[float]) -> list[float]:
     return list(np.unique(doses).tolist())
 
 
-def _vector(direction: Tensor | ArrayLike | Site) -> Tensor:
-    given = direction.directions if isinstance(direction, Site) else direction
+def _vector(direction: VectorsLike) -> Tensor:
+    given = one_vector(direction)
     if given is None or len(torch.atleast_2d(Site("embed", directions=given).directions)) > 1:
         raise CausalError(
             "direction is one vector, or a site with one direction. Of several, pick one: "

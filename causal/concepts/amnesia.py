@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -101,7 +101,7 @@ def amnesic(
         lost = torch.cat([(mean - shift(mean)) * mean.any(1, True), torch.zeros_like(mean[:1])])
         restore = partial(_restored, shift, lost, torch.from_numpy(table))
         layer = edited_site._narrow(layer=point.layer if isinstance(point.layer, int) else None)
-        erasers = [
+        erasers: list[Callable[[Tensor, Where], Tensor]] = [
             shift,
             Shift(basis, basis, shift.centre),
             restore,

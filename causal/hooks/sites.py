@@ -370,7 +370,9 @@ def _fitted_rows(fitted: Any) -> Tensor:
             f"A {type(fitted).__name__} has directions in each layer. Pick one with .site(layer)."
         )
     name = repr(fitted) if isinstance(fitted, Site) else f"This {type(fitted).__name__}"
-    raise CausalError(f"{name} has no directions. Give vectors, or what concepts.direction found.")
+    raise CausalError(
+        f"{name} has no directions. Give at least one vector, or what concepts.direction found."
+    )
 
 
 def one_vector(value: Any) -> Any:

@@ -4,8 +4,8 @@ import pytest
 import torch
 import xarray as xr
 
-from causal import CausalError, Pairs, Site, Zero, concepts
-from causal.hooks.sites import one_vector
+import causal
+from causal import Add, CausalError, Pairs, Site, Zero, concepts
 from tests.concepts.test_concepts import IDS, LAST, USED
 from tests.conftest import close
 from tests.families import tiny
@@ -34,7 +34,7 @@ def test_it_gives_its_direction_to_a_site_in_another_layer(name):
     for given in (thing, [thing], xr.DataArray(vector.numpy())):
         erased = model.run(IDS[:3], Zero(Site("resid_post", 2, directions=given)), ELSEWHERE)
         close(erased[ELSEWHERE], stream - (stream @ unit)[..., None] * unit)
-    close(one_vector(thing), vector)
+    close(model.run(IDS[:3], Add(ELSEWHERE, thing), ELSEWHERE)[ELSEWHERE], stream + vector)
 
 
 def test_a_directions_classes_go_with_it():
@@ -55,7 +55,7 @@ def test_what_has_no_single_set_of_directions_is_refused():
         with pytest.raises(CausalError, match=message):
             Site("resid_post", 2, directions=given)
     with pytest.raises(CausalError, match="has 2 directions"):
-        one_vector(concepts.direction(model, IDS, LAST, IDS[:, -1] % 3))
+        Add(LAST, concepts.direction(model, IDS, LAST, IDS[:, -1] % 3))
 
 
 def test_an_eraser_is_fitted_again_from_its_file(tmp_path):
@@ -63,3 +63,13 @@ def test_an_eraser_is_fitted_again_from_its_file(tmp_path):
     eraser.save(tmp_path / "eraser.safetensors")
     again = concepts.load(tmp_path / "eraser.safetensors").rerun(tiny("llama"))
     close(again.directions, eraser.directions)
+
+
+def test_steering_takes_a_fitted_direction_and_names_its_class():
+    def steered(direction):
+        options = {"controls": 0, "max_new_tokens": 2, "do_sample": False}
+        return causal.steer(tiny("llama"), IDS[:2], ELSEWHERE, direction, [3], **options)
+
+    eraser, vector = fitted("eraser")
+    assert steered(eraser).to_frame().equals(steered(vector).to_frame())
+    assert steered(fitted("direction")[0]).info["title"].endswith("toward 1")
