@@ -171,6 +171,9 @@ def _site(site: Site) -> str:
 def _edits_and_metric(info: Info) -> Iterator[str]:
     if edits := [*info.get("model_edits", ()), *info.get("edits", ())]:
         yield f"These edits held throughout: {_cut('; '.join(edits), 400)}."
+    for means in info.get("means", ()):
+        counts = " to ".join(map(str, dict.fromkeys([means["fewest"], means["most"]])))
+        yield f"Each mean of {wording.KINDS[means['site']]} was taken over {counts} prompts."
     if metric := info.get("metric"):
         yield f"The metric was {wording.METRICS.get(metric, repr(metric))}."
     if floor := info.get("noise_floor"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 from torch import nn
 
 from causal.hooks.lowlevel.weights_identity import weights_identity
-from causal.provenance.codec import encode
+from causal.provenance.codec import Decoder, NotStored, encode
 from causal.provenance.schema import store
 from causal.storage import versions
 
@@ -84,6 +84,17 @@ def record(
     made_with = {key: info[key] for key in _OF_THE_MODEL if key in info}
     call = {"function": name_of(function), "arguments": arguments, "made_with": made_with}
     info["call"] = encode(call, model)
+
+
+def recorded_as(info: Mapping[str, Any], argument: str) -> str | None:
+    """Text that tells one value of an argument from another: for a function, its source."""
+    if "call" not in info:
+        return None
+    node = info["call"]["value"]["arguments"].get(argument)
+    try:
+        return repr(Decoder(info["call"]["objects"]).value(node))
+    except NotStored as lacking:
+        return lacking.source or lacking.name
 
 
 def _flattened(bound: inspect.BoundArguments) -> dict[str, Any]:

@@ -7,6 +7,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Unpack
 
 from causal.errors import CausalError, check_count
+from causal.metrics import NAMES
+from causal.provenance.record import recorded_as
 from causal.results.effects import Effects
 from causal.results.shown import PlotOptions, Shown, drawn
 from causal.storage import PathLike
@@ -65,4 +67,7 @@ def _units(result: Shown) -> Hashable:
     info = getattr(result, "info", {})
     kind = "Effects" if isinstance(result, Effects) else type(result).__name__
     flags = (bool(info.get(name)) for name in ("normalized", "probabilities"))
-    return kind, info.get("metric"), info.get("scale") == "relative", *flags
+    metric = info.get("metric")
+    if metric not in NAMES:  # Two lambdas or two activations have the same name.
+        metric = metric, recorded_as(info, "metric")
+    return kind, metric, info.get("scale") == "relative", *flags

@@ -122,3 +122,12 @@ def test_each_metric_has_a_scale_of_its_own():
     assert {bar.get_ylabel().split()[-1] for bar in figure.axes[4:]} == set(metrics)
     bars = causal.plot([sweep.sel(layer=0) for sweep in sweeps]).axes
     assert len({axes.get_ylim() for axes in bars}) == 3
+
+
+def test_two_functions_of_one_name_have_a_scale_each():
+    def effects(metric):
+        return causal.patch(tiny("llama"), random_pairs(), "head", metric=metric)
+
+    small = effects(lambda logits, data: logits[:, 3])
+    large = effects(lambda logits, data: 100 * logits[:, 3])
+    assert len(causal.plot([small, large]).axes) == len(causal.plot([small, small]).axes) + 1
