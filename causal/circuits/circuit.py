@@ -55,7 +55,7 @@ Features = SparseAutoencoder | Sequence[SparseAutoencoder] | None
 # What stays true of a circuit's `info` when its parts change.
 _LASTING = ("model", "signature", "shape", "nodes", "labels")
 _OF_SCORES = ("metric", "scored_by")
-_OF_SETTING = ("to", "setting")
+_OF_SETTING = ("to", "means", "setting")
 
 
 def model_info(model: Model, slots: Slots | None = None) -> dict[str, Any]:
@@ -214,6 +214,8 @@ class Circuit(Shown):
         settings = [one._found_in for one in (self, other) if one._found_in is not None]
         if any(setting is not self._found_in for setting in settings):
             combined._remember(shared(settings))
+            if combined.info["setting"] == self.info.get("setting"):
+                combined.info |= self._entries("means")
         return combined
 
     def _with(self, kept: Array, scores: Array | None = None) -> Self:

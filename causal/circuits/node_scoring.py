@@ -89,6 +89,7 @@ def score_nodes(
         nodes = NodeSet.of(SiteResolver(call.arch, seqs), as_sites(sites), positions)
     runner = NodeRunner(call, pairs, metric, to, over, nodes)
     runner.require_a_change()
+    runner.require_room_for_gradients()
     warn_if_partly_read(runner.metric, runner.seqs)
     scored_by = {"learned": "ig" if runner.metric.needs_reference else "relp"}.get(method, method)
     if scored_by != "ig":

@@ -54,7 +54,11 @@ class Slots:
             for name in shared
             for at in range(len(row))[slice(*own[name])]
         } | {(OTHER, name) for name in names}
-        holes = (tuple(n for n in names if n != name and (name, n) in within) for name in names)
+        outer = {name for name, inner in within if name != inner}
+        holes = (
+            tuple(n for n in names if n != name and (name, n) in within) if name in outer else ()
+            for name in names
+        )
         last = {row[-1] for row, own in zip(found, prompts, strict=True) if own.continuation}
         reads, continued = (tuple(name for name in names if name in own) for own in (read, last))
         slots = cls(by, tuple(names), reads, tuple(holes), continued)

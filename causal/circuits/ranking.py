@@ -130,7 +130,8 @@ class _Scores(Result, kind=""):
         dataset = xr.Dataset(variables, coords | {"example": np.arange(len(pairs))})
         title = f"Faithfulness of {mine[0]._unit} ranked by {self.info['method']}"
         floor = noise_in_faithfulness(runner, adopted(runner, self._whole, found[0][::3]))
-        info = self.info | runner.info() | recorded(runner.setting)
+        info = {key: value for key, value in self.info.items() if key != "means"}
+        info |= runner.info() | recorded(runner.setting)
         info |= {"title": title, "noise_floor": floor, "of": len(self), "edits": []}
         info["model_edits"] = list(map(repr, runner.call.active_edits))
         return Curve(with_columns(dataset, pairs.clean, "faithfulness"), info)

@@ -16,6 +16,7 @@ from causal.circuits.setting import Setting
 from causal.data.batches import BatchSize
 from causal.data.prompts import Pairs, PromptsLike, require_pairs, require_text
 from causal.data.sequences import Array, Ints, TokenSequence
+from causal.engine.attention_memory import BACKWARD, Footprint, tokens_with_room
 from causal.engine.batch import to_numpy
 from causal.engine.budget import gradient_tokens
 from causal.engine.call import Call
@@ -55,9 +56,11 @@ class CircuitRunner(Generic[B]):
     Attributes:
         batches: With `keep`, their clean and ablated runs are kept while the budget has room.
         gap: The mean clean metric less the ablated one, once circuits have been evaluated.
+        forward, backward: The attention weights that a pass holds, without and with gradients.
     """
 
     batch: Callable[[Any, Sequence[TokenSequence]], B]
+    forward, backward = Footprint(once=3, fuses=True), BACKWARD
 
     def __init__(
         self, call: Call, pairs: Pairs, metric: MetricLike, to: str, over: PromptsLike | None
@@ -97,10 +100,14 @@ class CircuitRunner(Generic[B]):
                 "would be 0. Give other prompts as over=, or use to='zero'."
             )
 
+    def require_room_for_gradients(self) -> None:
+        tokens_with_room(self.call, self.seqs, self.backward)
+
     def _cut_into_batches(self, streams: int, keep: bool) -> None:
         """Each token takes so many more vectors of the stream's size than in a backward pass."""
         call = self.call
         tokens = gradient_tokens(call.hooked, self.seqs, call.budget, streams)
+        tokens = min(tokens, tokens_with_room(call, self.seqs, self.forward))
         # With a cycle, its batches would outlast the call.
         prepare = partial(type(self).batch, weakref.proxy(self))
         nbytes, room = operator.attrgetter("nbytes"), call.budget // 2 * keep
@@ -136,6 +143,8 @@ class CircuitRunner(Generic[B]):
 
     def info(self) -> dict[str, Any]:
         about = {"metric": self.metric.name, "examples": len(self.pairs), "to": self.to}
+        if means := self.call.context.mean_counts():
+            about["means"] = means
         return about | {"precision": self.call.precision}
 
     def ablation_key(self) -> list[object]:

@@ -182,6 +182,8 @@ def edge_scores(
     runner = EdgeRunner(call, pairs, metric, to, over, slots, 1024 if exact else 1, exact)
     runner.require_a_change()
     warn_if_partly_read(runner.metric, runner.seqs)
+    if not exact:
+        runner.require_room_for_gradients()
     if method == "eap":
         require_a_slope(runner.metric, method, "eap-ig")
     # The authors' grid, from the corrupt input to a step short of the clean one. A norm is

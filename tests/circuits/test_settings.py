@@ -241,3 +241,26 @@ def test_a_circuit_of_nodes_refuses_a_model_of_another_shape():
     moved = Circuit.from_edges(narrow, like=scored("nodes", "zero").top(3))
     with pytest.raises(CausalError, match="same shape"):
         moved.faithfulness(narrow, UNSEEN)
+
+
+@pytest.mark.parametrize("to", ["resample", "mean", "zero"])
+def test_circuits_ablate_as_ablate_does_on_unequal_pairs(to):
+    model = tiny("gpt2")
+    clean = [tokens(7, seed) for seed in range(3)]
+    corrupt = [
+        [*clean[0][:2], 60, *clean[0][4:]],
+        [*clean[1][:3], 60, 59, *clean[1][4:]],
+        tokens(7, 9),
+    ]
+    pairs = Pairs(clean, corrupt, 3, 4)
+    effects = causal.ablate(model, pairs, Site("head", 1), to=to)
+    expected = effects.effect.mean("example").to_numpy().ravel()
+    nodes = causal.score_nodes(model, pairs, "head", positions=None, to=to)
+    edges = causal.score_edges(model, pairs, "eap", to=to)
+    for scores in (nodes, edges):
+        whole = ~scores.top(0)
+        rests = (whole._with(whole._without(model, [f"a1.{head}"])) for head in range(4))
+        found = [causal.score(model, pairs, rest.as_edit(pairs)).mean() for rest in rests]
+        close(np.array(found) - float(causal.score(model, pairs).mean()), expected)
+        heads = [count for count in whole.info.get("means", []) if count["site"] == "head"]
+        assert heads == effects.info.get("means", []) and bool(heads) == (to == "mean")

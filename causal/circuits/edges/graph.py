@@ -102,6 +102,13 @@ class EdgeGraph:
     def __len__(self) -> int:
         return len(self.parts.sender)
 
+    def most_edges(self) -> int:
+        """An upper bound on its length, for which no slot's edges are spelled out."""
+        slots = len(self.slots)
+        pairs = slots * (slots + 1) // 2 if self.causal and self.slots.by == "token" else slots**2
+        heads = sum(len(part.senders) for part in self.components if part.kind == "attn")
+        return slots * len(self.by(Slots())) + 2 * heads * pairs
+
     def pruned(self, kept: Array) -> Array:
         """Only the edges that lie on a path from an embedding to the logits."""
         parts, edges, before = self.parts, np.flatnonzero(kept), -1

@@ -21,10 +21,12 @@ from causal.circuits.positions import Slots
 from causal.circuits.runner import CircuitBatch, CircuitRunner
 from causal.data.prompts import Pairs, PromptsLike
 from causal.data.sequences import Array, Ints, TokenSequence, examples_of
+from causal.engine.attention_memory import Footprint
 from causal.engine.batch import to_numpy
-from causal.engine.budget import Limits, Sizes
+from causal.engine.budget import Limits, Sizes, readable
 from causal.engine.call import Call
 from causal.engine.fast.differences import Differences, baseline_bytes
+from causal.engine.memory import free_memory
 from causal.engine.self_check import choose_strategy
 from causal.engine.variant_batch import VariantBatch
 from causal.engine.variants import Listed, Sweep
@@ -36,6 +38,12 @@ from causal.metrics import MetricLike
 
 # How checkpoints name the senders, on any model.
 _SENDERS = (Site("resid_pre", 0), Site("head"), Site("attn_out"), Site("mlp_out"))
+# Attention edges compute each layer's weights twice, and mix them by a table of the same size.
+_CUT_FORWARD, _CUT_BACKWARD = Footprint(once=12), Footprint(each_layer=10, once=7)
+# Of its ends, its score, its gate and the copies that ranking makes.
+_BYTES_PER_EDGE = 64
+# A graph of fewer edges runs under any budget.
+_SMALL_GRAPH = 500_000
 
 
 class EdgeBatch(CircuitBatch):
@@ -144,6 +152,9 @@ class EdgeRunner(CircuitRunner[EdgeBatch]):
             self.weights = Weights(hooked, self.layout)
             self.graph = self.layout.graph.by(slots or Slots())
             self.graph.slots.table(self.seqs, 0)
+            self._require_room_for_graph()
+            if self.graph.parts.attending:
+                self.forward, self.backward = _CUT_FORWARD, _CUT_BACKWARD
             sites = self.layout.sites
             ablation = ablating(sites, pairs, to, over)
             self._cut_into_batches(self._streams(), keep)
@@ -160,14 +171,28 @@ class EdgeRunner(CircuitRunner[EdgeBatch]):
     def rounds_to_half(self) -> bool:
         return self.call.rounds_to_half if self._arguments[-1] else self.call.in_half
 
+    def _require_room_for_graph(self) -> None:
+        if self.graph.slots.by is None or (edges := self.graph.most_edges()) < _SMALL_GRAPH:
+            return
+        needed, room = edges * _BYTES_PER_EDGE, min(self.call.budget, free_memory())
+        if needed > room:
+            raise CausalError(
+                f"With {len(self.graph.slots):,} positions there are about {edges:,} edges, which "
+                f"take {readable(needed)}, and memory= allows {readable(room)}. Tell fewer "
+                "positions apart with positions='span' or None, or raise memory=."
+            )
+
     def _streams(self) -> int:
         """A norm of the stream is applied once for each later receiver."""
         streams, norms = 3 * self.layout.senders, 0
         for own, wiring in zip(self.graph.components, self.layout.wirings, strict=True):
             streams += len(own.inputs) * (2 + 2 * norms)
             norms += bool(wiring.skip) + bool(wiring.after)
+        sizes = Sizes(self.call.hooked, self.seqs)
         if self.half is not None:
-            streams += baseline_bytes(self.call.hooked) // Sizes(self.call.hooked, self.seqs).stream
+            streams += baseline_bytes(self.call.hooked) // sizes.stream
+        weights = len(self.graph.parts.attending) * _CUT_BACKWARD.each_layer * sizes.pattern
+        streams += int(weights // sizes.stream)
         return streams
 
     def _use(self, ablation: Edit) -> None:
