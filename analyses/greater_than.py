@@ -20,7 +20,10 @@ def circuits(n=None):
     found = {}
     for method in ("eap-ig", "eap"):
         scores = causal.score_edges(model, pairs, method, metric)
-        circuit, clean, corrupt = scores.top(200), scores.info["clean"], scores.info["corrupt"]
+        # The authors prune their top 200 edges, and put no others in the room that this leaves.
+        edges = scores.to_frame()[["sender", "receiver"]][:200].to_numpy()
+        circuit = causal.Circuit.from_edges(model, edges).pruned()
+        clean, corrupt = scores.info["clean"], scores.info["corrupt"]
         found[method] = corrupt + circuit.faithfulness(model, pairs, metric) * (clean - corrupt)
         found[f"{method}, edges and nodes"] = (len(circuit), len(circuit.graph))
     return found

@@ -70,7 +70,7 @@ def explorer(args):
     """In Chromium, with no GPU."""
     from playwright.sync_api import sync_playwright
 
-    circuit = causal.score_edges(load(args), causal.tasks.ioi(16), progress=False).top(1050)
+    circuit = causal.score_edges(load(args), causal.tasks.ioi(16), progress=False).top(1001)
     made, explorer = seconds(circuit.explore, 1)
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as driver:
         explorer.save(path := Path(folder, "explorer.html"))

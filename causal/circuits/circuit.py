@@ -22,6 +22,7 @@ from causal.circuits.evaluation import (
     Faithfulness,
     Measured,
     Whole,
+    about_faithfulness,
     adopted,
     evaluator,
     faithfulness_of,
@@ -183,16 +184,19 @@ class Circuit(Shown):
         return np.array_equal(self._kept, other._kept)
 
     def __or__(self, other: Circuit) -> Self:
-        return self._combined(other, np.logical_or)
+        return self._derive(self._combined(other, np.logical_or), "__or__", other._recipe())
 
     def __and__(self, other: Circuit) -> Self:
-        return self._combined(other, np.logical_and)
+        return self._derive(self._combined(other, np.logical_and), "__and__", other._recipe())
 
     def __sub__(self, other: Circuit) -> Self:
-        return self._combined(other, np.greater)
+        return self._derive(self._combined(other, np.greater), "__sub__", other._recipe())
 
     def __invert__(self) -> Self:
-        return self._with(~self._kept)
+        return self._derive(self._with(~self._kept), "__invert__")
+
+    def _recipe(self) -> dict[str, Any]:
+        return self._entries(*PROVENANCE)
 
     def _combined(self, other: Circuit, operation: np.ufunc) -> Self:
         require_same_model(self.info | {"shape": None}, other.info | {"shape": None}, "circuit")
@@ -234,19 +238,21 @@ class Circuit(Shown):
 
     def pruned(self) -> Self:
         """Without the edges that lie on no path from the embedding to the logits."""
-        return self._with(self._whole.pruned(self._kept), self._scores)
+        return self._derive(self._with(self._whole.pruned(self._kept), self._scores), "pruned")
 
     def top(self, k: int = 10) -> Self:
         """Its best `k` parts at most, chosen as the `top` of scores chooses them."""
         check_count("k", k, least=0)
         if len(self) and not self._is_scored:
             raise CausalError("This circuit has no scores, so it has no top. Use score_edges.")
-        return self._with(best(self._whole, self._ranked(), k), self._scores)
+        kept = best(self._whole, self._ranked(), k)
+        return self._derive(self._with(kept, self._scores), "top", int(k))
 
     def random(self, seed: int = 0) -> Self:
         """A control of the same size. Each of its edges lies on a path to the logits."""
         check_count("seed", seed, least=0)
-        return self._with(self._drawn(np.random.default_rng(seed)))
+        kept = self._drawn(np.random.default_rng(seed))
+        return self._derive(self._with(kept), "random", int(seed))
 
     def _drawn(self, draw: np.random.Generator) -> Array:
         return random_circuit(self._whole, len(self), draw)
@@ -350,7 +356,7 @@ class Circuit(Shown):
         Args:
             metric: By default the one that it was found with.
             to: What all else carries: `"resample"` for its value on the corrupt twin, its
-                `"mean"` position by position, or `"zero"`. By default the ablation that it was
+                `"mean"` as `Mean` takes it, or `"zero"`. By default the ablation that it was
                 found with; a circuit that was built by hand resamples.
             over: The prompts of that mean. By default those that it was found with, and else
                 the corrupt ones.
@@ -545,6 +551,12 @@ class Circuit(Shown):
         interval = " ({:.2f} to {:.2f})".format(*info["interval"]) if "interval" in info else ""
         to = f", under {info['to']} ablation" if info.get("to", "resample") != "resample" else ""
         return f"faithfulness {info['faithfulness']:.2f}{interval} on {pairs}{to}"
+
+    def _statistics(self) -> list[str]:
+        sentences = [f"The circuit has {self._size()}."]
+        if found := self._found_faithfulness():
+            sentences += [f"It has {found}.", *about_faithfulness("interval" in self.info)]
+        return sentences
 
     def _legend(self) -> list[str]:
         """For what a part does when it is there: the sign of a denoising heat map."""

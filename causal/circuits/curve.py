@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from causal import statistics
-from causal.circuits.evaluation import own_ratios
+from causal.circuits.evaluation import about_faithfulness, own_ratios
 from causal.errors import CausalError
 from causal.results.base import Result
 
@@ -30,10 +30,6 @@ class Curve(Result, kind="curve"):
     _pools_examples = True
 
     def __init__(self, dataset: xr.Dataset, info: dict[str, Any]) -> None:
-        if "recovered" not in dataset:  # The first release stored it, in units of the mean gap.
-            recovered = dataset["faithfulness"]
-            gap = recovered.isel(ranking=0, share=-1, drop=True)
-            dataset = dataset.assign(recovered=recovered, gap=gap.variable)
         ratios = own_ratios(dataset["recovered"].to_numpy(), dataset["gap"].to_numpy())
         super().__init__(dataset.assign(faithfulness=(dataset["recovered"].dims, ratios)), info)
 
@@ -96,6 +92,11 @@ class Curve(Result, kind="curve"):
             return []
         cmd, cpr = self._areas(-1)
         return [f"CMD {self.cmd:.3f} (random: {cmd:.3f}). CPR {self.cpr:.3f} (random: {cpr:.3f})."]
+
+    def _statistics(self) -> list[str]:
+        draws = self.dataset.sizes.get("draw")
+        controls = f"The control is the mean of {draws} random circuits of each size."
+        return [*about_faithfulness(), controls] if draws else about_faithfulness()
 
     def _draw(self) -> Picture:
         from causal.plots.charts import draw_lines

@@ -27,6 +27,7 @@ from causal.engine.runner import run_jobs
 from causal.errors import CausalError
 from causal.metrics import MetricLike
 from causal.model import Model
+from causal.results.inference import about_intervals
 
 # All that a circuit could hold.
 Whole: TypeAlias = EdgeGraph | NodeSet
@@ -73,6 +74,15 @@ class Faithfulness(float):
         """A bootstrap interval over the pairs. NaN for a single pair."""
         low, high = statistics.bootstrap(self._recovered[None], level, over=self._gaps[None])[:, 0]
         return float(low), float(high)
+
+
+def about_faithfulness(has_interval: bool = True) -> list[str]:
+    """Sentences for a paper."""
+    ratio = (
+        "Faithfulness is (circuit - nothing) / (everything - nothing), where each term is the "
+        "metric's mean over the pairs."
+    )
+    return [ratio, about_intervals(statistics.UNBOUNDED)] if has_interval else [ratio]
 
 
 def own_ratios(recovered: Array, gaps: Array) -> Array:

@@ -33,7 +33,7 @@ _PROMPTS, _LISTED_LINKS = 8, 30_000
 # A longer prompt shows the attention of its last token only.
 _LONGEST_PATTERN = 40
 # What `info` has for `rerun`. A page leaves it out, as it changes the circuit that it exports.
-PROVENANCE = ("call", "derived", "weights", "adapter")
+PROVENANCE = ("call", "derived", "weights", "adapter", "revision", "dtype")
 
 
 def explored(

@@ -18,7 +18,7 @@ from causal.data.tables import read_json
 from causal.errors import CausalError
 from causal.metrics import NAMES
 from causal.provenance.codec import NotStored, decode, encode
-from causal.storage import PathLike, atomic, check_version, to_json
+from causal.storage import PathLike, atomic, check_version, from_json, to_json
 
 VERSION = 2
 # A sender, a receiver and a score.
@@ -71,6 +71,7 @@ def read_circuit(path: PathLike) -> StoredCircuit:
     content = read_json(path, dict)
     check_version(path, content.get("format_version"), VERSION)
     try:
+        content["info"] = from_json(to_json(content["info"]))
         return _of_nodes(content) if "nodes" in content else _of_edges(content)
     except (AttributeError, KeyError, IndexError, TypeError, ValueError) as error:
         raise CausalError(

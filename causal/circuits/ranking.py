@@ -61,7 +61,8 @@ class _Scores(Result, kind=""):
 
     def _top(self, k: int) -> Any:
         check_count("k", k, least=0)
-        return self._circuit(best(self._whole, _in_order(self._priority), k))
+        kept = best(self._whole, _in_order(self._priority), k)
+        return self._derive(self._circuit(kept), "top", int(k))
 
     def _rankings(self) -> dict[str, Array]:
         return {"learned" if "priority" in self.dataset else "by magnitude": self._priority}
@@ -154,7 +155,7 @@ class EdgeScores(_Scores, kind="edge_scores"):
         )
 
     def _circuit(self, kept: Array) -> Circuit:
-        info = {"scored_by": self.info["method"]} | self.info
+        info = dict(self.info)
         scores = self.dataset["score"].to_numpy()
         return Circuit(kept, scores, info, self._priority, self._whole, self._setting)
 
@@ -233,6 +234,9 @@ class NodeScores(_Scores, kind="node_scores"):
         circuit: NodeCircuit = self._top(k)
         if metric is not None or over is not None:
             circuit._remember(self._setting.overridden(metric, None, over))
+            if circuit.info["setting"] != self.info.get("setting"):
+                # The scores' call would not give a circuit with this setting.
+                circuit.info.pop("call", None)
         if model is not None and pairs is not None:
             relp = self.info["scored_by"] == "relp"
             circuit._origin = Origin(Call(model), pairs, circuit._setting, relp)

@@ -151,11 +151,19 @@ class CircuitRunner(Generic[B]):
         """What decides the numbers of a circuit, besides the data and the metric."""
         raise NotImplementedError
 
+    def alignment_key(self) -> list[object]:
+        """The rule that pairs the tokens of twins, where their lengths leave a choice."""
+        if self.to != "resample":
+            return []
+        sides = map(self.call.context.examples, (self.pairs.clean, self.pairs.corrupt))
+        unequal = any(mine.lengths != twin.lengths for mine, twin in zip(*sides, strict=True))
+        return ["first tokens pair"] if unequal else []
+
     def identity(self, key: list[object]) -> Identity:
         aspects: dict[str, object] = {
             "data set": [self.seqs, self.pairs, self.metric.data],
             "metric": self.metric.key,
-            "site or edit": [*key, *self.ablation_key()],
+            "site or edit": [*key, *self.ablation_key(), *self.alignment_key()],
         }
         return Identity(self.call, aspects)
 

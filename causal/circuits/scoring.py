@@ -200,6 +200,7 @@ def edge_scores(
         unedited[:, record["examples"]] = record["unedited"]
 
     more = runner.ablation_key() if slots.by or to != "resample" else []
+    more += runner.alignment_key()
     old: dict[str, object] = {
         "data set": [runner.seqs, pairs],  # Version 1 had the data columns in the pairs.
         "metric": [runner.metric.function or runner.metric.name],
