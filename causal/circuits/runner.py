@@ -81,24 +81,21 @@ class CircuitRunner(Generic[B]):
         return type(self), (self.call, *self._arguments)
 
     def require_a_change(self) -> None:
-        """Refuses an ablation that puts back the very values that it replaces."""
-        if self.to == "zero":
+        """Refuses resampling that puts back the very values that it replaces."""
+        if self.to != "resample":
             return
-        examples = self.call.context.examples
-        clean, sources = (
-            [[part.key for part in seq.inputs] for seq in examples(prompts)]
-            for prompts in (self.pairs.clean, self.setting.over or self.pairs.corrupt)
+        clean, corrupt = (
+            [[part.key for part in seq.inputs] for seq in examples] for examples in self._twins()
         )
-        if self.to == "resample" and clean == sources:
+        if clean == corrupt:
             raise CausalError(
                 "Every corrupt prompt is the same as its clean one, so resampling changes nothing "
                 "and every score would be 0. Give twins that differ, or use to='zero'."
             )
-        if self.to == "mean" and all(tokens == clean[0] for tokens in (*clean, *sources)):
-            raise CausalError(
-                "The mean is over the clean prompt alone, so it changes nothing and every score "
-                "would be 0. Give other prompts as over=, or use to='zero'."
-            )
+
+    def _twins(self) -> tuple[list[TokenSequence], list[TokenSequence]]:
+        examples = self.call.context.examples
+        return examples(self.pairs.clean), examples(self.pairs.corrupt)
 
     def require_room_for_gradients(self) -> None:
         tokens_with_room(self.call, self.seqs, self.backward)
@@ -155,8 +152,9 @@ class CircuitRunner(Generic[B]):
         """The rule that pairs the tokens of twins, where their lengths leave a choice."""
         if self.to != "resample":
             return []
-        sides = map(self.call.context.examples, (self.pairs.clean, self.pairs.corrupt))
-        unequal = any(mine.lengths != twin.lengths for mine, twin in zip(*sides, strict=True))
+        unequal = any(
+            mine.lengths != twin.lengths for mine, twin in zip(*self._twins(), strict=True)
+        )
         return ["first tokens pair"] if unequal else []
 
     def identity(self, key: list[object]) -> Identity:

@@ -212,7 +212,7 @@ def test_an_ablation_that_changes_nothing_is_refused(search):
     with pytest.raises(CausalError, match="same as its clean one"):
         search(tiny("gpt2"), same)
     if search is not causal.find_circuit:
-        with pytest.raises(CausalError, match="over the clean prompt alone"):
+        with pytest.raises(CausalError, match="would change nothing"):
             search(tiny("gpt2"), same[0], to="mean")
         assert np.any(search(tiny("gpt2"), same, to="zero").scores)
 

@@ -174,8 +174,11 @@ class EdgeRunner(CircuitRunner[EdgeBatch]):
     def _require_room_for_graph(self) -> None:
         if self.graph.slots.by is None or (edges := self.graph.most_edges()) < _SMALL_GRAPH:
             return
-        needed, room = edges * _BYTES_PER_EDGE, min(self.call.budget, free_memory())
-        if needed > room:
+        sizes = Sizes(self.call.hooked, self.seqs)
+        layers = sum(component.attends for component in self.graph.components)
+        copies = layers * _CUT_BACKWARD.each_layer + bool(layers) * _CUT_BACKWARD.once
+        needed = edges * _BYTES_PER_EDGE + copies * sizes.longest * sizes.pattern
+        if needed > (room := min(self.call.budget, free_memory())):
             raise CausalError(
                 f"With {len(self.graph.slots):,} positions there are about {edges:,} edges, which "
                 f"take {readable(needed)}, and memory= allows {readable(room)}. Tell fewer "
