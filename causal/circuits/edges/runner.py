@@ -39,7 +39,8 @@ from causal.metrics import MetricLike
 # How checkpoints name the senders, on any model.
 _SENDERS = (Site("resid_pre", 0), Site("head"), Site("attn_out"), Site("mlp_out"))
 # Attention edges compute each layer's weights twice, and mix them by a table of the same size.
-_CUT_FORWARD, _CUT_BACKWARD = Footprint(once=12), Footprint(each_layer=10, once=7)
+_CUT_FORWARD = Footprint(once=12, instead="With positions=None it needs far less.")
+_CUT_BACKWARD = replace(_CUT_FORWARD, each_layer=10, once=7)
 # Of its ends, its score, its gate and the copies that ranking makes.
 _BYTES_PER_EDGE = 64
 # A graph of fewer edges runs under any budget.
