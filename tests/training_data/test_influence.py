@@ -249,7 +249,7 @@ def test_a_penalty_so_strong_that_the_mean_loss_matters_gives_a_ranking():
 
 
 def test_saved_scores_of_unknown_scale_are_a_ranking():
-    folder = Path(__file__).parents[1] / "saved/0.3.0"
+    folder = Path(__file__).parents[1] / "saved/0.2.0"
     assert not causal.load_result(folder / "Influence.nc").predicts_changes
     close(causal.load_result(folder / "Retraining.nc").to_frame()["score"], [0.5343, -0.2833])
 
