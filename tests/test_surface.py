@@ -17,10 +17,11 @@ import xarray as xr
 import causal
 from causal import Site, concepts
 from causal.hooks.edits import Edit
+from causal.provenance.record import FUNCTIONS
+from causal.results.base import READERS
 from tests.conftest import close, numbers, state
 from tests.engine.test_devices import CALLS, IDS, LABELS, LAST, SHORT, TEXT, on_the_cpu, placed
 from tests.families import tiny
-from tests.test_releases import surface
 
 pytestmark = pytest.mark.filterwarnings("ignore::causal.CausalWarning")
 USUAL = {
@@ -30,9 +31,10 @@ USUAL = {
     "executor": None, "progress": None,
 }  # fmt: skip
 OTHERWISE = {
-    # Released so.
-    "to": {"ablate"},
+    # Zero is what the field means by ablation. A circuit's methods follow its own setting.
+    "to": {"ablate", "as_edit", "explore", "faithfulness"},
     "held_out": {"fit"},
+    # It is a share of predictions there.
     "precision": {"smallest_set"},
     # The last is the k of a top-k autoencoder.
     "k": {"likely_foils", "groups", "basis"},
@@ -41,12 +43,24 @@ OTHERWISE = {
 }
 
 
+def public_functions():
+    """With the methods of the public classes and of every result."""
+    packages = (causal, causal.tasks, concepts)
+    named = [getattr(package, name) for package in packages for name in package.__all__]
+    for thing in (*named, *FUNCTIONS.values(), *filter(inspect.isclass, READERS.values())):
+        if inspect.isfunction(thing):
+            yield thing
+        elif inspect.isclass(thing):
+            methods = inspect.getmembers(thing, inspect.isfunction)
+            yield from (method for name, method in methods if not name.startswith("_"))
+
+
 def test_an_argument_has_one_default_everywhere():
     odd = defaultdict(set)
-    for name, parameters in surface().items():
-        for argument, _, default in (own.split(" ", 1)[-1].partition("=") for own in parameters):
-            if default and argument in USUAL and default != repr(USUAL[argument]):
-                odd[argument].add(name.rpartition(".")[2])
+    for function in public_functions():
+        for name, parameter in inspect.signature(function).parameters.items():
+            if name in USUAL and parameter.default not in (parameter.empty, USUAL[name]):
+                odd[name].add(function.__name__)
     assert json.dumps(odd, default=sorted, sort_keys=True) == json.dumps(
         OTHERWISE, default=sorted, sort_keys=True
     )

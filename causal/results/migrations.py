@@ -13,7 +13,7 @@ def migrated(
     if "noise" in info and "noise_floor" not in info:
         info = info | {"noise_floor": info["noise"]}
     if kind == "curve" and "recovered" not in dataset:
-        # Release 0.1 stored each example's faithfulness, in units of the mean gap.
+        # These files have each example's faithfulness, in units of the mean gap.
         recovered = dataset["faithfulness"]
         gap = recovered.isel(ranking=0, share=-1, drop=True)
         dataset = dataset.assign(recovered=recovered, gap=gap.variable)
@@ -21,7 +21,7 @@ def migrated(
         # A bare module's label was always set against the likeliest other class.
         dataset = dataset.assign(correct=dataset["edited"] < 0)
     if kind == "retraining" and "to_scale" not in info and "predicted" in dataset:
-        # Up to release 0.3, a sum of scores was called a predicted change whatever its scale.
+        # These files call a sum of scores a predicted change, whatever its scale.
         sign = 1 if info["metric"] == "loss" else -1
         dataset = dataset.assign(predicted=sign * dataset["predicted"]).rename(predicted="score")
     if kind == "edge_scores" and "scored_by" not in info:
