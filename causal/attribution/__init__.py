@@ -1,13 +1,5 @@
-"""Scores for input tokens: why this word, and not that one."""
+"""Scores for input tokens: why this word, and not that one.
 
-from causal.attribution.adversarial import adversarial_attention
-from causal.attribution.contrast import contrastive_projection, likely_foils
-from causal.attribution.graphs import attention_graph
-from causal.attribution.methods import METHODS, attribute
-from causal.attribution.sets import interactions, smallest_set
-
-__all__ = [
-    "METHODS", "adversarial_attention",
-    "attention_graph", "attribute", "contrastive_projection", "interactions", "likely_foils",
-    "smallest_set",
-]  # fmt: skip
+Start at `methods.py`, which has `attribute` and the table of its methods. Each method is a function
+of `ExplainedPrompts`, and works from gradients, from removing tokens, or from attention.
+"""

@@ -259,7 +259,7 @@ def rollout(explained: ExplainedPrompts, layer: int = -1, correct: bool | None =
     return _rolled(explained, patterns, layer, correct, skip=True, batched=True)
 
 
-def alti(explained: ExplainedPrompts, layer: int = -1, correct: bool = False) -> Array:
+def alti(explained: ExplainedPrompts, layer: int = -1, correct: bool | None = None) -> Array:
     return _rolled(explained, _contributions, layer, correct)
 
 

@@ -47,7 +47,7 @@ def test_a_decoders_sink_does_not_hide_the_token_that_it_attends_to(method):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["rollout", "flow", "value_zeroing"])
+@pytest.mark.parametrize("method", ["rollout", "flow", "alti", "value_zeroing"])
 def test_gpt2s_scores_do_not_drift_to_the_first_token(gpt2, method):
     found = scores(gpt2, "The Eiffel Tower is located in the city of", method)
     assert found[0] < found.mean()
@@ -74,7 +74,7 @@ def test_norm_alti_and_value_zeroing_by_hand():
     terms[-1] += seen["resid_pre", 0][-1]
     total = seen["resid_mid", 0][-1]
     shares = (total.abs().sum() - (total - terms).abs().sum(-1)).clamp_min(0)
-    close(scores(model, IDS, "alti", layer=0), shares / shares.sum())
+    close(scores(model, IDS, "alti", layer=0, correct=False), shares / shares.sum())
     after = Site("resid_post", 1, position=-1)
     zeroed = torch.cat(
         [model.run(IDS, causal.Zero(Site("v", 1, position=i)), after)[after] for i in range(6)]

@@ -85,8 +85,9 @@ def test_added_steps_agree_with_many_fixed_ones(family):
 def test_integrated_gradients_add_up_on_gpt2(gpt2):
     prompt = Prompts("Can you stop the dog from", " barking")
     found = causal.attribute(gpt2, prompt, "integrated_gradients")
-    ends = [gpt2.tokenizer.eos_token * 6, *prompt.text]
-    odds = torch.tensor(causal.score(gpt2, Prompts(ends, " barking"), metric="prob").values).logit()
+    ids = gpt2.tokenizer(prompt.text[0]).input_ids
+    logits = gpt2.hf(torch.tensor([[gpt2.tokenizer.eos_token_id] * len(ids), ids])).logits[:, -1]
+    odds = logits.double().softmax(-1)[:, gpt2.tokenizer(" barking").input_ids[0]].logit()
     assert found.scores.sum().item() == pytest.approx(odds.diff().item(), rel=0.01)
 
 
