@@ -57,7 +57,7 @@ class TokenGroups:
         prompts: dict[Hashable, list[Hashable]] = defaultdict(list)
         for index, seq in enumerate(seqs):
             selected = None if slots is None else slots[index]
-            layout = (self._layout(seq, selected), seq.foil_only)
+            layout: Hashable = (self._layout(seq, selected), seq.foil_only)
             if layout not in numbered:
                 numbered[layout] = self._membership(seq, selected)
             self.members.append(numbered[layout])

@@ -189,8 +189,6 @@ class SweepJob(Job):
 
     def info(self) -> dict[str, Any]:
         info = self.call.info(self.sweep.prompts, self.seqs, self.sweep.held)
-        if means := self.call.context.mean_counts():
-            info["means"] = means
         return info | {"metric": self.metric.name}
 
     @torch.no_grad()
