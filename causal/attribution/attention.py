@@ -241,7 +241,10 @@ def _rolled(
 
         mixing(explained, batch, layers, multiply)
         rows = _at_readouts(batch, products)
-        return list(map(relative_to, rows, _at_readouts(batch, controls))) if correct else rows
+        if not correct:
+            return rows
+        readouts = [seq.inputs[-1].readout[0] for seq in batch.seqs]
+        return list(map(relative_to, rows, _at_readouts(batch, controls), readouts))
 
     return _each_example(explained, score, batched)
 
@@ -282,6 +285,7 @@ def flow(explained: ExplainedPrompts, layer: int = -1, correct: bool | None = No
         flows = maximum_flows(found, readout)
         if not correct:
             return [flows / flows.sum()]
-        return [relative_to(flows, maximum_flows(list(map(by_position, found)), readout))]
+        control = maximum_flows(list(map(by_position, found)), readout)
+        return [relative_to(flows, control, readout)]
 
     return _each_example(explained, score, footprint=_ALL_LAYERS)

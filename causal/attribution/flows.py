@@ -33,9 +33,11 @@ def by_position(weights: Array) -> Array:
     return np.where(between, means[:, None], weights)
 
 
-def relative_to(scores: Array, control: Array) -> Array:
+def relative_to(scores: Array, control: Array, readout: int) -> Array:
     """The ratios of the scores to a control's, scaled to sum to 1."""
     ratios = np.divide(scores, control, np.zeros_like(scores), where=control > 0)
+    # Both give the token that is read its weights on itself, even where those round to zero.
+    ratios[readout] = 1
     return ratios / ratios.sum()
 
 
