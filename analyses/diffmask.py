@@ -174,12 +174,36 @@ def reading_questions(n, seed):
     return causal.Prompts(questions, text_pair=passages)
 
 
-def questions(n=1500):
-    """The margin is the one that the authors use on SQuAD."""
-    model, unseen = causal.load(SQUAD), reading_questions(200, 1)
-    mask = causal.DiffMask(model, margin=1.0).fit(reading_questions(n, 0), steps=n // 10)
+def answers_kept(model, mask, prompts):
+    """For each kind of question: is the model's answer kept, and how much of the passage?"""
+    kept = mask.explain(prompts).scores.to_numpy() > 0.5
+    inputs = model.tokenizer(
+        list(prompts.text), list(prompts.text_pair), padding=True, return_tensors="pt"
+    )
+    with torch.no_grad():
+        output = model.hf(**inputs.to(model.hf.device))
+    starts, ends = output.start_logits.argmax(1), output.end_logits.argmax(1)
+    rows = [
+        {
+            "question": text.split()[0],
+            "answer kept": kept[row, starts[row] : ends[row] + 1].all(),
+            "passage kept": kept[row, np.equal(inputs.sequence_ids(row), 1)].mean(),
+        }
+        for row, text in enumerate(prompts.text)
+    ]
+    table = pd.DataFrame(rows).set_index("question")
+    return pd.concat([table.groupby("question").mean(), table.mean().to_frame("all").T])
+
+
+def questions(n=1500, seed=0):
+    model, unseen = causal.load(SQUAD), reading_questions(400, 1)
+    mask = causal.DiffMask(model).fit(reading_questions(n, 0), seed=seed)
     mask.explain(unseen[:3]).plot("diffmask-questions.png")
-    return {"on new questions": mask.evaluate(unseen)}
+    return {
+        "held out": mask.info["held_out"],
+        "on new questions": mask.evaluate(unseen),
+        "what is kept": answers_kept(model, mask, unseen),
+    }
 
 
 def agreement_neurons(n=4):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 import numpy as np
@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from causal.data.prompts import PromptsLike
-from causal.data.sequences import Array
-from causal.data.splits import check_share, split
+from causal.data.sequences import Array, Ints
+from causal.data.splits import check_share, held_apart
 from causal.engine.batch import to_numpy
 from causal.engine.fingerprint import fingerprint, require_same_model
 from causal.engine.minibatches import Minibatches
@@ -22,16 +22,18 @@ from causal.engine.training import train
 from causal.errors import CausalError, check_choice, check_count, warn
 from causal.hooks.manager import HookManager
 from causal.hooks.sites import SiteLike
-from causal.masking.diffmask_loss import softening, training_step
+from causal.masking.diffmask_loss import training_step
+from causal.masking.files import read_diffmask, write_diffmask
 from causal.masking.gates import Gates
 from causal.masking.hard_masks import FIGURES, all_figures, figures, open_to_margin
+from causal.masking.outputs import checked_margin, softening
 from causal.masking.targets import CleanRun, ModelTarget, ModuleTarget
 from causal.metrics import divergence
 from causal.model import Model
 from causal.progress import counting_batches
 from causal.results.attribution import Attribution
 from causal.results.shown import Shown
-from causal.storage import PathLike, read_tensors, write_tensors
+from causal.storage import PathLike
 from causal.verbs import verb
 
 if TYPE_CHECKING:
@@ -39,8 +41,11 @@ if TYPE_CHECKING:
 
 # For a bare module, its input or a tuple of them, with examples first.
 Inputs: TypeAlias = PromptsLike | Tensor | tuple[Tensor, ...]
-_MOST_HELD_OUT, _FEWEST_TO_SPLIT = 512, 10
-_FORMAT_VERSION = 2
+_MOST_HELD_OUT, _FEWEST_TO_SPLIT = 1024, 10
+# A threshold that rests on fewer held-out prompts is checked on this many training prompts too.
+_ENOUGH_FOR_A_THRESHOLD = 256
+# A checkpoint resumes only under the rule of training that wrote it.
+_TRAINING_RULE = 3
 
 
 class DiffMask(Shown):
@@ -54,7 +59,8 @@ class DiffMask(Shown):
         kind: `"input"` masks embeddings, judging by the states up to each depth: it shows by
             which layer a token is known to be dispensable. `"hidden"` masks each depth's own
             states: it shows where information is kept.
-        margin: The mean KL divergence, in nats, that masking may cause.
+        margin: The mean KL divergence, in nats, that masking may cause on new prompts. By default
+            0.1, and in question answering 0.1 each for the start and the end.
         sites: For a bare module, the submodules to read. Input masks replace the first.
 
     Attributes:
@@ -67,19 +73,21 @@ class DiffMask(Shown):
         model: Model | HookManager | nn.Module,
         kind: Literal["input", "hidden"] = "input",
         *,
-        margin: float = 0.1,
+        margin: float | None = None,
         sites: SiteLike | None = None,
     ) -> None:
         check_choice("kind", kind, ("input", "hidden"))
-        if not margin > 0:
-            raise CausalError(f"margin is a divergence in nats, such as 0.1, not {margin}.")
+        margin = checked_margin(
+            margin, isinstance(model, Model) and model.encoder.task == "extractor"
+        )
         if isinstance(model, Model):
             self._target: ModelTarget | ModuleTarget = ModelTarget(model, sites)
         else:
             self._target = ModuleTarget(
                 model if isinstance(model, HookManager) else HookManager(model), sites
             )
-        self.kind, self.margin, self.history = kind, margin, pd.DataFrame()
+        self.model, self.kind, self.margin, self.sites = model, kind, margin, sites
+        self.history = pd.DataFrame()
         self.info: dict[str, Any] = {}
         self._fitted: Gates | None = None
 
@@ -96,7 +104,7 @@ class DiffMask(Shown):
         *,
         steps: int | None = None,
         batch_size: int = 16,
-        held_out: float = 0.1,
+        held_out: float = 0.2,
         seed: int = 0,
         mask: ArrayLike | None = None,
         memory: Memory = None,
@@ -107,9 +115,9 @@ class DiffMask(Shown):
 
         Args:
             steps: 300 by default. Hidden masks train a depth at a time: 150 each, and at least 600.
-            held_out: Of this share (512 examples at most), half decide how far the gates must be
-                opened to meet the margin, and half give the reported figures. Under ten prompts,
-                none are held out.
+            held_out: Of this share of the different prompts (1,024 at most), three quarters
+                decide how far the gates must be opened to meet the margin, and the rest give the
+                reported figures. Under ten different prompts, none are held out.
             mask: For a bare module, `[example, position]`: which tokens are real.
 
         Returns:
@@ -121,35 +129,24 @@ class DiffMask(Shown):
         check_count("batch_size", batch_size)
         check_share(held_out)
         with self._target.examples(prompts, mask, progress, memory, checkpoint) as data:
-            fitted = tuning = held = batches = data.minibatches(batch_size)
-            if (n := len(data.seqs)) >= _FEWEST_TO_SPLIT:
-                first, rest = split(n, min(max(held_out, 2 / n), _MOST_HELD_OUT / n), seed)
-                fitted, tuning, held = map(batches.part, (first, rest[::2], rest[1::2]))
+            batches, n = data.minibatches(batch_size), len(data.seqs)
+            training, tuning, reported = _split(data.keys(), held_out, seed)
+            fitted = batches.part(training)
             widths = self._begin(sample := fitted.sample(8, seed), seed)
             self.info = data.info | fingerprint(self._target.module) | {"kind": self.kind}
             self.info |= {"margin": self.margin, "seed": seed, "widths": widths, "examples": n}
-            key = [
-                "DiffMask",
-                self.kind,
-                self.margin,
-                steps,
-                batch_size,
-                held_out,
-                seed,
-                _FORMAT_VERSION,
-            ]
-            (state, step), identity = (
-                training_step(self._gates, self.margin, softening(sample), steps, seed),
-                data.identity(key),
-            )
+            options = [self.kind, self.margin, steps, batch_size, held_out, seed]
+            identity = data.identity(["DiffMask", *options, _TRAINING_RULE])
+            temperature = softening([run.logits for run in sample])
+            state, step = training_step(self._gates, self.margin, temperature, steps, seed)
             self.history = train(
                 data.options, state, fitted, step, steps, seed, identity, len(sample)
             )
             with counting_batches(progress, "thresholds", once=False):
                 for depth in self._checked_depths():
-                    open_to_margin(self._gates, depth, tuning, self.margin)
-                measured = "held_out" if n >= _FEWEST_TO_SPLIT else "on_training_set"
-                self.info[measured] = self._judged(held)
+                    open_to_margin(self._gates, depth, list(map(batches.part, tuning)), self.margin)
+                measured = "held_out" if len(training) < n else "on_training_set"
+                self.info[measured] = self._judged(batches.part(reported))
         return self
 
     def _begin(self, runs: list[CleanRun], seed: int) -> list[int]:
@@ -179,9 +176,9 @@ class DiffMask(Shown):
 
     def _judged(self, runs: Minibatches[CleanRun]) -> dict[str, float]:
         found = [all_figures(self._gates, depth, runs) for depth in self._checked_depths()]
-        table = pd.DataFrame([own.mean() for own in found])
+        table = pd.DataFrame([rows.mean() for rows in found])
         # A few flipped predictions make most of the mean, so it is uncertain.
-        doubts = [2 * own["divergence"].sem(ddof=0) for own in found]
+        doubts = [2 * rows["divergence"].sem(ddof=0) for rows in found]
         if (table["divergence"] - doubts).max() > self.margin:
             warn(
                 f"The divergence is {table['divergence'].max():.3g}, past the margin of "
@@ -217,7 +214,8 @@ class DiffMask(Shown):
 
         Returns:
             The `divergence` from the full model, the `agreement` of their predictions and the
-            share `kept`, each beside a random mask of the same size.
+            share `kept`, each beside a random mask of the same size. An extracted answer agrees
+            only if input masks keep its tokens.
         """
         generator, depths = torch.Generator().manual_seed(seed), self._checked_depths()
 
@@ -254,12 +252,12 @@ class DiffMask(Shown):
         gates = self._gates
 
         @torch.no_grad()
-        def chances(run: CleanRun) -> Array:
+        def probabilities(run: CleanRun) -> Array:
             kept = gates.log_keep(run.states, run.real).exp().cpu().where(run.free.cpu(), 1)
             return to_numpy(kept.where(run.real.cpu(), torch.nan).transpose(0, 1))
 
         with self._target.examples(prompts, mask, progress, memory) as data:
-            dataset, table = data.labels(), data.map(chances)
+            dataset, table = data.labels(), data.map(probabilities)
         dataset["by_layer"] = (("example", "layer", "position"), table)
         dataset["scores"] = (
             ("example", "position"),
@@ -271,13 +269,7 @@ class DiffMask(Shown):
 
     def save(self, path: PathLike) -> None:
         """Write safetensors, which `DiffMask.load` reads."""
-        write_tensors(
-            path,
-            "diffmask",
-            self._gates.state_dict(),
-            self.info | {"history": self.history.to_dict("list")},
-            _FORMAT_VERSION,
-        )
+        write_diffmask(path, self._gates, self.info, self.history)
 
     @classmethod
     def load(
@@ -288,14 +280,10 @@ class DiffMask(Shown):
         sites: SiteLike | None = None,
     ) -> DiffMask:
         """Read a saved mask. It is an error if `model` is not the one that it was trained on."""
-        _, tensors, info = read_tensors(path, "diffmask", newest=_FORMAT_VERSION)
+        gates, info, history = read_diffmask(path)
         mask = cls(model, info["kind"], margin=info["margin"], sites=sites)
         require_same_model(info, fingerprint(mask._target.module), "mask")
-        mask.history, mask.info = pd.DataFrame(info.pop("history")), info
-        with torch.random.fork_rng(devices=[]):
-            # The gates of version 1 read no context.
-            mask._fitted = Gates(info["widths"], mask.kind, "probes.0.context.weight" in tensors)
-        mask._fitted.load_state_dict(tensors)
+        mask._fitted, mask.info, mask.history = gates, info, history
         return mask
 
     def to_frame(self) -> pd.DataFrame:
@@ -315,3 +303,21 @@ class DiffMask(Shown):
         from causal.plots.charts import draw_history
 
         return draw_history(self.history, self._title(), {})
+
+
+def _split(keys: Sequence[Hashable], share: float, seed: int) -> tuple[Ints, list[Ints], Ints]:
+    """The examples to train on, the samples that set the threshold, and those to report on.
+
+    Copies of a prompt stay on one side, and count once wherever something is measured.
+    """
+    distinct = np.flatnonzero(~pd.Series(keys).duplicated())
+    if (count := len(distinct)) < _FEWEST_TO_SPLIT:
+        return np.arange(len(keys)), [distinct], distinct
+    training, held = held_apart(keys, min(max(share, 2 / count), _MOST_HELD_OUT / count), seed)
+    held = np.intersect1d(held, distinct)
+    reported = held[::4]
+    tuning = [np.setdiff1d(held, reported)]
+    if len(tuning[0]) < _ENOUGH_FOR_A_THRESHOLD:
+        seen = np.random.default_rng(seed).permutation(np.intersect1d(training, distinct))
+        tuning.append(np.sort(seen[:_ENOUGH_FOR_A_THRESHOLD]))
+    return training, tuning, reported

@@ -61,18 +61,15 @@ class Probe(nn.Module):
 
 
 class Gates(nn.Module):
-    """Input gates read the embedding too, and multiply up; hidden gates stand alone.
+    """Input gates read the embedding too, and multiply up; hidden gates stand alone."""
 
-    Those of format version 1 have no `context`, and there the last is one more factor.
-    """
-
-    def __init__(self, widths: Sequence[int], kind: str, context: bool = True) -> None:
+    def __init__(self, widths: Sequence[int], kind: str) -> None:
         super().__init__()
         self.on_input = kind == "input"
         sizes = [
             (w, w + widths[0] * self.on_input, widths[0] if self.on_input else w) for w in widths
         ]
-        self.depths = [Probe(*size, context and self.on_input) for size in sizes]
+        self.depths = [Probe(*size, self.on_input) for size in sizes]
         self.probes = nn.ModuleList(self.depths)
 
     @torch.no_grad()
@@ -89,21 +86,29 @@ class Gates(nn.Module):
         first = self.depths[0].standardised(states[0]) if self.on_input else None
         return torch.stack([self.depths[d](states[d], real, first) for d in depths])
 
+    def logits(self, states: Sequence[Tensor], real: Tensor, depths: Iterable[int]) -> Tensor:
+        """The gates' logits, before their biases are added."""
+        return 10 * self.worth(states, real, depths).tanh()
+
+    def set_bias(self, depth: int, bias: float) -> None:
+        """Input gates have one bias for all depths."""
+        for probe in self.depths if self.on_input else [self.depths[depth]]:
+            probe.bias.data.fill_(bias)
+
     def _log_open(self, states: Sequence[Tensor], real: Tensor, depths: Sequence[int]) -> Tensor:
         biases = torch.stack([self.depths[depth].bias for depth in depths])[:, None, None]
-        return GATES.log_open(10 * self.worth(states, real, depths).tanh() + biases)
+        return GATES.log_open(self.logits(states, real, depths) + biases)
 
     def log_keep_at(self, states: Sequence[Tensor], real: Tensor, depth: int) -> Tensor:
         """One depth of `log_keep`. A gate that stands alone is run without the others."""
-        decides = depth == len(self.depths) - 1 and self.depths[0].context is not None
-        if decides or not self.on_input:
+        if depth == len(self.depths) - 1 or not self.on_input:
             return self._log_open(states, real, [depth])[0]
         return self.log_keep(states, real)[depth]
 
     def log_keep(self, states: Sequence[Tensor], real: Tensor) -> Tensor:
         opens = self._log_open(states, real, range(len(states)))
-        if self.depths[0].context is None:
-            return opens.cumsum(0) if self.on_input else opens
+        if not self.on_input:
+            return opens
         # Earlier gates only forecast the last, so they drop nothing that it keeps.
         return torch.cat([opens[:-1].cumsum(0).maximum(opens[-1]), opens[-1:]])
 

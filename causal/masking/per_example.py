@@ -1,94 +1,164 @@
-"""DiffMask without a training set: one free gate for each token of each prompt."""
+"""DiffMask without a training set: a gate for each token of each prompt.
+
+Many small sets of tokens give a prompt's output, so a search for the smallest ends at one of them
+by chance. Here each gate is the mean of its token's worth over soft masks of every size, which
+has one value. The gates are then opened in that order until a hard mask meets the margin.
+"""
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
+import scipy
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from causal.data.sequences import Array
 from causal.engine.batch import Batch, to_numpy
 from causal.engine.checkpoints.folder import Record
-from causal.engine.training import Multiplier
-from causal.errors import CausalError, check_count, warn
+from causal.errors import check_count
 from causal.explained import ExplainedPrompts
+from causal.hooks.gradients.backward_rules import steadier_slopes
 from causal.hooks.interventions.actions import Action
-from causal.hooks.interventions.batch_actions import Capture, Transform
-from causal.masking.gates import GATES
+from causal.hooks.interventions.batch_actions import Transform
+from causal.masking.diffmask_loss import SIZE_SPREAD, observed_worth
+from causal.masking.outputs import (
+    checked_margin,
+    in_answer,
+    keeps_answer,
+    log_odds,
+    softening,
+    span_logits,
+)
 from causal.metrics import Metric, divergence, require_distribution
+
+# The log-odds of being kept, for each unit of worth above the threshold.
+_SHARPNESS = 3
+# Each hard mask that is tried has about this many times the tokens of the last.
+_GROWTH = 1.2
 
 
 def diffmask(
     explained: ExplainedPrompts,
-    steps: int = 100,
-    margin: float = 0.1,
+    steps: int = 24,
+    margin: float | None = None,
     token: str | int | None = None,
     seed: int = 0,
 ) -> Array:
     """The baseline is a fixed token: one learned for a single prompt could spell out the answer."""
     check_count("steps", steps)
-    if not margin > 0:
-        raise CausalError(f"margin is a divergence in nats, such as 0.1, not {margin}.")
-    require_distribution(explained.call.encoder, "diffmask")
-    contrastive, token = explained.prompts.foil is not None, explained.call.encoder.stand_in(token)
-    seqs = None if contrastive else [replace(seq, answer=(), foil=()) for seq in explained.examples]
-    fit = partial(_fit, explained, steps, margin, token, seed)
-    found = explained.map(fit, seqs=seqs, gradients=True)
-    if (missed := found["divergence"] > 3 * margin).any():
-        warn(
-            f"The masks of {missed.sum()} example(s), first {missed.argmax()}, end far past the "
-            "margin. Raise steps=."
-        )
+    encoder = explained.call.encoder
+    require_distribution(encoder, "diffmask")
+    contrastive, token = explained.prompts.foil is not None, encoder.stand_in(token)
+    extracts = encoder.task == "extractor" and not contrastive
+    allowed, reads = checked_margin(margin, extracts), (0, 0) if extracts else ()
+    seqs = [replace(seq, answer=reads, foil=()) for seq in explained.examples]
+
+    def fit(batch: Batch) -> Record:
+        prompts = _MaskedPrompts(explained, batch, token, extracts)
+        worth = _mean_worth(prompts, steps, seed)
+        keep = (_SHARPNESS * (worth - _threshold(prompts, worth, allowed))).double().sigmoid()
+        return {"keep": to_numpy(keep.where(prompts.free, 1))}
+
+    found = explained.map(fit, seqs=None if contrastive else seqs, gradients=True)
     explained.notes |= {"probabilities": True, "untargeted": not contrastive}
-    return found["chances"]
+    return found["keep"]
 
 
-def _fit(
-    explained: ExplainedPrompts, steps: int, margin: float, token: int, seed: int, batch: Batch
-) -> Record:
-    batch = explained.passes.batch(
-        batch.seqs, Metric("logit_diff" if explained.prompts.foil else "kl")
-    )
-    point, explained.cost = explained.call.arch.embedding, (2 * steps + 1) * len(batch.examples)
+class _MaskedPrompts:
+    """A batch that can be run with any share of each token's embedding.
 
-    def output(action: Action) -> torch.Tensor:
+    Attributes:
+        free: `[example, position]`: the tokens that may be masked.
+        clean: The logits without a mask.
+        answer: In question answering, each token's probability of being part of the answer.
+    """
+
+    def __init__(
+        self, explained: ExplainedPrompts, batch: Batch, token: int, extracts: bool
+    ) -> None:
+        call = explained.call
+        self.explained, self.point = explained, call.arch.embedding
+        self.contrastive = explained.prompts.foil is not None
+        self.extracts = extracts
+        metric = "logit_diff" if self.contrastive else "logprob" if self.extracts else "kl"
+        self.batch = explained.passes.batch(batch.seqs, Metric(metric))
+        self.baseline = call.embed([token])
+        width = max(seq.lengths[0] for seq in batch.seqs)
+        self.free = torch.zeros(len(batch.examples), width, dtype=torch.bool)
+        for row, example in zip(self.free, batch.examples, strict=True):
+            row[: explained.lengths[example]] = torch.from_numpy(~explained.special[example])
+
+        with torch.no_grad():
+            self.clean = self._masked(torch.ones(self.free.shape))
+            empty = self._masked(torch.zeros(self.free.shape))
+        self.answer = in_answer(self.clean).cpu() if self.extracts else None
+        self._prediction = self.clean.argmax(1, keepdim=True)
+        self._head_start = log_odds(empty, self._prediction).relu()
+
+    def logits(self, keep: Tensor) -> Tensor:
+        """Under a mask, less what the baseline says for the prediction.
+
+        If a prompt of baselines alone favours the prediction, its evidence could be dropped for
+        nothing. So that lead is taken off, in proportion to the share that is masked.
+        """
+        masked = (1 - keep.detach()).where(self.free, 0).sum(1, True)
+        share = masked / self.free.sum(1, True).clamp_min(1)
+        logits = self._masked(keep)
+        lead = self._head_start * share.to(self._head_start)
+        return logits.scatter_add(1, self._prediction, -lead.to(logits))
+
+    def _masked(self, keep: Tensor) -> Tensor:
+        def mix(shares: Tensor, state: Tensor) -> Tensor:
+            return torch.lerp(self.baseline.to(state), state, shares.to(state)[..., None, None])
+
+        shares = keep.where(self.free, 1)[self.batch.example]
+        return self._output(Transform(self.point, partial(mix, shares), is_input=True))
+
+    def _output(self, action: Action) -> Tensor:
         """With a foil, only the choice between it and the answer has to stay."""
-        logits = batch.logits([action])
-        if explained.prompts.foil is None:
-            return logits
-        return torch.nn.functional.pad(batch.values(logits).T, (0, 1))
+        self.explained.cost += len(self.batch.examples) * (1 + torch.is_grad_enabled())
+        logits = self.batch.logits([action])
+        if self.contrastive:
+            return torch.nn.functional.pad(self.batch.values(logits).T, (0, 1))
+        return span_logits(logits, self.free.shape[1]) if self.extracts else logits
 
-    def masked(keep: Tensor, state: Tensor) -> Tensor:
-        return torch.lerp(baseline.to(state), state, keep)
 
-    clean, baseline = (
-        output(embedded := Capture(point, is_input=True)),
-        explained.call.embed([token]),
-    )
-    logits = [torch.full((explained.lengths[e],), 4.0, requires_grad=True) for e in batch.examples]
-    free = [torch.from_numpy(~explained.special[example]) for example in batch.examples]
-    generators = [torch.Generator().manual_seed(seed) for _ in logits]
-    multipliers = [Multiplier(8 / steps, 0.5 / margin, 0.002 / margin, 5 / margin) for _ in logits]
-    optimiser, seen = torch.optim.Adam(logits, 25 / steps), []
-    for _ in range(steps):
-        samples = map(GATES.sample, logits, generators)
-        drawn = [sample.where(f, 1) for sample, f in zip(samples, free, strict=True)]
-        keep = pad_sequence([torch.ones(embedded.value.shape[1]), *drawn], True, 1)
-        keep = keep[1 + batch.example].to(embedded.value)[..., None, None]
-        gaps = divergence(
-            clean, output(Transform(point, partial(masked, keep), is_input=True))
-        ).cpu()
-        sizes = torch.stack([GATES.log_open(row).exp().mean() for row in logits])
-        optimiser.zero_grad()
-        (sizes + torch.tensor([m.value for m in multipliers]) * gaps).sum().backward()
-        optimiser.step()
-        for multiplier, gap in zip(multipliers, gaps.tolist(), strict=True):
-            multiplier.update(gap / margin - 1)
-        seen.append(to_numpy(gaps))
-    chances = [GATES.log_open(row).exp().where(f, 1) for row, f in zip(logits, free, strict=True)]
-    last = np.median(seen[-1 - steps // 5 :], axis=0)
-    return {"chances": to_numpy(pad_sequence(chances, True)), "divergence": last}
+def _mean_worth(prompts: _MaskedPrompts, steps: int, seed: int) -> Tensor:
+    """Each soft mask follows the mean so far, and is shifted to a size of its own."""
+    temperatures = torch.tensor([[softening([row[None]])] for row in prompts.clean])
+    start = torch.rand((), generator=torch.Generator().manual_seed(seed)).item()
+    worth = torch.zeros(prompts.free.shape)
+    for step in range(steps):
+        # Steps of the golden ratio cover the sizes evenly, wherever the seed starts them.
+        quantile = (start + step * scipy.constants.golden) % 1
+        shift = SIZE_SPREAD * float(scipy.special.ndtri(0.05 + 0.9 * quantile))
+        keep = (worth + shift).sigmoid().requires_grad_()
+        with steadier_slopes(prompts.explained.call.model.hf):
+            logits = prompts.logits(keep)
+        gaps = divergence(prompts.clean, logits / temperatures.to(logits))
+        (gradients,) = torch.autograd.grad(gaps.sum(), keep)
+        worth += (observed_worth(-gradients, prompts.free, prompts.answer) - worth) / (step + 1)
+    return worth
+
+
+@torch.no_grad()
+def _threshold(prompts: _MaskedPrompts, worth: Tensor, margin: float) -> Tensor:
+    """`[example, 1]`: the worth above which the fewest tokens meet the margin."""
+    ranked = worth.where(prompts.free, worth.where(prompts.free, 0).amin(1, True) - 1)
+    ranked = ranked.sort(descending=True).values
+    bounds = torch.cat([ranked[:, :1] + 1, ranked, ranked[:, -1:] - 1], 1)
+    # Column n lies between the nth best token and the next, so it keeps n tokens.
+    between = (bounds[:, :-1] + bounds[:, 1:]) / 2
+    sizes = prompts.free.sum(1)
+    size = 0
+    while (sizes > size).any():
+        keep = worth > between[:, size, None]
+        met = divergence(prompts.clean, prompts.logits(keep.float())).cpu() <= margin
+        if prompts.answer is not None:
+            met &= keeps_answer(keep | ~prompts.free, prompts.answer)
+        sizes = sizes.where(~met, sizes.clamp_max(size))
+        size = max(size + 1, math.floor(size * _GROWTH))
+    return between.gather(1, sizes[:, None])

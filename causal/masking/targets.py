@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -32,6 +32,7 @@ from causal.hooks.interventions.batch_actions import Capture
 from causal.hooks.manager import HookManager, class_logits
 from causal.hooks.sites import Site, SiteLike, as_sites
 from causal.interrupts import guarded
+from causal.masking.outputs import in_answer, span_logits
 from causal.metrics import Metric, require_distribution
 from causal.model import Model
 
@@ -44,6 +45,7 @@ class CleanRun:
         states: At each depth, `[example, position, unit]`.
         real, free: `[example, position]`: where there is a token, and where it may be masked.
         rerun: From a depth and its new state to logits, and whether their gradient is wanted.
+        answer: In question answering, each token's probability of being part of the answer.
     """
 
     states: list[Tensor]
@@ -51,6 +53,7 @@ class CleanRun:
     free: Tensor
     logits: Tensor
     rerun: Callable[[int, Tensor, bool], Tensor]
+    answer: Tensor | None = None
 
 
 @dataclass
@@ -58,11 +61,13 @@ class TargetExamples:
     """Examples of a target, whose `clean` runs can be made of any batch.
 
     Attributes:
+        keys: For each example, a value that its copies share.
         tokens: How many a batch of so many examples has, as far as the budget allows.
     """
 
     options: RunOptions
     seqs: Sequence[TokenSequence]
+    keys: Callable[[], Sequence[Hashable]]
     clean: Callable[[Sequence[TokenSequence]], CleanRun]
     tokens: Callable[[int], int]
     budget: int
@@ -116,32 +121,37 @@ class ModelTarget:
         passes, labels = Passes(call, prompts, "kl"), TokenLabels(call, prompts)
         extracts = call.encoder.task == "extractor"
 
-        def output(logits: Tensor) -> Tensor:
-            """An extracted answer is one choice among all pairs of a start and an end."""
-            return (logits[::2, :, None] + logits[1::2, None]).flatten(1) if extracts else logits
-
         @torch.no_grad()
         def clean(seqs: Sequence[TokenSequence]) -> CleanRun:
             both_ends = [replace(seq, answer=(0, 0)) for seq in seqs]
             batch = passes.batch(both_ends, Metric("logprob")) if extracts else passes.batch(seqs)
             captures = [Capture(point, is_input=point.kind == "embed") for point in self.points]
-            logits, real = output(batch.logits(captures)), batch.real()
+            real = batch.real()
+
+            def output(logits: Tensor) -> Tensor:
+                return span_logits(logits, real.shape[1]) if extracts else logits
+
+            logits = output(batch.logits(captures))
             free, states = real.clone(), [capture.value[:, :, 0] for capture in captures]
             for row, seq in zip(free, seqs, strict=True):
                 row[: seq.lengths[0]] = torch.from_numpy(~labels.special[seq.example])
 
-            def rerun(depth: int, state: Tensor, slopes: bool) -> Tensor:
-                with steadier_slopes(self.module) if slopes else nullcontext():
+            def rerun(depth: int, state: Tensor, gradients: bool) -> Tensor:
+                with steadier_slopes(self.module) if gradients else nullcontext():
                     return output(batch.logits_from(self.points[depth], state))
 
-            return CleanRun(states, real, free, logits, rerun)
+            answer = in_answer(logits) if extracts else None
+            return CleanRun(states, real, free, logits, rerun, answer)
 
         def tokens(size: int) -> int:
             return min(passes.size.tokens, size * math.ceil(np.mean(labels.lengths)))
 
+        def keys() -> list[Hashable]:
+            return [seq.inputs[0].ids for seq in labels.examples]
+
         about = (call.budget, labels.dataset, passes.info(), passes.identity)
         with call.differentiating():
-            yield TargetExamples(call, passes.seqs, clean, tokens, *about)
+            yield TargetExamples(call, passes.seqs, keys, clean, tokens, *about)
 
 
 class ModuleTarget:
@@ -183,7 +193,7 @@ class ModuleTarget:
                 )
             real = masks[0][examples_of(seqs)] if masks else torch.ones(states[0].shape[:2]).bool()
 
-            def rerun(depth: int, state: Tensor, slopes: bool) -> Tensor:
+            def rerun(depth: int, state: Tensor, gradients: bool) -> Tensor:
                 return class_logits(
                     self.hooks.run(*args, edits=Set(self.sites[depth], state)).output
                 )
@@ -197,7 +207,14 @@ class ModuleTarget:
             tokens = ids.cpu().numpy().astype(str).astype(object)
             return token_dataset(tokens, " " + tokens, np.zeros(shape, bool), [width] * n, [""] * n)
 
+        def keys() -> list[Hashable]:
+            rows = torch.cat([_row_bytes(tensor) for tensor in (*inputs, *masks)], 1)
+            return [row.tobytes() for row in rows.numpy()]
+
+        budget = budget_of(options.memory, inputs[0].device)
         with torch.enable_grad():
-            yield TargetExamples(
-                options, seqs, clean, int, budget_of(options.memory, inputs[0].device), labels, {}
-            )
+            yield TargetExamples(options, seqs, keys, clean, int, budget, labels, {})
+
+
+def _row_bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().cpu().flatten().contiguous().view(torch.uint8).view(len(tensor), -1)

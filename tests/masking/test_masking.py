@@ -11,19 +11,19 @@ from tests.toys import keyed, keyed_classifier, reviews, worded
 
 @pytest.mark.parametrize("n", [40, 2000])
 def test_input_masks_keep_the_planted_token(n, tmp_path):
-    model, (unseen, _, places) = keyed_classifier(), keyed(100, 1)
+    model, (unseen, labels, places) = keyed_classifier(), keyed(100, 1)
     before, weights = state(model.hf), [p.clone() for p in model.hf.parameters()]
     mask = DiffMask(model).fit(keyed(n, 0)[0], steps=300)
     assert state(model.hf) == before and all(map(torch.equal, weights, model.hf.parameters()))
     result, planted = mask.explain(unseen), np.eye(8, dtype=bool)[places]
     scores = result.scores.to_numpy()
-    # One class can be left to the baseline.
-    assert (scores[planted] > 0.5).mean() > 0.65 and (scores[~planted] > 0.5).mean() < (
-        0.05 if n > 100 else 0.2
-    )
+    # The model tells one class by the absence of the other keys, and does not use its own.
+    used = model.run(np.where(planted, 9, unseen)).logits.argmax(1).numpy() != labels
+    assert used.mean() > 0.65 and (scores[planted][used] > 0.5).all()
+    assert (scores[~planted] > 0.5).mean() < (0.05 if n > 100 else 0.2)
     assert (result.by_layer.diff("layer") <= 0).all()
     learned, random = mask.evaluate(unseen).itertuples()
-    assert learned.divergence < 0.15 < random.divergence and learned.kept == random.kept
+    assert learned.divergence < 0.1 < random.divergence and learned.kept == random.kept
     mask.save(tmp_path / "mask.safetensors")
     assert (
         DiffMask.load(tmp_path / "mask.safetensors", model)
@@ -69,9 +69,11 @@ def test_an_extracted_answer_is_judged_by_both_of_its_ends():
 def test_per_example_masks_keep_the_planted_token():
     ids, labels, places = keyed(8, 2)
     scores = causal.attribute(keyed_classifier(), ids, "diffmask", token=20).scores.to_numpy()
-    # The class that the model gives for the baseline alone needs no token.
-    needed = labels != keyed_classifier().run([20] * 8).logits.argmax().item()
-    assert (scores[np.arange(8), places] > 0.5)[needed].all() and (scores > 0.5).mean() < 0.2
+    # That includes the class which the model gives for a prompt of baselines alone.
+    assert keyed_classifier().run([20] * 8).logits.argmax().item() in labels
+    assert (scores[np.arange(8), places] > 0.5).all() and (scores > 0.5).mean() < 0.2
+    again = causal.attribute(keyed_classifier(), ids, "diffmask", token=20, seed=1).scores
+    assert np.abs(again - scores).max() < 0.15
 
 
 @pytest.mark.filterwarnings("ignore:Every gate|The divergence")
