@@ -147,8 +147,8 @@ def _mean_worth(prompts: _MaskedPrompts, steps: int, seed: int) -> Tensor:
 @torch.no_grad()
 def _threshold(prompts: _MaskedPrompts, worth: Tensor, margin: float) -> Tensor:
     """`[example, 1]`: the worth above which the fewest tokens meet the margin."""
-    ranked = worth.where(prompts.free, worth.where(prompts.free, 0).amin(1, True) - 1)
-    ranked = ranked.sort(descending=True).values
+    least = worth.where(prompts.free, torch.inf).amin(1, keepdim=True)
+    ranked = worth.where(prompts.free, least - 1).sort(descending=True).values
     bounds = torch.cat([ranked[:, :1] + 1, ranked, ranked[:, -1:] - 1], 1)
     # Column n lies between the nth best token and the next, so it keeps n tokens.
     between = (bounds[:, :-1] + bounds[:, 1:]) / 2
