@@ -112,6 +112,7 @@ def learn_mask(
 
     passes, grid = Passes(call, fitted.clean, metric, held), layout.grid
     key = [fitted.corrupt, grid.sites, grid.by, goal, size, divergence, to, steps, batch_size, seed]
+    key += _alignment(passes, fitted, to)
     with call.differentiating():
         trainer = _Trainer(passes, fitted, grid, goal, to, batch_size, seed)
         budget = None if size else divergence or trainer.divergence([]) / 10
@@ -125,7 +126,7 @@ def learn_mask(
     info = passes.info(title=title, method="learn_mask", goal=goal, to=to, seed=seed, budget=budget)
     info |= {"divergence": reached, "grid": grid_to_json(grid), "history": history.to_dict("list")}
     if to == "mean":
-        names = ("bos", "chat", "prefix", "text_pair", "template")
+        names = ("bos", "chat", "prefix", "text_pair", "readout", "template")
         info["over"] = {name: getattr(fitted.corrupt, name) for name in names}
         info["over"]["text"] = as_given(fitted.corrupt.text)
         info["over"]["spans"] = fitted.corrupt._named_spans
@@ -145,6 +146,18 @@ def learn_mask(
             "more steps."
         )
     return mask
+
+
+def _alignment(passes: Passes, pairs: Pairs, to: str) -> list[str]:
+    """For a checkpoint: how tokens find their replacements, unless that is simply by position."""
+    if to == "mean":
+        return ["aligned mean"]
+    encoder = passes.call.encoder
+    clean, corrupt = (
+        [seq.lengths for seq in encoder.examples(side, read=False, advise=False)]
+        for side in (pairs.clean, pairs.corrupt)
+    )
+    return ["resample"] if to == "resample" and clean != corrupt else []
 
 
 def _held_out(
@@ -258,7 +271,7 @@ class _Trainer:
         losses = self.batches.map(lambda run: self._losses(inside, *run)[which])
         return float(torch.cat(losses).mean())
 
-    def _slopes(self, which: int, kept: Array) -> Array:
+    def _gradients(self, which: int, kept: Array) -> Array:
         def of(run: tuple[TrainingBatch, Tensor]) -> Array:
             inside = torch.from_numpy(kept).float().requires_grad_()
             loss = self._losses(inside.view(self.grid.shape), *run)[which].sum()
@@ -275,7 +288,7 @@ class _Trainer:
     def chosen(self, order: Ints, size: int | None, budget: float | None, runs: int) -> Ints:
         """The cells of the final mask, from all of them in their gates' order."""
         which, mask = int(budget is None), self._mask
-        search = SubsetSearch(partial(self._measured, which), partial(self._slopes, which), runs)
+        search = SubsetSearch(partial(self._measured, which), partial(self._gradients, which), runs)
 
         def first(ranked: Ints) -> Array:
             if budget is None:
@@ -287,7 +300,7 @@ class _Trainer:
         kept = first(order)
         if runs:
             starts = [kept, first(search.by_own_effect(order, int(kept.sum())))]
-            kept = min(starts, key=lambda own: (own.sum(), search.loss(own)))
+            kept = min(starts, key=lambda start: (start.sum(), search.loss(start)))
             if budget is not None:
                 kept = search.smallest(kept, budget)
             else:

@@ -13,7 +13,7 @@ import xarray as xr
 from causal.data.prompts import Pairs, Prompts, require_pairs
 from causal.data.sequences import Array
 from causal.errors import CausalError
-from causal.hooks.edits import Edit, Mean, Patch, Set, Zero
+from causal.hooks.edits import Edit, Mean, Resample, Set, Zero
 from causal.hooks.interventions.grid import Grid
 from causal.hooks.sites import Site, SparseAutoencoder, complement
 from causal.results.grids import grid_from_json
@@ -28,7 +28,7 @@ def replacement(to: str, sites: Sequence[Site], pairs: Pairs | None) -> Edit:
     if to == "zero":
         return Zero(sites)
     corrupt = require_pairs(pairs, f"A mask made with to={to!r}").corrupt
-    return Mean(sites, corrupt) if to == "mean" else Patch(sites, corrupt)
+    return Mean(sites, corrupt) if to == "mean" else Resample(sites, corrupt)
 
 
 class LearnedMask(Shown):
@@ -94,6 +94,9 @@ class LearnedMask(Shown):
         sites = cells if self.info["goal"] == "flip" else complement(cells, self._grid.cover)
         if self.info["to"] == "mean":
             stored = dict(self.info["over"])
+            if readouts := stored.get("readout"):
+                # JSON turns a (span, index) into a list.
+                stored["readout"] = [tuple(at) if isinstance(at, list) else at for at in readouts]
             template, over = stored.pop("template"), Prompts(**stored)
             over.template = template
             return [Mean(sites, over)]
@@ -139,7 +142,7 @@ class LearnedMask(Shown):
         from causal.plots.effects import draw_effects
 
         # Not the gates, as refining may have swapped cells since.
-        chances = self.probability.expand_dims("example", -1)
-        chosen = np.isin(np.arange(chances.size), self._arrays["order"]).reshape(chances.shape)
-        cells = chances.copy(data=chosen * 1.0).where(chances.notnull())
+        gates = self.probability.expand_dims("example", -1)
+        chosen = np.isin(np.arange(gates.size), self._arrays["order"]).reshape(gates.shape)
+        cells = gates.copy(data=chosen * 1.0).where(gates.notnull())
         return draw_effects(cells, self._title(), "1 if chosen", signed=False)

@@ -141,8 +141,8 @@ def test_learned_masks_find_the_heads_that_matter(goal, budget, tmp_path):
 
 def test_learned_values_flip_held_out_examples():
     ids, labels, _ = keyed(160, 0)
-    own = ids[labels == 0]
-    pairs = causal.Pairs(own, np.where(own == 3, 4, own), 0, 1)
+    clean = ids[labels == 0]
+    pairs = causal.Pairs(clean, np.where(clean == 3, 4, clean), 0, 1)
     site = Site("mlp_out", position=0)
     mask = causal.learn_mask(
         keyed_classifier(),
@@ -176,6 +176,27 @@ def test_a_mask_over_positions_on_ragged_pairs(goal):
     site = Site("resid_pre", 1)
     mask = causal.learn_mask(model, pairs, site, goal=goal, size=9, steps=3, held_out=pairs)
     assert mask.recovery == pytest.approx(1, abs=1e-4)
+
+
+def test_a_mask_resamples_unequal_twins_as_ablate_does():
+    model = tiny("llama")
+    pairs = causal.Pairs([[3, 4, 5, 6, 7, 8], [3, 9, 8, 7, 8]], [[3, 9, 8], [3, 4, 8]], 10, 11)
+    site = Site("mlp_out", 0)
+    mask = causal.learn_mask(
+        model, pairs, site, by="layer", goal="flip", size=1, steps=2, held_out=pairs
+    )
+    ablated = causal.ablate(model, pairs, site, by="layer", to="resample")
+    close(mask.effect, ablated.effect.squeeze())
+
+
+def test_a_saved_mean_mask_keeps_its_readout(tmp_path):
+    model, pairs = tiny("llama"), random_pairs((7, 5, 9, 6))
+    pairs = causal.Pairs(pairs.clean.text, pairs.corrupt.text, 10, 11, readout=[3, 2, 4, 3])
+    mask = causal.learn_mask(model, pairs, "head", size=1, to="mean", held_out=pairs, steps=2)
+    mask.save(tmp_path / "mask.safetensors")
+    edits = LearnedMask.load(tmp_path / "mask.safetensors").edits()
+    expected = causal.Mean(causal.complement(mask.sites()), pairs.corrupt)
+    close(causal.score(model, pairs, edits), causal.score(model, pairs, expected))
 
 
 def test_what_a_mask_cannot_measure_is_refused():
