@@ -200,6 +200,8 @@ class Model:
         if logits == "all":
             found = _by_position(found, run.resolver.positions(None, -1).table >= 0)
         info = self._info(prompts, edits) | {"precision": used}
+        if means := run.context.mean_counts():
+            info["means"] = means
         return Run(found, recorders, run.resolver, self.encoder, prompts, info)
 
     @verb

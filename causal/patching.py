@@ -15,6 +15,7 @@ import xarray as xr
 from causal.data.prompts import Pairs, Prompts, PromptsLike, as_prompts, require_pairs
 from causal.data.sequences import TokenSequence
 from causal.engine.call import Call
+from causal.engine.checkpoints.migrations import as_first_stored
 from causal.engine.options import EngineName, ExecutorLike, Folder, Memory, Resources
 from causal.engine.precision import Precision
 from causal.engine.sweep import baseline_of, measure
@@ -243,7 +244,7 @@ def ablate(
         edit = Mean(layout.sites, pool)
     else:
         source = pool if pool is corrupt else _draw(call, run, pool, seed)
-        edit = Resample(layout.sites, source)
+        edit = as_first_stored(call, Resample(layout.sites, source), run)
     cells, held = Cells(layout.grid, edit), as_edits(edits)
     (measured,) = measure(
         call,

@@ -30,7 +30,8 @@ ARGUMENTS = {
     "by": "The axes that cut the site into cells, from `layer`, `head`, `expert`, `unit`, "
     "`position`, `span`, `direction` and `site`. The rest of the site is edited jointly, so "
     "`by=()` is one cell. By default `layer` with `head` for heads, `expert` for experts, `unit` "
-    "for neurons, and else `position`. A layer that lacks the site is NaN.",
+    "for neurons, and else `position`, or `span` where the examples' spans lie at different "
+    "positions. A layer that lacks the site is NaN.",
     "mode": '`"denoise"` runs the corrupt prompt with clean activations written in, which asks '
     'what suffices. `"noise"` is the reverse, and asks what is needed.',
     "labels": "One per example, or a list per example with one for each word of `text.split()`, "

@@ -132,6 +132,7 @@ RESUMABLE = {
         model, PAIRS, "head", "mlp_out", edits=concepts.load(SAVED / "eraser-v1.safetensors"), **own
     ),
     "attribute": lambda model, **own: causal.attribute(model, PAIRS, edits=_EDITS, **own),
+    "resample": lambda model, **own: causal.ablate(model, PAIRS, "head", to="resample", **own),
     "lens": lambda model, **own: causal.logit_lens(model, PAIRS, **own),
     "circuit": lambda model, **own: causal.Circuit.from_heads(model, [(0, 1)]).faithfulness(
         model, PAIRS, **own

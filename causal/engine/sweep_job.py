@@ -16,7 +16,7 @@ from causal.engine.advice import warn_if_partly_read, warn_of_ineffective_edits
 from causal.engine.batch import to_numpy
 from causal.engine.budget import Limits, sweep_limits
 from causal.engine.call import Call
-from causal.engine.checkpoints import identity_v1
+from causal.engine.checkpoints import migrations
 from causal.engine.checkpoints.folder import Identity, Record
 from causal.engine.fast.cached_layers import changed_rows
 from causal.engine.fast.differences import Differences, baseline_bytes
@@ -243,8 +243,7 @@ def identity_of(jobs: Sequence[SweepJob]) -> Identity:
         return all(job.confirms([r for r in stored if r["job"] == n]) for n, job in enumerate(jobs))
 
     def of_a_trace() -> tuple[dict[str, object], Sequence[object]]:
-        stack = (first.sweep.held, *call.edit_stack)
-        held, *outer = (identity_v1.for_each_draw(call.hooked, first.seqs, e) for e in stack)
+        held, *outer = migrations.edits_of_a_trace(call, first.seqs, first.sweep.held)
         return aspects([held]), outer
 
     traces = first.seqs[0].origin is not None and len(jobs) == 1

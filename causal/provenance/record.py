@@ -73,7 +73,7 @@ def record(
             arguments[name] = StoredFile(path.name, np.fromfile(path, np.uint8))
     blocks = model._hooked.lock.edit_stack if hasattr(model, "_hooked") else ()
     if blocks:
-        arguments["model_edits"] = [edit for block in blocks for edit in block]
+        arguments["model_edits"] = list(map(list, blocks))
     info = result.info
     # The function may have copied the `info` of the result that it started from.
     for inherited in ("derived", "differing"):

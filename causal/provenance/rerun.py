@@ -10,7 +10,7 @@ import inspect
 import sys
 import tempfile
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -80,14 +80,16 @@ class Rerun:
             added = [key for key in self.given if key not in nodes and key not in self._supplied]
             arguments |= {key: self.given[key] for key in added}
             self.changed += [key for key in added if key not in NOT_RECORDED]
-        model_edits = arguments.pop("model_edits", None)
-        with (
-            tempfile.TemporaryDirectory(prefix="causal-") as folder,
-            self.model.edit(model_edits) if model_edits else nullcontext(),
-        ):
-            arguments = {
-                key: _on_disk(value, Path(folder, key)) for key, value in arguments.items()
-            }
+        blocks = arguments.pop("model_edits", [])
+        # A patch's source runs under the outer blocks, so nested ones must stay apart.
+        if blocks and len(nodes.get("model_edits", ())) < 2:
+            blocks = [blocks]
+        with ExitStack() as stack:
+            for block in blocks:
+                stack.enter_context(self.model.edit(block))
+            for key, value in arguments.items():
+                if isinstance(value, StoredFile):
+                    arguments[key] = _on_disk(value, stack)
             return self._function(name, arguments)(**arguments)
 
     def _function(self, name: str, arguments: dict[str, Any]) -> Any:
@@ -137,11 +139,9 @@ class Rerun:
         return self.given[name]
 
 
-def _on_disk(value: Any, folder: Path) -> Any:
-    if not isinstance(value, StoredFile):
-        return value
-    folder.mkdir()
-    value.content.tofile(path := folder / Path(value.name).name)
+def _on_disk(file: StoredFile, stack: ExitStack) -> Path:
+    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="causal-"))
+    file.content.tofile(path := Path(folder, Path(file.name).name))
     return path
 
 

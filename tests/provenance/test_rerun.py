@@ -129,6 +129,15 @@ def test_open_edit_blocks_and_the_tensors_of_the_time_are_repeated(model, reopen
     assert not np.allclose(result.edited, causal.patch(model, SHORT, HEADS).edited)
 
 
+def test_nested_edit_blocks_stay_nested(model, reopened):
+    outer, inner = Zero(Site("mlp_out", 0)), causal.Patch(Site("mlp_out", 1), SHORT.corrupt)
+    with model.edit(outer), model.edit(inner):
+        nested = model.run(SHORT)
+    with model.edit(outer, inner):
+        assert not torch.allclose(model.run(SHORT).logits, nested.logits)
+    close(reopened(nested).rerun(model).logits, nested.logits)
+
+
 def test_a_function_is_asked_for_again_and_another_one_is_noticed(model, reopened):
     def third(logits, data):
         return logits[:, 3]

@@ -19,7 +19,7 @@ import numpy as np
 
 from causal.data.sequences import Array
 from causal.engine.call import Call
-from causal.engine.checkpoints import identity_v1
+from causal.engine.checkpoints import migrations
 from causal.engine.checkpoints.identity import digest, hooks_digest, model_difference, model_record
 from causal.errors import CausalError
 from causal.storage import PathLike, atomic, check_version
@@ -108,8 +108,8 @@ class Checkpoint:
         if call.precision != "full":
             raise self._foreign("precision")
         old = identity.version_1() if identity.version_1 else (identity.aspects, call.edit_stack)
-        digests = identity_v1.identity(call.hooked, *old)
-        self.name = identity_v1.digest(digests)[:16]
+        digests = migrations.identity(call.hooked, *old)
+        self.name = migrations.digest(digests)[:16]
         if stored is not None:
             self._require(digests, stored)
         elif not all(piece.startswith(self.name) for piece in pieces):

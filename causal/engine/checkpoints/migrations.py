@@ -1,4 +1,7 @@
-"""The identity that checkpoints of format version 1 carry. It must never change."""
+"""What lets the checkpoints of earlier releases resume.
+
+Most of it rebuilds the identity that folders of format version 1 carry, which must never change.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +17,10 @@ import torch
 
 from causal.data.prompts import Prompts, as_prompts
 from causal.data.sequences import StackInput, TokenSequence
+from causal.engine.call import Call
 from causal.engine.checkpoints.digests import Digester, attributes_of, is_a_librarys, members, names
 from causal.engine.checkpoints.identity import ATTRIBUTES
-from causal.hooks.edits import Add, Apply, Edit, Patch, Set
+from causal.hooks.edits import Add, Apply, Edit, Patch, Resample, Set
 from causal.hooks.interventions.resolver import SiteResolver, axes
 from causal.hooks.lowlevel.changes import patched_forward, user_hooks
 from causal.hooks.lowlevel.weights_identity import weights_of
@@ -114,7 +118,23 @@ def identity(
     return digests | {name: digest(value) for name, value in aspects.items()}
 
 
-def for_each_draw(
+def as_first_stored(call: Call, edit: Resample, prompts: Prompts) -> Patch:
+    """Checkpoints know resampling as a `Patch`, which it equals on twins of equal length."""
+    if call.checkpoint is None:
+        return edit
+    twins = zip(*map(call.context.examples, (prompts, edit.source)), strict=True)
+    lengths = ([[part.prompt for part in seq.inputs] for seq in pair] for pair in twins)
+    return Patch(edit.site, edit.source) if all(a == b for a, b in lengths) else edit
+
+
+def edits_of_a_trace(
+    call: Call, seqs: Sequence[TokenSequence], held: Sequence[Edit]
+) -> list[tuple[Any, ...]]:
+    """The held edits and then each `model.edit` block's, as version 1 had them."""
+    return [_for_each_draw(call.hooked, seqs, edits) for edits in (held, *call.edit_stack)]
+
+
+def _for_each_draw(
     hooked: HookedModel, seqs: Sequence[TokenSequence], edits: Sequence[Edit]
 ) -> tuple[Any, ...]:
     """`trace` repeats each prompt, and used to repeat the edits' values to match."""
