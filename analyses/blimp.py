@@ -2,6 +2,7 @@
 
 import csv
 import re
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -51,11 +52,14 @@ def reciprocal_ranks(model, prompts, scores):
 
 
 def erased_from_attention(model, prompts, erasure):
-    """The paper only hides a token from attention. That differs from `erasure` at the last one."""
-    hidden = causal.Block(causal.Site("pattern", key=-1, position=-1))
-    whole, without = (causal.score(model, prompts, e, metric="prob_diff") for e in ((), hidden))
-    scores = erasure.copy()
-    scores[np.arange(len(scores)), np.isfinite(scores).sum(1) - 1] = whole - without
+    """The paper only hides a token from attention. That differs from `erasure` at the two ends."""
+    scores, lasts = erasure.copy(), np.isfinite(erasure).sum(1) - 1
+    for last in np.unique(lasts[lasts > 0]).tolist():
+        rows = np.flatnonzero(lasts == last)
+        score = partial(causal.score, model, prompts[rows], metric="prob_diff")
+        for key, queries in ((0, range(1, last + 1)), (last, last)):
+            hidden = causal.Block(causal.Site("pattern", key=key, position=queries))
+            scores[rows, key] = score() - score(hidden)
     return scores
 
 

@@ -64,7 +64,9 @@ def circuit(plain, clean, corrupt, layers=None):
 
 def probability_difference(plain, tokens, mask):
     zeroed = {EMBED: lambda embeddings: embeddings * mask[..., None]}
-    return tokens.difference(plain.logits(tokens, zeroed, attention_mask=mask).float().softmax(-1))
+    seen = mask.clone()
+    seen[:, 0] |= plain.hf.config.model_type == "gpt2"  # Its first position is a sink.
+    return tokens.difference(plain.logits(tokens, zeroed, attention_mask=seen).float().softmax(-1))
 
 
 def attribute(plain, clean, corrupt=None, layers=None):

@@ -113,19 +113,20 @@ def _drops_when_blocked(game: Game, metric: Metric) -> tuple[Array, float]:
     """The fall in the metric with each token masked in turn, and its noise floor."""
     explained, seq = game.explained, game.explained.examples[game.example]
     last, forced = seq.lengths[0] - 1, max(len(seq.answer), len(seq.foil)) - 1
-    # No later token sees a hidden one, so hiding is enough for all but the token that is read.
-    is_read = game.players == last
+    # No later token sees a hidden one, so hiding is enough for all but two: the last token is
+    # read, and the first may have to stay in sight as a sink.
+    at_an_end = np.isin(game.players, (0, last))
     sites = (
         Site("pattern", key=i, position=range(i + 1, last + 1 + forced))
-        for i in game.players[~is_read].tolist()
+        for i in game.players[~at_an_end].tolist()
     )
     blocks, name = Listed([[Block(site)] for site in sites]), metric.function or metric.name
     sweep = Sweep(explained.prompts[game.example], blocks, name, advise=False)
     (measured,) = measure(explained.call.locally(), sweep)
-    explained.cost += int(np.sum(~is_read)) + 1
-    falls = measured.baseline - measured.edited[:, 0]
-    if is_read.any():
-        falls = np.append(falls, drops([game], [~is_read[None]])[0])
+    explained.cost += int(np.sum(~at_an_end)) + 1
+    falls = np.zeros(game.n)
+    falls[~at_an_end] = measured.baseline - measured.edited[:, 0]
+    falls[at_an_end] = drops([game], [game.players != game.players[at_an_end, None]])[0]
     return falls, measured.info["noise_floor"]
 
 

@@ -22,6 +22,7 @@ from causal.hooks.edits import Zero
 from causal.hooks.interventions.actions import Action
 from causal.hooks.runtime.token_masking import (
     blanked,
+    first_position_is_a_sink,
     hiding,
     only_attention_mixes,
     require_masking,
@@ -52,7 +53,7 @@ class PerturbedRuns:
             raise CausalError("Removing tokens takes AnyOf answers of one token each. Give those.")
         self.known: dict[Input, dict[str, float]] = {}
         self.asked: set[Input] = set()
-        self._can_mask = False
+        self._can_mask = self._keeps_sink = False
 
     def values(self, removal: Removal, requests: Sequence[Request], name: str) -> Array:
         """A metric by name, the call's `"custom"` function, or whether the answer `"wins"`."""
@@ -82,6 +83,8 @@ class PerturbedRuns:
         if not self._can_mask:
             require_masking(self.call.hooked)
             tokens_with_room(self.call, self.passes.seqs, _MASKING)
+            with self.call.borrowed():
+                self._keeps_sink = first_position_is_a_sink(self.call.hooked)
             self._can_mask = True
 
     @cached_property
@@ -102,7 +105,7 @@ class PerturbedRuns:
             hidden = np.zeros((len(chosen), max(seq.lengths[0] for seq in batch.seqs)), bool)
             for marks, index in zip(hidden, chosen, strict=True):
                 marks[list(inputs[index][2])] = True
-            masks = hiding(call.hooked, hidden[batch.example])
+            masks = hiding(call.hooked, hidden[batch.example], self._keeps_sink)
             found = self._metrics(batch, masks)
             for row, index in enumerate(chosen):
                 yield inputs[index], {name: column[row] for name, column in found.items()}

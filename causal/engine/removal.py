@@ -82,7 +82,7 @@ class Removal:
     @property
     def key(self) -> object:
         """What a checkpoint knows it by."""
-        way = "mask, read tokens too" if self.way == "mask" else self.way
+        way = "mask, also where read, but not the sink" if self.way == "mask" else self.way
         return way, self._token, self._pool, self.filler, self.draws, self.seed
 
     def inputs(self, seq: TokenSequence, keep: Array) -> list[Input]:

@@ -25,6 +25,7 @@ def scores(model, prompts, method, **options):
 def margin(hf, ids, mask=None):
     embedded = hf.get_input_embeddings()(torch.tensor([ids]))
     embedded = embedded if mask is None else embedded * mask[..., None]
+    mask = None if mask is None else mask.index_fill(1, torch.tensor(0), 1)  # The sink stays.
     chances = hf(inputs_embeds=embedded, attention_mask=mask).logits[0, -1].softmax(-1)
     return float(chances[3] - chances[4])
 
@@ -35,9 +36,9 @@ def test_erasure_equals_loops_by_hand(length):
     prompts, whole = Prompts(ids, 3, 4), margin(model.hf, ids)
     masked = [
         whole - margin(model.hf, ids, (torch.arange(length) != i)[None].long())
-        for i in range(1, length)
+        for i in range(length)
     ]
-    close(scores(model, prompts, "erasure")[1:], masked, 1e-6)
+    close(scores(model, prompts, "erasure"), masked, 1e-6)
     for removal, put, options in (
         ("delete", [], {}),
         ("token", [9], {"token": 9}),
@@ -55,6 +56,20 @@ def test_nothing_is_left_of_a_masked_token_that_is_read(family, length):
     erased = causal.attribute(model, prompts, metric="logit_diff").scores[:, -1].to_numpy()
     without = causal.score(model, prompts).to_numpy() - erased
     close(without[0], without[1])
+
+
+def test_with_relative_positions_masking_the_first_token_is_deleting_it():
+    masked, deleted = (
+        scores(tiny("llama"), Prompts(IDS, 3, 4), "erasure", removal=way, metric="logit_diff")[0]
+        for way in ("mask", "delete")
+    )
+    close(masked, deleted)
+
+
+@pytest.mark.slow
+def test_masking_an_idle_first_word_does_not_break_gpt2(gpt2):
+    found = scores(gpt2, Prompts("And then she said thank you very", " much"), "erasure")
+    assert abs(found[0]) < 0.05 and found[-1] > 0.9
 
 
 def test_shapley_values_start_from_a_prompt_with_nothing_of_any_token():

@@ -250,6 +250,8 @@ class Family:
         for position in (0, 3):
             swapped = [[*ids[:position], 88, *ids[position + 1 :]] for ids in self.clean]
             same(without(swapped)[:, position], got[:, position], "a swap of the removed token")
+        # Position 0 stays in sight as a sink in some families, which the plain hooks do not know.
+        for position in (1, 3):
             expected = [self.plain.without(ids, position, VOCAB // 3) for ids in self.clean]
             same(got[:, position], expected, "erasure")
 

@@ -20,7 +20,7 @@ from causal.errors import CausalError
 from causal.hooks.architecture.forward_trace import relative_error
 from causal.hooks.architecture.hook_points import HookPoint
 from causal.hooks.interventions.actions import Action, Activation, Program, visible
-from causal.hooks.interventions.batch_actions import Transform
+from causal.hooks.interventions.batch_actions import Capture, Transform
 from causal.hooks.interventions.positions import NEVER
 from causal.hooks.lowlevel.tensors import to_device
 from causal.hooks.runtime.hooked_model import HookedModel
@@ -60,6 +60,23 @@ def only_attention_mixes(hooked: HookedModel, length: int) -> bool:
     return bool(hooked.verified[key])
 
 
+def first_position_is_a_sink(hooked: HookedModel) -> bool:
+    """Whether this is a decoder with embeddings of positions, as GPT-2 is.
+
+    Its idle attention rests on position 0, and it breaks down if that is hidden. With relative
+    positions, the first token that is left takes over.
+    """
+    arch, stream = hooked.arch, Capture(HookPoint(None, "resid_pre", 0))
+    if not arch.causal or stream.point not in arch.locations:
+        return False
+    if "embeds positions" not in hooked.verified:
+        twice = StackInput((hooked.encoder.blank,) * 2, 2)
+        with hooked.unhooked():
+            hooked.run([TokenSequence(0, (twice,))], [stream])
+        hooked.verified["embeds positions"] = relative_error(*stream.value[0]) > 1e-3
+    return bool(hooked.verified["embeds positions"])
+
+
 def blanked(stack_input: StackInput, hidden: Sequence[int], blank: int) -> StackInput:
     gone = set(hidden)
     return replace(
@@ -67,11 +84,15 @@ def blanked(stack_input: StackInput, hidden: Sequence[int], blank: int) -> Stack
     )
 
 
-def hiding(hooked: HookedModel, hidden: Array) -> list[Action]:
-    """For `hidden[seq, position]`, on sequences that are `blanked` already."""
+def hiding(hooked: HookedModel, hidden: Array, keeps_sink: bool) -> list[Action]:
+    """For `hidden[seq, position]`, on sequences that are `blanked` already.
+
+    If it `keeps_sink`, position 0 can be attended to even where nothing is left of its token.
+    """
     if not hidden.any():
         return []
-    arch = hooked.arch
+    arch, keys = hooked.arch, hidden.copy()
+    keys[:, 0] &= not keeps_sink
 
     def zeroed(values: Tensor) -> Tensor:
         return values.masked_fill(to_device(hidden, values.device)[..., None, None], 0)
@@ -79,7 +100,7 @@ def hiding(hooked: HookedModel, hidden: Array) -> list[Action]:
     patterns = (p for p in arch.main_points if p.kind == "pattern" and p.stack != "decoder")
     return [
         Transform(arch.embedding, zeroed, reach=_first_hidden(hidden)),
-        *(Hide(p, torch.from_numpy(hidden)) for p in patterns),
+        *(Hide(p, torch.from_numpy(keys)) for p in patterns),
     ]
 
 
