@@ -17,7 +17,6 @@ LIGHTER = {
     "shapley": {"samples": 4, "exact_up_to": 6},
     "kernel_shap": {"samples": 48},
     "lime": {"samples": 48},
-    "diffmask": {"steps": 30},
 }
 
 

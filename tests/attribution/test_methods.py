@@ -146,4 +146,4 @@ def test_the_projection_takes_the_likeliest_classes_by_default(answer, tmp_path)
     for checkpoint in (None, tmp_path):
         found = causal.contrastive_projection(model, Prompts(text, answer), checkpoint=checkpoint)
         close(found.dataset["projected"], expected.dataset["projected"])
-        assert found.info == expected.info
+        assert found.info | {"call": None} == expected.info | {"call": None}
