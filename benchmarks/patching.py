@@ -27,7 +27,8 @@ SWEEPS = {
 
 
 def sweep(args, model, pairs, kind):
-    result = causal.patch(model, pairs, kind, precision=args.precision, progress=False)
+    by = ("layer", "head" if kind == "head" else "position")
+    result = causal.patch(model, pairs, kind, by=by, precision=args.precision, progress=False)
     return result.edited.mean("example").to_numpy()
 
 

@@ -6,13 +6,19 @@ import os
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from causal import concepts
 from causal.circuits import Circuit
+from causal.circuits.circuit import Features
 from causal.concepts.erasure import Eraser, Shift
 from causal.concepts.store import open_collection
 from causal.errors import CausalError
+from causal.hooks.manager import HookManager
+from causal.hooks.sites import SiteLike
 from causal.masking import DiffMask, LearnedMask
 from causal.metrics import Generated
+from causal.model import Model, require_model
 from causal.provenance.schema import store
 from causal.rationales import Rationalizer
 from causal.results.base import READERS
@@ -30,7 +36,11 @@ _HDF5 = b"\x89HDF\r\n\x1a\n"
 
 
 def load_result(
-    path: PathLike, model: Any = None, *, features: Any = None, sites: Any = None
+    path: PathLike,
+    model: Model | HookManager | nn.Module | None = None,
+    *,
+    features: Features = None,
+    sites: SiteLike | None = None,
 ) -> Any:
     """Read back anything that was saved: a result, circuit, mask, eraser, lens or collection.
 
@@ -57,7 +67,9 @@ def load_result(
     if start[4:9] == b"\0\0\0\0{":
         return _fitted(path, model, features, sites)
     if b"{" in start:
-        return Circuit.load(path, model, features=features)
+        return Circuit.load(
+            path, None if model is None else require_model(model), features=features
+        )
     raise CausalError(
         f"Cannot read {path} as a saved result. Give a file written by .save(). A table, picture "
         "or page cannot be loaded back."

@@ -18,7 +18,7 @@ SST = "distilbert-base-uncased-finetuned-sst-2-english"
 # For tests of the numbers alone, whose random prompts and edits draw these warnings.
 unadvised = pytest.mark.filterwarnings(
     "ignore:.*(have (no|an) effect|had any effect|reads only the first|leaves their positions out"
-    "|do not line up)"
+    "|do not line up|is over a single prompt)"
 )
 
 if "PYTEST_XDIST_WORKER" in os.environ:

@@ -56,7 +56,8 @@ def _against_transformer_lens(setup, kind, precision):
             }
         return patch_cells(plain, clean, corrupt, cells, _CHECKED_CELLS)
 
-    ours = setup.verb(causal.patch, pairs, kind, precision=precision)
+    by = ("layer", "head" if kind == "head" else "position")
+    ours = setup.verb(causal.patch, pairs, kind, by=by, precision=precision)
     return Trial(ours, loop, _edited, {"TransformerLens": loop})
 
 

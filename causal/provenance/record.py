@@ -71,8 +71,7 @@ def record(
         given = arguments.get(name)
         if isinstance(given, str | os.PathLike) and (path := Path(given).expanduser()).is_file():
             arguments[name] = StoredFile(path.name, np.fromfile(path, np.uint8))
-    blocks = model._hooked.lock.edit_stack if hasattr(model, "_hooked") else ()
-    if blocks:
+    if hasattr(model, "_identity") and (blocks := model._identity.edit_blocks):
         arguments["model_edits"] = list(map(list, blocks))
     info = result.info
     # The function may have copied the `info` of the result that it started from.
@@ -110,7 +109,7 @@ def _model_of(arguments: dict[str, Any]) -> Any:
     if "model" in arguments:
         return arguments["model"]
     owner = arguments["self"]
-    if hasattr(owner, "_hooked"):
+    if hasattr(owner, "_identity"):
         return owner
     return owner._model if hasattr(owner, "_model") else owner.model
 

@@ -8,7 +8,9 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
+from causal.data.prompts import HasEncoder
 from causal.errors import CausalError, warn
+from causal.hooks.manager import HookManager
 from causal.provenance.paragraph import paragraph
 from causal.provenance.rerun import Rerun
 
@@ -24,7 +26,13 @@ class Repeatable:
     def _record(self) -> dict[str, Any]:
         return getattr(self, "info", {})
 
-    def rerun(self, model: Any, *, any_model: bool = False, **arguments: Any) -> Any:
+    def rerun(
+        self,
+        model: HasEncoder | HookManager | nn.Module,
+        *,
+        any_model: bool = False,
+        **arguments: Any,
+    ) -> Any:
         """Make this result again from its record, and warn if the numbers then differ.
 
             causal.load_result("heads.nc").rerun(model)

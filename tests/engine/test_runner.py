@@ -248,7 +248,7 @@ def test_every_verb_has_the_running_options():
     for verb in (getattr(m, name) for m in (causal, concepts) for name in m.__all__):
         names = set(inspect.signature(verb).parameters) if inspect.isfunction(verb) else set()
         names |= {"memory", "checkpoint", "executor"} if "resources" in names else set()
-        if "model" in names:
+        if "model" in names and verb is not causal.load_result:
             wanted = {"edits", "memory", "checkpoint", "executor", "progress"}
             assert wanted - names == lacking.get(verb.__name__, set()), verb.__name__
 

@@ -11,6 +11,7 @@ from causal.hooks.lowlevel.changes import Changes, has_user_hooks
 from causal.hooks.lowlevel.float32 import as_stored
 from causal.hooks.lowlevel.weights_identity import weights_identity
 from causal.hooks.runtime.hooked_model import HookedModel
+from causal.hooks.runtime.lock import EditStack
 
 
 class ModelIdentity:
@@ -28,6 +29,11 @@ class ModelIdentity:
         hf = self.hooked.hf
         name = str(hf.config.name_or_path or type(hf).__name__)
         return f"{name} with an adapter" if active_adapters(hf) else name
+
+    @property
+    def edit_blocks(self) -> EditStack:
+        """The edits of each `model.edit` block that this thread has open."""
+        return self.hooked.lock.edit_stack
 
     def brief(self) -> dict[str, Any]:
         """The entries that need no look at the weights."""
