@@ -178,7 +178,8 @@ class ExplainedPrompts(TokenLabels):
             costs[0] = self.cost + len(self.perturbed.asked)
             return {"cost": costs, **found}
 
-        key = [self._key, self.notes.get("metric")]
+        # Without this mark, a checkpoint with no metric of the user's holds raw logits.
+        key = [self._key, "log_odds"] if self.notes.get("metric") == "log_odds" else self._key
         found = self.passes.map(counted, key, stage=self._stage, **options)
         self.cost = found.pop("cost").sum()
         return found

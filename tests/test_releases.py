@@ -133,6 +133,7 @@ RESUMABLE = {
     ),
     "attribute": lambda model, **own: causal.attribute(model, PAIRS, edits=_EDITS, **own),
     "resample": lambda model, **own: causal.ablate(model, PAIRS, "head", to="resample", **own),
+    "lrp": lambda model, **own: causal.attribute(model, PAIRS.clean, "lrp", **own),
     "lens": lambda model, **own: causal.logit_lens(model, PAIRS, **own),
     "circuit": lambda model, **own: causal.Circuit.from_heads(model, [(0, 1)]).faithfulness(
         model, PAIRS, **own

@@ -21,6 +21,7 @@ from causal.data.prompts import (
 )
 from causal.data.sequences import Array
 from causal.engine.call import Call
+from causal.engine.checkpoints.migrations import stored_name
 from causal.engine.options import EngineName, ExecutorLike, Folder, Memory
 from causal.engine.precision import Precision
 from causal.engine.removal import REMOVAL_OPTIONS, Removal
@@ -123,8 +124,7 @@ def run_method(
 ) -> list[Array]:
     """One row of scores per example."""
     function, options, what = METHODS[method], dict(options), f"option of {method}"
-    parameters = inspect.signature(function).parameters
-    names = list(parameters)[1:]
+    names = list(inspect.signature(function).parameters)[1:]
     if "seed" not in names and "removal" not in names:
         options.pop("seed", None)  # It draws nothing, so every seed gives the same.
     for name in options:
@@ -132,10 +132,8 @@ def run_method(
     if "removal" in names:
         given = {name: options.pop(name) for name in REMOVAL_OPTIONS if name in options}
         options["removal"] = Removal.of(explained.call, given, what)
-    # A checkpoint knows the defaults too, as they decide the numbers no less.
-    settings = {name: parameters[name].default for name in names} | options
-    key = [(k, v.key if k == "removal" else v) for k, v in sorted(settings.items())]
-    explained.begin([method, key], stage)
+    key = [(k, v.key if k == "removal" else v) for k, v in sorted(options.items())]
+    explained.begin([stored_name(method), key], stage)
     found = function(explained, **options)
     rows = [np.asarray(row)[:n] for row, n in zip(found, explained.lengths, strict=True)]
     if faulty := [index for index, row in enumerate(rows) if not np.isfinite(row).all()]:

@@ -114,6 +114,7 @@ METRICS = {
     "logprob": "the answer's log-probability",
     "loss": "the mean cross-entropy loss per token",
     "kl": "the KL divergence from the clean run's output distribution",
+    "log_odds": "the answer's log-odds, log p - log (1 - p)",
     "logit": "the answer's logit",
     "prob": "the answer's probability",
     "prob_diff": "the probability difference, p(answer) - p(foil)",

@@ -28,6 +28,9 @@ from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.sites import Cell, Site, SpanToken
 from causal.model import Model
 
+_CORRECTED_METHODS = (
+    "integrated_gradients deeplift rollout flow alti value_zeroing diffmask".split()
+)
 _INCIDENTAL = ("transformers_version", "architectures", "dtype", "use_cache")
 # Fields that version 1 lacked. Its work must not pass for a call that uses them.
 _ADDED = ("segments", "media", "members", "expert")
@@ -116,6 +119,11 @@ def identity(
         "set of hooks or model.edit": digest([digest(hooks), edit_stack]),
     }
     return digests | {name: digest(value) for name, value in aspects.items()}
+
+
+def stored_name(method: str) -> str:
+    """An attribution method whose numbers were corrected must not resume its earlier work."""
+    return f"{method}, corrected" if method in _CORRECTED_METHODS else method
 
 
 def as_first_stored(call: Call, edit: Resample, prompts: Prompts) -> Patch:
