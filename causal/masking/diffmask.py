@@ -60,7 +60,7 @@ class DiffMask(Shown):
             which layer a token is known to be dispensable. `"hidden"` masks each depth's own
             states: it shows where information is kept.
         margin: The mean KL divergence, in nats, that masking may cause on new prompts. By default
-            0.1, and in question answering 0.1 each for the start and the end.
+            0.1, and in question answering 0.3.
         sites: For a bare module, the submodules to read. Input masks replace the first.
 
     Attributes:

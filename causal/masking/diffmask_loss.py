@@ -19,14 +19,14 @@ SIZE_SPREAD = 1.5
 _ANSWER_WORTH = 3
 # Training masks aim at this many margins: within one, too few predictions move to learn from.
 _OVERSHOOT = 2
-# How far all of an example's gates open as the logarithm of its divergence rises.
-_RELIEF = 1.0
+# An extracted answer moves by degrees, so its gates train near the masks that they will give.
+_OVERSHOOT_FOR_SPANS = 2 / 3
 # How much more it costs an earlier input gate to underrate a token than to overrate it.
 _CAUTION = 20
 # The share of training examples that are masked whole, to keep an input baseline neutral.
 _EMPTY_SHARE = 1 / 16
-# The baseline's learning rate. It has far to go: a model takes its mask token for a blank to fill.
-_BASELINE_RATE = 0.01
+# The baseline's learning rate. It has far to go, as a mask token is taken for a blank to fill.
+_BASELINE_RATE = 0.007
 
 
 def observed_worth(gains: Tensor, free: Tensor, answer: Tensor | None) -> Tensor:
@@ -83,7 +83,8 @@ def training_step(
         _partiality(logits).where(empty[:, 0].to(logits.device), softened).mean().backward()
         assert keep.grad is not None
         gaps = divergence(run.logits, logits.detach()).to(worth)[:, None]
-        excess = gaps / (_OVERSHOOT * margin)
+        overshoot = _OVERSHOOT if run.answer is None else _OVERSHOOT_FOR_SPANS
+        excess = gaps / (overshoot * margin)
         if gates.on_input:
             wanted = observed_worth(-keep.grad, free, run.answer) + _relief(excess)
         else:
@@ -121,7 +122,7 @@ def _relief(excess: Tensor) -> Tensor:
 
     `excess` is its divergence as a multiple of the one aimed at.
     """
-    return _RELIEF * ((1 + excess.clamp(0, 50)) / 2).log()
+    return ((1 + excess.clamp(0, 50)) / 2).log()
 
 
 def _regression_losses(worth: Tensor, wanted: Tensor, counted: Tensor) -> Tensor:

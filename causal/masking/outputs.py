@@ -11,9 +11,9 @@ _CONFIDENCE = 0.85
 
 
 def checked_margin(margin: float | None, extracts: bool) -> float:
-    """By default 0.1 nats for each choice, of which an extracted answer is two."""
+    """An extracted answer is allowed more by default, as its two ends are seldom both sure."""
     if margin is None:
-        return 0.2 if extracts else 0.1
+        return 0.3 if extracts else 0.1
     if not margin > 0:
         raise CausalError(f"margin is a divergence in nats, such as 0.1, not {margin}.")
     return margin

@@ -126,5 +126,5 @@ def test_masks_of_questions_keep_the_answer_and_little_else(tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     found = questions()
     learned, kept = found["on new questions"].iloc[0], found["what is kept"].loc["all"]
-    assert learned["agreement"] >= 0.9 and learned["divergence"] <= 0.2
+    assert learned["agreement"] >= 0.9 and learned["divergence"] <= 0.3
     assert kept["answer kept"] > 0.95 and kept["passage kept"] < 0.4
