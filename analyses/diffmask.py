@@ -59,7 +59,7 @@ def trained_counter(inputs, labels, seed, epochs=50):
     optimiser = torch.optim.Adam(net.parameters(), 1e-3)
     for _ in range(epochs):
         for batch in torch.randperm(len(labels)).split(128):
-            logits = net(*(own[batch] for own in inputs))
+            logits = net(*(tensor[batch] for tensor in inputs))
             spread = torch.distributions.Categorical(logits=logits).entropy()
             optimiser.zero_grad()
             (
@@ -72,7 +72,7 @@ def trained_counter(inputs, labels, seed, epochs=50):
 
 def js_from_truth(scores, real, truth):
     scores, usable = (np.abs(np.nan_to_num(np.asarray(scores))) + 1e-12) * real, truth.any(1)
-    ours, theirs = (own[usable] / own[usable].sum(1, keepdims=True) for own in (scores, truth))
+    ours, theirs = (rows[usable] / rows[usable].sum(1, keepdims=True) for rows in (scores, truth))
     middle = (ours + theirs) / 2
     return float(np.mean(entropy(ours, middle, axis=1) + entropy(theirs, middle, axis=1)) / 2)
 
@@ -98,7 +98,7 @@ def one_counter(seed):
     found["integrated gradients"] = integrated.sum(-1).detach()
     accuracy = ((net(*unseen) > 0) == unseen_labels).float().mean().item()
     return {"accuracy": accuracy} | {
-        name: js_from_truth(own, unseen_real, truth) for name, own in found.items()
+        name: js_from_truth(scores, unseen_real, truth) for name, scores in found.items()
     }
 
 
@@ -145,10 +145,11 @@ def sparsest(n=20):
         "greedy erasure": causal.smallest_set(model, texts, "reduce", beam=1),
         "per-example gates": causal.attribute(model, texts, "diffmask"),
     }
-    free = (~(own := found["greedy erasure"].dataset)["special"]) & own["scores"].notnull()
+    dataset = found["greedy erasure"].dataset
+    free = ~dataset["special"] & dataset["scores"].notnull()
     return {
-        name: (own.scores > 0.5).where(free).mean("position").mean().item()
-        for name, own in found.items()
+        name: (result.scores > 0.5).where(free).mean("position").mean().item()
+        for name, result in found.items()
     }
 
 
@@ -168,7 +169,9 @@ def reading_questions(n, seed):
         "When did {0} buy a {1}?",
     )
     for _ in range(n):
-        facts = list(zip(*(generator.choice(own, 2, replace=False) for own in lists), strict=True))
+        facts = list(
+            zip(*(generator.choice(words, 2, replace=False) for words in lists), strict=True)
+        )
         passages.append(" ".join("{} bought a {} in {} in {}.".format(*fact) for fact in facts))
         questions.append(generator.choice(forms).format(*facts[generator.integers(2)]))
     return causal.Prompts(questions, text_pair=passages)
@@ -198,7 +201,8 @@ def answers_kept(model, mask, prompts):
 def questions(n=1500, seed=0):
     model, unseen = causal.load(SQUAD), reading_questions(400, 1)
     mask = causal.DiffMask(model).fit(reading_questions(n, 0), seed=seed)
-    mask.explain(unseen[:3]).plot("diffmask-questions.png")
+    _, one_of_each_kind = np.unique([text.split()[0] for text in unseen.text], return_index=True)
+    mask.explain(unseen[one_of_each_kind]).plot("diffmask-questions.png")
     return {
         "held out": mask.info["held_out"],
         "on new questions": mask.evaluate(unseen),

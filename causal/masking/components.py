@@ -20,6 +20,7 @@ from causal.data.splits import hold_out
 from causal.engine.batch import Batch, to_numpy
 from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Identity, Record
+from causal.engine.checkpoints.migrations import as_first_stored
 from causal.engine.hard_concrete import BudgetedGates
 from causal.engine.options import Folder, Memory
 from causal.engine.passes import Passes
@@ -29,7 +30,7 @@ from causal.engine.sweep import baseline_of
 from causal.engine.training import Figures, TrainingState, fewest, shrinking, train
 from causal.engine.training_batch import TrainingBatch, training_batches
 from causal.errors import CausalError, check_choice, check_count, warn
-from causal.hooks.edits import Edit, EditsLike, Set, as_edits
+from causal.hooks.edits import Edit, EditsLike, Resample, Set, as_edits
 from causal.hooks.gradients.gates import gated
 from causal.hooks.interventions.grid import Axes, Grid
 from causal.hooks.sites import SiteLike
@@ -152,12 +153,10 @@ def _alignment(passes: Passes, pairs: Pairs, to: str) -> list[str]:
     """For a checkpoint: how tokens find their replacements, unless that is simply by position."""
     if to == "mean":
         return ["aligned mean"]
-    encoder = passes.call.encoder
-    clean, corrupt = (
-        [seq.lengths for seq in encoder.examples(side, read=False, advise=False)]
-        for side in (pairs.clean, pairs.corrupt)
-    )
-    return ["resample"] if to == "resample" and clean != corrupt else []
+    if to != "resample":
+        return []
+    edit = as_first_stored(passes.call, Resample("embed", pairs.corrupt), pairs.clean)
+    return ["resample"] if isinstance(edit, Resample) else []
 
 
 def _held_out(
