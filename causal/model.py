@@ -81,7 +81,7 @@ class Model:
         revisions: dict[str, Any] | None = None,
     ) -> None:
         self._hooked, self._origin = hooked, origin
-        self._identity = ModelIdentity(hooked, revisions)
+        self._model_identity = ModelIdentity(hooked, revisions)
 
     @property
     def hf(self) -> PreTrainedModel:
@@ -432,7 +432,7 @@ class Model:
     ) -> dict[str, Any]:
         """What every result records. `outer` are the `edit` blocks: by default, those open now."""
         blocks = self._hooked.lock.edit_stack if outer is None else outer
-        return self._identity.brief() | {
+        return self._model_identity.brief() | {
             "bos": prompts.bos,
             "chat": prompts.chat or any(map(prompts._is_chat, range(len(prompts)))),
             "model_edits": [repr(edit) for block in blocks for edit in block],
@@ -442,7 +442,7 @@ class Model:
 
     @property
     def _name(self) -> str:
-        return self._identity.name
+        return self._model_identity.name
 
     def __repr__(self) -> str:
         sizes = f"{self.n_layers} layers, {self.n_heads} heads, d_model {self.d_model}"

@@ -58,6 +58,8 @@ def load_result(
         >>> causal.load_result("heads.nc").sites(1)
         [Site('head', 9, head=9)]
     """
+    if not isinstance(path, str | os.PathLike):
+        raise CausalError(f"load_result takes a path first, and not {path!r:.60}.")
     if os.path.isdir(Path(path).expanduser()):
         return _folder(Path(path).expanduser())
     start = _start_of(path)

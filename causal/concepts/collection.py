@@ -96,7 +96,7 @@ def collect(
     identity = {"data set": corpus.hexdigest(), "site": digest(sites), "precision": call.precision}
     about = {"identity": identity | {"set of hooks or edits": edited}, "model": record}
     starts = np.concatenate([[0], *counts]).cumsum()
-    about |= {"info": call.info(prompts, seqs)}
+    about |= {"info": call.info(prompts, seqs) | model._model_identity.whole()}
     with locked(path) as has_lock:
         store = Store(path, variables, starts, np.concatenate(digests), prompts, about, has_lock)
         _fill(call, store, prompts)

@@ -16,6 +16,9 @@ def align(run: StackInput, source: StackInput) -> Ints:
     Prompts of equal length pair index by index. Otherwise named spans pair first, and within
     each span or stretch between spans, the common prefix pairs from the left and the rest
     from the right. Tokens after the prompts pair in order.
+
+    First tokens pair only with each other, as a first token is an attention sink, with far larger
+    activations than any other.
     """
     partner = np.full(len(run.ids), -1, dtype=np.int64)
     after = min(len(run.continuation), len(source.continuation))
@@ -51,20 +54,18 @@ def align(run: StackInput, source: StackInput) -> Ints:
         if other_stop >= other_at:
             at, other_at = max(at, stop), other_stop
     pair(at, run.prompt, other_at, source.prompt)
-    partner[leftover] = -1
+    partner[leftover | (partner == 0)] = -1
+    partner[0] = 0
     return partner
 
 
 def filled(run: StackInput, source: StackInput) -> Ints:
     """As `align`, but a prompt's token without a partner takes that of the next which has one.
 
-    The tokens that are read pair with each other, whatever else does. So do the first tokens, and
-    no other takes the source's first: it is an attention sink, with far larger activations.
+    The tokens that are read pair with each other, whatever else does.
     """
     partner = align(run, source)
     if run.prompt != source.prompt:
-        partner[partner == 0] = min(1, source.prompt - 1)
-        partner[0] = 0
         if len(run.readout) == len(source.readout):
             partner[list(run.readout)] = source.readout
         following = source.prompt - 1

@@ -15,6 +15,7 @@ from causal.data.sequences import Array, Ints, TokenSequence
 from causal.engine.budget import Limits, decoding_limits
 from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Identity, Record
+from causal.engine.checkpoints.migrations import pairing_mark
 from causal.engine.jobs import Job
 from causal.engine.self_check import choose_strategy
 from causal.engine.variant_batch import PLAIN, Strategy, compile_variant, frozen_points
@@ -142,4 +143,5 @@ def identity_of(jobs: Sequence[DecodingJob]) -> Identity:
         "site or edit": [(job.sweep.held, job.sweep.variants.identity) for job in jobs],
         "option of generation": [(job.options.identity, job.compares) for job in jobs],
     }
-    return Identity(jobs[0].call, aspects)
+    call, first = jobs[0].call, jobs[0]
+    return Identity(call, aspects | pairing_mark(call, first.seqs, first.sweep.source))

@@ -236,7 +236,7 @@ def identity_of(jobs: Sequence[SweepJob]) -> Identity:
             "site or edit": [
                 (h, j.sweep.variants.identity) for h, j in zip(held, jobs, strict=True)
             ],
-        }
+        } | migrations.pairing_mark(call, first.seqs, first.sweep.source)
 
     def confirm(records: list[Record]) -> bool:
         stored = [record for record in records if "values" in record]

@@ -40,9 +40,13 @@ class NotStored(CausalError):
         self.name, self.source = name, source
 
 
-def encode(value: object, model: object = None) -> Encoded:
-    """The value as it is now. Wherever it holds `model`, the reader's model takes that place."""
-    encoder = _Encoder(model)
+def encode(value: object, model: object = None, weights: str | None = None) -> Encoded:
+    """The value as it is now.
+
+    Wherever it holds `model`, the reader's model takes that place. An earlier result is recorded
+    as its call if that ran on the same `weights`, so that the reader can make it again.
+    """
+    encoder = _Encoder(model, weights)
     return Encoded(value=encoder.node(value), objects=encoder.table)
 
 
@@ -52,8 +56,8 @@ def decode(data: Mapping[str, Any]) -> Any:
 
 
 class _Encoder:
-    def __init__(self, model: object) -> None:
-        self.model = model
+    def __init__(self, model: object, weights: str | None) -> None:
+        self.model, self.weights = model, weights
         self.table: list[list[Any]] = []
         # The objects are kept, so that no id is reused.
         self.numbers: dict[int, tuple[object, int]] = {}
@@ -62,7 +66,7 @@ class _Encoder:
         if type(value) in _PLAIN:
             return value
         if isinstance(value, np.generic):
-            return self.node(value.item())
+            return self.node(float(value) if isinstance(value, np.floating) else value.item())
         if isinstance(value, float):
             return value if math.isfinite(value) else {"$float": repr(value)}
         if isinstance(value, list):
@@ -92,7 +96,7 @@ class _Encoder:
             return {"$object": self.numbers[id(value)][1]}
         info = getattr(value, "info", None)
         if isinstance(info, dict):
-            if "call" in info:
+            if "call" in info and info["call"]["value"]["made_with"]["weights"] == self.weights:
                 return {"$result": {key: info[key] for key in _RECIPE if key in info}}
             return _described(f"This {type(value).__name__}")
         if isinstance(value, xr.Dataset):
@@ -109,8 +113,9 @@ class _Encoder:
             return _described_function(value)
         if isinstance(value, Sized) and isinstance(value, Iterable):
             return self._items(value)
-        name = getattr(value, "_name", None)
-        return _described(f"The {type(value).__name__}" + (f" {name!r}" if name else ""))
+        if hasattr(value, "_model_identity"):
+            return _described(f"The model {value._model_identity.in_words()}")
+        return _described(f"The {type(value).__name__}")
 
 
 def _described(name: str, source: str | None = None) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from causal.provenance import wording
 from causal.provenance.codec import Decoder, NotStored
 from causal.provenance.record import StoredFile
 from causal.provenance.rerun import made_with, what_is_lacking
+from causal.provenance.steps import decoded
 
 Info = Mapping[str, Any]
 _SITES = ("site", "sites", "sender", "receiver")
@@ -52,7 +53,8 @@ def _sentences(info: Info) -> list[str]:
 
 
 def _model(info: Info) -> Iterator[str]:
-    details = {"revision": "revision {}", "weights": "weights digest {}", "dtype": "in {}"}
+    details = {"revision": "revision {}", "changed_from": "changed by us from revision {}"}
+    details |= {"weights": "weights digest {}", "dtype": "in {}"}
     known = ", ".join(form.format(info[key]) for key, form in details.items() if info.get(key))
     yield f"We studied {info.get('model', 'a torch module')}" + (f" ({known})." if known else ".")
     if info.get("adapter"):
@@ -64,6 +66,9 @@ def _model(info: Info) -> Iterator[str]:
         )
     if info.get("precision") == "mixed":
         yield "Activations were computed as in float32."
+    if settings := info.get("generation"):
+        listed = ", ".join(f"{name}={value}" for name, value in settings.items())
+        yield f"Where the call set no other, generation took the model's own {listed}."
     if info.get("hooks"):
         yield "Our own torch hooks were registered on the model."
     if versions := info.get("versions"):
@@ -82,6 +87,8 @@ def _study(info: Info) -> Iterator[str]:
     # A function may settle on a value for an argument that is left out.
     arguments |= {key: info[key] for key in ("to", "mode") if key in info and key in arguments}
     from_twins = arguments.get("to") in ("mean", "resample") and arguments.get("over", ()) is None
+    if not isinstance(arguments.get("pairs"), Pairs | _Lacking):
+        arguments.pop("mode", None)  # Without twins, no run is the clean or the corrupted one.
     yield from map(_Background, _data(info, arguments))
     yield from _intervention(call["value"]["function"], info, arguments)
     if from_twins:
@@ -93,9 +100,9 @@ def _study(info: Info) -> Iterator[str]:
         if value is not None and name not in _TOLD_ELSEWHERE
     )
     if options := ", ".join(rest):
-        yield f"The other settings were {options}."
-    for method, args, _ in info.get("derived", ()):
-        yield from _step(method, args)
+        yield f"The call's other arguments, with their defaults, were {options}."
+    for step in info.get("derived", ()):
+        yield from _step(*step)
 
 
 def _decoded(decoder: Decoder, node: Any) -> Any:
@@ -150,6 +157,9 @@ def _intervention(function: str, info: Info, arguments: dict[str, Any]) -> Itera
         arguments.pop("by", None)
         sentence += f", by {_joined(axes)}"
     yield sentence + "."
+    for (owner, name), meaning in wording.WHERE_GIVEN.items():
+        if owner == function and arguments.get(name):
+            yield meaning.format(_shown(arguments.pop(name)))
     for (name, choice), meaning in wording.CHOICES.items():
         if isinstance(arguments.get(name), str) and arguments[name] == choice:
             del arguments[name]
@@ -180,21 +190,26 @@ def _edits_and_metric(info: Info) -> Iterator[str]:
         yield f"Rounding may move a number by up to {floor:.2g}."
 
 
-def _step(method: str, args: list[Any]) -> Iterator[str]:
+def _step(method: str, args: list[Any], kwargs: dict[str, Any]) -> Iterator[str]:
     if method in wording.COMBINATIONS:
-        yield f"We then {wording.COMBINATIONS[method]} a second result, made as follows."
-        yield from _sentences(args[0])
+        other, verb = args[0], wording.COMBINATIONS[method]
+        if "after" in other:
+            start = (
+                f"the result of our step {other['after']}" if other["after"] else "the same call"
+            )
+            steps = [sentence for step in other["derived"] for sentence in _step(*step)]
+            how = f" ({' '.join(steps)})" if steps else ""
+            yield f"We then {verb} a second result, which came from {start}.{how}"
+        else:
+            yield f"We then {verb} a second result, made as follows."
+            yield from _sentences(other)
     elif method == "__getitem__":
         yield f"We then kept {len(args[0]):,} of the examples."
-    elif method == "_at":
-        yield f"We then kept {len(args[1]):,} of the entries by {args[0]}."
-    elif method == "mean":
-        yield f"We then averaged over each {args[0]}."
-    elif method == "__getattribute__":
-        yield f"We report the {args[0]} effect."
+    elif method == "sel":
+        labels = [f"{name} {_shown(decoded(label))}" for name, label in kwargs.items()]
+        yield f"We then selected {_joined(labels or ['all'])}."
     else:
-        plain = (_shown(arg) for arg in args if not isinstance(arg, dict))
-        yield f"We then applied {method.strip('_')}({', '.join(plain)})."
+        yield wording.STEPS[method].format(*map(decoded, args))
 
 
 def _shown(value: Any) -> str:

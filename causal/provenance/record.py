@@ -14,6 +14,7 @@ import numpy as np
 from torch import nn
 
 from causal.hooks.lowlevel.weights_identity import weights_identity
+from causal.hooks.sites import one_vector
 from causal.provenance.codec import Decoder, NotStored, encode
 from causal.provenance.schema import store
 from causal.storage import versions
@@ -24,9 +25,6 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {}
 NOT_RECORDED = ("progress", "checkpoint", "executor", "dry_run")
 # These may name a file, which a colleague would not have.
 _FILES = ("treebank", "held_out", "examples")
-_OF_THE_MODEL = (
-    "model revision dtype weights adapter adapter_source adapter_revision hooks versions".split()
-)
 # Checking that the weights are unchanged may add this share to a call's time.
 _SHARE_FOR_WEIGHTS = 0.05
 
@@ -47,10 +45,11 @@ def name_of(function: Callable[..., Any]) -> str:
     return function.__qualname__ if function.__name__ == "fit" else function.__name__
 
 
-def identity_of(model: Any, seconds: float = math.inf) -> dict[str, Any]:
+def identity_of(model: Any, seconds: float = math.inf, generates: bool = False) -> dict[str, Any]:
     """Of a `Model`, a `HookManager` or a bare module. `seconds` is as for `weights_identity`."""
-    if hasattr(model, "_identity"):
-        return dict(model._identity.whole(seconds))
+    if hasattr(model, "_model_identity"):
+        sampling = {"generation": model._model_identity.generation} if generates else {}
+        return dict(model._model_identity.whole(seconds)) | sampling
     module = model if isinstance(model, nn.Module) else model.module
     return {"weights": weights_identity(module, seconds)}
 
@@ -61,8 +60,6 @@ def record(
     """Note in `result.info` the call that made it, which took `seconds`."""
     bound.apply_defaults()
     arguments = _flattened(bound)
-    if hasattr(arguments.get("self"), "_target") and not hasattr(arguments["self"], "model"):
-        return
     model = _model_of(arguments)
     arguments.pop("model", None)
     if arguments.get("self") is result:
@@ -71,18 +68,23 @@ def record(
         given = arguments.get(name)
         if isinstance(given, str | os.PathLike) and (path := Path(given).expanduser()).is_file():
             arguments[name] = StoredFile(path.name, np.fromfile(path, np.uint8))
-    if hasattr(model, "_identity") and (blocks := model._identity.edit_blocks):
+    if hasattr(arguments.get("direction"), "info"):
+        # It may have been fitted on another model, and only its vector counts.
+        arguments["direction"] = one_vector(arguments["direction"])
+    if hasattr(model, "_model_identity") and (blocks := model._model_identity.edit_blocks):
         arguments["model_edits"] = list(map(list, blocks))
     info = result.info
     # The function may have copied the `info` of the result that it started from.
     for inherited in ("derived", "differing"):
         info.pop(inherited, None)
     info.setdefault("versions", dict(versions()))
-    info |= identity_of(model, _SHARE_FOR_WEIGHTS * seconds)
+    generates = "generate_options" in bound.arguments or hasattr(arguments.get("metric"), "judge")
+    identity = identity_of(model, _SHARE_FOR_WEIGHTS * seconds, generates)
+    info |= identity
     # Results that are derived from this one may keep nothing of its `info` but the call.
-    made_with = {key: info[key] for key in _OF_THE_MODEL if key in info}
+    made_with = identity | {"versions": info["versions"]}
     call = {"function": name_of(function), "arguments": arguments, "made_with": made_with}
-    info["call"] = encode(call, model)
+    info["call"] = encode(call, model, identity["weights"])
 
 
 def recorded_as(info: Mapping[str, Any], argument: str) -> str | None:
@@ -109,7 +111,7 @@ def _model_of(arguments: dict[str, Any]) -> Any:
     if "model" in arguments:
         return arguments["model"]
     owner = arguments["self"]
-    if hasattr(owner, "_identity"):
+    if hasattr(owner, "_model_identity"):
         return owner
     return owner._model if hasattr(owner, "_model") else owner.model
 

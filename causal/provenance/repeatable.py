@@ -13,6 +13,7 @@ from causal.errors import CausalError, warn
 from causal.hooks.manager import HookManager
 from causal.provenance.paragraph import paragraph
 from causal.provenance.rerun import Rerun
+from causal.provenance.steps import COMBINATIONS, relative_to
 
 R = TypeVar("R", bound="Repeatable")
 # Numbers count as the same within this share of the largest of their kind.
@@ -46,17 +47,18 @@ class Repeatable:
         Returns:
             What the call returned, after the same slices, means and other steps.
         """
-        if not isinstance(model, nn.Module) and not hasattr(model, "edit"):
+        if not isinstance(model, nn.Module | HookManager) and not hasattr(model, "_model_identity"):
             raise CausalError(f"rerun takes the model, from causal.load, and not {model!r:.60}.")
         repetition = Rerun(model, arguments, any_model)
         again = repetition.result(self._record)
-        if isinstance(again, Repeatable) and not any_model and not repetition.changed:
+        if isinstance(again, Repeatable) and not repetition.other_model and not repetition.changed:
             floor = self._record.get("noise_floor") or 0
             if difference := _difference(self._numbers(), again._numbers(), floor):
                 warn(
-                    f"The rerun does not give the recorded numbers: {difference}. Compare the two "
-                    "results' `info` for the versions and the device, and check any argument that "
-                    "you passed again. Training also depends on the batches that `memory` allows."
+                    f"The rerun does not give the recorded numbers: {difference}. Check any "
+                    "argument that you passed again and any open model.edit block, and compare the "
+                    "versions and the device in the two results' `info`. Training also depends on "
+                    "the batches that `memory` allows."
                 )
         return again
 
@@ -72,13 +74,14 @@ class Repeatable:
         """What a rerun must give again."""
         raise NotImplementedError
 
-    def _derive(self, result: R, method: str, *args: Any, **kwargs: Any) -> R:
+    def _derive(self, result: R, method: str, /, *args: Any, **kwargs: Any) -> R:
         """Records in a new `result` that `getattr(self, method)(*args, **kwargs)` makes it.
 
         Each argument is plain JSON, another result's `info`, or what `encode` gives. The step
         replaces any that the method took on its way.
         """
-        steps = [*self._record.get("derived", ()), [method, list(args), kwargs]]
+        given = [relative_to(self._record, args[0])] if method in COMBINATIONS else list(args)
+        steps = [*self._record.get("derived", ()), [method, given, kwargs]]
         vars(result)["info"] = result._record | {"derived": steps}
         return result
 

@@ -1,7 +1,7 @@
 """Makes a result again from its `info` alone.
 
-A record comes from a file, so it may call only the library's public functions and the steps that
-are listed here, and it chooses no place to write to.
+A record comes from a file, so it may call only the library's public functions and known steps,
+and it chooses no place to write to.
 """
 
 from __future__ import annotations
@@ -9,23 +9,20 @@ from __future__ import annotations
 import inspect
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from causal.errors import CausalError
-from causal.provenance.codec import Decoder, NotStored, decode
+from causal.errors import CausalError, check_choice
+from causal.provenance.codec import Decoder, NotStored
 from causal.provenance.record import FUNCTIONS, NOT_RECORDED, StoredFile, identity_of
+from causal.provenance.steps import COMBINATIONS, take_step
 
-# The methods that derive one result from another. Those of the second set take another result.
-_STEPS = {
-    *("__getitem__", "_at", "mean", "normalized", "words", "by_role", "attention"),
-    *("top", "pruned", "random", "__invert__"),
-}
-_STEPS_WITH_ANOTHER = {"__sub__", "__or__", "__and__"}
-# The step `__getattribute__` reads one of these.
-_PARTS = {"total", "direct", "indirect", "interaction", "repair"}
+# These change how the work is done, and not what is computed.
+_RUNNING_OPTIONS = (*NOT_RECORDED, "memory", "engine")
+# With other values of these, an example's place no longer says which example it is.
+_EXAMPLES = ("pairs", "prompts", "test", "held_out", "seed")
 
 
 class Rerun:
@@ -37,53 +34,68 @@ class Rerun:
 
     Attributes:
         changed: The names of the stored arguments that `given` replaced.
+        other_model: Whether the model was found to differ.
     """
 
     def __init__(self, model: Any, given: dict[str, Any], any_model: bool) -> None:
         self.model, self.given, self.any_model = model, given, any_model
         self.changed: list[str] = []
+        self.other_model = False
         # What each given argument stands for, if that could not be stored.
         self._supplied: dict[str, tuple[str, str | None]] = {}
 
     def result(self, info: Mapping[str, Any], is_main: bool = True) -> Any:
         """Only the main result takes changed arguments. Those that it was made from stay."""
         require_record(info)
-        if not self.any_model:
-            _require_same_model(made_with(info), identity_of(self.model))
+        if refusal := _model_difference(made_with(info), self.model):
+            if not self.any_model:
+                raise CausalError(f"{refusal}, or pass any_model=True to go on with this one.")
+            self.other_model = True
         result = self._called(info["call"], is_main)
-        for method, args, kwargs in info.get("derived", ()):
-            if method in _STEPS_WITH_ANOTHER:
-                self._require_no_change()
-                args = [self.result(args[0], is_main=False)]
-            elif method not in _STEPS and not (method == "__getattribute__" and args[0] in _PARTS):
-                raise CausalError(f"The record has a step {method!r}, unknown here. Upgrade.")
-            args = [decode(arg) if isinstance(arg, dict) else arg for arg in args]
-            result = getattr(result, method)(*args, **kwargs)
-        return result
+        if self.given.get("dry_run") and is_main:
+            return result
+        return self._after_steps([result], info.get("derived", ()))
 
-    def _require_no_change(self) -> None:
+    def _after_steps(self, history: list[Any], steps: Sequence[Any]) -> Any:
+        """`history` has the call's result, and what each step so far has made of it."""
+        for method, args, kwargs in steps:
+            if method in COMBINATIONS:
+                history.append(getattr(history[-1], method)(self._operand(history, args[0])))
+                continue
+            changed = [name for name in self.changed if name in _EXAMPLES]
+            if method == "__getitem__" and changed:
+                raise CausalError(
+                    f"This result is some examples, chosen by their place, and with other "
+                    f"{changed[0]}= those may be other examples. Rerun the whole result."
+                )
+            history.append(take_step(history[-1], method, args, kwargs))
+        return history[-1]
+
+    def _operand(self, history: list[Any], other: Mapping[str, Any]) -> Any:
+        if "after" in other:
+            return self._after_steps(history[: other["after"] + 1], other["derived"])
         if self.changed:
             raise CausalError(
                 f"This result combines two calls, and {self.changed[0]}= could mean either. Rerun "
                 "each of the two results with it, and combine those."
             )
+        return self.result(other, is_main=False)
 
     def _called(self, call: Mapping[str, Any], is_main: bool) -> Any:
         name, nodes = call["value"]["function"], call["value"]["arguments"]
         if name not in FUNCTIONS or {"path", *NOT_RECORDED} & nodes.keys():
             raise CausalError(f"The record has a call of {name!r} that is unknown here. Upgrade.")
         decoder = Decoder(call["objects"], self.model, lambda info: self.result(info, False))
+        blocks = self._edit_blocks(decoder, nodes.get("model_edits"))
         arguments = {
-            key: self._argument(decoder, key, node, is_main) for key, node in nodes.items()
+            key: self._argument(decoder, key, node, is_main)
+            for key, node in nodes.items()
+            if key != "model_edits"
         }
         if is_main:
-            added = [key for key in self.given if key not in nodes and key not in self._supplied]
+            added = [key for key in self.given if key not in arguments | self._supplied]
             arguments |= {key: self.given[key] for key in added}
-            self.changed += [key for key in added if key not in NOT_RECORDED]
-        blocks = arguments.pop("model_edits", [])
-        # A patch's source runs under the outer blocks, so nested ones must stay apart.
-        if blocks and len(nodes.get("model_edits", ())) < 2:
-            blocks = [blocks]
+            self.changed += [key for key in added if key not in _RUNNING_OPTIONS]
         with ExitStack() as stack:
             for block in blocks:
                 stack.enter_context(self.model.edit(block))
@@ -91,6 +103,18 @@ class Rerun:
                 if isinstance(value, StoredFile):
                     arguments[key] = _on_disk(value, stack)
             return self._function(name, arguments)(**arguments)
+
+    def _edit_blocks(self, decoder: Decoder, node: Any) -> list[Any]:
+        """Those to open. Any that the user has open take the place of the recorded ones."""
+        if node is None or self.model._model_identity.edit_blocks:
+            return []
+        try:
+            return list(decoder.value(node))
+        except NotStored as lacking:
+            raise CausalError(
+                f"{lacking.name} in a model.edit block cannot be stored in a file. Call rerun "
+                f"inside the same blocks.{_source_of(lacking)}"
+            ) from None
 
     def _function(self, name: str, arguments: dict[str, Any]) -> Any:
         """What to call. It takes any `self` out of the arguments, and puts the model in."""
@@ -100,8 +124,12 @@ class Rerun:
             function = getattr(cls(self.model, **arguments.pop("self")), method)
         elif "self" in arguments:
             function = getattr(arguments.pop("self"), method)
-        if "model" in inspect.signature(function).parameters:
+        parameters = inspect.signature(function).parameters
+        if "model" in parameters:
             arguments["model"] = self.model
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+            for key in arguments:
+                check_choice(f"argument of {method}", key, parameters)
         return function
 
     def _argument(self, decoder: Decoder, name: str, node: Any, is_main: bool) -> Any:
@@ -114,21 +142,21 @@ class Rerun:
         except NotStored as lacking:
             return self._supply(name, lacking)
         if is_main and is_given and name not in self._supplied:
-            self.changed.append(name)
+            self.changed += [] if name in _RUNNING_OPTIONS else [name]
             return self.given[name]
         return stored
 
     def _supply(self, name: str, lacking: NotStored) -> Any:
         if name == "self":
             raise CausalError(
-                f"{lacking.name}, on which this result was measured, was made by hand or by an "
-                "older causal, so the record lacks it. Make it again, and repeat the call on it."
+                f"{lacking.name}, on which this result was measured, was made by hand, on another "
+                "model or by an older causal, so the record lacks it. Make it again, and repeat "
+                "the call on it."
             )
         if name not in self.given:
-            source = f" Its source, which is never run, was:\n\n{lacking.source}"
             raise CausalError(
                 f"{lacking.name} in {name}= cannot be stored in a file. Pass that argument again: "
-                f"rerun(model, {name}=...)." + (source if lacking.source else "")
+                f"rerun(model, {name}=...).{_source_of(lacking)}"
             )
         meaning = (lacking.name, lacking.source)
         if self._supplied.setdefault(name, meaning) != meaning:
@@ -139,6 +167,10 @@ class Rerun:
         return self.given[name]
 
 
+def _source_of(lacking: NotStored) -> str:
+    return f" Its source, which is never run, was:\n\n{lacking.source}" if lacking.source else ""
+
+
 def _on_disk(file: StoredFile, stack: ExitStack) -> Path:
     folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="causal-"))
     file.content.tofile(path := Path(folder, Path(file.name).name))
@@ -147,8 +179,10 @@ def _on_disk(file: StoredFile, stack: ExitStack) -> Path:
 
 def what_is_lacking(info: Mapping[str, Any]) -> str:
     """For a result without a record of its call."""
-    if "weights" in info or "versions" not in info:
-        return "It was put together by hand or from several results, and not by one call"
+    if "weights" in info:
+        return "It was put together from several results, and not by one call"
+    if "versions" not in info:
+        return "It was put together by hand, or made by a causal that kept no record of calls"
     return (
         f"It was made by causal {info['versions'].get('causal')}, and its record lacks the "
         "prompts, the edits' tensors, some options, the model's revision and the digest of its "
@@ -163,7 +197,7 @@ def require_record(info: Mapping[str, Any]) -> None:
             "`info` has what was recorded."
         )
     for method, args, _ in info.get("derived", ()):
-        if method in _STEPS_WITH_ANOTHER:
+        if method in COMBINATIONS and "after" not in args[0]:
             require_record(args[0])
             one, other = made_with(info), made_with(args[0])
             if any(one.get(key) != other.get(key) for key in ("weights", "adapter")):
@@ -178,27 +212,32 @@ def made_with(info: Mapping[str, Any]) -> dict[str, Any]:
     return dict(info["call"]["value"]["made_with"])
 
 
-def _require_same_model(info: Mapping[str, Any], found: Mapping[str, Any]) -> None:
-    name = str(info.get("model")).removesuffix(" with an adapter")
-    options = (f", {key}={info[key]!r}" for key in ("revision", "dtype") if info.get(key))
-    load = f"causal.load({info.get('adapter_source', name)!r}{''.join(options)})"
-    if info.get("adapter_source"):
-        load = f"the adapter {info['adapter_source']!r} in {info['dtype']}"
-    if found.get("adapter") != info.get("adapter"):
-        cause = f"has {_adapter(found)}, and the result was made with {_adapter(info)}"
-        fix = "Set that"
-    elif "dtype" in found and found["dtype"] != info["dtype"]:
-        cause, fix = f"is in {found['dtype']}, and the result in {info['dtype']}", f"Use {load}"
-    elif found["weights"] != info["weights"]:
-        cause = f"has other weights than the {name} that made the result"
-        fix = f"Use that one, which is {load} unless it was changed after loading"
-    elif found.get("hooks") != info.get("hooks"):
-        has = "has torch hooks, and the result was made without any"
-        cause = has if found["hooks"] else "lacks the torch hooks that the result was made with"
-        fix = "Remove them" if found["hooks"] else "Register them again"
-    else:
-        return
-    raise CausalError(f"This model {cause}. {fix}, or pass any_model=True to go on with this one.")
+def _model_difference(recorded: Mapping[str, Any], model: Any) -> str | None:
+    """How the model differs from the recorded one, and how to mend that."""
+    found = identity_of(model, generates="generation" in recorded)
+    if ("hooks" in found) != ("hooks" in recorded):
+        kind = "a Model from causal.load" if "hooks" in recorded else "a bare torch module"
+        raise CausalError(f"This result was made on {kind}. Pass that to rerun.")
+    name = str(recorded.get("model", "module")).removesuffix(" with an adapter")
+    if found.get("adapter") != recorded.get("adapter"):
+        adapters = f"has {_adapter(found)}, and the result was made with {_adapter(recorded)}"
+        return f"This model {adapters}. Set that"
+    if "hooks" in found and found["dtype"] != recorded["dtype"]:
+        dtypes = f"is in {found['dtype']}, and the result was made in {recorded['dtype']}"
+        return f"This model {dtypes}. Load it with dtype={recorded['dtype']!r}"
+    if found["weights"] != recorded["weights"]:
+        revision = f", which is revision {recorded['revision']}" if recorded.get("revision") else ""
+        return f"This model has other weights than the {name} of the result{revision}. Use that"
+    if found.get("hooks") and not recorded["hooks"]:
+        return "This model has torch hooks, and the result was made without any. Remove them"
+    if recorded.get("hooks") and not found["hooks"]:
+        return "This model lacks the torch hooks that the result was made with. Register them"
+    if found.get("generation") != recorded.get("generation"):
+        return (
+            f"This model's generation_config has {found['generation']}, and the result was made "
+            f"with {recorded['generation']}. Set those"
+        )
+    return None
 
 
 def _adapter(info: Mapping[str, Any]) -> str:

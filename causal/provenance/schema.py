@@ -134,6 +134,11 @@ _BY_CLASS |= {
     datetime.date: Stored(
         "date", lambda date: {"iso": date.isoformat()}, lambda iso: datetime.date.fromisoformat(iso)
     ),
+    bytes: Stored(
+        "bytes",
+        lambda content: {"base64": binary.to_text(content)},
+        lambda base64: binary.from_text(base64),
+    ),
     type(pd.NA): Stored("missing", lambda _: {}, lambda: pd.NA),
 }
 store(AnyOf, "any of")

@@ -18,7 +18,7 @@ PROCEDURES = {
     "trace": "We applied causal tracing: we added Gaussian noise to the embeddings of the span "
     "{span}, and restored {site}",
     "steer": "We generated text with a direction, {direction}, added to {site} at the strengths "
-    "{strengths}, and compared it with random directions of the same length",
+    "{strengths}",
     "patchscope": "We wrote {site} into another prompt, and read the model's continuation",
     "function_vector": "We found the attention heads that carry a task from its examples, and "
     "summed their mean outputs into a function vector",
@@ -33,7 +33,8 @@ PROCEDURES = {
     "DiffMask.fit": "We trained DiffMask",
     "Rationalizer.fit": "We trained a selector of rationales, and a predictor that reads only them",
     "explain": "We applied the trained masks to each prompt",
-    "attribute": "We attributed the output to the input tokens by the method {method}",
+    "attribute": "We attributed the answer, or the model's own prediction for a prompt without "
+    "one, to the input tokens by the method {method}",
     "interactions": "We measured the interaction of each pair of tokens by removing them",
     "smallest_set": "We searched for the fewest tokens that meet the goal {goal}",
     "contrastive_projection": "We projected the final state on what tells the answer from the foil",
@@ -43,8 +44,8 @@ PROCEDURES = {
     "audit": "We tested the faithfulness of the attribution methods {methods}",
     "counterfactuals": "We searched for the fewest swapped words that change the model's answer, "
     "by the method {method}",
-    "align": "We applied interchange interventions to {site}, with distributed alignment search "
-    "for a subspace if a rank is given",
+    "align": "We applied interchange interventions to {site}, and measured the interchange "
+    "accuracy: the share of pairs in which the likeliest output became the foil",
     "amnesic": "We erased a concept from {site} by the method {method}, one layer at a time, and "
     "measured held-out examples",
     "erase": "We fitted an eraser of a concept at {site} by the method {method}",
@@ -75,6 +76,25 @@ CHOICES = {
     ("to", "zero"): "Ablated activations were set to zero.",
     ("to", "mean"): "Ablated activations were set to their mean over reference prompts.",
     ("to", "resample"): "Ablated activations were resampled from another prompt's run.",
+}
+# Sentences that hold where a function's argument is given, and is not zero.
+WHERE_GIVEN = {
+    ("patch", "source_model"): "The patched activations were computed by {}.",
+    ("steer", "controls"): "We compared it with random directions of the same length, {} in all.",
+    ("align", "rank"): "We learned a subspace of rank {} by distributed alignment search, and "
+    "measured held-out pairs, beside the whole site, a random subspace and arbitrary labels.",
+}
+STEPS = {
+    "mean": "We then averaged over each {}.",
+    "__getattribute__": "We report the {} effect.",
+    "normalized": "We then divided each example's scores by the sum of their magnitudes.",
+    "words": "We then merged the tokens of each word.",
+    "by_role": "We then averaged the tokens by their role in the prompt.",
+    "attention": "We show the attention weights of {}.",
+    "top": "We then took the best circuit of at most {} parts.",
+    "pruned": "We then pruned the edges that do not lead to the output.",
+    "random": "As a control, we then drew a random circuit of the same size, with the seed {}.",
+    "__invert__": "We then took the circuit's complement.",
 }
 COMBINATIONS = {"__sub__": "subtracted", "__or__": "added", "__and__": "intersected that with"}
 # What each argument that holds examples is called.

@@ -14,6 +14,7 @@ import xarray as xr
 from causal.data.prompts import Indexer, chosen_rows
 from causal.errors import CausalError, check_choice, warn
 from causal.hooks.interventions.grid import Grid
+from causal.provenance.codec import encode
 from causal.results.columns import columns_of, is_several, lined_up, places_of, shared_tokens
 from causal.results.differences import difference_info
 from causal.results.shown import Shown
@@ -95,7 +96,7 @@ class Result(Shown):
 
         A slice includes its end, as in xarray.
         """
-        part, columns = self, list(map(str, columns_of(self.dataset)))
+        part, columns = copy.copy(self), list(map(str, columns_of(self.dataset)))
         axes = [
             str(d)
             for d in self.dataset.indexes
@@ -113,7 +114,7 @@ class Result(Shown):
             )
             places = sorted(places) if name in columns else places
             part = part._at(name, places, not is_several(wanted))
-        return part
+        return self._derive(part, "sel", **{name: encode(label) for name, label in labels.items()})
 
     def _at(self, name: str, places: list[int], single: bool) -> Self:
         """One step of `sel`, by place. `single` is for one label that was not given in a list."""
@@ -126,7 +127,7 @@ class Result(Shown):
         if single and name != "example":
             label = labels.to_numpy()[places[0]]
             part.info = part.info | {"title": f"{part.info['title']}, {name} {label}"}
-        return self._derive(part, "_at", name, places, single)
+        return part
 
     def __sub__(self, other: Any) -> Any:
         raise CausalError(

@@ -58,6 +58,10 @@ def test_the_revision_is_that_of_the_weights_and_not_the_latest(tmp_path, monkey
         assert revision_of("lab/tiny", revision=branch, **where) == expected
         live = transformers.LlamaForCausalLM.from_pretrained("lab/tiny", revision=branch, **where)
         assert revision_of(live) == revision_of(live.bfloat16()) == expected
+    named = causal.load("lab/tiny", tokenizer=tokenizer(), **where)
+    named.hf.lm_head.weight.data[3, 5] += 1
+    changed = named.run([3, 4]).rerun(named, any_model=True)
+    assert changed.info["revision"] is None and f"from revision {new}" in changed.methods()
     for weight in live.parameters():
         weight.data += 0.1
     assert revision_of(live) is None

@@ -147,14 +147,68 @@ def test_a_function_is_asked_for_again_and_another_one_is_noticed(model, reopene
         opened.rerun(model)
     same(opened.rerun(model, metric=third), result)
     with pytest.warns(CausalWarning, match="does not give the recorded numbers"):
-        opened.rerun(model, metric=lambda logits, data: logits[:, 4])
+        opened.rerun(model, metric=lambda logits, data: logits[:, 4], memory="1GB")
 
 
 def test_an_argument_can_be_changed(model):
     result = causal.patch(model, SHORT, HEADS)
     same(result.rerun(model, mode="noise"), causal.patch(model, SHORT, HEADS, mode="noise"))
     with pytest.raises(CausalError, match="combines two calls"):
-        (result - result).rerun(model, mode="noise")
+        (result - causal.patch(model, SHORT, HEADS, mode="noise")).rerun(model, metric="kl")
+    with pytest.raises(CausalError, match="Did you mean 'logits'"):
+        model.run(SHORT).rerun(model, logit="all")
+    with pytest.raises(CausalError, match="a Model from causal.load"):
+        result.rerun(model.hf)
+    assert result[1:].rerun(model, dry_run=True).variants
+
+
+def test_a_selection_follows_its_labels_to_other_arguments(model):
+    part = causal.patch(model, SHORT, Site("head", [1, 2])).sel(layer=1)
+    same(part.rerun(model, site="head"), part)
+    assert "selected layer 1" in part.methods()
+    with pytest.raises(CausalError, match="chosen by their place"):
+        part[2:].rerun(model, pairs=SHORT[::-1])
+
+
+def test_an_open_block_takes_the_place_of_the_recorded_one(model):
+    with model.edit(causal.Apply(LAST, lambda rows, where: rows + VECTORS[0].float())):
+        result = causal.patch(model, SHORT, HEADS)
+        same(result.rerun(model), result)
+    with pytest.raises(CausalError, match="inside the same blocks"):
+        result.rerun(model)
+    with model.edit(Add(LAST, VECTORS[0])):
+        again = causal.patch(model, SHORT, HEADS).rerun(model, mode="noise")
+        same(again, causal.patch(model, SHORT, HEADS, mode="noise"))
+
+
+def test_a_loop_of_set_operations_keeps_a_short_record(model):
+    circuit = causal.score_edges(model, SHORT, "eap").top(60)
+    for seed in range(12):
+        circuit = (circuit - circuit.top(3)) | circuit.top(2).random(seed)
+    assert len(json.dumps(circuit.info["derived"])) < 3000 and len(circuit.methods()) < 10_000
+    assert circuit.rerun(model) == circuit
+
+
+@unadvised
+def test_what_was_fitted_on_another_model_is_stored_or_asked_for(model, reopened):
+    tuned = causal.load(build("llama", seed=1))
+    found = concepts.align(model, SHORT, LAST, held_out=SHORT, steps=2)
+    steered = causal.steer(tuned, SHORT, LAST, found, [0, 4], controls=0, **TEXT)
+    same(reopened(steered).rerun(tuned), steered)
+    assert "random" not in steered.methods()
+    patched = causal.patch(tuned, SHORT.clean, HEADS, source_model=model)
+    assert found.info["weights"] in patched.methods() and "corrupted" not in patched.methods()
+    with pytest.raises(CausalError, match="source_model="):
+        patched.rerun(tuned)
+
+
+def test_the_models_own_sampling_settings_are_recorded(reopened):
+    model = causal.load(build("llama"))
+    model.hf.generation_config.top_k = 3
+    samples = reopened(model.sample(SHORT, **TEXT))
+    assert "top_k=3" in samples.methods() and samples.rerun(model).ids == samples.ids
+    with pytest.raises(CausalError, match="generation_config.*'top_k': 3"):
+        samples.rerun(causal.load(build("llama")))
 
 
 def test_a_fitted_edit_and_a_file_are_stored_whole(model, reopened, tmp_path):

@@ -9,6 +9,7 @@ import xarray as xr
 
 import causal
 from causal import CausalError
+from causal.provenance.steps import take_step
 from causal.results.base import READERS, Result
 from causal.results.effects import Effects
 from causal.storage import to_json
@@ -87,7 +88,7 @@ OPERATIONS = (sliced, selected, selected, averaged, subtracted, converted)
 def replayed(start, steps):
     """The chains subtract only a result from itself."""
     for method, args, kwargs in steps:
-        start = start - start if method == "__sub__" else getattr(start, method)(*args, **kwargs)
+        start = start - start if method == "__sub__" else take_step(start, method, args, kwargs)
     return start
 
 

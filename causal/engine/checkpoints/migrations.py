@@ -126,6 +126,21 @@ def stored_name(method: str) -> str:
     return f"{method}, corrected" if method in _CORRECTED_METHODS else method
 
 
+def pairing_mark(
+    call: Call, seqs: Sequence[TokenSequence], source: Prompts | None
+) -> dict[str, object]:
+    """An aspect that sets apart the twins whose first tokens were once paired with later ones."""
+    if call.checkpoint is None or source is None:
+        return {}
+    twins = call.context.examples(source)
+    for seq in seqs:
+        run, twin = seq.inputs[0], twins[seq.example % len(twins)].inputs[0]
+        starts = [start for tokens in (run, twin) for start, _ in tokens.spans.values()]
+        if run.prompt != twin.prompt and (run.ids[0] != twin.ids[0] or 0 in starts):
+            return {"pairing of tokens": "first tokens pair"}
+    return {}
+
+
 def as_first_stored(call: Call, edit: Resample, prompts: Prompts) -> Patch:
     """Checkpoints know resampling as a `Patch`, which it equals on twins of equal length."""
     if call.checkpoint is None:

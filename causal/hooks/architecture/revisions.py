@@ -11,9 +11,6 @@ import torch
 
 from causal.errors import attempt
 
-# The weights that are compared with a snapshot's files.
-_COMPARED = 16
-
 
 def loaded_revisions(name: str, hf: Any, options: dict[str, Any]) -> dict[str, Any]:
     """The commits that loading `name` with these options has just used. A folder has none."""
@@ -51,7 +48,7 @@ def matching_revision(hf: Any) -> str | None:
 
 
 def _holds(snapshot: Path, hf: Any) -> bool:
-    """Whether some rows from all over the model equal those in the snapshot's files."""
+    """Whether the first and the middle row of every matrix equal those in the snapshot's files."""
     prefix = f"{hf.base_model_prefix}."
     matrices = {
         name.removeprefix(prefix).replace(".base_layer", ""): weight
@@ -62,7 +59,8 @@ def _holds(snapshot: Path, hf: Any) -> bool:
     for path in snapshot.glob("*.safetensors"):
         with safetensors.safe_open(path, "pt") as file:
             keys = [key for key in file.keys() if key.removeprefix(prefix) in matrices]
-            for key in keys[:: max(1, len(keys) // _COMPARED)]:
-                row, saved = matrices[key.removeprefix(prefix)][0].cpu(), file.get_slice(key)[0]
-                verdicts.append(torch.equal(row, saved.to(row.dtype)))
+            for key in keys:
+                matrix, saved = matrices[key.removeprefix(prefix)], file.get_slice(key)
+                for row in (0, len(matrix) // 2):
+                    verdicts.append(torch.equal(matrix[row].cpu(), saved[row].to(matrix.dtype)))
     return bool(verdicts) and all(verdicts)

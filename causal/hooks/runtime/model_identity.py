@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import Any
 
 from causal.hooks.architecture.adapters import active_adapters
@@ -13,6 +14,8 @@ from causal.hooks.lowlevel.weights_identity import weights_identity
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.lock import EditStack
 
+_NO_SAMPLING = re.compile("_.*|.*_token_id|use_cache|output_.*|return_.*")
+
 
 class ModelIdentity:
     """Args:
@@ -22,7 +25,11 @@ class ModelIdentity:
 
     def __init__(self, hooked: HookedModel, loaded: dict[str, Any] | None = None) -> None:
         self.hooked, self.loaded = hooked, loaded or {}
-        self._revisions: dict[str, str | None] = {}
+        # By the digest of the weights.
+        self._revisions: dict[str, dict[str, str | None]] = {}
+        self._loaded_shapes = self._shapes()
+        if self.loaded.get("revision"):
+            self._revisions[weights_identity(hooked.hf)] = {"revision": self.loaded["revision"]}
 
     @property
     def name(self) -> str:
@@ -35,13 +42,28 @@ class ModelIdentity:
         """The edits of each `model.edit` block that this thread has open."""
         return self.hooked.lock.edit_stack
 
+    @property
+    def generation(self) -> dict[str, Any]:
+        """The settings of the model's own `generation_config` that can change a text."""
+        config = getattr(self.hooked.hf, "generation_config", None)
+        return {
+            name: value
+            for name, value in sorted(getattr(config, "__dict__", {}).items())
+            if isinstance(value, bool | int | float) and not _NO_SAMPLING.fullmatch(name)
+        }
+
+    def in_words(self) -> str:
+        about = self.whole(0)
+        revision = f"revision {about['revision']}, " if about["revision"] else ""
+        return f"{self.name} ({revision}weights digest {about['weights']})"
+
     def brief(self) -> dict[str, Any]:
-        """The entries that need no look at the weights."""
+        """The entries that need no look at the weights. The revision does, so it is left None."""
         hf = self.hooked.hf
         adapter = ", ".join(active_adapters(hf)) or None
-        about = {"model": self.name, "revision": self.loaded.get("revision"), "adapter": adapter}
+        about = {"model": self.name, "revision": None, "adapter": adapter}
         about["dtype"] = str(hf.dtype).removeprefix("torch.")
-        return about if adapter is None else about | self.loaded
+        return about if adapter is None else self.loaded | about
 
     def whole(self, seconds: float = math.inf) -> dict[str, Any]:
         """Also the digest of the `weights`, for which `weights_identity` may take `seconds`."""
@@ -50,9 +72,15 @@ class ModelIdentity:
             hooked.lock.take_turn(changes)
             weights = weights_identity(hooked.hf, seconds, hint=hooked.known.weights_seen)
             hooks = has_user_hooks(list(hooked.hf.modules()))
-            about = self.brief() | {"weights": weights, "hooks": hooks}
-            if about["revision"] is None:
-                if weights not in self._revisions:
-                    self._revisions = {weights: matching_revision(hooked.hf)}
-                about["revision"] = self._revisions[weights]
-        return about
+            if weights not in self._revisions:
+                self._revisions[weights] = self._revision_now()
+        return self.brief() | {"weights": weights, "hooks": hooks} | self._revisions[weights]
+
+    def _revision_now(self) -> dict[str, str | None]:
+        """Of weights that are not those that were loaded. A new dtype or adapter changes none."""
+        if self.loaded.get("revision") and self._shapes() == self._loaded_shapes:
+            return {"revision": None, "changed_from": self.loaded["revision"]}
+        return {"revision": matching_revision(self.hooked.hf)}
+
+    def _shapes(self) -> list[object]:
+        return [(weight.shape, weight.dtype) for weight in self.hooked.hf.parameters()]

@@ -418,7 +418,8 @@ class SourceRun:
             warn(
                 f"Example {mine.example} has {mine.inputs[0].prompt} tokens and "
                 f"its source {theirs.inputs[0].prompt}. Prompts of unequal length are "
-                "aligned by their spans, then common prefix, then from the right; unpaired tokens "
+                "aligned by their first tokens, spans and common prefix, and then from the right; "
+                "unpaired tokens "
                 f"({int(alone.sum())} selected here) are left as they are, and positions are those "
                 "of the prompt that is run. pairs.alignment(model) shows the pairing."
             )

@@ -149,3 +149,14 @@ def test_a_draw_is_uniform_over_the_other_prompts_of_the_same_length():
         others = [other for other in others if len(other) == len(ids)] or others
         generator = np.random.default_rng([7, prompts[:index].count(ids), *ids])
         assert list(drawn[index]) == others[generator.integers(len(others))]
+
+
+@pytest.mark.filterwarnings("ignore:.*unequal length")
+def test_a_patch_pairs_first_tokens_only_with_each_other():
+    model, site = tiny("gpt2"), Site("resid_post", 0)
+    short, long = [5, 9, 10], [6, 7, 8, 9, 10]
+    for run, source, partners in ((short, long, [0, 3, 4]), (long, short, [0, None, None, 1, 2])):
+        patched = model.run(run, causal.Patch(site, source), site)[site][0]
+        intact, theirs = (model.run(ids, record=site)[site][0] for ids in (run, source))
+        for position, partner in enumerate(partners):
+            close(patched[position], intact[position] if partner is None else theirs[partner])
