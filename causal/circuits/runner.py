@@ -15,7 +15,7 @@ from torch import Tensor
 from causal.circuits.setting import Setting
 from causal.data.batches import BatchSize
 from causal.data.prompts import Pairs, PromptsLike, require_pairs, require_text
-from causal.data.sequences import Array, Ints, TokenSequence
+from causal.data.sequences import Array, Ints, TokenSequence, require_different_twins
 from causal.engine.attention_memory import BACKWARD, Footprint, tokens_with_room
 from causal.engine.batch import to_numpy
 from causal.engine.budget import gradient_tokens
@@ -82,16 +82,8 @@ class CircuitRunner(Generic[B]):
 
     def require_a_change(self) -> None:
         """Refuses resampling that puts back the very values that it replaces."""
-        if self.to != "resample":
-            return
-        clean, corrupt = (
-            [[part.key for part in seq.inputs] for seq in examples] for examples in self._twins()
-        )
-        if clean == corrupt:
-            raise CausalError(
-                "Every corrupt prompt is the same as its clean one, so resampling changes nothing "
-                "and every score would be 0. Give twins that differ, or use to='zero'."
-            )
+        if self.to == "resample":
+            require_different_twins(*self._twins())
 
     def _twins(self) -> tuple[list[TokenSequence], list[TokenSequence]]:
         examples = self.call.context.examples

@@ -217,3 +217,15 @@ def targets_of(seqs: Sequence[TokenSequence]) -> Ints:
 
 def examples_of(seqs: Sequence[TokenSequence]) -> list[int]:
     return [seq.example for seq in seqs if not seq.foil_only]
+
+
+def require_different_twins(
+    clean: Sequence[TokenSequence], corrupt: Sequence[TokenSequence]
+) -> None:
+    """Refuses resampling that puts back the very values that it replaces."""
+    keys = [[[part.key for part in seq.inputs] for seq in side] for side in (clean, corrupt)]
+    if keys[0] == keys[1]:
+        raise CausalError(
+            "Every corrupt prompt is the same as its clean one, so resampling changes nothing "
+            "and every score would be 0. Give twins that differ, or use to='zero'."
+        )

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from causal.data.prompts import Pairs, as_given, require_pairs
-from causal.data.sequences import Array, Ints
+from causal.data.sequences import Array, Ints, require_different_twins
 from causal.data.splits import hold_out
 from causal.engine.batch import Batch, to_numpy
 from causal.engine.call import Call
@@ -105,6 +105,8 @@ def learn_mask(
             "sound. Use to='resample' or 'zero'."
         )
     layout = Layout(call, pairs.clean, site, by)
+    if to == "resample" and not held:
+        require_different_twins(*map(call.context.examples, (fitted.clean, fitted.corrupt)))
     if size is not None and size > len(layout.grid):
         raise CausalError(f"size={size}, but the site has {len(layout.grid)} cells. Lower it.")
     if size is None:

@@ -203,6 +203,9 @@ def test_what_a_mask_cannot_measure_is_refused():
     slanted = Site("resid_pre", 1, directions=torch.eye(32)[:3] + 1)
     with pytest.raises(CausalError, match="right angles"):
         causal.learn_mask(tiny("llama"), random_pairs(), slanted, by="direction")
+    same = random_pairs().clean.text
+    with pytest.raises(CausalError, match="same as its clean one"):
+        causal.learn_mask(tiny("llama"), causal.Pairs(same, same, 10, 11), "head", size=2)
     regression = causal.load(build("bert", num_labels=1))
     for call in (DiffMask, lambda model: causal.attribute(model, [4, 5], "diffmask", metric=sum)):
         with pytest.raises(CausalError, match="regression"):
