@@ -113,7 +113,7 @@ def sentences(split):
     return [line.partition("\t")[0] for line in lines[1:]]
 
 
-def sentiment(n=1000, seed=2):
+def sentiment(n=1000, seed=11):
     model, start = causal.load(SST), time.perf_counter()
     mask = causal.DiffMask(model).fit(sentences("train"), seed=seed)
     minutes = (time.perf_counter() - start) / 60
