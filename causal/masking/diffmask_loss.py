@@ -62,6 +62,7 @@ def training_step(
     optimiser, schedule = adam(gates.depths, max(len(p.centre) for p in gates.depths), steps)
     depths = shuffled(count, seed, steps)
     multipliers = [Multiplier(0.1, 0.5, 0.1, 1e3) for _ in range(count)]
+    empty_share = _EMPTY_SHARE if gates.on_input else 0
 
     def step(number: int, run: CleanRun) -> Figures:
         trained = range(count) if gates.on_input else [depths[number]]
@@ -71,8 +72,6 @@ def training_step(
         # Masks are soft, and each of its own size, so that every token has a gradient.
         centre, rows = math.log(multiplier.value), (len(free), 1)
         shifts = torch.normal(centre, SIZE_SPREAD, rows, generator=generator).to(worth)
-        # Blanks should never be extracted, which a baseline held to even odds could not learn.
-        empty_share = _EMPTY_SHARE if gates.on_input and run.answer is None else 0
         empty = (torch.rand(rows, generator=generator) < empty_share).to(free.device)
         keep = (worth[-1].detach() + shifts).sigmoid().where(~empty, 0)
         keep = keep.where(free, 1).requires_grad_()
