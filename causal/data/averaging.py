@@ -1,8 +1,9 @@
 """Which tokens of the reference prompts are averaged to give each token its mean.
 
 A token belongs to several groups, from the narrowest to the widest: the same place in the same
-template, the same place in a span, the same distance from the end, and so on. It takes the mean of
-the first group that enough reference prompts have a token in.
+template, the same place in a span at the same position, that place at any position, the same
+distance from the end, and so on. It takes the mean of the first group that enough reference prompts
+have a token in.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ ENOUGH_PROMPTS = 8
 _FIRST, _ANY_LATER = ("from the start", 0), ("any but the first",)
 _ANSWER_KINDS = ("answer", "answer in template")
 # The most groups that one token belongs to.
-_LEVELS = 8
+_LEVELS = 10
 
 
 class TokenGroups:
@@ -150,8 +151,21 @@ def _of_token(
         step = position - tokens.prompt
         narrowest = [("answer in template", template, step)] if template else []
         return [*narrowest, ("answer", step), _ANY_LATER]
-    names: list[Hashable] = [_FIRST] if position == 0 else _places(tokens, position, in_prefix)
-    return [("template", template, names[0]), *names] if template else names
+    places: list[Hashable] = [_FIRST] if position == 0 else _places(tokens, position, in_prefix)
+    narrowest = [("template", template, places[0])] if template else []
+    return [*narrowest, *_without_moving(places[0], position), *places]
+
+
+def _without_moving(place: Hashable, position: int) -> list[Hashable]:
+    """That place at that very position, first in the same span and then in any.
+
+    Activations carry their position, which later heads may read. A mean over several positions
+    would ablate that too, and can halve the faithfulness of GPT-2's circuit for indirect objects.
+    """
+    match place:
+        case (kind, _, distance):
+            return [(place, position), (kind, distance, "at", position)]
+    return [(place, position)]
 
 
 def _places(tokens: StackInput, position: int, in_prefix: bool) -> list[Hashable]:

@@ -160,3 +160,17 @@ def test_a_patch_pairs_first_tokens_only_with_each_other():
         intact, theirs = (model.run(ids, record=site)[site][0] for ids in (run, source))
         for position, partner in enumerate(partners):
             close(patched[position], intact[position] if partner is None else theirs[partner])
+
+
+@pytest.mark.slow
+def test_a_mean_of_few_prompts_keeps_what_a_mean_of_many_does(gpt2):
+    """Pooling the two orders of the names by span alone kept a third as much."""
+    few, many = (causal.tasks.ioi(n, 1, corruption="abc") for n in (8, 80))
+    kept = [
+        Site("head", layer, head=head, position=position)
+        for position, heads in causal.tasks.IOI_HEADS.values()
+        for layer, head in heads
+    ]
+    means = (Mean(causal.complement(kept), over.corrupt) for over in (few, many))
+    pooled, by_template = (causal.score(gpt2, few, mean).mean().item() for mean in means)
+    assert pooled == pytest.approx(by_template, rel=0.15)
