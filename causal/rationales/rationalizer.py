@@ -315,7 +315,8 @@ class Rationalizer(Shown):
         labels, free = _labels(texts.call, as_prompts(prompts)), texts.free
         for label in dict.fromkeys(labels):
             check_choice("label", label, self.info["classes"])
-        check_count("The number of prompts", len(labels), 2)
+        numbers = pd.factorize(pd.Series(texts.labels.prompts._keys))[0]
+        check_count("The number of different prompts", numbers.max() + 1, 2)
         truth, kept = (
             pd.Index(self.info["classes"]).get_indexer(pd.Index(labels)),
             self._selected(texts, with_whole=True) if mask is None else self._mask(texts, mask),
@@ -328,7 +329,9 @@ class Rationalizer(Shown):
             "whole text": _logits(self._whole, texts.whole),
         }
         right = {name: own.argmax(1) == truth for name, own in logits.items()}
-        right["mask alone"], right["length alone"] = read_from_masks(kept, free, truth, seed)
+        right["mask alone"], right["length alone"] = read_from_masks(
+            kept, free, truth, numbers, seed
+        )
         table = pd.DataFrame(right).astype(float)
         floor = max(table["length alone"].mean(), np.bincount(truth).max() / len(truth))
         if (smuggled := table["mask alone"].mean()) > floor + 3 * (

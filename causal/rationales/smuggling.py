@@ -7,10 +7,15 @@ from causal.data.sequences import Array, Ints
 _FOLDS = 5
 
 
-def read_from_masks(kept: Array, free: Array, labels: Ints, seed: int) -> tuple[Array, Array]:
-    """Which examples are got right with the tokens hidden: from the mask, and from length alone."""
+def read_from_masks(
+    kept: Array, free: Array, labels: Ints, texts: Ints, seed: int
+) -> tuple[Array, Array]:
+    """Which examples are got right with the tokens hidden: from the mask, and from length alone.
+
+    `texts` numbers the different prompts, so that copies of one stay in the same fold.
+    """
     from sklearn.ensemble import RandomForestClassifier
-    from sklearn.model_selection import KFold, cross_val_predict
+    from sklearn.model_selection import GroupKFold, cross_val_predict
 
     lengths, gaps = free.sum(1, keepdims=True), np.diff(kept, prepend=False).sum(1)
     forwards, backwards = np.zeros((2, len(kept), lengths.max()))
@@ -21,8 +26,8 @@ def read_from_masks(kept: Array, free: Array, labels: Ints, seed: int) -> tuple[
         )
     masks = np.c_[lengths, kept.sum(1), gaps, forwards, backwards]
     forest = RandomForestClassifier(min_samples_leaf=3, random_state=seed)
-    folds = KFold(min(_FOLDS, len(labels)), shuffle=True, random_state=seed)
+    folds = GroupKFold(min(_FOLDS, texts.max() + 1))
     with_masks, without = (
-        cross_val_predict(forest, own, labels, cv=folds) for own in (masks, lengths)
+        cross_val_predict(forest, own, labels, groups=texts, cv=folds) for own in (masks, lengths)
     )
     return with_masks == labels, without == labels

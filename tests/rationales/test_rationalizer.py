@@ -86,6 +86,15 @@ def test_a_selector_that_smuggles_the_label_is_caught():
     assert table["accuracy"]["mask alone"] > 0.95 and table["accuracy"]["length alone"] < 0.7
 
 
+def test_copies_of_a_prompt_do_not_pass_for_smuggling():
+    """Random masks say nothing of the label, but each would give away that of its own copies."""
+    prompts, generator = labelled(60, 6), np.random.default_rng(0)
+    masks = [generator.random(len(text.split()) + 2) < 0.5 for text in prompts.text]
+    copies = np.tile(np.arange(60), 8)
+    table = fitted("hardkuma").evaluate(prompts[copies], mask=[masks[own] for own in copies])
+    assert table.set_index("from")["accuracy"]["mask alone"] < 0.7
+
+
 def test_a_classifier_lends_its_own_predictions_and_a_decoder_serves_too():
     texts, labels, _ = reviews(60, 5)
     found = Rationalizer(review_classifier(), "fresh", attribution="erasure").fit(texts)
