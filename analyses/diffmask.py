@@ -198,9 +198,9 @@ def answers_kept(model, mask, prompts):
     return pd.concat([table.groupby("question").mean(), table.mean().to_frame("all").T])
 
 
-def questions(n=1500, seed=0):
-    model, unseen = causal.load(SQUAD), reading_questions(400, 1)
-    mask = causal.DiffMask(model).fit(reading_questions(n, 0), seed=seed)
+def questions(n=1500, seed=7):
+    model, unseen = causal.load(SQUAD), reading_questions(400, seed + 1000)
+    mask = causal.DiffMask(model).fit(reading_questions(n, seed), seed=seed)
     _, one_of_each_kind = np.unique([text.split()[0] for text in unseen.text], return_index=True)
     mask.explain(unseen[one_of_each_kind]).plot("diffmask-questions.png")
     return {

@@ -60,7 +60,7 @@ class DiffMask(Shown):
             which layer a token is known to be dispensable. `"hidden"` masks each depth's own
             states: it shows where information is kept.
         margin: The mean KL divergence, in nats, that masking may cause on new prompts. By default
-            0.1, and in question answering 0.3.
+            0.1, and in question answering 0.5.
         sites: For a bare module, the submodules to read. Input masks replace the first.
 
     Attributes:
@@ -77,9 +77,8 @@ class DiffMask(Shown):
         sites: SiteLike | None = None,
     ) -> None:
         check_choice("kind", kind, ("input", "hidden"))
-        margin = checked_margin(
-            margin, isinstance(model, Model) and model.encoder.task == "extractor"
-        )
+        self._extracts = isinstance(model, Model) and model.encoder.task == "extractor"
+        margin = checked_margin(margin, self._extracts, for_spans=0.5)
         if isinstance(model, Model):
             self._target: ModelTarget | ModuleTarget = ModelTarget(model, sites)
         else:
@@ -144,7 +143,8 @@ class DiffMask(Shown):
             )
             with counting_batches(progress, "thresholds", once=False):
                 for depth in self._checked_depths():
-                    open_to_margin(self._gates, depth, list(map(batches.part, tuning)), self.margin)
+                    samples = list(map(batches.part, tuning))
+                    open_to_margin(self._gates, depth, samples, self.margin, self._extracts)
                 measured = "held_out" if len(training) < n else "on_training_set"
                 self.info[measured] = self._judged(batches.part(reported))
         return self

@@ -19,8 +19,9 @@ SIZE_SPREAD = 1.5
 _ANSWER_WORTH = 3
 # Training masks aim at this many margins: within one, too few predictions move to learn from.
 _OVERSHOOT = 2
-# An extracted answer moves by degrees, so its gates train near the masks that they will give.
-_OVERSHOOT_FOR_SPANS = 2 / 3
+# The mean shift of input masks around an extracted answer. They stay sparse whatever the
+# divergence, as the baseline learns only where it is used not to be taken for the answer.
+_SHIFT_FOR_SPANS = -1.5
 # How much more it costs an earlier input gate to underrate a token than to overrate it.
 _CAUTION = 20
 # The share of training examples that are masked whole, to keep an input baseline neutral.
@@ -70,7 +71,8 @@ def training_step(
         free, multiplier = run.free.to(worth.device), multipliers[trained[-1]]
 
         # Masks are soft, and each of its own size, so that every token has a gradient.
-        centre, rows = math.log(multiplier.value), (len(free), 1)
+        sparse, rows = gates.on_input and run.answer is not None, (len(free), 1)
+        centre = _SHIFT_FOR_SPANS if sparse else math.log(multiplier.value)
         shifts = torch.normal(centre, SIZE_SPREAD, rows, generator=generator).to(worth)
         empty = (torch.rand(rows, generator=generator) < empty_share).to(free.device)
         keep = (worth[-1].detach() + shifts).sigmoid().where(~empty, 0)
@@ -83,10 +85,11 @@ def training_step(
         _partiality(logits).where(empty[:, 0].to(logits.device), softened).mean().backward()
         assert keep.grad is not None
         gaps = divergence(run.logits, logits.detach()).to(worth)[:, None]
-        overshoot = _OVERSHOOT if run.answer is None else _OVERSHOOT_FOR_SPANS
-        excess = gaps / (overshoot * margin)
-        if gates.on_input:
-            wanted = observed_worth(-keep.grad, free, run.answer) + _relief(excess)
+        excess = gaps / (_OVERSHOOT * margin)
+        if sparse:
+            wanted = observed_worth(-keep.grad, free, run.answer)
+        elif gates.on_input:
+            wanted = observed_worth(-keep.grad, free, None) + _relief(excess)
         else:
             # A hidden gate cannot know the answer, so it keeps what counts either way.
             wanted = observed_worth(keep.grad.abs(), free, run.answer)
@@ -95,13 +98,13 @@ def training_step(
         optimiser.step()
         schedule.step()
 
-        if not empty.all():
+        if not sparse and not empty.all():
             multiplier.update(_mean(excess, ~empty) - 1)
         return {
             "loss": losses[-1].item(),
             "divergence": _mean(gaps, ~empty),
             "kept": _mean(keep, free & ~empty),
-            "multiplier": multiplier.value,
+            "multiplier": math.exp(centre) if sparse else multiplier.value,
         }
 
     tensors = list(gates.state_dict(keep_vars=True).values())

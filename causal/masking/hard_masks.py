@@ -58,9 +58,17 @@ def upper_bound(divergences: Array) -> float:
 
 
 def open_to_margin(
-    gates: Gates, depth: int, samples: Sequence[Minibatches[CleanRun]], margin: float
+    gates: Gates,
+    depth: int,
+    samples: Sequence[Minibatches[CleanRun]],
+    margin: float,
+    extracts: bool,
 ) -> None:
-    """Set the lowest bias at which each sample shows, with confidence, that the margin is met."""
+    """Set the lowest bias at which each sample shows, with confidence, that the margin is met.
+
+    A model that `extracts` answers can do worse with more tokens, as they bring rival answers
+    back before the question that rules them out. So there every bias is tried in turn.
+    """
 
     def meets_margin(bias: float) -> bool:
         gates.set_bias(depth, bias)
@@ -69,8 +77,11 @@ def open_to_margin(
 
     biases = _distinct_biases(gates, depth, samples[0])
     # The last opens every gate, so it needs no trial.
-    lowest = bisect.bisect_left(biases, True, hi=len(biases) - 1, key=meets_margin)
-    gates.set_bias(depth, biases[lowest])
+    if extracts:
+        lowest = next(filter(meets_margin, biases[:-1]), biases[-1])
+    else:
+        lowest = biases[bisect.bisect_left(biases, True, hi=len(biases) - 1, key=meets_margin)]
+    gates.set_bias(depth, lowest)
 
 
 @torch.no_grad()

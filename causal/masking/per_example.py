@@ -47,17 +47,24 @@ def diffmask(
     token: str | int | None = None,
     seed: int = 0,
 ) -> Array:
-    """The baseline is a fixed token: one learned for a single prompt could spell out the answer."""
+    """The baseline is fixed: one that was learned for a single prompt could spell out the answer.
+
+    A decoder's is the zero embedding by default, as its end token would cut the text in two.
+    """
     check_count("steps", steps)
     encoder = explained.call.encoder
     require_distribution(encoder, "diffmask")
-    contrastive, token = explained.prompts.foil is not None, encoder.stand_in(token)
+    contrastive = explained.prompts.foil is not None
+    baseline = explained.call.embed([encoder.stand_in(token)])
+    if token is None and explained.call.arch.causal:
+        baseline = torch.zeros_like(baseline)
     extracts = encoder.task == "extractor" and not contrastive
-    allowed, reads = checked_margin(margin, extracts), (0, 0) if extracts else ()
+    allowed = checked_margin(margin, extracts, for_spans=0.3)
+    reads = (0, 0) if extracts else ()
     seqs = [replace(seq, answer=reads, foil=()) for seq in explained.examples]
 
     def fit(batch: Batch) -> Record:
-        prompts = _MaskedPrompts(explained, batch, token, extracts)
+        prompts = _MaskedPrompts(explained, batch, baseline, extracts)
         worth = _mean_worth(prompts, steps, seed)
         keep = (_SHARPNESS * (worth - _threshold(prompts, worth, allowed))).double().sigmoid()
         return {"keep": to_numpy(keep.where(prompts.free, 1))}
@@ -77,7 +84,7 @@ class _MaskedPrompts:
     """
 
     def __init__(
-        self, explained: ExplainedPrompts, batch: Batch, token: int, extracts: bool
+        self, explained: ExplainedPrompts, batch: Batch, baseline: Tensor, extracts: bool
     ) -> None:
         call = explained.call
         self.explained, self.point = explained, call.arch.embedding
@@ -85,7 +92,7 @@ class _MaskedPrompts:
         self.extracts = extracts
         metric = "logit_diff" if self.contrastive else "logprob" if self.extracts else "kl"
         self.batch = explained.passes.batch(batch.seqs, Metric(metric))
-        self.baseline = call.embed([token])
+        self.baseline = baseline
         width = max(seq.lengths[0] for seq in batch.seqs)
         self.free = torch.zeros(len(batch.examples), width, dtype=torch.bool)
         for row, example in zip(self.free, batch.examples, strict=True):
@@ -109,6 +116,20 @@ class _MaskedPrompts:
         logits = self._masked(keep)
         lead = self._head_start * share.to(self._head_start)
         return logits.scatter_add(1, self._prediction, -lead.to(logits))
+
+    def loss(self, logits: Tensor, temperatures: Tensor) -> Tensor:
+        """With a foil only the choice has to stay, so a token that opposes it is worth nothing."""
+        if self.contrastive:
+            return -log_odds(logits, self._prediction)[:, 0]
+        return divergence(self.clean, logits / temperatures.to(logits))
+
+    def within(self, logits: Tensor, margin: float) -> Tensor:
+        """Which examples meet the margin. With a foil, so does any surer choice."""
+        met = divergence(self.clean, logits) <= margin
+        if self.contrastive:
+            lead = log_odds(logits, self._prediction) - log_odds(self.clean, self._prediction)
+            met |= lead[:, 0] >= 0
+        return met.cpu()
 
     def _masked(self, keep: Tensor) -> Tensor:
         def mix(shares: Tensor, state: Tensor) -> Tensor:
@@ -138,8 +159,7 @@ def _mean_worth(prompts: _MaskedPrompts, steps: int, seed: int) -> Tensor:
         keep = (worth + shift).sigmoid().requires_grad_()
         with steadier_slopes(prompts.explained.call.model.hf):
             logits = prompts.logits(keep)
-        gaps = divergence(prompts.clean, logits / temperatures.to(logits))
-        (gradients,) = torch.autograd.grad(gaps.sum(), keep)
+        (gradients,) = torch.autograd.grad(prompts.loss(logits, temperatures).sum(), keep)
         worth += (observed_worth(-gradients, prompts.free, prompts.answer) - worth) / (step + 1)
     return worth
 
@@ -156,7 +176,7 @@ def _threshold(prompts: _MaskedPrompts, worth: Tensor, margin: float) -> Tensor:
     size = 0
     while (sizes > size).any():
         keep = worth > between[:, size, None]
-        met = divergence(prompts.clean, prompts.logits(keep.float())).cpu() <= margin
+        met = prompts.within(prompts.logits(keep.float()), margin)
         if prompts.answer is not None:
             met &= keeps_answer(keep | ~prompts.free, prompts.answer)
         sizes = sizes.where(~met, sizes.clamp_max(size))

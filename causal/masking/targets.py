@@ -108,6 +108,12 @@ class ModelTarget:
         self.layers = list(range(-1, len(self.points) - 1))
 
     def start(self) -> Tensor | None:
+        """Where the baseline begins. `None` is the median embedding.
+
+        A model that extracts answers takes a mask token for a blank, and points at it.
+        """
+        if self.model.encoder.task == "extractor":
+            return None
         return Call(self.model).embed([self.model.encoder.stand_in()])[0]
 
     @guarded

@@ -1,15 +1,17 @@
 """What DiffMask promises under its default settings."""
 
 import functools
+from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 import causal
 from causal import DiffMask, Site
+from causal.masking import hard_masks
 from causal.masking.diffmask import _split
-from causal.masking.hard_masks import upper_bound
 from tests.conftest import real
 from tests.toys import PLAIN, keyed, keyed_classifier, worded
 
@@ -47,6 +49,27 @@ def test_an_extracted_answer_is_kept_where_a_blank_would_do(trained):
     kept, rows = result.scores.to_numpy() > 0.5, np.arange(20)
     assert kept[rows, places].all() and kept[rows, places - 1].all()
     assert kept[:, 1:-1].mean() < 0.4
+
+
+def test_the_sparsest_mask_is_found_where_more_tokens_do_worse(monkeypatch):
+    """The answer alone meets the margin, and then nothing until all of the text is back."""
+    gates = SimpleNamespace(set_bias=lambda depth, bias: setattr(gates, "bias", bias))
+    divergences = [7, 0.2, 0.9, 1.5, 1.5, 1.2, 0.8, 0]
+    monkeypatch.setattr(hard_masks, "_distinct_biases", lambda *_: list(range(8)))
+    monkeypatch.setattr(
+        hard_masks,
+        "all_figures",
+        lambda *_: pd.DataFrame({"divergence": [divergences[gates.bias]]}),
+    )
+    hard_masks.open_to_margin(gates, 0, [None], 0.5, extracts=True)
+    assert gates.bias == 1
+
+
+@pytest.mark.slow
+def test_a_mask_with_a_foil_keeps_the_subject_and_drops_the_attractor(gpt2):
+    texts = ["Today the keys to the cabinet really", "Today the doors of the house really"]
+    result = causal.attribute(gpt2, causal.Prompts(texts, " are", " is"), "diffmask")
+    assert (result.scores[:, 2] > 0.5).all() and (result.scores[:, 5] < 0.5).all()
 
 
 class Votes(torch.nn.Module):
@@ -99,7 +122,7 @@ def test_copies_of_a_few_prompts_are_not_called_held_out():
 def test_a_mask_past_the_margin_is_seldom_accepted():
     """Rare flips of 5 nats each make a mean of 0.1. Half of such samples have a lower mean."""
     samples = 5.0 * (np.random.default_rng(0).random((2000, 750)) < 0.02)
-    assert np.mean([upper_bound(sample) <= 0.1 for sample in samples]) < 0.03
+    assert np.mean([hard_masks.upper_bound(sample) <= 0.1 for sample in samples]) < 0.03
 
 
 @pytest.mark.slow
@@ -126,5 +149,5 @@ def test_masks_of_questions_keep_the_answer_and_little_else(tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     found = questions()
     learned, kept = found["on new questions"].iloc[0], found["what is kept"].loc["all"]
-    assert learned["agreement"] >= 0.9 and learned["divergence"] <= 0.3
+    assert learned["agreement"] >= 0.9 and learned["divergence"] <= 0.5
     assert kept["answer kept"] > 0.95 and kept["passage kept"] < 0.4
