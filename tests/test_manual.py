@@ -63,7 +63,7 @@ SMALLER = {
     "steps=250": "steps=5",
     "steps=40": "steps=5",
     "steps=20": "steps=5",
-    "steps=15": "steps=2",
+    "steps=50": "steps=2",
     "agreement(48": "agreement(12",
     "pairs[:32], pairs[32:]": "pairs[:8], pairs[8:]",
 }
