@@ -30,8 +30,9 @@ class TokenGroups:
 
     Args:
         pooled: Put all the prompts' tokens but the first in one group.
-        slots: For attention patterns, `[seq, slot]`: the positions that the site selects. A row of
-            weights fits no other query, so it is averaged only with the rows in the same slot.
+        slots: For attention patterns, `[seq, slot, 2]`: each position that the site selects, and
+            how many of its keys that position sees. A row of weights fits no other query, and
+            would lose weight on fewer keys. So it is averaged only with rows that share both.
 
     Attributes:
         members: For each sequence `[position or slot, level]`, the groups that it counts in, or -1.
@@ -111,7 +112,7 @@ class TokenGroups:
 
     def _membership(self, seq: TokenSequence, slots: Ints | None) -> Ints:
         tokens = seq.input(self._input_index)
-        positions = range(len(tokens.ids)) if slots is None else slots.tolist()
+        positions = range(len(tokens.ids)) if slots is None else slots[:, 0].tolist()
         table = np.full((len(positions), _LEVELS), -1)
         for row, position, names in zip(table, positions, self._names(seq, slots), strict=True):
             if position >= tokens.prompt:
@@ -127,8 +128,8 @@ class TokenGroups:
         tokens = seq.input(self._input_index)
         if slots is not None:
             return [
-                _of_slot(seq.template, tokens, slot, position) if position >= 0 else []
-                for slot, position in enumerate(slots.tolist())
+                _of_slot(seq.template, tokens, (slot, n_keys), position) if position >= 0 else []
+                for slot, (position, n_keys) in enumerate(slots.tolist())
             ]
         if self._pooled:
             return [[_ANY_LATER if position else _FIRST] for position in range(len(tokens.ids))]
@@ -152,8 +153,8 @@ def _of_token(
         narrowest = [("answer in template", template, step)] if template else []
         return [*narrowest, ("answer", step), _ANY_LATER]
     places: list[Hashable] = [_FIRST] if position == 0 else _places(tokens, position, in_prefix)
-    narrowest = [("template", template, places[0])] if template else []
-    return [*narrowest, *_without_moving(places[0], position), *places]
+    in_template = [("template", template, places[0])] if template else []
+    return [*in_template, *_without_moving(places[0], position), *places]
 
 
 def _without_moving(place: Hashable, position: int) -> list[Hashable]:
@@ -187,7 +188,9 @@ def _places(tokens: StackInput, position: int, in_prefix: bool) -> list[Hashable
     return [*names, from_the_end, ("from the start", position), _ANY_LATER]
 
 
-def _of_slot(template: str | None, tokens: StackInput, slot: int, position: int) -> list[Hashable]:
+def _of_slot(
+    template: str | None, tokens: StackInput, slot: tuple[int, int], position: int
+) -> list[Hashable]:
     place = (slot, position >= tokens.prompt)
     narrowest = [("template", template, place)] if template else []
     return [*narrowest, ("length", tokens.prompt, place), ("side", place), ("slot", slot)]

@@ -48,9 +48,7 @@ class MeanActivations:
         self.n_examples = len(examples)
         self.seqs = teacher_forced(examples, hooked.encoder.generates)
         self.resolver = SiteResolver(hooked.arch, self.seqs)
-        self._slots = None
-        if point.has_keys:
-            self._slots = self.resolver.region(site, point, lenient=True).positions.table
+        self._slots = self._queries(self.resolver, point) if point.has_keys else None
         self.groups = TokenGroups(self.seqs, point.input_index, edit.per == "token", self._slots)
         self.points: set[HookPoint] = set()
         self.used: set[int] = set()
@@ -60,9 +58,20 @@ class MeanActivations:
     def chosen(self, resolver: SiteResolver, point: HookPoint) -> Ints:
         """`[seq, position]`, or in a pattern `[seq, slot]`: each token's group, or -1."""
         if point.has_keys:
-            slots = resolver.positions(self.site.position, point.input_index, lenient=True).table
+            slots = self._queries(resolver, point)
             return _table(list(map(self.groups.chosen, resolver.seqs, slots)))
         return _table([self.groups.chosen(seq) for seq in resolver.seqs])
+
+    def _queries(self, resolver: SiteResolver, point: HookPoint) -> Ints:
+        """`[seq, slot, 2]`: each query's position, and how many of the site's keys it sees."""
+        region = resolver.region(self.site, point, lenient=True)
+        assert region.keys is not None
+        queries, keys = region.positions.table, region.keys.table
+        seen = np.broadcast_to((keys >= 0).sum(1, keepdims=True), queries.shape)
+        if point.stack == "decoder" or (point.stack is None and self.hooked.arch.causal):
+            pairs = zip(keys, queries, strict=True)
+            seen = np.array([np.sort(own[own >= 0]).searchsorted(at, "right") for own, at in pairs])
+        return np.stack([queries, seen], -1)
 
     def expect(self, groups: set[int]) -> None:
         """If the means were already taken without these, all are taken, so it happens once."""

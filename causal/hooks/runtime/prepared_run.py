@@ -90,7 +90,8 @@ class CallContext:
             layer=None, unit=None, directions=None, without=(), head=head, expert=expert,
             position=position if region.point.has_keys else None,
         )  # fmt: skip
-        key = (_key(edit.over), edit.per, whole, region.point.input_index)
+        inputs = (region.point.input_index, region.point.key_input_index)
+        key = (_key(edit.over), edit.per, whole, inputs)
         if key not in self.means:
             self.means[key] = MeanActivations(
                 self.hooked, self.examples(edit.over), self.prepare, edit, whole, region.point
@@ -278,6 +279,8 @@ class PreparedRun(EditCompiler):
         chosen = self._groups[means][seq, slot if point.has_keys else table[seq, slot]]
         if (lacking := np.flatnonzero(chosen < 0)).size:
             index, position = seq[lacking[0]], table[seq, slot][lacking[0]]
+            if point.has_keys:
+                raise _too_few_rows(region, seqs[index])
             raise CausalError(
                 f"Example {seqs[index].example}: no prompt of over= has its position {position}, "
                 "so there is no mean to put there. Add longer prompts, or select other positions."
@@ -300,6 +303,9 @@ class PreparedRun(EditCompiler):
                 "change nothing. Give over= many prompts."
             )
         lonely = np.flatnonzero(means.groups.n_prompts[chosen] == 1)
+        if point.has_keys and len(means.groups.prompts) > 1:
+            for index in np.setdiff1d(seq, np.delete(seq, lonely)):
+                raise _too_few_rows(region, seqs[index])
         if lonely.size and (key := ("mean", _key(edit.over))) not in self.context.warned:
             self.context.warned.add(key)
             warn(
@@ -317,10 +323,17 @@ class PreparedRun(EditCompiler):
         if len({seq.input(point.key_input_index).prompt for seq in seqs}) > 1:
             raise CausalError(
                 f"{region.site}: prompts of unequal length have different keys, so their scores "
-                "have no mean. Use prompts of one length, or the site 'pattern'."
+                "have no mean. Use prompts of one length, or the site 'head'."
             )
 
     rules: ClassVar = EditCompiler.rules | {Patch: _patch, Mean: _mean}
+
+
+def _too_few_rows(region: Region, seq: TokenSequence) -> CausalError:
+    return CausalError(
+        f"Example {seq.example}: {region.site} has no mean, as too few prompts of over= have as "
+        "many keys. Add prompts of its length, select the keys by key=, or use the site 'head'."
+    )
 
 
 class SourceRun:

@@ -97,6 +97,35 @@ def test_a_mean_pattern_stays_causal_when_spans_move():
     close(got[0], plain.mean(0))
 
 
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"position": -1}),
+        ("bert", {}),
+        ("t5", {"stack": "encoder"}),
+        ("t5", {"stack": "cross"}),
+    ],
+)
+def test_a_mean_pattern_is_over_rows_with_as_many_keys(family, options):
+    """A longer row's weight on the keys that a shorter one lacks would be lost."""
+    model, site = tiny(family), Site("pattern", 1, **options)
+    ids = [tokens(length, seed) for seed, length in enumerate([4, 4, 7, 7, 7, 5])]
+    got = model.run(ids[:5], Mean(site, ids), site)[site].nan_to_num()
+    plain = model.run(ids[:5], (), site)[site].nan_to_num()
+    close(got[0], plain[:2].mean(0))
+    close(got[4], plain[2:].mean(0))
+    for alone in (ids[5], tokens(9)):
+        with pytest.raises(CausalError, match="as many keys"):
+            model.run([alone], Mean(site, ids))
+
+
+def test_one_key_of_a_pattern_has_a_mean_over_any_lengths():
+    model, site = tiny("llama"), Site("pattern", 1, position=-1, key=-2)
+    ids = [tokens(length, length) for length in (4, 5, 7)]
+    plain, got = (model.run(ids, edits, site)[site] for edits in ((), Mean(site, ids)))
+    close(got[0], plain.mean(0))
+
+
 def test_a_mean_over_one_prompt_warns_and_over_the_prompt_itself_is_refused():
     model, prompts = tiny("llama"), Prompts(tokens(6), 9)
     with pytest.raises(CausalError, match="would change nothing"):
