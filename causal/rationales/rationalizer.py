@@ -334,9 +334,10 @@ class Rationalizer(Shown):
         )
         table = pd.DataFrame(right).astype(float)
         floor = max(table["length alone"].mean(), np.bincount(truth).max() / len(truth))
-        if (smuggled := table["mask alone"].mean()) > floor + 3 * (
-            floor * (1 - floor) / len(truth)
-        ) ** 0.5:
+        # Copies of a prompt are right or wrong together, so they are no further evidence.
+        independent = len(truth) ** 2 / np.square(np.bincount(numbers)).sum()
+        error = (floor * (1 - floor) / independent) ** 0.5
+        if (smuggled := table["mask alone"].mean()) > floor + 3 * error:
             warn(
                 f"With every token hidden, the masks alone give an accuracy of {smuggled:.2f}, "
                 f"against {floor:.2f} by chance. The selector may smuggle the label. Compare "

@@ -26,8 +26,10 @@ def read_from_masks(
         )
     masks = np.c_[lengths, kept.sum(1), gaps, forwards, backwards]
     forest = RandomForestClassifier(min_samples_leaf=3, random_state=seed)
+    # Shuffled, or labels that come in rotation could each fill a fold.
+    groups = np.random.default_rng(seed).permutation(texts.max() + 1)[texts]
     folds = GroupKFold(min(_FOLDS, texts.max() + 1))
     with_masks, without = (
-        cross_val_predict(forest, own, labels, groups=texts, cv=folds) for own in (masks, lengths)
+        cross_val_predict(forest, own, labels, groups=groups, cv=folds) for own in (masks, lengths)
     )
     return with_masks == labels, without == labels

@@ -7,6 +7,7 @@ import torch
 import causal
 from causal import CausalError, CausalWarning, Prompts, Rationalizer
 from causal.rationales.sampling import bernoulli, budgeted, hardkuma
+from causal.rationales.smuggling import read_from_masks
 from tests.conftest import close, state
 from tests.families import tiny, tokens
 from tests.toys import PLAIN, review_classifier, review_filler, reviews
@@ -86,13 +87,22 @@ def test_a_selector_that_smuggles_the_label_is_caught():
     assert table["accuracy"]["mask alone"] > 0.95 and table["accuracy"]["length alone"] < 0.7
 
 
-def test_copies_of_a_prompt_do_not_pass_for_smuggling():
+@pytest.mark.filterwarnings("error:With every token hidden")
+@pytest.mark.parametrize("seed", range(4))
+def test_copies_of_a_prompt_do_not_pass_for_smuggling(seed):
     """Random masks say nothing of the label, but each would give away that of its own copies."""
-    prompts, generator = labelled(60, 6), np.random.default_rng(0)
+    prompts, generator = labelled(30, seed), np.random.default_rng(seed)
     masks = [generator.random(len(text.split()) + 2) < 0.5 for text in prompts.text]
-    copies = np.tile(np.arange(60), 8)
+    copies = np.tile(np.arange(30), 20)
     table = fitted("hardkuma").evaluate(prompts[copies], mask=[masks[own] for own in copies])
-    assert table.set_index("from")["accuracy"]["mask alone"] < 0.7
+    assert table.set_index("from")["accuracy"]["mask alone"] < 0.8
+
+
+def test_smuggling_is_seen_where_the_labels_come_in_rotation():
+    texts = np.arange(100)
+    kept = np.eye(5, dtype=bool)[texts % 5]
+    with_masks, without = read_from_masks(kept, np.ones_like(kept), texts % 5, texts, 0)
+    assert with_masks.all() and without.mean() < 0.3
 
 
 def test_a_classifier_lends_its_own_predictions_and_a_decoder_serves_too():
