@@ -17,8 +17,9 @@ from torch import Tensor
 
 from causal.data.sequences import Array
 from causal.engine.batch import Batch, to_numpy
+from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Record
-from causal.errors import check_count
+from causal.errors import check_count, warn
 from causal.explained import ExplainedPrompts
 from causal.hooks.gradients.backward_rules import steadier_slopes
 from causal.hooks.interventions.actions import Action
@@ -38,6 +39,8 @@ from causal.metrics import Metric, divergence, require_distribution
 _SHARPNESS = 3
 # Each hard mask that is tried has about this many times the tokens of the last.
 _GROWTH = 1.2
+# The mean embedding is over at most this many tokens, spread evenly over the vocabulary.
+_AVERAGED_TOKENS = 4096
 
 
 def diffmask(
@@ -47,17 +50,11 @@ def diffmask(
     token: str | int | None = None,
     seed: int = 0,
 ) -> Array:
-    """The baseline is fixed: one that was learned for a single prompt could spell out the answer.
-
-    A decoder's is the zero embedding by default, as its end token would cut the text in two.
-    """
+    """The baseline is fixed: one learned for a single prompt could spell out the answer."""
     check_count("steps", steps)
     encoder = explained.call.encoder
     require_distribution(encoder, "diffmask")
-    contrastive = explained.prompts.foil is not None
-    baseline = explained.call.embed([encoder.stand_in(token)])
-    if token is None and explained.call.arch.causal:
-        baseline = torch.zeros_like(baseline)
+    contrastive, baseline = explained.prompts.foil is not None, _baseline(explained.call, token)
     extracts = encoder.task == "extractor" and not contrastive
     allowed = checked_margin(margin, extracts, for_spans=0.3)
     reads = (0, 0) if extracts else ()
@@ -67,11 +64,36 @@ def diffmask(
         prompts = _MaskedPrompts(explained, batch, baseline, extracts)
         worth = _mean_worth(prompts, steps, seed)
         keep = (_SHARPNESS * (worth - _threshold(prompts, worth, allowed))).double().sigmoid()
-        return {"keep": to_numpy(keep.where(prompts.free, 1))}
+        return {"keep": to_numpy(keep.where(prompts.free, 1)), "output": prompts.output()}
 
     found = explained.map(fit, seqs=None if contrastive else seqs, gradients=True)
     explained.notes |= {"probabilities": True, "untargeted": not contrastive}
+    if not contrastive:
+        _warn_of_other_answers(explained, found["output"])
     return found["keep"]
+
+
+def _baseline(call: Call, token: str | int | None) -> Tensor:
+    """`[2, unit]`: for the first token, and for the later ones.
+
+    In a decoder those take the mean embedding by default, as an end token would cut the text in
+    two. The first stays a real token, which the model needs as its attention sink.
+    """
+    first = later = call.embed([call.encoder.stand_in(token)])
+    if token is None and call.arch.causal:
+        size = call.encoder.vocabulary
+        later = call.embed(range(0, size, math.ceil(size / _AVERAGED_TOKENS))).mean(0, True)
+    return torch.cat([first, later])
+
+
+def _warn_of_other_answers(explained: ExplainedPrompts, outputs: Array) -> None:
+    for seq, output in zip(explained.examples, outputs, strict=True):
+        if seq.answer != tuple(output):
+            warn(
+                f"Without a foil, diffmask keeps the model's own output at the readout, which is "
+                f"not the answer of example {seq.example}. To explain that answer, give a foil."
+            )
+            return
 
 
 class _MaskedPrompts:
@@ -92,8 +114,8 @@ class _MaskedPrompts:
         self.extracts = extracts
         metric = "logit_diff" if self.contrastive else "logprob" if self.extracts else "kl"
         self.batch = explained.passes.batch(batch.seqs, Metric(metric))
-        self.baseline = baseline
         width = max(seq.lengths[0] for seq in batch.seqs)
+        self.baseline = baseline[torch.arange(width).clamp_max(1), None]
         self.free = torch.zeros(len(batch.examples), width, dtype=torch.bool)
         for row, example in zip(self.free, batch.examples, strict=True):
             row[: explained.lengths[example]] = torch.from_numpy(~explained.special[example])
@@ -104,6 +126,11 @@ class _MaskedPrompts:
         self.answer = in_answer(self.clean).cpu() if self.extracts else None
         self._prediction = self.clean.argmax(1, keepdim=True)
         self._head_start = log_odds(empty, self._prediction).relu()
+
+    def output(self) -> Array:
+        """For each example the likeliest token or class, or the start and the end of its answer."""
+        best, width = self._prediction.cpu(), self.free.shape[1]
+        return (torch.cat([best // width, best % width], 1) if self.extracts else best).numpy()
 
     def logits(self, keep: Tensor) -> Tensor:
         """Under a mask, less what the baseline says for the prediction.

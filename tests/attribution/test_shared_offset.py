@@ -33,7 +33,7 @@ def twins(family):
     return models
 
 
-@pytest.mark.filterwarnings("ignore:.*Raise steps")
+@pytest.mark.filterwarnings("ignore:.*Raise steps|Without a foil, diffmask")
 @pytest.mark.parametrize(
     "family, case", [*(("gpt2", c) for c in PROMPTS), ("bert", "the prediction")]
 )

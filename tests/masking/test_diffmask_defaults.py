@@ -12,7 +12,7 @@ import causal
 from causal import DiffMask, Site
 from causal.masking import hard_masks
 from causal.masking.diffmask import _split
-from tests.conftest import real
+from tests.conftest import SMOL, real
 from tests.toys import PLAIN, keyed, keyed_classifier, worded
 
 
@@ -65,10 +65,21 @@ def test_the_sparsest_mask_is_found_where_more_tokens_do_worse(monkeypatch):
     assert gates.bias == 1
 
 
+def test_a_mask_of_one_prompt_says_when_it_is_not_of_the_given_answer():
+    texts, places = passages(2, 1)
+    answers = [(place, place) for place in (places[0].item(), places[1].item() - 1)]
+    with pytest.warns(causal.CausalWarning, match="not the answer of example 1"):
+        causal.attribute(reader(), causal.Prompts(texts, answers), "diffmask", steps=2)
+    ids, labels, _ = keyed(2, 1)
+    with pytest.warns(causal.CausalWarning, match="not the answer of example 0"):
+        causal.attribute(keyed_classifier(), causal.Prompts(ids, 3 - labels), "diffmask", steps=2)
+
+
 @pytest.mark.slow
-def test_a_mask_with_a_foil_keeps_the_subject_and_drops_the_attractor(gpt2):
-    texts = ["Today the keys to the cabinet really", "Today the doors of the house really"]
-    result = causal.attribute(gpt2, causal.Prompts(texts, " are", " is"), "diffmask")
+@pytest.mark.parametrize("name", ["gpt2", SMOL])
+def test_a_mask_with_a_foil_keeps_the_subject_and_drops_the_attractor(name):
+    texts = ["Today the doors of the house really", "And the girls with the teacher really"]
+    result = causal.attribute(real(name), causal.Prompts(texts, " are", " is"), "diffmask")
     assert (result.scores[:, 2] > 0.5).all() and (result.scores[:, 5] < 0.5).all()
 
 
