@@ -66,7 +66,7 @@ def _model(info: Info) -> Iterator[str]:
         )
     if info.get("precision") == "mixed":
         yield "Activations were computed as in float32."
-    if settings := info.get("generation"):
+    if settings := info.get("generation_config"):
         listed = ", ".join(f"{name}={value}" for name, value in settings.items())
         yield f"Where the call set no other, generation took the model's own {listed}."
     if info.get("hooks"):

@@ -48,7 +48,7 @@ def name_of(function: Callable[..., Any]) -> str:
 def identity_of(model: Any, seconds: float = math.inf, generates: bool = False) -> dict[str, Any]:
     """Of a `Model`, a `HookManager` or a bare module. `seconds` is as for `weights_identity`."""
     if hasattr(model, "_model_identity"):
-        sampling = {"generation": model._model_identity.generation} if generates else {}
+        sampling = {"generation_config": model._model_identity.generation} if generates else {}
         return dict(model._model_identity.whole(seconds)) | sampling
     module = model if isinstance(model, nn.Module) else model.module
     return {"weights": weights_identity(module, seconds)}

@@ -214,7 +214,7 @@ def made_with(info: Mapping[str, Any]) -> dict[str, Any]:
 
 def _model_difference(recorded: Mapping[str, Any], model: Any) -> str | None:
     """How the model differs from the recorded one, and how to mend that."""
-    found = identity_of(model, generates="generation" in recorded)
+    found = identity_of(model, generates="generation_config" in recorded)
     if ("hooks" in found) != ("hooks" in recorded):
         kind = "a Model from causal.load" if "hooks" in recorded else "a bare torch module"
         raise CausalError(f"This result was made on {kind}. Pass that to rerun.")
@@ -232,11 +232,10 @@ def _model_difference(recorded: Mapping[str, Any], model: Any) -> str | None:
         return "This model has torch hooks, and the result was made without any. Remove them"
     if recorded.get("hooks") and not found["hooks"]:
         return "This model lacks the torch hooks that the result was made with. Register them"
-    if found.get("generation") != recorded.get("generation"):
-        return (
-            f"This model's generation_config has {found['generation']}, and the result was made "
-            f"with {recorded['generation']}. Set those"
-        )
+    now, then = found.get("generation_config"), recorded.get("generation_config")
+    if now != then:
+        settings = f"has {now}, and the result was made with {then}"
+        return f"This model's generation_config {settings}. Set those"
     return None
 
 

@@ -33,8 +33,8 @@ PROCEDURES = {
     "DiffMask.fit": "We trained DiffMask",
     "Rationalizer.fit": "We trained a selector of rationales, and a predictor that reads only them",
     "explain": "We applied the trained masks to each prompt",
-    "attribute": "We attributed the answer, or the model's own prediction for a prompt without "
-    "one, to the input tokens by the method {method}",
+    "attribute": "We scored the input tokens by the method {method}, for the answer or the model's "
+    "own prediction where the method depends on one",
     "interactions": "We measured the interaction of each pair of tokens by removing them",
     "smallest_set": "We searched for the fewest tokens that meet the goal {goal}",
     "contrastive_projection": "We projected the final state on what tells the answer from the foil",

@@ -126,7 +126,7 @@ def is_even(texts, data):
 def test_a_judges_means_over_samples_stay_within_their_bounds():
     metric = generated(is_even, n=3, do_sample=True, **TEXT)
     found = causal.ablate(tiny("llama"), PAIRS[:3], Site("mlp_out"), metric=metric)
-    assert not statistics.is_binary(found.edited.to_numpy())
+    assert not statistics.is_binary(found.edited.to_numpy()) and found.info["generation"]["n"] == 3
     ends = found.interval()
     assert ends["low"].min() >= -1 and ends["high"].max() <= 1
     assert (ends["high"] - ends["low"]).min() > 1
