@@ -17,7 +17,7 @@ from causal.data.batches import by_example, cut, joined
 from causal.data.fields import plain
 from causal.data.prompts import Column, PromptsLike, as_prompts
 from causal.data.sequences import Array, Ints, TokenSequence
-from causal.data.splits import held_apart
+from causal.data.splits import copy_numbers, held_apart
 from causal.data.words import tokens_of_words, words_of
 from causal.engine.batch import Batch
 from causal.engine.budget import require_room
@@ -239,7 +239,7 @@ class Samples:
 
     def prompt_numbers(self, rows: LabelledVectors) -> Ints:
         """For each row, a number that the copies of its prompt share."""
-        return np.asarray(pd.factorize(pd.Series(self.prompts._keys))[0][rows.example])
+        return copy_numbers(self.prompts._keys)[rows.example]
 
     def shuffled(self, examples: Ints, seed: int) -> list[Ints]:
         """`table`, with the labels shuffled among these examples, or among their words' tokens."""

@@ -24,9 +24,14 @@ def split(n: int, share: float, seed: int) -> tuple[Ints, Ints]:
     return np.sort(order[count:]), np.sort(order[:count])
 
 
+def copy_numbers(texts: Sequence[Hashable]) -> Ints:
+    """Numbers the different prompts from 0, so that copies of a prompt share a number."""
+    return np.asarray(pd.factorize(pd.Series(texts))[0])
+
+
 def held_apart(texts: Sequence[Hashable], share: float, seed: int) -> tuple[Ints, Ints]:
     """Like `split`, but copies of a prompt stay on one side."""
-    groups = pd.factorize(pd.Series(texts))[0]
+    groups = copy_numbers(texts)
     held = np.isin(groups, split(int(groups.max()) + 1, share, seed)[1])
     return np.flatnonzero(~held), np.flatnonzero(held)
 

@@ -16,6 +16,7 @@ from causal.concepts.probes import fit_linear
 from causal.data.fields import plain
 from causal.data.prompts import Prompts, PromptsLike, as_prompts, require_one_answer
 from causal.data.sequences import Array, Ints, TokenSequence
+from causal.data.splits import copy_numbers
 from causal.engine.call import Call
 from causal.engine.fingerprint import fingerprint, require_same_model
 from causal.engine.options import Folder, Memory
@@ -315,7 +316,7 @@ class Rationalizer(Shown):
         labels, free = _labels(texts.call, as_prompts(prompts)), texts.free
         for label in dict.fromkeys(labels):
             check_choice("label", label, self.info["classes"])
-        numbers = pd.factorize(pd.Series(texts.labels.prompts._keys))[0]
+        numbers = copy_numbers(texts.labels.prompts._keys)
         check_count("The number of different prompts", numbers.max() + 1, 2)
         truth, kept = (
             pd.Index(self.info["classes"]).get_indexer(pd.Index(labels)),
