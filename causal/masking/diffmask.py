@@ -78,7 +78,8 @@ class DiffMask(Shown):
     ) -> None:
         check_choice("kind", kind, ("input", "hidden"))
         self._extracts = isinstance(model, Model) and model.encoder.task == "extractor"
-        margin = checked_margin(margin, self._extracts, for_spans=0.5)
+        # An extracted answer is allowed more, as the model is seldom sure of both its ends.
+        margin = checked_margin(margin, default=0.5 if self._extracts else 0.1)
         if isinstance(model, Model):
             self._target: ModelTarget | ModuleTarget = ModelTarget(model, sites)
         else:
@@ -142,8 +143,8 @@ class DiffMask(Shown):
                 data.options, state, fitted, step, steps, seed, identity, len(sample)
             )
             with counting_batches(progress, "thresholds", once=False):
+                samples = list(map(batches.part, tuning))
                 for depth in self._checked_depths():
-                    samples = list(map(batches.part, tuning))
                     open_to_margin(self._gates, depth, samples, self.margin, self._extracts)
                 measured = "held_out" if len(training) < n else "on_training_set"
                 self.info[measured] = self._judged(batches.part(reported))

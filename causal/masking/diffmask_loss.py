@@ -19,9 +19,9 @@ SIZE_SPREAD = 1.5
 _ANSWER_WORTH = 3
 # Training masks aim at this many margins: within one, too few predictions move to learn from.
 _OVERSHOOT = 2
-# The mean shift of input masks around an extracted answer. They stay sparse whatever the
-# divergence, as the baseline learns only where it is used not to be taken for the answer.
-_SHIFT_FOR_SPANS = -1.5
+# In question answering, input masks have this mean shift, which keeps them sparse. The baseline
+# must fill many positions in training, or it does not learn to look unlike an answer.
+_SHIFT_FOR_QUESTIONS = -1.5
 # How much more it costs an earlier input gate to underrate a token than to overrate it.
 _CAUTION = 20
 # The share of training examples that are masked whole, to keep an input baseline neutral.
@@ -72,7 +72,7 @@ def training_step(
 
         # Masks are soft, and each of its own size, so that every token has a gradient.
         sparse, rows = gates.on_input and run.answer is not None, (len(free), 1)
-        centre = _SHIFT_FOR_SPANS if sparse else math.log(multiplier.value)
+        centre = _SHIFT_FOR_QUESTIONS if sparse else math.log(multiplier.value)
         shifts = torch.normal(centre, SIZE_SPREAD, rows, generator=generator).to(worth)
         empty = (torch.rand(rows, generator=generator) < empty_share).to(free.device)
         keep = (worth[-1].detach() + shifts).sigmoid().where(~empty, 0)
@@ -82,14 +82,15 @@ def training_step(
         # The baseline learns from this backward pass, and the gates from its gradient for `keep`.
         optimiser.zero_grad()
         softened = divergence(run.logits, logits / temperature)
-        _partiality(logits).where(empty[:, 0].to(logits.device), softened).mean().backward()
+        is_empty = empty[:, 0].to(logits.device)
+        torch.where(is_empty, _confidence_penalty(logits), softened).mean().backward()
         assert keep.grad is not None
         gaps = divergence(run.logits, logits.detach()).to(worth)[:, None]
         excess = gaps / (_OVERSHOOT * margin)
         if sparse:
             wanted = observed_worth(-keep.grad, free, run.answer)
         elif gates.on_input:
-            wanted = observed_worth(-keep.grad, free, None) + _relief(excess)
+            wanted = observed_worth(-keep.grad, free, None) + _fragility_bonus(excess)
         else:
             # A hidden gate cannot know the answer, so it keeps what counts either way.
             wanted = observed_worth(keep.grad.abs(), free, run.answer)
@@ -111,7 +112,7 @@ def training_step(
     return TrainingState(tensors, optimiser, generator, multipliers, schedule), step
 
 
-def _partiality(logits: Tensor) -> Tensor:
+def _confidence_penalty(logits: Tensor) -> Tensor:
     """Rises once the likeliest output has better than even odds.
 
     If a prompt of baselines alone gave some class, that class's evidence could all be dropped.
@@ -120,7 +121,7 @@ def _partiality(logits: Tensor) -> Tensor:
     return torch.nn.functional.smooth_l1_loss(lead, torch.zeros_like(lead), reduction="none")
 
 
-def _relief(excess: Tensor) -> Tensor:
+def _fragility_bonus(excess: Tensor) -> Tensor:
     """Added to the worth of all an example's tokens, so that a fragile prediction keeps more.
 
     `excess` is its divergence as a multiple of the one aimed at.

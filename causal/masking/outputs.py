@@ -10,10 +10,9 @@ from causal.errors import CausalError
 _CONFIDENCE = 0.85
 
 
-def checked_margin(margin: float | None, extracts: bool, for_spans: float) -> float:
-    """An extracted answer is allowed more by default, as its two ends are seldom both sure."""
+def checked_margin(margin: float | None, default: float) -> float:
     if margin is None:
-        return for_spans if extracts else 0.1
+        return default
     if not margin > 0:
         raise CausalError(f"margin is a divergence in nats, such as 0.1, not {margin}.")
     return margin

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from functools import partial
 
 import scipy
 import torch
@@ -22,7 +21,6 @@ from causal.engine.checkpoints.folder import Record
 from causal.errors import check_count, warn
 from causal.explained import ExplainedPrompts
 from causal.hooks.gradients.backward_rules import steadier_slopes
-from causal.hooks.interventions.actions import Action
 from causal.hooks.interventions.batch_actions import Transform
 from causal.masking.diffmask_loss import SIZE_SPREAD, observed_worth
 from causal.masking.outputs import (
@@ -54,9 +52,10 @@ def diffmask(
     check_count("steps", steps)
     encoder = explained.call.encoder
     require_distribution(encoder, "diffmask")
-    contrastive, baseline = explained.prompts.foil is not None, _baseline(explained.call, token)
+    contrastive = explained.prompts.foil is not None
+    baseline = _baseline(explained.call, token)
     extracts = encoder.task == "extractor" and not contrastive
-    allowed = checked_margin(margin, extracts, for_spans=0.3)
+    allowed = checked_margin(margin, default=0.3 if extracts else 0.1)
     reads = (0, 0) if extracts else ()
     seqs = [replace(seq, answer=reads, foil=()) for seq in explained.examples]
 
@@ -76,8 +75,8 @@ def diffmask(
 def _baseline(call: Call, token: str | int | None) -> Tensor:
     """`[2, unit]`: for the first token, and for the later ones.
 
-    In a decoder those take the mean embedding by default, as an end token would cut the text in
-    two. The first stays a real token, which the model needs as its attention sink.
+    In a decoder the later tokens take the mean embedding by default, as an end token would cut
+    the text in two. The first stays a real token, which the model needs as its attention sink.
     """
     first = later = call.embed([call.encoder.stand_in(token)])
     if token is None and call.arch.causal:
@@ -90,7 +89,7 @@ def _warn_of_other_answers(explained: ExplainedPrompts, outputs: Array) -> None:
     for seq, output in zip(explained.examples, outputs, strict=True):
         if seq.answer != tuple(output):
             warn(
-                f"Without a foil, diffmask keeps the model's own output at the readout, which is "
+                "Without a foil, diffmask keeps the model's own output at the readout, which is "
                 f"not the answer of example {seq.example}. To explain that answer, give a foil."
             )
             return
@@ -159,16 +158,14 @@ class _MaskedPrompts:
         return met.cpu()
 
     def _masked(self, keep: Tensor) -> Tensor:
-        def mix(shares: Tensor, state: Tensor) -> Tensor:
+        """The logits under a mask. With a foil there are two: the answer's and the foil's."""
+        shares = keep.where(self.free, 1)[self.batch.example]
+
+        def mix(state: Tensor) -> Tensor:
             return torch.lerp(self.baseline.to(state), state, shares.to(state)[..., None, None])
 
-        shares = keep.where(self.free, 1)[self.batch.example]
-        return self._output(Transform(self.point, partial(mix, shares), is_input=True))
-
-    def _output(self, action: Action) -> Tensor:
-        """With a foil, only the choice between it and the answer has to stay."""
         self.explained.cost += len(self.batch.examples) * (1 + torch.is_grad_enabled())
-        logits = self.batch.logits([action])
+        logits = self.batch.logits([Transform(self.point, mix, is_input=True)])
         if self.contrastive:
             return torch.nn.functional.pad(self.batch.values(logits).T, (0, 1))
         return span_logits(logits, self.free.shape[1]) if self.extracts else logits
