@@ -137,10 +137,12 @@ def erase(
 
 
 class FittedShifts(NamedTuple):
-    """Attributes:
-    shifts: An eraser for each layer.
-    means: The class means, `[layer, class, unit]`.
-    placebos: For each layer, the eraser of the shuffled labels, if any were given.
+    """The erasers of one concept.
+
+    Attributes:
+        shifts: An eraser for each layer.
+        means: The class means, `[layer, class, unit]`.
+        placebos: For each layer, the eraser of the shuffled labels, if any were given.
     """
 
     shifts: list[Shift]

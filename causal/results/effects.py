@@ -267,7 +267,10 @@ class Effects(Result, kind="effects"):
         numbers = np.zeros(len(cells), np.int64)
         # After `sel`, the result has only some of the grid's cells.
         for axis, known in grid.coords.items():
-            chosen = labels.get(axis, self.dataset[axis].to_numpy().repeat(len(cells)))
+            if axis in labels:
+                chosen = labels[axis]
+            else:
+                chosen = self.dataset[axis].to_numpy().repeat(len(cells))
             numbers = numbers * len(known) + pd.Index(known).get_indexer(pd.Index(chosen))
         return [site for cell in numbers.tolist() for site in grid.cell(cell, public=True)]
 

@@ -24,9 +24,11 @@ _SAMPLED = 32
 
 @dataclass
 class _Known:
-    """Attributes:
-    sample: What `_sample` gave, with the caller's hint.
-    quick: What `weights_digest` gave, which took `seconds`.
+    """What was last seen of a model's weights.
+
+    Attributes:
+        sample: What `_sample` gave, with the caller's hint.
+        quick: What `weights_digest` gave, which took `seconds`.
     """
 
     sample: object = None

@@ -69,8 +69,10 @@ class MeanActivations:
         queries, keys = region.positions.table, region.keys.table
         seen = np.broadcast_to((keys >= 0).sum(1, keepdims=True), queries.shape)
         if point.stack == "decoder" or (point.stack is None and self.hooked.arch.causal):
-            pairs = zip(keys, queries, strict=True)
-            seen = np.array([np.sort(own[own >= 0]).searchsorted(at, "right") for own, at in pairs])
+            # A query sees the keys up to its own position.
+            ordered = [np.sort(row[row >= 0]) for row in keys]
+            pairs = zip(ordered, queries, strict=True)
+            seen = np.array([row.searchsorted(positions, "right") for row, positions in pairs])
         return np.stack([queries, seen], -1)
 
     def expect(self, groups: set[int]) -> None:

@@ -18,9 +18,11 @@ _NO_SAMPLING = re.compile("_.*|.*_token_id|use_cache|output_.*|return_.*")
 
 
 class ModelIdentity:
-    """Args:
-    loaded: What `load` knows of a model that it loaded by name: its `revision`, and an adapter's
-        `adapter_source` and `adapter_revision`.
+    """A model's name, revision, adapter and weights, as they are at the time of a call.
+
+    Args:
+        loaded: What `load` knows of a model that it loaded by name: its `revision`, and an
+            adapter's `adapter_source` and `adapter_revision`.
     """
 
     def __init__(self, hooked: HookedModel, loaded: dict[str, Any] | None = None) -> None:

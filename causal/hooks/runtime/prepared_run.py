@@ -304,8 +304,9 @@ class PreparedRun(EditCompiler):
             )
         lonely = np.flatnonzero(means.groups.n_prompts[chosen] == 1)
         if point.has_keys and len(means.groups.prompts) > 1:
-            for index in np.setdiff1d(seq, np.delete(seq, lonely)):
-                raise _too_few_rows(region, seqs[index])
+            without_any_mean = np.setdiff1d(seq, np.delete(seq, lonely))
+            if without_any_mean.size:
+                raise _too_few_rows(region, seqs[without_any_mean[0]])
         if lonely.size and (key := ("mean", _key(edit.over))) not in self.context.warned:
             self.context.warned.add(key)
             warn(
@@ -314,7 +315,7 @@ class PreparedRun(EditCompiler):
             )
 
     def _require_same_keys(self, region: Region, means: MeanActivations) -> None:
-        """A key that a prompt lacks has the weight 0, which a mean can count, but no score."""
+        """A key that a prompt lacks has no score, so prompts of unequal length have no mean."""
         site, point = means.site, region.point
         from_start = self.hooked.arch.causal and site.key is None
         if point.kind != "scores" or (from_start and site.position in (None, "prompt")):
@@ -432,9 +433,9 @@ class SourceRun:
                 f"Example {mine.example} has {mine.inputs[0].prompt} tokens and "
                 f"its source {theirs.inputs[0].prompt}. Prompts of unequal length are "
                 "aligned by their first tokens, spans and common prefix, and then from the right; "
-                "unpaired tokens "
-                f"({int(alone.sum())} selected here) are left as they are, and positions are those "
-                "of the prompt that is run. pairs.alignment(model) shows the pairing."
+                f"unpaired tokens ({int(alone.sum())} selected here) are left as they are, and "
+                "positions are those of the prompt that is run. pairs.alignment(model) shows the "
+                "pairing."
             )
 
     def run(self, only_first: bool | None = None, outputs: Outputs = None) -> Tensor:
