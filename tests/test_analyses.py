@@ -111,6 +111,8 @@ def test_tracing_invariants_on_a_known_fact(data):
 def test_erasure_finds_blimps_evidence(data):
     found = blimp.evidence(8, ["anaphor_number_agreement"])["mean"]
     assert found["erasure, from attention alone"] > found["random"] + 0.1
+    found = blimp.evidence(8, ["determiner_noun_agreement_1"])["mean"]
+    assert found["erasure"] > found["random"] + 0.1
 
 
 @pytest.mark.full
