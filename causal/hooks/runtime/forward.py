@@ -60,6 +60,7 @@ from causal.hooks.runtime.known_products import KnownProducts
 from causal.hooks.runtime.large_layers import LargeLayer, large_layers
 from causal.support.arrays import Ints
 from causal.support.errors import CausalError
+from causal.support.ranks import Ranks
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -127,6 +128,7 @@ class ForwardRunner:
         batch_tokens: How many tokens `run` takes at a time.
         padding: The token to pad with, if it is not the model's padding token.
         known_products: The large layers' outputs for unedited rows, which whole passes share.
+        ranks: The processes that run the model together, or `None` if this one runs it alone.
     """
 
     def __init__(
@@ -143,6 +145,7 @@ class ForwardRunner:
         self.batch_tokens = 2048
         self.padding: int | None = None
         self.known_products = KnownProducts(hf)
+        self.ranks: Ranks | None = None
         self._weights_scanned = False
         self._large_layers: list[LargeLayer] | None = None
         self._current_pass: tuple[Sequence[TokenSequence], dict[int, Rows]] = ((), {})

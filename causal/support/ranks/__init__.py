@@ -1,0 +1,9 @@
+"""The processes of a `torchrun` job, and how they stay in step.
+
+Each process is a *rank*, and every rank runs the user's whole program. A *replica* is the ranks
+that between them hold one copy of the model.
+"""
+
+from causal.support.ranks.team import Ranks, add_up
+
+__all__ = ["Ranks", "add_up"]
