@@ -8,5 +8,6 @@ passes each activation through the actions of a `Program`. Read those three firs
 
 `PreparedRun` compiles edits for some sequences, and makes the further runs that `Patch` and `Mean`
 take their values from. `forward_editor.py` applies edits to passes that the user makes inside
-`with model.edit(...)`. `known_products.py` and `activations.py` only save time.
+`with model.edit(...)`, and `harness.py` refuses those that lm-evaluation-harness would misplace.
+`known_products.py` and `activations.py` only save time.
 """

@@ -48,6 +48,7 @@ from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.kernels import set_kernels_aside
 from causal.hooks.lowlevel.tensors import first_tensor
 from causal.hooks.runtime.activation_hooks import ActivationHooks
+from causal.hooks.runtime.harness import called_by_harness, require_fit_for_harness
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.inputs import rows_in_step, tower_rows
 from causal.hooks.runtime.lock import EditStack
@@ -387,6 +388,8 @@ class ForwardEditor:
         in_last_stack = self._is_last_stack(input_index)
         n_examples = self.n_examples or len(seqs)
         if prompts.first_run is None:
+            if called_by_harness():
+                require_fit_for_harness(self.edits, self.hooked.arch, seqs, prompts.generating)
             self._require_positions(prompts, in_last_stack)
             context = CallContext(self.hooked, self.edit_stack)
             # The positions were checked above, so from here on a sequence may lack one (`lenient`).
