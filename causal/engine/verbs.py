@@ -15,6 +15,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 
+from causal.engine.loaded_model import ModelHandle
 from causal.engine.options import takes_running_options
 from causal.hooks.lowlevel.torch_precision import true_float32
 from causal.results.provenance.record import FUNCTIONS, name_of, record
@@ -80,7 +81,7 @@ def recorded(function: Callable[P, R]) -> Callable[P, R]:
         context = copy_context()
         context.run(_is_recording.set, True)
         with true_float32():
-            result = context.run(function, *args, **kwargs)
+            result = context.run(_in_step, function, *args, **kwargs)
         if isinstance(result, Repeatable):  # It is a result that has `rerun`.
             record(result, function, signature.bind(*args, **kwargs), time.perf_counter() - start)
         return result
@@ -88,6 +89,15 @@ def recorded(function: Callable[P, R]) -> Callable[P, R]:
     # `rerun` finds the function in this table, by the name that a record holds.
     FUNCTIONS[name_of(function)] = run
     return cast("Callable[P, R]", run)
+
+
+def _in_step(function: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
+    """Calls the function, together with the other ranks if it is given a model that they share."""
+    for argument in (*args, *kwargs.values()):
+        if isinstance(argument, ModelHandle) and argument._hooked.ranks is not None:
+            with argument._hooked.ranks.together():
+                return function(*args, **kwargs)
+    return function(*args, **kwargs)
 
 
 def _list_if_iterator(argument: object) -> object:

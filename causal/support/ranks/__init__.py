@@ -4,6 +4,6 @@ Each process is a *rank*, and every rank runs the user's whole program. A *repli
 that between them hold one copy of the model.
 """
 
-from causal.support.ranks.team import Ranks, add_up
+from causal.support.ranks.team import ALONE, Ranks, add_up, current_ranks, gather_into
 
-__all__ = ["Ranks", "add_up"]
+__all__ = ["ALONE", "Ranks", "add_up", "current_ranks", "gather_into"]
