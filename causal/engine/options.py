@@ -113,6 +113,7 @@ class GenerateOptions(TypedDict, total=False):
     stop_strings: str | list[str]
     generation_config: Any
     skip_special_tokens: bool
+    compile: bool
 
 
 class EngineAndGenerateOptions(EngineOptions, GenerateOptions, total=False):

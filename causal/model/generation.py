@@ -11,11 +11,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 from causal.data.batches import BatchSize, in_batches
 from causal.data.sequences import TokenSequence
+from causal.hooks.decoding.compiled.steps import compiling_generate
 from causal.hooks.edits import Edit
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.runtime.edit_context import editing
@@ -53,7 +55,8 @@ def generate(
         inputs = options.inputs(hooked, editor.known_seqs)
         prompt_ids = inputs.get("decoder_input_ids", inputs.get("input_ids"))
         assert prompt_ids is not None
-        with Changes() as changes:
+        compiling = compiling_generate(hooked, editor) if options.compile else nullcontext()
+        with Changes() as changes, compiling:
             # Options that read the prompt's tokens, such as a ban on repeats, must not see padding.
             options.hide_padding(changes, hooked)
             output_ids = model_generate(**inputs, **options.arguments)

@@ -114,7 +114,8 @@ class DecodingJob(Job):
         The *self-check* chooses them. Decoding uses only the kernels, which whole passes confirm.
         """
         sweep = self.sweep
-        if not len(sweep.variants):
+        # A compiled step has kernels of its own, and must read the weights and not copies of them.
+        if not len(sweep.variants) or self.options.compile:
             return PLAIN
         strategy = choose_strategy(
             self.call,

@@ -202,6 +202,8 @@ def _info(job: DecodingJob) -> Info:
     generation = options.settings | {"n": options.n, "seed": options.seed}
     if not options.skip_special_tokens:
         generation["skip_special_tokens"] = False
+    if options.compile:
+        generation["compile"] = True
     return call_info(job.call, job.sweep.prompts, job.seqs, job.sweep.held) | {
         "engine": _engine(job.call),
         "runner": "decoder",

@@ -6,5 +6,5 @@ for two things that its loop cannot do: each row draws from its own random strea
 (`token_choice.py`), and rows that must be equal in a block go through it once (`shared_rows.py`).
 
 Start with `Decoder`, which compiles the edits and cuts the rows into batches, and then read
-`DecodingLoop`, which runs one batch.
+`DecodingLoop`, which runs one batch. With `compile=True`, its steps go to `compiled/`.
 """

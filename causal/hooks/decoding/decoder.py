@@ -20,11 +20,13 @@ import numpy as np
 
 from causal.data.batches import BatchSize, in_batches
 from causal.data.sequences import TokenSequence
+from causal.hooks.decoding.compiled import obstacles
 from causal.hooks.decoding.decoding_loop import Decoded, DecodingLoop, Sharing
 from causal.hooks.decoding.options import DecodingOptions
 from causal.hooks.decoding.sharing_check import possible_sharing
 from causal.hooks.edits import Composite, Edit, Freeze, Patch, Relay
-from causal.hooks.interventions.actions import Action, Write
+from causal.hooks.interventions.actions import Action, Program, Write
+from causal.hooks.interventions.regions import Rows
 from causal.hooks.interventions.resolver import SiteResolver
 from causal.hooks.runtime.prepared_run import CallContext, PreparedRun, require_a_source
 from causal.support.arrays import Ints
@@ -131,7 +133,8 @@ class Decoder:
                 )
             size = BatchSize(1)
         sharing = Sharing()  # By default, equal rows share no work.
-        if shares and not _has_circuit(self.held):
+        compiles = options.compile and self._can_compile(variants)
+        if shares and not compiles and not _has_circuit(self.held):
             sharing = possible_sharing(hooked, options, self.seqs[0])
         shape = (len(variants), len(self.seqs), options.n)
         # The arrays have room for the longest text, and each batch fills in its part.
@@ -141,7 +144,7 @@ class Decoder:
             seq, variant, sample = rows[batch].T
             loop = DecodingLoop(
                 hooked, options, self.seqs, self.held, variants, seq, variant, sample,
-                sharing, compares,
+                sharing, compares, compiles,
             )  # fmt: skip
             decoded.fill((variant, seq, sample), loop.run())
             return []
@@ -160,6 +163,17 @@ class Decoder:
             # `in_batches` is lazy, and `decode_batch` leaves its results in `decoded`.
             list(in_batches(groups, size, may_pad, partial(decode_batch, rows)))
         return decoded
+
+    def _can_compile(self, variants: Sequence[Sequence[Action]]) -> bool:
+        """Returns whether the model and the edits allow compiled steps, and warns if not."""
+        prompt_lengths = np.array([seq.lengths[-1] for seq in self.seqs])
+        first_rows = Rows(np.arange(len(self.seqs)), prompt_lengths)
+        reason = obstacles.model_obstacle(self.hooked) or obstacles.edit_obstacle(
+            self.hooked.arch, Program(self.held, variants), first_rows
+        )
+        if reason is not None:
+            obstacles.warn_of_eager_decoding(reason)
+        return reason is None
 
 
 def _has_circuit(actions: Iterable[Action]) -> bool:

@@ -24,6 +24,7 @@ from torch import Tensor, nn
 
 from causal.data.sequences import TOWER, TokenSequence
 from causal.hooks.architecture.hook_points import HookPoint
+from causal.hooks.decoding.compiled.steps import CompiledSteps
 from causal.hooks.decoding.options import DecodingOptions
 from causal.hooks.decoding.shared_rows import SharedRows, first_edited
 from causal.hooks.decoding.token_choice import GumbelNoise
@@ -117,6 +118,7 @@ class DecodingLoop:
         variant: For each text, its index in `variants`.
         sample: For each text, which of its prompt's samples it is.
         compares: Whether to add the reference rows, and measure `Decoded.divergence`.
+        compiles: Whether to compile the steps after the prompt. Rows then share no work.
 
     Attributes:
         n_texts: The number of rows, without the reference rows.
@@ -137,6 +139,7 @@ class DecodingLoop:
         sample: Ints,
         sharing: Sharing,
         compares: bool = False,
+        compiles: bool = False,
     ) -> None:
         self.hooked = hooked
         self.options = options
@@ -144,6 +147,7 @@ class DecodingLoop:
         self.variants = variants
         self.sharing = sharing
         self.compares = compares
+        self.compiles = compiles
         self.n_texts = len(seq)
         # Each sample of a prompt has a random stream of its own, which all variants share.
         self.noise = GumbelNoise(options.seed, seqs, seq, sample, options.hashes_noise)
@@ -276,6 +280,9 @@ class DecodingLoop:
         live = np.ones(self.n_texts, bool)
         steps: list[_Step] = []
         self.n_columns = input_ids.shape[1]
+        compiled = None
+        if self.compiles:
+            compiled = CompiledSteps(self.hooked, self.hooks, generation_config)
         # This private method of transformers runs the prompt.
         outputs = model._prefill(input_ids, generation_config, model_kwargs)
         while True:
@@ -299,7 +306,11 @@ class DecodingLoop:
             inputs = model.prepare_inputs_for_generation(
                 input_ids, next_sequence_length=width, **model_kwargs
             )
-            outputs = model(**inputs, return_dict=True)
+            if compiled is None:
+                outputs = model(**inputs, return_dict=True)
+            else:
+                compiled.live = self.live
+                outputs = compiled(**inputs, return_dict=True)
         self.decoded = self._join_steps(steps, finished=~live)
 
     def _choose(

@@ -53,7 +53,7 @@ class DecodingOptions(GenerationOptions):
         check_count("n", n)
         check_count("seed", seed, least=0)
         known = [name for name in vars(GenerationConfig()) if not name.startswith("_")]
-        known += [*_FUNCTIONS, "generation_config", "skip_special_tokens"]
+        known += [*_FUNCTIONS, "generation_config", "skip_special_tokens", "compile"]
         for name in user_options:
             check_choice("option of generate", name, known)
         super().__init__(hooked, user_options, length)
@@ -124,6 +124,7 @@ class DecodingOptions(GenerationOptions):
         """All that decides the tokens, for a checkpoint's key.
 
         `skip_special_tokens` is left out, as a checkpoint stores tokens and not their text.
+        So is `compile`, which like the engine changes only the rounding.
         """
         identity = [sorted(self.settings.items(), key=lambda item: item[0]), self.n, self.seed]
         return [*identity, "hashed noise"] if self.hashes_noise else identity

@@ -19,12 +19,13 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+import threading
 from collections.abc import Iterator
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
+from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
 from torch import nn
 
 from causal.hooks.lowlevel.changes import AnyFunction, Changes, Override, forward_name
@@ -33,6 +34,13 @@ from causal.hooks.lowlevel.changes import AnyFunction, Changes, Override, forwar
 # kernels then counts as changed, and is examined again.
 _KERNEL_ATTRIBUTE = "_causal_kernel"
 _kernels_set_aside = WeakKeyDictionary[nn.Module, AnyFunction]()
+
+
+class _ThreadState(threading.local):
+    runs_compiled_code = False
+
+
+_thread = _ThreadState()
 
 
 def set_kernels_aside(changes: Changes, modules: list[nn.Module]) -> None:
@@ -71,9 +79,25 @@ def _turn_off_compilation(changes: Changes) -> None:
     def force_eager(shared_change: Changes) -> None:
         # `_stance` is torch's present setting of how compiled functions run.
         shared_change.on_close(partial(eval_frame._set_stance, eval_frame._stance))
-        torch.compiler.set_stance("force_eager")
+        eval_frame._set_stance(_EagerStance(eval_frame._stance))
 
     changes.share("torch.compile", force_eager)
+
+
+def allow_compiled_code(changes: Changes) -> None:
+    """Lets this thread alone run compiled code, which must call no module of the model."""
+    changes.set(_thread, "runs_compiled_code", True)
+
+
+class _EagerStance:
+    """torch's stance "force_eager", except that `allow_compiled_code` gets the user's stance."""
+
+    def __init__(self, users_stance: Any) -> None:
+        self._users = users_stance
+        self._eager = type(users_stance)("force_eager")
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._users if _thread.runs_compiled_code else self._eager, name)
 
 
 def _has_kernel(module: nn.Module) -> bool:

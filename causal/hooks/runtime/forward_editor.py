@@ -189,8 +189,13 @@ class ForwardEditor:
         finally:
             self.prompts = None
             deferred.settle()
+        prompts.fired |= self._fired_actions()
         self._warn_of_unreached_edits(prompts)
         return output
+
+    def look_ahead(self, n_columns: int) -> None:
+        """Compiles the edits for all steps up to `n_columns`, for a caller that skips the hooks."""
+        self._compile(len(self.hooked.arch.stacks) - 1, n_columns)
 
     def _generation_inputs(
         self, ids: Tensor, mask: Tensor | None, options: dict[str, Any]

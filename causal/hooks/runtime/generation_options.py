@@ -51,6 +51,7 @@ class GenerationOptions:
         ends: The tokens that end a text.
         pad: The token that pads prompts.
         skip_special_tokens: Whether texts leave them out. It is an option of the tokenizer's.
+        compile: Whether the steps after the prompt are to be compiled. It is an option of ours.
     """
 
     def __init__(
@@ -63,6 +64,8 @@ class GenerationOptions:
         options = _with_length(user_options, length)
         self.skip_special_tokens = options.pop("skip_special_tokens", True)
         check_choice("skip_special_tokens", self.skip_special_tokens, (True, False))
+        self.compile = options.pop("compile", False)
+        check_choice("compile", self.compile, (True, False))
         ends = options.get("eos_token_id", config.eos_token_id)
         self.ends: list[int] = [] if ends is None else torch.as_tensor(ends).flatten().tolist()
         # The padding token is the first of these that the model has an embedding for, or else 0.

@@ -1,0 +1,126 @@
+"""Finds or compiles a step for a batch, and confirms it on the live model before it is used.
+
+A new step must give what the model's own code gives with an edit in every buffer, so that the graph
+has lost none. New or kept, it must then repeat the batch's first, eager step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from causal.hooks.architecture.forward_trace import relative_error
+from causal.hooks.decoding.compiled.kept_steps import kept_steps
+from causal.hooks.decoding.compiled.static_step import Past, StaticStep, StepShape
+from causal.hooks.interventions.actions import Program
+from causal.hooks.lowlevel.attention import route, routes
+from causal.hooks.lowlevel.changes import Changes
+from causal.hooks.runtime.activation_hooks import ActivationHooks
+from causal.hooks.runtime.checks.comparison import allowed_error
+from causal.hooks.runtime.hooked_model import HookedModel
+from causal.support.errors import is_out_of_memory
+
+if TYPE_CHECKING:
+    from transformers import CompileConfig
+
+_DISAGREES = "the compiled step does not give the logits of the eager one"
+_LONGEST_QUOTE = 200
+
+
+class StepRequest(NamedTuple):
+    """The step that a batch needs. `past` and `inputs` are those of the batch's first step."""
+
+    shape: StepShape
+    past: Past
+    inputs: Mapping[str, Any]
+    config: CompileConfig
+
+    @property
+    def settings(self) -> dict[str, object]:
+        """The model's arguments other than tensors and the cache."""
+        return {
+            name: value
+            for name, value in self.inputs.items()
+            if isinstance(value, bool | int | None) and name != "attention_mask"
+        }
+
+
+def confirmed_step(
+    hooked: HookedModel,
+    hooks: ActivationHooks,
+    request: StepRequest,
+    repeats_first_step: Callable[[StaticStep], bool],
+) -> StaticStep | str:
+    """Returns a step that passes `repeats_first_step`, or why there is none.
+
+    `hooks` are the batch's eager hooks, which must stay out of the graph.
+    """
+    kept = kept_steps(hooked)
+    circumstances = _circumstances(hooked, request)
+    found = kept.find(circumstances, request.shape)
+    if isinstance(found, str) or (found is not None and repeats_first_step(found)):
+        return found
+    if found is not None:
+        kept.clear()  # The model has changed in a way that only its logits show.
+    kept.make_room()
+    try:
+        step = _new_step(hooked, hooks, request)
+    except Exception as error:
+        if is_out_of_memory(error):
+            kept.clear()  # The batch is tried again in halves, which need the room.
+            raise
+        step = f"the model's step cannot be made one graph ({in_brief(error)})"
+    if not isinstance(step, str) and not repeats_first_step(step):
+        step = _DISAGREES
+    kept.keep(circumstances, request.shape, step)
+    return step
+
+
+def agree(hooked: HookedModel, logits: Tensor, expected: Tensor) -> bool:
+    """Returns whether two steps' logits differ by no more than the model's rounding explains."""
+    return relative_error(logits, expected) <= allowed_error(hooked)
+
+
+def in_brief(error: BaseException) -> str:
+    """Returns an error's class and the start of its message."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:_LONGEST_QUOTE]}"
+
+
+def _circumstances(hooked: HookedModel, request: StepRequest) -> list[object]:
+    """Returns all that decides a graph, besides the model and the step's shape."""
+    device = hooked.device.type
+    tensors = {name for name, value in request.inputs.items() if isinstance(value, Tensor)}
+    return [
+        tensors | {"attention_mask"},
+        request.settings,
+        request.config.to_dict(),
+        hooked.dtype,
+        routes(hooked.hf),
+        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
+        torch.is_inference_mode_enabled(),
+    ]
+
+
+def _new_step(
+    hooked: HookedModel, hooks: ActivationHooks, request: StepRequest
+) -> StaticStep | str:
+    """Compiles a step, and tries it with made-up edits in all its buffers."""
+    step = StaticStep(hooked, request.shape, request.past, request.inputs)
+    for buffer in step.buffers.values():
+        buffer.make_up_edits()
+    with Changes() as changes:
+        was_routed = routes(hooked.hf)
+        # The first of these silences the hooks of `model.generate` and `model.edit`, with their
+        # routing of attention. The second leaves any others with nothing to do.
+        changes.set(hooked.lock, "in_library_call", True)
+        changes.set(hooks, "program", Program())
+        if was_routed:
+            route(changes, list(hooked.hf.modules()))
+        step.start(request.past, request.inputs)
+        expected = step.compile(hooked, request.settings, request.config)
+    step.start(request.past, request.inputs)
+    return step if agree(hooked, step.run(), expected) else _DISAGREES
