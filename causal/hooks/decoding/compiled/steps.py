@@ -99,7 +99,8 @@ class CompiledSteps:
         error = attempt(partial(self.look_ahead, self.n_columns))
         if error is not None:
             return f"the edits do not cover a text of the greatest length ({in_brief(error)})"
-        first_rows = self.hooks.layout(arch.embedding, len(expected))
+        # Every hook point that has buffers has the rows of this one.
+        first_rows = self.hooks.layout(HookPoint(None, "resid_pre", 0), len(expected))
         reason = obstacles.edit_obstacle(arch, self.hooks.program, first_rows)
         if reason is not None:
             return reason
