@@ -4,6 +4,8 @@ It goes over the corpus twice. The first pass only tokenises, to find the size o
 a digest by which a later call recognises the store. The second runs the model on the examples that
 the store is missing. `store.py` does the writing, and `stored.py` reads activations back.
 
+All ranks of a distributed job run the model, and `SharedStore` lets only the first write.
+
 A *site* names an activation, by its kind and any layers, heads or positions. Its *region* in one
 layer is the index that it stands for. The region's `positions.table` is `[sequence, slot]`, with a
 *slot* for each position that it selects and -1 in the unused ones. The store has a *row* for each
@@ -14,13 +16,15 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from typing import Unpack
 
 import numpy as np
 import torch
 import xarray as xr
 
-from causal.concepts.store import Store, StorePlan, locked, open_lazily
+from causal.concepts.shared_store import SharedStore
+from causal.concepts.store import StorePlan
 from causal.concepts.store_layout import (
     TOKEN_COLUMNS,
     SiteArray,
@@ -77,7 +81,8 @@ def collect(
 
     Args:
         sites: What to keep. They must all select the same positions.
-        path: The folder of the zarr store.
+        path: The folder of the zarr store. Of several ranks, the first writes to its own `path`,
+            which all must be able to read.
 
     Returns:
         A lazy dataset with a float32 array for each site, over `token`, `layer`, any `head` or
@@ -98,11 +103,10 @@ def collect(
     plan = _plan_store(call, prompts, distinct_sites)
     # This adds the model's revision and a digest of its weights.
     plan.info |= model._model_identity.full_record()
-    # No lock can be made on a read-only disk, where a finished store still opens.
-    with locked(path) as has_lock:
-        store = Store(path, plan, may_write=has_lock)
+    with ExitStack() as lock:
+        store = SharedStore(path, plan, lock)
         _write_missing_examples(call, store)
-        return open_lazily(store.path)
+        return store.open()
 
 
 def _check_sites(call: Call, sites: Sequence[Site]) -> None:
@@ -162,7 +166,7 @@ def _plan_store(call: Call, prompts: Prompts, sites: tuple[Site, ...]) -> StoreP
     )
 
 
-def _write_missing_examples(call: Call, store: Store) -> None:
+def _write_missing_examples(call: Call, store: SharedStore) -> None:
     """Runs the model on the examples that the store is missing, and writes their activations."""
     plan = store.plan
     # The `budget` is the call's memory in bytes.
@@ -170,7 +174,7 @@ def _write_missing_examples(call: Call, store: Store) -> None:
     n_present = int((~store.missing).sum())
     progress = call.options.progress
     with progress_bar(len(plan.prompts), progress, "collect", "example", n_present) as bar:
-        for prompts, seqs in _tokenised_stretches(call, plan.prompts, wanted=store.missing.copy()):
+        for prompts, seqs in _tokenised_stretches(call, plan.prompts, wanted=store.missing):
             for block in _blocks(seqs, plan.starts, max_rows):
                 block_prompts = prompts[[seq.example - seqs[0].example for seq in block]]
                 columns = _record_block(call, plan, block)

@@ -101,6 +101,24 @@ def locked(path: PathLike) -> Iterator[bool]:
         yield has_lock
 
 
+def require_same_call(path: Path, group: ZarrGroup, plan: StorePlan) -> None:
+    """Refuses a store that was collected with another corpus, site, model or edit."""
+    attributes = group.attrs
+    check_version(path, attributes.get("format_version"), VERSION)
+    differences = [
+        aspect
+        for aspect, expected in plan.identity.items()
+        if attributes["identity"].get(aspect) != expected
+    ]
+    if in_model := model_difference(attributes["model"], plan.model):
+        differences.append(f"model (they differ in {in_model})")
+    if differences:
+        raise CausalError(
+            f"{path} was collected with another {differences[0]}, so its activations are "
+            "not this call's. Give another path, or delete that one."
+        )
+
+
 class Store:
     """Creates a store, or takes up one that the same call began and finds what it has lost.
 
@@ -119,7 +137,7 @@ class Store:
         try:
             if self.path.exists() and any(self.path.iterdir()):
                 self.group: ZarrGroup = zarr.open_group(self.path, mode="r")
-                self._require_same_call()
+                require_same_call(self.path, self.group, plan)
                 self.done = cast("int", self.group.attrs["done"])
             unreadable_files = self._find_missing() if self.done else []
             # A store that is complete stays open for reading only.
@@ -163,23 +181,6 @@ class Store:
                 f"Cannot write to {self.path}: {error.strerror}. Free some space, and repeat the "
                 "call: it goes on from here."
             ) from error
-
-    def _require_same_call(self) -> None:
-        """Refuses a store that was collected with another corpus, site, model or edit."""
-        attributes = self.group.attrs
-        check_version(self.path, attributes.get("format_version"), VERSION)
-        differences = [
-            aspect
-            for aspect, expected in self.plan.identity.items()
-            if attributes["identity"].get(aspect) != expected
-        ]
-        if in_model := model_difference(attributes["model"], self.plan.model):
-            differences.append(f"model (they differ in {in_model})")
-        if differences:
-            raise CausalError(
-                f"{self.path} was collected with another {differences[0]}, so its activations are "
-                "not this call's. Give another path, or delete that one."
-            )
 
     def _find_missing(self) -> list[Path]:
         """Fills in `missing`, from the recorded progress and from the files that are really there.

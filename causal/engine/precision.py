@@ -42,6 +42,7 @@ from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.precision import Precision as Precision
 from causal.hooks.runtime.precision import precision_for
 from causal.support.errors import attempt, warn
+from causal.support.ranks import current_ranks
 from causal.support.storage import PathLike
 
 # On fewer rows, measuring the difference form's rounding costs more than the form saves.
@@ -97,7 +98,10 @@ def _full_or_mixed(
     """Returns the model's precision, unless `"auto"` has to follow a checkpoint's."""
     if precision_for(hooked, asked) == "full":
         return "full"
-    if asked == "auto" and checkpoint is not None and _was_begun_in_full(checkpoint):
+    if asked != "auto" or checkpoint is None:
+        return "mixed"
+    # Only the first rank need see the folder.
+    if current_ranks().on_first(lambda: _was_begun_in_full(checkpoint)):
         dtype = str(hooked.hf.dtype).removeprefix("torch.")
         warn(
             f"The checkpoint {checkpoint} was computed in {dtype}, so "

@@ -2,11 +2,15 @@
 
 import difflib
 import inspect
+import itertools
 import os
 import re
 import traceback
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
@@ -38,6 +42,17 @@ class CausalWarning(UserWarning):
     """The call went on, but its result may not mean what was intended."""
 
 
+@dataclass
+class _Warned:
+    """The messages of the warnings in a `warning_once` block, and whether this rank shows them."""
+
+    shows: bool
+    messages: list[str] = field(default_factory=list)
+
+
+_warned: ContextVar[_Warned | None] = ContextVar("warned", default=None)
+
+
 def warn(message: str) -> None:
     """Warns at the user's line, however deep the call is."""
     # The user's line is the one that called the outermost of the library's frames.
@@ -45,7 +60,36 @@ def warn(message: str) -> None:
     for level, (frame, _) in enumerate(traceback.walk_stack(inspect.currentframe()), 1):
         if frame.f_code.co_filename.startswith(_PACKAGE):
             user_level = level + 1
-    warnings.warn(message, CausalWarning, stacklevel=user_level)
+    warned = _warned.get()
+    if warned is not None:
+        warned.messages.append(message)
+    # A warning that is recorded is not shown, but a filter can still turn it into an error.
+    is_shown = warned is None or warned.shows
+    with nullcontext() if is_shown else warnings.catch_warnings(record=True):
+        warnings.warn(message, CausalWarning, stacklevel=user_level)
+
+
+@contextmanager
+def warning_once(
+    shows: bool, gather: Callable[[list[str]], list[list[str]]] | None = None
+) -> Iterator[None]:
+    """Makes one process of a distributed job show the warnings that all give inside the block.
+
+    Args:
+        shows: Whether this process is that one.
+        gather: Returns every process's list of messages, given this one's. It is needed if they
+            run different examples, which may call for different warnings.
+    """
+    warned = _Warned(shows)
+    token = _warned.set(warned)
+    try:
+        yield
+        by_process = [] if gather is None else gather(list(warned.messages))
+        for message in itertools.chain(*by_process):
+            if message not in warned.messages:
+                warn(message)
+    finally:
+        _warned.reset(token)
 
 
 def unknown(what: str, value: object, options: Iterable[object]) -> CausalError:

@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
+from causal.support.ranks import current_ranks
+
 if TYPE_CHECKING:
     from tqdm.auto import tqdm
 
@@ -25,12 +27,13 @@ def progress_bar(
     """Returns a tqdm bar that starts at `done` of `total`.
 
     With `progress=True` it shows at once and stays, and with `False` it never shows. By default it
-    appears only once the work has taken two seconds.
+    appears only once the work has taken two seconds. Of several ranks, only the first shows it.
     """
     from tqdm.auto import tqdm
 
     options = {"delay": 0 if progress else _SECONDS_BEFORE_SHOWING, "leave": bool(progress)}
-    if progress is False:  # Otherwise `disable` stays unset, so that TQDM_DISABLE applies.
+    # Otherwise `disable` stays unset, so that TQDM_DISABLE applies.
+    if progress is False or not current_ranks().writes:
         options["disable"] = True
     return tqdm(total=total, initial=done, desc=label, unit=unit, smoothing=0.05, **options)
 

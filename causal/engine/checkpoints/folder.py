@@ -4,6 +4,9 @@ The manifest, `checkpoint.json`, says which call made the work. Each *piece* is 
 some records. A piece is written whole under a name of its own, so writers need no lock, and a
 damaged piece is just passed over and computed again.
 
+Of a distributed job's ranks, only the first touches the folder, and it sends the others what it
+reads. So they all resume from the same work, whatever their own disks hold.
+
 A *record* is a dict of arrays, and an *aspect* is one named thing that decides the numbers, such as
 the metric. *Full* precision is the model's own dtype, and the only one that version 1 of the format
 had. A model is *borrowed* while a call has it locked and in eval mode. The *edit stack* has the
@@ -23,6 +26,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +37,7 @@ from causal.engine.checkpoints.identity import digest, hooks_digest, model_diffe
 from causal.results.provenance.json_types import Json
 from causal.support.arrays import Array
 from causal.support.errors import CausalError
+from causal.support.ranks import current_ranks
 from causal.support.storage import PathLike, atomic, check_version
 
 VERSION = 2
@@ -72,6 +77,9 @@ class Identity:
 class Checkpoint:
     """Reads and writes the records of one call. Any number of processes may add to its folder.
 
+    All ranks must make it, and read its `records`, at the same point. Writing waits for no other
+    rank, and does nothing except on the first.
+
     Attributes:
         prefix: The start of each piece's name: a digest of the call that began the folder.
     """
@@ -82,10 +90,15 @@ class Checkpoint:
         self.manifest = self.folder / "checkpoint.json"
         self._unwritten: list[Record] = []
         self._last_write = 0.0
+        ranks = current_ranks()
+        self._writes = ranks.is_first
         model = model_record(identity.call.hooked)
         digests = identity.digests()
         self.prefix = digest([digests, model["weights"], model["settings"]])[:16]
+        ranks.on_first(lambda: self._open(identity, digests, model))
 
+    def _open(self, identity: Identity, digests: dict[str, str], model: dict[str, Json]) -> None:
+        """Begins a new folder, or takes up one that the same call began."""
         stored, pieces = self._manifest_and_pieces()
         if stored is not None:
             check_version(self.manifest, stored.get("format_version"), VERSION)
@@ -144,6 +157,14 @@ class Checkpoint:
         call = identity.call
         if call.precision.name != "full":
             raise self._refusal("precision")
+        # Version 1 knew a model by things that sharding changes, such as its modules' classes.
+        if call.hooked.ranks is not None:
+            if stored is None:
+                raise self._refusal("call")
+            raise CausalError(
+                f"The checkpoint {self.folder} is in the format of an early release. Resume it "
+                "once without distributed_config, which brings it up to date."
+            )
         if identity.version_1 is None:
             digests = migrations.version_1_digests(call.hooked, identity.aspects, call.edit_stack)
         else:
@@ -173,16 +194,21 @@ class Checkpoint:
 
     def records(self, writer: str = "") -> Iterator[Record]:
         """Yields the records of every undamaged piece, or only of those that `writer` wrote."""
-        for path in sorted(self.folder.glob(f"{self.prefix}-{writer}*.piece.npz")):
-            yield from _read_piece(path)
+        ranks = current_ranks()
+        pattern = f"{self.prefix}-{writer}*.piece.npz"
+        # The pieces are sent one at a time, as together they may be large.
+        for path in ranks.on_first(lambda: sorted(self.folder.glob(pattern))):
+            yield from ranks.on_first(partial(_read_piece, path))
 
     @property
     def due(self) -> bool:
-        """Whether the last write is long enough ago for another."""
-        return time.monotonic() - self._last_write >= SECONDS_BETWEEN_WRITES
+        """Whether the last write is long enough ago for another. Only the first rank's ever is."""
+        return self._writes and time.monotonic() - self._last_write >= SECONDS_BETWEEN_WRITES
 
     def add(self, record: Record, writer: str = "") -> None:
         """Keeps a record until a write is due. Call `flush` after the last one."""
+        if not self._writes:
+            return
         self._unwritten.append(record)
         if self.due:
             self.flush(writer)
@@ -196,6 +222,8 @@ class Checkpoint:
 
     def write(self, records: Sequence[Record], piece: str) -> None:
         """Writes a piece, which takes the place of any piece of that name."""
+        if not self._writes:
+            return
         arrays = {
             f"{number}.{name}": array
             for number, record in enumerate(records)
