@@ -45,6 +45,7 @@ from causal.hooks.runtime.precision import widened
 from causal.hooks.runtime.prepared_run import CallContext
 from causal.support.errors import CausalError
 from causal.support.interrupts import guarded
+from causal.support.ranks import ALONE, Ranks, current_ranks
 
 
 class BareCall(Portable):
@@ -57,6 +58,11 @@ class BareCall(Portable):
     def may_pad(self) -> bool:
         """Whether sequences of different lengths may share a batch."""
         return False
+
+    @property
+    def ranks(self) -> Ranks:
+        """The processes whose replicas of the model share out this call's jobs."""
+        return ALONE
 
     @property
     def is_borrowed(self) -> bool:
@@ -120,6 +126,8 @@ class Call(BareCall):
     def __init__(self, hooked: LoadedModel, options: RunOptions) -> None:
         super().__init__(options)
         self.hooked = hooked
+        if options.executor is not None:
+            hooked.require_fit_for_executor()
         # A `model.edit` block covers only its own thread, which a worker thread is warned of.
         hooked.lock.warn_if_left_out()
         self.edit_stack = hooked.lock.edit_stack
@@ -158,6 +166,14 @@ class Call(BareCall):
     @property
     def may_pad(self) -> bool:
         return self.hooked.may_pad
+
+    @property
+    def ranks(self) -> Ranks:
+        # Inside a replica's task, the running call's ranks are just that replica's. The running
+        # call may also be one on another model, whose replicas are not this one's.
+        running = current_ranks()
+        own = self.hooked.ranks
+        return running if own is not None and own.replica == running.replica else ALONE
 
     @property
     def budget(self) -> int:

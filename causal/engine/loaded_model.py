@@ -5,10 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+import torch
+
 from causal.hooks.architecture.loading import load_by_name
 from causal.hooks.architecture.revisions import loaded_revisions
+from causal.hooks.lowlevel.weights_identity import weights_identity
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.model_identity import ModelIdentity
+from causal.support.errors import CausalError
+from causal.support.ranks import Ranks
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -54,8 +59,34 @@ class LoadedModel(HookedModel):
         # `load_by_name` returns `hf`, `tokenizer` and `load_processor`.
         model = cls(*load_by_name(origin.name, tokenizer, processor, device, dtype, options))
         model.origin = origin
+        if options.get("distributed_config") is not None:
+            model.join_replicas()
         model.identity = ModelIdentity(model, loaded_revisions(origin.name, model.hf, options))
         return model
+
+    def join_replicas(self) -> None:
+        """Makes a whole model one of the job's replicas, if this process is connected to others."""
+        distributed = torch.distributed
+        is_connected = distributed.is_available() and distributed.is_initialized()
+        # A sharded model has found its ranks already.
+        if self.ranks is not None or not is_connected or distributed.get_world_size() == 1:
+            return
+        ranks = Ranks([distributed.get_rank()])
+        with ranks.together():
+            if len(set(ranks.gather(weights_identity(self.hf)))) > 1:
+                raise CausalError(
+                    "The ranks hold different weights, so they are not replicas of one model. Load "
+                    "the same weights on each, and seed any that are random."
+                )
+        self.ranks = ranks
+
+    def require_fit_for_executor(self) -> None:
+        """Refuses to send a distributed model's work to an executor."""
+        if self.ranks is not None:
+            raise CausalError(
+                "executor= cannot run a model that was loaded with distributed_config=. Drop it, "
+                "and start more ranks: they become replicas, which share out the examples."
+            )
 
 
 class ModelHandle:

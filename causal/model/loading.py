@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,6 +21,7 @@ from causal.support.storage import PathLike
 
 if TYPE_CHECKING:
     from transformers import BaseImageProcessor, PreTrainedTokenizerBase, ProcessorMixin
+    from transformers.distributed import DistributedConfig
 
 
 @documented
@@ -30,6 +32,7 @@ def load(
     processor: ProcessorMixin | BaseImageProcessor | PathLike | None = None,
     device: torch.device | str | int | None = None,
     dtype: torch.dtype | str | None = None,
+    distributed_config: DistributedConfig | Mapping[str, object] | None = None,
     **from_pretrained_options: Any,
 ) -> Model:
     """Wrap a hub name, a folder, a live Hugging Face or PEFT model, or a `TransformerBridge`.
@@ -41,6 +44,8 @@ def load(
         device: For a model that is loaded by name, whose weights go straight there. A number
             counts the GPUs. By default the best one present.
         dtype: Likewise; by default float32 on a CPU, and else the saved one.
+        distributed_config: Under `torchrun`, how to split the model between the ranks. Spare
+            ranks become replicas, which share out the examples. With `{}`, every rank is one.
         **from_pretrained_options: Go to transformers.
 
     Returns:
@@ -55,7 +60,9 @@ def load(
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)
     if isinstance(source, str | os.PathLike):
-        options = {"device": device, "dtype": dtype, "processor": processor}
+        options: dict[str, Any] = {"device": device, "dtype": dtype, "processor": processor}
+        if distributed_config is not None:
+            options["distributed_config"] = distributed_config
         # The origin is kept with the model, so that another process can load the same one.
         origin = Origin(os.fspath(source), from_pretrained_options | options)
         return Model(LoadedModel.from_origin(origin, tokenizer))
@@ -64,7 +71,15 @@ def load(
             "A live model is borrowed, not moved or converted. Call its .to(...) first, and "
             "drop device=, dtype= and loading options."
         )
-    return Model(_from_memory(source, tokenizer, processor))
+    loaded = _from_memory(source, tokenizer, processor)
+    if distributed_config is not None:
+        from causal.hooks.architecture.distributed_loading import connect_whole_models
+
+        connect_whole_models(distributed_config, loaded.device)
+        loaded.join_replicas()
+    elif isinstance(source, Model) and loaded.ranks is None:
+        loaded.ranks = source._hooked.ranks  # A replica stays one when it is wrapped again.
+    return Model(loaded)
 
 
 def _from_memory(

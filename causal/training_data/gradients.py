@@ -120,7 +120,8 @@ class ExampleGradients:
         # The gradients are kept as a side effect, which a worker or a resumed call would lose.
         # So `map` is given no key for a checkpoint.
         assert self.call.options.executor is None and self.call.options.checkpoint is None
-        self.passes.map(multiply_out, None, gradients=True)
+        with self.call.ranks.within_replica():  # Each replica needs them all, so it runs them all.
+            self.passes.map(multiply_out, None, gradients=True)
         return list(by_layer.values())
 
     def sampled_curvature_factors(self, batch: Batch, seed: int) -> list[Factors]:

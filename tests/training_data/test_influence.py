@@ -321,7 +321,7 @@ def test_a_small_budget_takes_the_tests_in_turns_and_changes_no_number():
 
 
 def test_an_interrupted_curvature_resumes_from_its_sums(tmp_path, monkeypatch):
-    monkeypatch.setattr("causal.engine.passes.whole_passes.SECONDS_BETWEEN_SUMS", 0)
+    monkeypatch.setattr("causal.engine.passes.running_sums.SECONDS_BETWEEN_SUMS", 0)
     expected = on_the_last_layer("ekfac").scores
     seen = []
     sampled_curvature_factors = ExampleGradients.sampled_curvature_factors

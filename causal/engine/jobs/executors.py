@@ -6,7 +6,7 @@ other loads its own (`worker_models.py`). A worker that sees the checkpoint fold
 records there itself, and the caller writes the rest.
 
 A *job* has some steps to do for each example, and yields *records*, which are dicts of arrays. Its
-*tally* counts the steps that are done. A *group* is the sequences of one example.
+*tally* counts the steps that are done.
 """
 
 import copy
@@ -15,24 +15,19 @@ import os
 import pickle
 import threading
 import uuid
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import as_completed
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import cloudpickle
 
-from causal.data.batches import Group, cut_into_batches
 from causal.engine.call import BareCall, Call
 from causal.engine.checkpoints.folder import Checkpoint, Record
 from causal.engine.jobs.job import Job, Tally, run_here
+from causal.engine.jobs.tasks import Task, tasks_for_workers
 from causal.engine.jobs.worker_models import ModelReference, load_models, reference_to
 from causal.engine.loaded_model import LoadedModel
-from causal.support.arrays import Ints
-
-# An executor gets at least this many tasks, where there are examples enough.
-_FEWEST_TASKS = 32
 
 
 @dataclass
@@ -48,14 +43,6 @@ class _Request:
     pickled_jobs: bytes
     models: list[ModelReference]
     checkpoint: Checkpoint | None
-
-
-class _Task(NamedTuple):
-    """Some steps of some examples of one job."""
-
-    job_number: int
-    groups: list[Group]
-    steps: Ints
 
 
 # The threads of one process share its models, so they serve one task at a time.
@@ -92,7 +79,7 @@ def distribute(
     call: BareCall, tallies: Sequence[Tally], checkpoint: Checkpoint | None
 ) -> Generator[Record, None, None]:
     """Sends what is left of some jobs to the executor, and yields records as tasks finish."""
-    tasks = [task for tally in tallies for task in _cut_into_tasks(tally, call.may_pad)]
+    tasks = [task for tally in tallies for task in tasks_for_workers(tally, call.may_pad)]
     if not tasks:
         return
     executor = call.options.executor
@@ -111,7 +98,7 @@ def distribute(
         cleanup.callback(_unpickled.pop, request.name, None)
 
         futures = {
-            executor.submit(_serve, request, number, *task) for number, task in enumerate(tasks)
+            executor.submit(_serve, request, number, task) for number, task in enumerate(tasks)
         }
         cleanup.callback(lambda: [future.cancel() for future in futures])
         for future in as_completed(futures):
@@ -123,24 +110,7 @@ def distribute(
             yield from records
 
 
-def _cut_into_tasks(tally: Tally, pad: bool) -> Iterator[_Task]:
-    """Yields the unfinished work of a job, in tasks of at most one batch.
-
-    `pad` says whether sequences of different lengths may share a batch.
-    """
-    # These are the unfinished groups, in lists of those that lack the same steps.
-    pending = tally.pending()
-    tokens = sum(sum(seq.lengths) for groups in pending for group in groups for seq in group)
-    for groups in pending:
-        tokens_per_task = min(tally.job.size.tokens, tokens // _FEWEST_TASKS)
-        for batch in cut_into_batches(groups, tokens_per_task, pad):
-            steps = tally.steps_left(groups[batch[0]])
-            yield _Task(tally.number, [groups[index] for index in sorted(batch)], steps)
-
-
-def _serve(
-    request: _Request, task_number: int, job_number: int, groups: list[Group], steps: Ints
-) -> tuple[list[Record], bool]:
+def _serve(request: _Request, task_number: int, task: Task) -> tuple[list[Record], bool]:
     """Runs a task on a worker. Returns its records, and whether they are in the checkpoint."""
     checkpoint = copy.deepcopy(request.checkpoint)
     if checkpoint is not None and not checkpoint.manifest.exists():
@@ -149,7 +119,7 @@ def _serve(
     writer = f"{request.name[:8]}-{task_number}-"
     with _lock:
         call, jobs = _unpickle(request)
-        tally = Tally(jobs[job_number], job_number, groups, steps)
+        tally = task.tally(jobs)
         # A worker that died on this task may have saved some of it.
         saved_records = checkpoint.records(writer) if checkpoint else ()
         # `add` marks a record's steps as done, and returns 0 for a repeat, which is dropped.

@@ -37,9 +37,17 @@ class Job(Portable):
         """How large a batch may be. Make it a cached property, so that a worker sizes its own."""
         raise NotImplementedError
 
+    def prepare(self) -> None:
+        """Decides what must be alike on all replicas, before each of them works alone."""
+        _ = self.size
+
     def run(self, seqs: Sequence[TokenSequence], steps: Ints) -> Iterator[Record]:
         """Runs these steps on one batch. Each record holds the numbers of its `"examples"`."""
         raise NotImplementedError
+
+    def take_in(self, record: Record) -> Record:
+        """Gets each new record once, where it was made. Returns the part that is passed on."""
+        return record
 
     def steps_of(self, record: Record) -> Ints:
         """Returns the steps that a record finishes, for all of its examples."""
@@ -96,7 +104,9 @@ class Tally:
         That block locks the model, and puts it in eval mode and in the call's precision.
         """
         for groups in self.pending():
-            yield from in_batches(groups, self.job.size, pad, partial(self._run, groups))
+            records = in_batches(groups, self.job.size, pad, partial(self._run, groups))
+            with closing(records):
+                yield from map(self.job.take_in, records)
 
     def _run(self, groups: Sequence[Group], batch: list[int]) -> Iterator[Record]:
         """Yields the records of one batch, which lists indices into `groups`."""

@@ -1,7 +1,7 @@
 """`run_jobs`: the one path by which every public function runs its batches.
 
-It resumes from the checkpoint, runs what is left here or on the executor, retries smaller when
-memory runs out, keeps what is new, and shows the progress.
+It resumes from the checkpoint, runs what is left here, on the executor or on replicas, retries
+smaller when memory runs out, keeps what is new, and shows the progress.
 
 A *job* has some steps to do for each example, and yields *records*, which are dicts of arrays. Its
 `Tally` counts which of its `wanted` steps are done. A record has its job's number under `"job"`,
@@ -23,6 +23,7 @@ from causal.engine.checkpoints.folder import Checkpoint, Identity, Record
 from causal.engine.checkpoints.migrations import job_number
 from causal.engine.jobs.executors import distribute
 from causal.engine.jobs.job import Job, Tally, run_here
+from causal.engine.jobs.replicas import run_on_replicas
 from causal.support.arrays import Array, Ints
 from causal.support.progress import progress_bar
 
@@ -36,6 +37,8 @@ def run_jobs(
     unit: str = "run",
 ) -> None:
     """Hands `consume` records, in any order, that cover each step of each example exactly once.
+
+    On a distributed model, every rank's `consume` gets the same records in the same order.
 
     Args:
         identity: What a checkpoint must have been made by. A call with a checkpoint needs one.
@@ -59,10 +62,12 @@ def run_jobs(
     # An executor's workers may be threads, which could not borrow a model that this thread holds.
     runs_here = call.options.executor is None or call.is_borrowed
     with call.borrowed() if runs_here else nullcontext():
-        if runs_here:
-            records = run_here(tallies, call.may_pad, checkpoint)
-        else:
+        if not runs_here:
             records = distribute(call, tallies, checkpoint)
+        elif call.ranks.n_replicas > 1:
+            records = run_on_replicas(call.ranks, tallies, call.may_pad, checkpoint)
+        else:
+            records = run_here(tallies, call.may_pad, checkpoint)
         progress = progress_bar(total, call.options.progress, label, unit, resumed)
         with closing(records), progress as bar:
             for record in records:
@@ -87,12 +92,14 @@ class MapJob(Job):
         function: Makes arrays `[example, ...]` from a batch's sequences.
         sized: Returns the size of a batch. It is called in the process that runs the job.
         alone: Whether the function gets one example at a time.
+        keep: Takes out of each new record what is too large to pass on, and returns the rest.
     """
 
     seqs: Sequence[TokenSequence]
     function: Callable[[Sequence[TokenSequence]], Record]
     sized: Callable[[], BatchSize]
     alone: bool = False
+    keep: Callable[[Record], Record] | None = None
 
     @cached_property
     def size(self) -> BatchSize:
@@ -102,6 +109,9 @@ class MapJob(Job):
         batches = by_example(seqs) if self.alone else [seqs]
         for batch in batches:
             yield {"examples": np.array(examples_of(batch)), **self.function(batch)}
+
+    def take_in(self, record: Record) -> Record:
+        return record if self.keep is None else self.keep(record)
 
 
 def gathered(records: Sequence[Record], n: int) -> dict[str, Array]:

@@ -58,6 +58,7 @@ class ModelReference:
 
 def reference_to(model: LoadedModel, cleanup: ExitStack) -> ModelReference:
     """Returns a reference to the caller's model. `cleanup` removes any temporary folder."""
+    model.require_fit_for_executor()
     hf = model.hf
     with model.borrowed():
         record = model_record(model)

@@ -9,12 +9,10 @@ numbers of the batch's examples, to each record. `call.budget` is the bytes that
 """
 
 import copy
-import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,10 +23,11 @@ from causal.engine.batch import Batch
 from causal.engine.budget import Sizes, gradient_tokens, sweep_limits
 from causal.engine.call import Call
 from causal.engine.call_info import call_info
-from causal.engine.checkpoints.folder import Checkpoint, Identity, Record
+from causal.engine.checkpoints.folder import Identity, Record
 from causal.engine.jobs.runner import MapJob, gathered, open_checkpoint, run_jobs
 from causal.engine.passes.attention_memory import BACKWARD, Footprint, tokens_with_room
 from causal.engine.passes.minibatches import Minibatches
+from causal.engine.passes.running_sums import RunningSums
 from causal.engine.portable import Portable
 from causal.engine.sweeps.advice import warn_if_partly_read
 from causal.hooks.edits import Edit, EditsLike, as_edits
@@ -38,8 +37,6 @@ from causal.results.provenance.json_types import Info
 from causal.support.arrays import Array
 
 T = TypeVar("T")
-# `Passes.total` saves its running sums this often. They are large, so it is seldom.
-SECONDS_BETWEEN_SUMS = 30.0
 
 
 class Passes(Portable):
@@ -124,6 +121,7 @@ class Passes(Portable):
         alone: bool = False,
         seqs: Sequence[TokenSequence] | None = None,
         footprint: Footprint | None = None,
+        keep: Callable[[Record], Record] | None = None,
     ) -> None:
         """Applies `function` to each batch, and hands `consume` the records in any order.
 
@@ -135,6 +133,7 @@ class Passes(Portable):
             alone: Whether each batch is one example.
             seqs: What to run, if not all the sequences.
             footprint: The attention weights that it holds, if more than a backward pass does.
+            keep: Takes out of each new record what is too large to pass on, and returns the rest.
         """
         seqs = seqs or self.seqs
         if footprint is None and gradients:
@@ -151,7 +150,7 @@ class Passes(Portable):
             with self.call.differentiating() if gradients else torch.no_grad():
                 return function(self.batch(batch_seqs))
 
-        job = MapJob(seqs, run_batch, batch_size, alone)
+        job = MapJob(seqs, run_batch, batch_size, alone, keep)
         run_jobs(self.call.stage(stage), [job], consume, identity, label=stage, unit="example")
 
     def map(
@@ -174,25 +173,36 @@ class Passes(Portable):
     ) -> list[Tensor]:
         """Sums, over the batches, each of the tensors that `function` makes with gradients on.
 
-        The tensors are too large to save or send for each batch. So they are made in this process,
-        and a checkpoint holds only the running sums.
+        The tensors are too large to save or send for each batch. So they are added up where they
+        are made, and only the running sums go to a checkpoint or to other replicas.
         """
         identity = self.identity(key)
-        totals = _RunningSums(open_checkpoint(self.call.stage(stage), identity), seqs)
+        checkpoint = open_checkpoint(self.call.stage(stage), identity)
+        totals = RunningSums(checkpoint, self.call.ranks, self.call.model.device)
 
         def terms(batch: Batch) -> Record:
             # This record is never saved or sent, so it may hold tensors in place of arrays.
             return cast("Record", {"terms": list(function(batch))})
 
-        def add(record: Record) -> None:
+        def add(record: Record) -> Record:
             totals.add(cast("list[Tensor]", record["terms"]), record["examples"])
+            return {name: value for name, value in record.items() if name != "terms"}
 
         seqs_left = [seq for seq in seqs if seq.example not in totals.examples]
         if seqs_left:
             # `totals` does the saving, so the batches run here and with no checkpoint of their own.
             local = copy.copy(self)
             local.call = self.call.with_options(checkpoint=None, executor=None)
-            local.stream(terms, identity, add, stage=stage, gradients=True, seqs=seqs_left)
+            local.stream(
+                terms,
+                identity,
+                lambda _: totals.save_if_due(),
+                stage=stage,
+                gradients=True,
+                seqs=seqs_left,
+                keep=add,
+            )
+            totals.finish()
         return totals.sums
 
     def minibatches(
@@ -223,38 +233,3 @@ class Passes(Portable):
         """Returns what a result records about the call and its metric, and `more`."""
         info = call_info(self.call, self.prompts, self.seqs, self.held)
         return info | {"metric": self.metric.name} | more
-
-
-class _RunningSums:
-    """Sums of tensors over the examples of `seqs`, which resume from a checkpoint.
-
-    Attributes:
-        examples: The numbers of the examples that are in the sums so far.
-    """
-
-    def __init__(self, checkpoint: Checkpoint | None, seqs: Sequence[TokenSequence]) -> None:
-        # The checkpoint's one record holds `"examples"`, and the sums under `"0"`, `"1"` and so on.
-        saved = dict(next(checkpoint.records(), {})) if checkpoint else {}
-        self.examples = set(saved.pop("examples", ()))
-        self.sums = [torch.from_numpy(saved.pop(str(number))) for number in range(len(saved))]
-        self._checkpoint = checkpoint
-        self._all_examples = {seq.example for seq in seqs}
-        self._last_write = time.monotonic()
-
-    def add(self, terms: list[Tensor], examples: Iterable[int]) -> None:
-        """Adds one batch's terms. Their memory is taken over, and the list is emptied."""
-        for number, term in enumerate(terms):
-            if number < len(self.sums):
-                self.sums[number] = term.add_(self.sums[number].to(term))
-            else:
-                self.sums.append(term)
-        terms.clear()
-        self.examples.update(examples)
-
-        is_finished = self.examples >= self._all_examples
-        is_due = time.monotonic() - self._last_write > SECONDS_BETWEEN_SUMS
-        if self._checkpoint and (is_finished or is_due):
-            record = {str(number): total.cpu().numpy() for number, total in enumerate(self.sums)}
-            record["examples"] = np.array(sorted(self.examples))
-            self._checkpoint.write([record], "sums")
-            self._last_write = time.monotonic()

@@ -133,6 +133,9 @@ class DecodingJob(Job):
         """Whether the decoder may run a token just once where several texts have it alike."""
         return self.call.options.engine != "plain"
 
+    def prepare(self) -> None:
+        _ = self.size, self.strategy
+
     def steps_of(self, record: Record) -> Ints:
         return record["steps"]
 

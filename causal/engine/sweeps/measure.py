@@ -101,6 +101,8 @@ def _mend_rounding(call: Call, jobs: Sequence[SweepJob], tables: Sequence[SweepT
         # `rounded` says whether any of the table's variants ran in the difference form.
         checks.append(check_rounding(job, table.effects, table.rounded))
     checks.reverse()
+    # Replicas may differ in the last bits of a check, and must all rerun the same variants.
+    checks = call.ranks.first(checks)
 
     def mend_table(record: Record) -> None:
         tables[int(record["job"])].mend(record)

@@ -49,6 +49,7 @@ from causal.support.arrays import Array, Ints
 
 # Values stay on the device this long, as fetching them makes the host wait for it.
 _SECONDS_BETWEEN_FETCHES = 0.5
+_PASSES_BETWEEN_FETCHES = 4
 # The rows that a sweep changes are estimated from so many of its variants.
 _SAMPLED_VARIANTS = 16
 # A dry run times so many variants, on a batch of at most so many tokens.
@@ -203,6 +204,9 @@ class SweepJob(Job):
         self.wanted = variants  # The engine runs only a job's `wanted` steps.
         self.uses_differences = False
 
+    def prepare(self) -> None:
+        _ = self.size, self.strategy
+
     def steps_of(self, record: Record) -> Ints:
         # The record of a sweep with no variants finishes step 0, which is its baseline.
         return record["variants"] if len(self.sweep.variants) else np.arange(1)
@@ -219,14 +223,21 @@ class SweepJob(Job):
             for part in batch.variants(unreported.tolist()):
                 parts.append(part)
                 finished += len(part.values)
-                is_due = time.monotonic() - last_fetch > _SECONDS_BETWEEN_FETCHES
-                if is_due and finished < len(unreported):
+                if self._is_fetch_due(len(parts), last_fetch) and finished < len(unreported):
                     yield self._record(batch, unreported[:finished], parts)
                     unreported = unreported[finished:]
                     parts = []
                     finished = 0
                     last_fetch = time.monotonic()
             yield self._record(batch, unreported, parts)
+
+    def _is_fetch_due(self, n_parts: int, last_fetch: float) -> bool:
+        """Returns whether the values of so many forward passes should now become a record."""
+        ranks = self.call.hooked.ranks
+        if ranks is not None and len(ranks.replica) > 1:
+            # Ranks that share a model must make the same records, so no clock may decide.
+            return n_parts >= _PASSES_BETWEEN_FETCHES
+        return time.monotonic() - last_fetch > _SECONDS_BETWEEN_FETCHES
 
     @contextmanager
     def running(self, call: Call, size: Limits) -> Iterator[None]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -37,6 +38,7 @@ _AUTO_CLASSES: dict[Task, str] = {
     "tagger": "AutoModelForTokenClassification",
     "extractor": "AutoModelForQuestionAnswering",
 }
+_KINDS_OF_PLAN = {"tp": "tensor parallelism", "ep": "expert parallelism", "fsdp": "FSDP"}
 # The options of `from_pretrained` that say where files come from.
 _HUB_OPTIONS = (
     "revision",
@@ -65,6 +67,10 @@ def load_by_name(
     `name` is a folder or a name on the hub, of a model or of a PEFT adapter. A `tokenizer` or
     `processor` that is given is used in place of the saved one. `options` go to `from_pretrained`.
     """
+    if options.get("distributed_config") is not None:
+        from causal.hooks.architecture.distributed_loading import options_for_this_rank
+
+        device, options = options_for_this_rank(device, options)
     if device is not None and options.get("device_map") is not None:
         raise CausalError("Give device= or device_map=, not both.")
     if isinstance(dtype, str):
@@ -252,6 +258,9 @@ def _load_pretrained(
             f"Cannot load {name!r}. Give a model's name on the hub, or a folder with its config "
             f"and safetensors weights. ({error})"
         ) from error
+    except ValueError as error:
+        _explain_missing_plan(name, error)
+        raise
     missing = sorted(report["missing_keys"])
     if missing:
         raise CausalError(
@@ -259,6 +268,18 @@ def _load_pretrained(
             "that, load it with transformers and pass the model."
         )
     return model
+
+
+def _explain_missing_plan(name: str, error: ValueError) -> None:
+    """Raises a clearer error, if transformers refused to split this family between ranks."""
+    missing = re.search(r"has no `(tp|ep|fsdp)_plan`", str(error))
+    if missing is not None:
+        kind = missing[1]
+        raise CausalError(
+            f"transformers has no plan for {_KINDS_OF_PLAN[kind]} on {name!r}. Give your own as "
+            f"{kind}_plan, or drop {kind}_size. Any family can run as replicas of the whole model, "
+            "with DistributedConfig()."
+        ) from error
 
 
 @contextmanager
