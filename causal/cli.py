@@ -5,20 +5,25 @@ the library. `main` loads the model between the two, so that a bad file is refus
 load. `check` has no prompts and no result to save, so it takes a path of its own.
 
 A *pair* is a clean and a corrupted prompt, and a *foil* is the answer's rival. A *site* names
-activations of the model.
+activations of the model. Under `torchrun`, every process, or *rank*, runs the command, and the
+first one prints and writes.
 """
 
 from __future__ import annotations
 
 import argparse
+import io
 import json
+import os
 import sys
+import time
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stderr, redirect_stdout
 from typing import Any, TypeAlias
 
 import causal
 from causal import tasks
-from causal.checking import check_model
+from causal.checking import check_model, refuse_ranks
 from causal.results.base import Result
 from causal.support.errors import CausalError
 
@@ -30,33 +35,79 @@ _TASKS: dict[str, Callable[[int, int], causal.Pairs]] = {
     for task in (tasks.ioi, tasks.gender_bias, tasks.agreement, tasks.greater_than)
 }
 _SWEEP_OPTIONS = ("by", "metric", "engine", "precision", "checkpoint", "memory")
+_SIZES = {"tp_size": "tensor parallelism", "ep_size": "expert parallelism", "fsdp_size": "FSDP2"}
 _EXIT_OK = 0
 _EXIT_CHECK_FAILED = 1
 _EXIT_REFUSED = 2
+# A rank that fails leaves the first rank so long to report the same error and end the job.
+_SECONDS_FOR_FIRST_RANK = 20
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns its exit status."""
-    args = _parser().parse_args(argv)
+    args = _parse(argv)
     try:
         if args.run is _check:
-            return _check(_load_model(args))
+            return _check(args)
         prompts = args.read(args)
         model = _load_model(args)
         if getattr(args, "task", None) == "greater_than" and args.metric is None:
             # This task is scored over all two-digit years, whose tokens depend on the model.
             args.metric = tasks.greater_than_metric(model)
         result = args.run(model, prompts, args)
-        _print_result(result, args.top)
-        _write_files(result, args)
+        if _is_first_rank():
+            _print_result(result, args.top)
+            _write_files(result, args)
     except CausalError as error:
-        print(f"causal: {error}", file=sys.stderr)
+        _report(f"causal: {error}")
         return _EXIT_REFUSED
     return _EXIT_OK
 
 
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Reads the arguments. Only the first rank prints the help, or what is wrong with them."""
+    if _is_first_rank():
+        return _parser().parse_args(argv)
+    printed = io.StringIO()
+    try:
+        with redirect_stdout(printed), redirect_stderr(printed):
+            return _parser().parse_args(argv)
+    except SystemExit as ending:
+        if ending.code:
+            _report(printed.getvalue())
+        raise
+
+
+def _has_other_ranks() -> bool:
+    """Returns whether `torchrun` started this process along with others."""
+    return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["WORLD_SIZE"]) > 1
+
+
+def _is_first_rank() -> bool:
+    return not _has_other_ranks() or int(os.environ["RANK"]) == 0
+
+
+def _report(message: str) -> None:
+    """Prints an error, once for all the ranks of a machine that have it."""
+    if _has_other_ranks() and int(os.environ["LOCAL_RANK"]) > 0:
+        # torchrun stops this rank as soon as the first one exits. So it gets past this line only
+        # with an error of its own.
+        time.sleep(_SECONDS_FOR_FIRST_RANK)
+    print(message, file=sys.stderr)
+
+
 def _load_model(args: argparse.Namespace) -> causal.Model:
-    return causal.load(args.model, device=args.device, dtype=args.dtype)
+    """Loads the model, split as the sizes say. Spare ranks become replicas."""
+    sizes = _options_if_set(args, *_SIZES)
+    if sizes.keys() == {"ep_size"}:
+        # transformers splits experts only between ranks that split the other layers too.
+        sizes["tp_size"] = sizes["ep_size"]
+    config = sizes if sizes or _has_other_ranks() else None
+    if not _is_first_rank():
+        from transformers.utils.logging import disable_progress_bar
+
+        disable_progress_bar()
+    return causal.load(args.model, device=args.device, dtype=args.dtype, distributed_config=config)
 
 
 def _print_result(result: _Output, n_rows: int) -> None:
@@ -137,8 +188,10 @@ def _circuit(model: causal.Model, pairs: causal.Pairs, args: argparse.Namespace)
     options = _options(args, "seed", "method", "refine", "metric", "checkpoint", "memory")
     circuit = causal.find_circuit(model, pairs, args.faithfulness, **options)
     if args.html:
-        circuit.explore(model, pairs).save(args.html)
-        print(f"Wrote {args.html}")
+        explorer = circuit.explore(model, pairs)  # This runs the model, so every rank takes part.
+        if _is_first_rank():
+            explorer.save(args.html)
+            print(f"Wrote {args.html}")
     return circuit
 
 
@@ -147,9 +200,11 @@ def _attribute(model: causal.Model, prompts: causal.Prompts, args: argparse.Name
     return causal.attribute(model, prompts, args.method, **options)
 
 
-def _check(model: causal.Model) -> int:
+def _check(args: argparse.Namespace) -> int:
     """Prints the model's check, and returns the exit status."""
-    report = check_model(model)
+    if _has_other_ranks():
+        refuse_ranks()
+    report = check_model(causal.load(args.model, device=args.device, dtype=args.dtype))
     print(report)
     return _EXIT_OK if report.passed else _EXIT_CHECK_FAILED
 
@@ -188,6 +243,9 @@ def _add_verb(
     parser.set_defaults(run=run)
     parser.add_argument("--model", required=True, help="a hub name or a folder")
     _add_loading_flags(parser)
+    for size, way in _SIZES.items():
+        flag = "--" + size.replace("_", "-")
+        parser.add_argument(flag, type=int, metavar="N", help=f"under torchrun: ranks for {way}")
     parser.add_argument("--metric", help="default: logit_diff where there is a foil")
     parser.add_argument("--memory", help="a budget such as 2GB")
     parser.add_argument("--top", type=int, default=10, help="rows to print (default: 10)")
@@ -278,3 +336,7 @@ def _add_attribution_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--method", default="erasure", help="default: erasure")
     parser.add_argument("--words", action="store_true", help="merge sub-tokens into words")
     parser.set_defaults(read=_read_prompts)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

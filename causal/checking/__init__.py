@@ -6,6 +6,6 @@ difference. `engines.py` runs the fast and the plain engine at every kind of sit
 `check_model` in `report.py`, which prints all of it.
 """
 
-from causal.checking.report import Report, check_model
+from causal.checking.report import Report, check_model, refuse_ranks
 
-__all__ = ["Report", "check_model"]
+__all__ = ["Report", "check_model", "refuse_ranks"]

@@ -21,6 +21,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import pandas as pd
 import torch
@@ -93,6 +94,8 @@ class Report:
 
 def check_model(model: Model) -> Report:
     """Compares a sweep, a gradient, a circuit and sampling with plain hooks, and times them."""
+    if model._hooked.ranks is not None:
+        refuse_ranks()
     trials = {
         "sweep": lambda: run_trial(model, partial(Sweep, layers=_layers_to_sweep(model))),
         "gradient": lambda: run_trial(model, Gradient),
@@ -109,6 +112,15 @@ def check_model(model: Model) -> Report:
         _describe_setup(model),
         pd.DataFrame(checks, columns=_CHECK_COLUMNS),
         pd.DataFrame(sites, columns=_SITE_COLUMNS),
+    )
+
+
+def refuse_ranks() -> NoReturn:
+    """Raises the error for a check of a model that several processes run together."""
+    raise CausalError(
+        "The check compares with plain hooks on a whole model in one process, so it does not run "
+        "under torchrun or with distributed_config=. Run it without them, on a smaller model of "
+        "the family, or call check_model on one that is loaded with device_map='auto'."
     )
 
 
