@@ -47,6 +47,7 @@ nav:
           - guides/finetunes.md
           - guides/media.md
           - guides/scaling.md
+          - guides/devices.md
   - Ideas:
       - ideas/prompts.md
       - ideas/sites.md

@@ -60,11 +60,6 @@ class BareCall(Portable):
         return False
 
     @property
-    def ranks(self) -> Ranks:
-        """The processes whose replicas of the model share out this call's jobs."""
-        return ALONE
-
-    @property
     def is_borrowed(self) -> bool:
         """Whether this thread has borrowed the model, so that no other thread can."""
         return False
@@ -169,6 +164,7 @@ class Call(BareCall):
 
     @property
     def ranks(self) -> Ranks:
+        """The processes whose replicas of the model share out this call's jobs."""
         # Inside a replica's task, the running call's ranks are just that replica's. The running
         # call may also be one on another model, whose replicas are not this one's.
         running = current_ranks()

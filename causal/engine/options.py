@@ -222,7 +222,7 @@ class Estimate:
         variants: Edited runs for each example.
         memory: The expected peak beyond the model, in bytes, with the result.
         result: The size of the result, in bytes.
-        seconds: The expected time in one process, scaled up from a timed sample.
+        seconds: The expected time with no executor, scaled up from a timed sample.
     """
 
     variants: int

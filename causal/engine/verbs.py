@@ -11,17 +11,19 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from contextvars import ContextVar, copy_context
+from dataclasses import replace
 from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 
 from causal.engine.loaded_model import ModelHandle
-from causal.engine.options import takes_running_options
+from causal.engine.options import Estimate, takes_running_options
 from causal.hooks.lowlevel.torch_precision import true_float32
 from causal.results.provenance.record import FUNCTIONS, name_of, record
 from causal.results.provenance.repeatable import Repeatable
 from causal.support.docstrings import documented
 from causal.support.errors import warn
+from causal.support.ranks import current_ranks
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -52,7 +54,7 @@ def verb(function: Callable[P, R]) -> Callable[P, R]:
             try:
                 result = function(*args, **kwargs)
             except DryRun as dry_run:
-                return cast("R", dry_run.args[0])
+                return cast("R", _for_all_replicas(dry_run.args[0]))
             finally:
                 _interruptions.reset(token)
         if interruptions:
@@ -60,6 +62,12 @@ def verb(function: Callable[P, R]) -> Callable[P, R]:
         return result
 
     return recorded(run)
+
+
+def _for_all_replicas(estimate: Estimate) -> Estimate:
+    """Returns the first rank's estimate, with its time shared between the model's replicas."""
+    ranks = current_ranks()
+    return ranks.first(replace(estimate, seconds=estimate.seconds / ranks.n_replicas))
 
 
 def recorded(function: Callable[P, R]) -> Callable[P, R]:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from causal.engine.call import Call
 from causal.engine.checkpoints.folder import Checkpoint, Record
 from causal.engine.jobs.job import Job, Tally
 from causal.engine.jobs.tasks import Task, tasks_for_replicas
@@ -39,17 +40,18 @@ class _Round(NamedTuple):
 
 
 def run_on_replicas(
-    ranks: Ranks, tallies: Sequence[Tally], pad: bool, checkpoint: Checkpoint | None
+    call: Call, tallies: Sequence[Tally], checkpoint: Checkpoint | None
 ) -> Generator[Record, None, None]:
-    """Runs this replica's share of what is left, and yields the records of all the replicas.
-
-    `pad` says whether sequences of different lengths may share a batch.
-    """
+    """Runs this replica's share of what is left, and yields the records of all the replicas."""
+    ranks = call.ranks
     unfinished_jobs = [tally.job for tally in tallies if not tally.done.all()]
+    if not unfinished_jobs:
+        return
+    call.context.compute_means_on(ranks)
     for job in unfinished_jobs:
         job.prepare()
     tasks = tasks_for_replicas(tallies, ranks.n_replicas)[ranks.replica_index]
-    own_records = _run_tasks([tally.job for tally in tallies], tasks, pad)
+    own_records = _run_tasks([tally.job for tally in tallies], tasks, call.may_pad)
     with closing(own_records):
         for records in _rounds(ranks, own_records):
             if checkpoint is not None:
@@ -79,9 +81,7 @@ def _rounds(ranks: Ranks, own_records: Iterator[Record]) -> Iterator[list[Record
         # Only this replica's ranks agree while it works, so a job inside this one is not shared.
         with ranks.together(), ranks.within_replica() as replica:
             own_round = _work(replica, own_records, seconds, _BYTES_PER_ROUND // ranks.n_replicas)
-        # The ranks of a replica all have the same records, so only the first sends them.
-        sent = own_round if replica.is_first else None
-        rounds = [one_round for one_round in ranks.gather(sent) if one_round is not None]
+        rounds = ranks.gather_from_replicas(own_round)
         yield [record for one_round in rounds for record in one_round.records]
         if all(one_round.is_last for one_round in rounds):
             return

@@ -18,7 +18,7 @@ import numpy as np
 
 from causal.data.batches import BatchSize, by_example
 from causal.data.sequences import TokenSequence, examples_of
-from causal.engine.call import BareCall
+from causal.engine.call import BareCall, Call
 from causal.engine.checkpoints.folder import Checkpoint, Identity, Record
 from causal.engine.checkpoints.migrations import job_number
 from causal.engine.jobs.executors import distribute
@@ -64,8 +64,8 @@ def run_jobs(
     with call.borrowed() if runs_here else nullcontext():
         if not runs_here:
             records = distribute(call, tallies, checkpoint)
-        elif call.ranks.n_replicas > 1:
-            records = run_on_replicas(call.ranks, tallies, call.may_pad, checkpoint)
+        elif isinstance(call, Call) and call.ranks.n_replicas > 1:
+            records = run_on_replicas(call, tallies, checkpoint)
         else:
             records = run_here(tallies, call.may_pad, checkpoint)
         progress = progress_bar(total, call.options.progress, label, unit, resumed)

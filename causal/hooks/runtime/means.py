@@ -16,7 +16,7 @@ function that keeps a region's activations.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -35,6 +35,10 @@ from causal.hooks.lowlevel.tensors import at, at_least_float32, to_device
 from causal.hooks.runtime.protocols import Context
 from causal.hooks.sites import Site
 from causal.support.arrays import Ints
+from causal.support.ranks import ALONE, Ranks
+
+# This has the sums `[row, head, unit]` of some prompts at each point.
+_Sums = dict[HookPoint, Tensor]
 
 
 class MeanActivations:
@@ -124,28 +128,50 @@ class MeanActivations:
         total = len(self.groups.prompts)
         return {"prompts": total, "fewest": int(counts.min()), "most": int(counts.max())}
 
+    @property
+    def missing_points(self) -> set[HookPoint]:
+        """The points at which means are wanted, and have not been computed."""
+        return self.points - self.values.keys()
+
     @torch.no_grad()
-    def compute(self) -> None:
-        """Runs the reference prompts, and fills `values` at the points that have none yet."""
-        points = self.points - self.values.keys()
+    def compute(self, ranks: Ranks = ALONE) -> None:
+        """Runs the reference prompts, and fills `values` at the points that have none yet.
+
+        If `ranks` has several replicas of the model, they share the prompts out.
+        """
+        points = self.missing_points
         if not points or not self.rows:
             return
-        row_of_group = np.full(len(self.groups.n_tokens), -1)
-        row_of_group[list(self.rows)] = list(self.rows.values())
-
-        sums: dict[HookPoint, Tensor] = {}
-        for batch_sums in self.hooked.in_batches(
-            self.seqs, lambda batch: [self._sum_batch(batch, points, row_of_group)]
-        ):
-            for point, batch_sum in batch_sums.items():
-                sums[point] = _add_padded(sums.get(point), batch_sum)
+        if ranks.n_replicas == 1:
+            sums = self._sum_prompts(range(len(self.seqs)), points)
+        else:
+            sums = self._sum_on_replicas(ranks, points)
         n_tokens = self.groups.n_tokens[list(self.rows)]  # The keys are in the order of the rows.
         for point, total in sums.items():
             self.values[point] = total / to_device(n_tokens, total.device)[:, None, None]
 
-    def _sum_batch(
-        self, batch: list[int], points: set[HookPoint], row_of_group: Ints
-    ) -> dict[HookPoint, Tensor]:
+    def _sum_prompts(self, indices: range, points: set[HookPoint]) -> _Sums:
+        """Runs these reference prompts in batches, and returns their sums."""
+        if not indices:
+            return {}
+        row_of_group = np.full(len(self.groups.n_tokens), -1)
+        row_of_group[list(self.rows)] = list(self.rows.values())
+
+        def sum_batch(batch: list[int]) -> list[_Sums]:
+            return [self._sum_batch([indices[place] for place in batch], points, row_of_group)]
+
+        return _added(self.hooked.in_batches([self.seqs[index] for index in indices], sum_batch))
+
+    def _sum_on_replicas(self, ranks: Ranks, points: set[HookPoint]) -> _Sums:
+        """Runs this replica's share of the reference prompts, and returns the sums of them all."""
+        share = range(ranks.replica_index, len(self.seqs), ranks.n_replicas)
+        with ranks.together(), ranks.within_replica():
+            own_sums = self._sum_prompts(share, points)
+        on_host = {point: total.cpu() for point, total in own_sums.items()}
+        sums = _added(ranks.gather_from_replicas(on_host))
+        return {point: total.to(self.hooked.device) for point, total in sums.items()}
+
+    def _sum_batch(self, batch: list[int], points: set[HookPoint], row_of_group: Ints) -> _Sums:
         """Runs some reference prompts, and returns each point's sums `[row, head, unit]`."""
         seqs = [self.seqs[index] for index in batch]
         run = self.context.prepare(seqs, self.n_examples, lenient=True)
@@ -192,6 +218,15 @@ def _stack_padded(arrays: Sequence[Ints]) -> Ints:
     for index, array in enumerate(arrays):
         stacked[index, : len(array)] = array
     return stacked
+
+
+def _added(parts: Iterable[_Sums]) -> _Sums:
+    """Adds up the sums of some batches or replicas, point by point."""
+    sums: _Sums = {}
+    for part in parts:
+        for point, part_sum in part.items():
+            sums[point] = _add_padded(sums.get(point), part_sum)
+    return sums
 
 
 def _add_padded(first: Tensor | None, second: Tensor) -> Tensor:

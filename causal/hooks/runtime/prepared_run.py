@@ -45,6 +45,7 @@ from causal.hooks.runtime.patch_rule import patch_part
 from causal.hooks.runtime.source_run import SourceRun, prompts_key
 from causal.hooks.sites import Site
 from causal.support.errors import CausalError
+from causal.support.ranks import Ranks
 
 # A context keeps the resolved positions of so many lists of sequences.
 _REMEMBERED_LISTS = 4
@@ -150,6 +151,17 @@ class CallContext:
             self.means[key] = MeanActivations(self, self.examples(edit.over), edit, site, point)
         self.means[key].points.add(point)
         return self.means[key]
+
+    def compute_means_on(self, ranks: Ranks) -> None:
+        """Has the replicas of a distributed model share the work for the means that are missing."""
+        if self.outer is not None:
+            self.outer.compute_means_on(ranks)
+        all_means = list(self.means.values())
+        missing = [(means.missing_points, list(means.rows)) for means in all_means]
+        # A replica may have computed some means alone already. Then each goes on alone.
+        if all(others == missing for others in ranks.gather(missing)):
+            for means in all_means:
+                means.compute(ranks)
 
     def mean_counts(self) -> list[dict[str, Any]]:
         """Returns, for each kind of site that takes means, how many prompts they are over."""

@@ -58,6 +58,11 @@ class Ranks:
         dist.all_gather_object(values, value, _group(self.members))
         return values
 
+    def gather_from_replicas(self, value: T) -> list[T]:
+        """Returns each replica's value. Its ranks all have the same one, so the first sends it."""
+        values = self.gather(value if self.rank == self.replica[0] else None)
+        return [cast("T", values[self.members.index(replica[0])]) for replica in self.replicas]
+
     def first(self, value: T) -> T:
         return self.gather(value)[0]
 
