@@ -98,7 +98,7 @@ def numbers(result):
     if isinstance(result, causal.Circuit | causal.LearnedMask):
         result = result.to_frame()
     if hasattr(result, "select_dtypes"):
-        result = result.select_dtypes("number")
+        result = result.select_dtypes("number").to_numpy(float, na_value=np.nan)
     return np.ravel(result.detach().cpu() if isinstance(result, torch.Tensor) else result).astype(
         float
     )

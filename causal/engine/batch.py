@@ -110,7 +110,7 @@ class Batch:
             Program(inputs_first, stop=stop),
             (read_seqs, read_positions),
             outputs=self.scorer.outputs,
-            around=lambda _: within or nullcontext(),
+            around=nullcontext if within is None else lambda _: within,
             since=since,
         )
 

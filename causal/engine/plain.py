@@ -50,6 +50,7 @@ class PlainRunner:
         reads: The sequences and positions whose logits the metric needs.
         outputs: What a pass returns there: all logits, a few, or an activation.
         snapshots: Copies of the baseline's tensors, shared by all that keep them.
+        keeps_shards: Whether every pass leaves each process of a sharded model with its own heads.
     """
 
     def __init__(
@@ -58,10 +59,12 @@ class PlainRunner:
         seqs: Sequence[TokenSequence],
         scorer: Scorer,
         join_points: set[HookPoint],
+        keeps_shards: bool,
     ) -> None:
         self.hooked = hooked
         self.seqs = seqs
         self.join_points = join_points
+        self.keeps_shards = keeps_shards
         self.reads = scorer.reads
         self.outputs = scorer.outputs
         self.snapshots = Snapshots()
@@ -112,5 +115,6 @@ class PlainRunner:
             program,
             (self.reads.seq, self.reads.position),
             outputs=self.outputs,
+            keeps_shards=self.keeps_shards,
             **forward_options,
         )

@@ -35,7 +35,7 @@ from causal.hooks.interventions.regions import Rows
 from causal.hooks.interventions.resolver import SiteResolver
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.kernels import set_kernels_aside
-from causal.hooks.lowlevel.sharding import refuse_sharded
+from causal.hooks.lowlevel.sharding.refusals import refuse_sharded
 from causal.hooks.lowlevel.tensors import first_tensor, swap_first
 from causal.hooks.runtime.lock import lock_of
 from causal.hooks.sites import Site, SiteLike, as_sites, one_site
@@ -96,8 +96,10 @@ class HookManager:
         """Call the module with dropout off. Gradients flow to edits, not to its weights."""
         sites = as_sites(record) if record else ()
         values: dict[Site, Tensor] = {}
+        modules = list(self.module.modules())
+        refuse_sharded(modules)
         # Holding the lock keeps other threads out, turns off dropout and freezes the weights.
-        with lock_of(self.module).held(list(self.module.modules())), Changes() as changes:
+        with lock_of(self.module).held(modules), Changes() as changes:
             self._add_hooks(changes, self._with_sources_read(as_edits(edits)), sites, values)
             return ModuleRun(self.module(*args, **kwargs), values)
 

@@ -13,7 +13,7 @@ from causal.engine.loaded_model import LoadedModel, Origin
 from causal.hooks import transformerlens
 from causal.hooks.architecture import adapters
 from causal.hooks.architecture.loading import processor_of
-from causal.hooks.lowlevel.sharding import refuse_sharded
+from causal.hooks.lowlevel.sharding.refusals import refuse_unknown_sharding
 from causal.model.model import Model
 from causal.support.docstrings import documented
 from causal.support.errors import CausalError
@@ -109,7 +109,7 @@ def _from_memory(
     if not isinstance(hf, transformers.PreTrainedModel):
         # A sharding wrapper, such as FSDP's, gets an error of its own.
         if isinstance(hf, nn.Module):
-            refuse_sharded([hf])
+            refuse_unknown_sharding([hf])
         raise CausalError(
             f"Cannot load a {type(hf).__name__}. Give a name, a folder or a Hugging Face model; "
             "causal.hooks.HookManager edits any module."

@@ -26,7 +26,8 @@ from causal.data.sequences import TokenSequence
 from causal.hooks.architecture.hook_points import Architecture
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.float32 import HALVES, without_widening
-from causal.hooks.lowlevel.tensors import at_least_float32
+from causal.hooks.lowlevel.sharding.parts import local
+from causal.hooks.lowlevel.tensors import at_least_float32, sharded_layer
 from causal.support.errors import CausalError
 from causal.training_data.linear_layers import LinearLayer
 
@@ -181,7 +182,7 @@ class LayerRecorder:
             gradients = torch.cat([call.output_gradients for call in calls], 1)
             return Factors(gradients, torch.cat([call.inputs for call in calls], 1))
         # A layer that was never called has factors with no rows, whose product is zero.
-        like = at_least_float32(self.modules[layer_index].weight[:0])
+        like = at_least_float32(local(self.modules[layer_index].weight)[:0])
         n_outputs, n_inputs = self.layers[layer_index].shape
         no_gradients = like.new_zeros(self.n_sequences, 0, n_outputs)
         return Factors(no_gradients, like.new_zeros(self.n_sequences, 0, n_inputs))
@@ -192,11 +193,12 @@ class LayerRecorder:
         `run` makes a recorded forward pass, and returns a value for each sequence. The gradients
         are compared for the first sequence.
         """
-        parameters = [
-            getattr(module, name)
+        named = [
+            (module, name)
             for layer, module in zip(self.layers, self.modules, strict=True)
             for name in layer.names
         ]
+        parameters = [_parameter_in_use(module, name) for module, name in named]
         with Changes() as changes:
             for parameter in parameters:
                 changes.on_close(partial(parameter.requires_grad_, parameter.requires_grad))
@@ -210,7 +212,11 @@ class LayerRecorder:
             # The library may run a half-precision model on float32 copies of its weights. That
             # *widening* is suspended, since the gradient is wanted at the weights themselves.
             with without_widening():
-                gradients = torch.autograd.grad(values[0], parameters, materialize_grads=True)
+                blocks = torch.autograd.grad(values[0], parameters, materialize_grads=True)
+                gradients = [
+                    _whole_gradient(module, name, block)
+                    for (module, name), block in zip(named, blocks, strict=True)
+                ]
 
         is_half = parameters[0].dtype in HALVES or torch.is_autocast_enabled("cpu")
         tolerance = _HALF_PRECISION_TOLERANCE if is_half else _TOLERANCE
@@ -253,3 +259,21 @@ def _as_columns(module: nn.Module, gradient: Tensor) -> Tensor:
         return gradient[:, None]
     # The other kind of layer is GPT-2's `Conv1D`, which stores its weight transposed.
     return gradient if isinstance(module, nn.Linear) else gradient.T
+
+
+def _parameter_in_use(module: nn.Module, name: str) -> Tensor:
+    """Returns a layer's parameter, or this process's block of a weight that is sharded."""
+    sharded = sharded_layer(module)
+    parameter: Tensor = getattr(
+        module if sharded is None or name == "bias" else sharded.local, name
+    )
+    return parameter
+
+
+def _whole_gradient(module: nn.Module, name: str, gradient: Tensor) -> Tensor:
+    """Turns the gradient of `_parameter_in_use` into that of the whole parameter."""
+    sharded = sharded_layer(module)
+    if sharded is None or name == "bias":
+        return gradient
+    whole: Tensor = sharded.joined(gradient)
+    return whole.T if sharded.is_transposed else whole

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from causal.hooks.architecture.adapters import adapter_parameters
 from causal.hooks.lowlevel.quantised import is_quantised_experts, is_quantised_linear
+from causal.hooks.lowlevel.sharding import is_sharded
+from causal.hooks.lowlevel.sharding.layers import ShardedLinear
 from causal.hooks.lowlevel.tensors import plain_weight
 from causal.support.errors import CausalError, unknown, warn
 
@@ -62,7 +64,7 @@ def linear_layers(hf: PreTrainedModel, patterns: str | Sequence[str] | None) -> 
         path, _, name = full_name.rpartition(".")
         module = modules.get(path)
         # Only an ordinary linear layer, neither quantised nor offloaded, has a plain weight.
-        is_linear = plain_weight(module) is not None and name in ("weight", "bias")
+        is_linear = _stored_matrix(module) is not None and name in ("weight", "bias")
         is_tied = uses[id(parameters.get(full_name))] > 1
         if is_linear and not is_tied and module is not hf.get_output_embeddings():
             names_by_path[path].append(name)
@@ -82,10 +84,21 @@ def linear_layers(hf: PreTrainedModel, patterns: str | Sequence[str] | None) -> 
 
 
 def weight_matrix(module: nn.Module) -> Tensor:
-    """Returns the weight of a chosen layer's module as `[out, in]`, however it is stored."""
-    weight = plain_weight(module)
+    """Returns the weight of a chosen layer's module as `[out, in]`, however it is stored.
+
+    On a sharded model it is a `DTensor`.
+    """
+    weight = _stored_matrix(module)
     assert weight is not None
     return weight
+
+
+def _stored_matrix(module: nn.Module | None) -> Tensor | None:
+    """Returns the `plain_weight`, or a sharded linear layer's weight as `[out, in]`."""
+    weight = getattr(module, "weight", None)
+    if module is not None and is_sharded(weight) and ShardedLinear.serves(module):
+        return weight if isinstance(module, nn.Linear) else weight.T
+    return plain_weight(module)
 
 
 def _as_layer(path: str, module: nn.Module, names: list[str]) -> LinearLayer:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from causal.engine.batch import Batch
+from causal.hooks.lowlevel.sharding import whole
 from causal.training_data.curvature import Curvature, EkFac, GaussNewton
 from causal.training_data.gradients import ExampleGradients
 from causal.training_data.linear_layers import LinearLayer, weight_matrix
@@ -100,6 +101,7 @@ def _parameter_matrix(hf: PreTrainedModel, layer: LinearLayer) -> Tensor:
     """Returns the layer's chosen parameters as `[out, in]`, with any bias as the last column."""
     module = hf.get_submodule(layer.path)
     columns = [
-        weight_matrix(module) if name == "weight" else module.bias[:, None] for name in layer.names
+        whole(weight_matrix(module)) if name == "weight" else whole(module.bias)[:, None]
+        for name in layer.names
     ]
     return torch.cat(columns, 1).detach()

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from causal.hooks.architecture.adapters import is_embedding_table
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.dequantised import LinearStandIn
 from causal.hooks.lowlevel.quantised import is_quantised_experts, is_quantised_linear, stand_in_of
+from causal.hooks.lowlevel.sharding.parts import block_of, local, whole
 from causal.support.errors import CausalError
+from causal.support.interrupts import guarded
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -31,14 +34,35 @@ def randomised(hf: PreTrainedModel, seed: int) -> PreTrainedModel:
     with Changes() as changes:
         changes.without_user_hooks(hf.modules())
         copied = copy.deepcopy(hf, replacements)
-    tables = [module for module in copied.modules() if is_embedding_table(module)]
+    for parameter, drawn in _drawn_anew(copied, seed):
+        parameter.data.copy_(drawn)
+    return copied
+
+
+@guarded
+def randomised_in_place(hf: PreTrainedModel, seed: int) -> Iterator[None]:
+    """Gives a sharded model, which cannot be copied, the weights of `randomised` for a while.
+
+    This process's blocks of the real weights wait on the host.
+    """
+    with Changes() as changes:
+        changes.without_user_hooks(hf.modules())
+        for parameter, drawn in _drawn_anew(hf, seed):
+            block = local(parameter)
+            changes.on_close(partial(block.copy_, block.to("cpu", copy=True)))
+            block.copy_(block_of(drawn.to(block.device), parameter))
+        yield
+
+
+def _drawn_anew(hf: PreTrainedModel, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yields each matrix but the embeddings, with random values of its scale."""
+    tables = [module for module in hf.modules() if is_embedding_table(module)]
     embeddings = {id(parameter) for table in tables for parameter in table.parameters()}
     generator = torch.Generator().manual_seed(seed)
-    for parameter in copied.parameters():
+    for parameter in hf.parameters():
         if parameter.ndim > 1 and id(parameter) not in embeddings:
-            scale = float(parameter.detach().float().std())
-            parameter.data.copy_(torch.randn(parameter.shape, generator=generator) * scale)
-    return copied
+            scale = float(whole(parameter).detach().float().std())
+            yield parameter, torch.randn(parameter.shape, generator=generator) * scale
 
 
 def _dequantised(module: nn.Module) -> nn.Linear:

@@ -16,14 +16,17 @@ from dataclasses import replace
 import numpy as np
 
 from causal.attribution.audits.audited_methods import AuditedMethod
-from causal.attribution.audits.control_models import randomised
+from causal.attribution.audits.control_models import randomised, randomised_in_place
 from causal.attribution.audits.ranks import Scores, rank_correlation, ranks
 from causal.attribution.audits.shortcuts import RULES, Shortcut, train_shortcut
 from causal.attribution.explained import ExplainedPrompts
 from causal.data.prompts import part_of
-from causal.model import load, start_call
+from causal.engine.call import Call
+from causal.hooks.lowlevel.sharding.refusals import has_shards
+from causal.model import Model, load, start_call
 from causal.support.arrays import Array
 from causal.support.errors import CausalWarning
+from causal.support.interrupts import guarded
 from causal.support.progress import progress_bar
 
 _RANDOMISED_EXAMPLES = 20
@@ -43,33 +46,50 @@ def randomisation(
     """
     call = explained.call
     prompts = explained.prompts
-    # Quantised layers can be unpacked only while the model is borrowed, or set up for a call. In
-    # "full" precision it keeps its own dtype, so the copy gets none of the changes that make a
-    # half-precision model compute in float32.
-    with call.with_precision(replace(call.precision, name="full")).borrowed():
-        random_model = load(randomised(call.model.hf, seed), tokenizer=call.model.tokenizer)
     # The random model is run as the real one was: with its options, its precision and its edits.
     options = {
         "progress": call.options.progress,
         "memory": call.options.memory,
         "precision": call.precision.name,
     }
-    random_call = start_call(random_model, **options).with_exact_products().under(call.edits)
-
     correlations = np.full((len(methods), len(prompts)), np.nan)
-    for row, method, real_scores in zip(correlations, methods, scores, strict=True):
-        if not method.can_rerun:
-            continue
-        # A callable `source` is a user's function, which may count on being given all the prompts.
-        tried = (
-            prompts if callable(method.source) else part_of(prompts, slice(_RANDOMISED_EXAMPLES))
-        )
-        with _noting_failure(method, "randomization", notes):
-            on_random_model = ExplainedPrompts(random_call, tried, explained.user_metric)
-            # The seed differs, or the method that gives random scores would repeat them exactly.
-            random_scores = method.run(random_model, on_random_model, seed + 1).rows
-            row[: len(tried)] = list(map(rank_correlation, real_scores, random_scores))
+    with _random_model(call, seed) as random_model:
+        random_call = start_call(random_model, **options).with_exact_products()
+        random_call = random_call.with_edit_stack(()).under(call.edits)
+
+        for row, method, real_scores in zip(correlations, methods, scores, strict=True):
+            if not method.can_rerun:
+                continue
+            # A callable `source` is a user's function, which may count on getting all the prompts.
+            tried = (
+                prompts
+                if callable(method.source)
+                else part_of(prompts, slice(_RANDOMISED_EXAMPLES))
+            )
+            with _noting_failure(method, "randomization", notes):
+                on_random_model = ExplainedPrompts(random_call, tried, explained.user_metric)
+                # The seed differs, or the method that gives random scores would repeat them.
+                random_scores = method.run(random_model, on_random_model, seed + 1).rows
+                row[: len(tried)] = list(map(rank_correlation, real_scores, random_scores))
     return correlations
+
+
+@guarded
+def _random_model(call: Call, seed: int) -> Iterator[Model]:
+    """Yields the call's model with its weights drawn anew."""
+    hf = call.model.hf
+    if has_shards(list(hf.modules())):
+        with call.borrowed():  # This makes FSDP2 free any whole weights that it has kept.
+            pass
+        with randomised_in_place(hf, seed):
+            yield load(hf, tokenizer=call.model.tokenizer)
+        return
+    # Quantised layers can be unpacked only while the model is borrowed, or set up for a call. In
+    # "full" precision it keeps its own dtype, so the copy gets none of the changes that make a
+    # half-precision model compute in float32.
+    with call.with_precision(replace(call.precision, name="full")).borrowed():
+        random_model = load(randomised(hf, seed), tokenizer=call.model.tokenizer)
+    yield random_model
 
 
 def shortcut_precisions(

@@ -99,6 +99,7 @@ class EdgeBatch(CircuitBatch):
                 runner.strategy,
                 limits,
                 differences,
+                runs_circuits=True,
             )
             ablation = Ablation(self.variants.run, runner.ablation)
             self.rerouting = Rerouting(runner.layout, self.graph, runner.weights, ablation)

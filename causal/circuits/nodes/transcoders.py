@@ -26,6 +26,7 @@ from causal.hooks.interventions.autoencoders import (
     named_by_module,
     reads_centred_stream,
 )
+from causal.hooks.lowlevel.sharding.parts import local
 from causal.hooks.sites import Site
 from causal.model.weights.norms import Norm
 from causal.support.errors import CausalError
@@ -134,7 +135,7 @@ def _without_gain(arch: Architecture, point: HookPoint) -> Callable[[Tensor], Te
         raise CausalError(f"The transcoder reads a norm's output, but {point.site} has no norm.")
     norm = branch.norm
     width = arch.locations[point].width
-    zeros = next(norm.parameters(), torch.empty(0)).new_zeros(1, width)
+    zeros = local(next(norm.parameters(), torch.empty(0))).new_zeros(1, width)
     with torch.no_grad():
         # `Norm.of` measures the gain by running the norm, and a norm turns zeros into its bias.
         gain = Norm.of(norm.forward, width, zeros, str(point.site)).gain

@@ -109,6 +109,10 @@ class CachedAttention:
             n_keys = baseline.k.shape[1]
             self.blocked, needs_pattern = program.blocked(self.pattern, rows, n_heads, n_keys)
             has_blocked_key = np.logical_or.reduceat(self.blocked.any((1, 2)), first_rows)
+            # In a sharded model, this process may have only some of the heads.
+            shard = hooks.arch.shard_at(self.pattern)
+            if shard is not None and self.blocked.shape[1] > 1:
+                self.blocked = shard.take(torch.from_numpy(self.blocked), 1).numpy()
             hook_needs_pattern = np.logical_or.reduceat(needs_pattern, first_rows)
             is_sharing = (is_sharing | has_blocked_key) & ~hook_needs_pattern
         # Sharing needs a mask to add to, and would put the scores in the wrong columns too.

@@ -185,6 +185,7 @@ class CachedLayersRunner(PlainRunner):
                     row_variants=suffixes.variant,
                     outputs=self.outputs if logit_rows else None,
                     widths=self.widths,
+                    keeps_shards=self.keeps_shards,
                     since=point,  # The pass need not visit the hook points before this one.
                 )
             yield ChangedReads(suffixes.variant[batch_rows], reads, logits)

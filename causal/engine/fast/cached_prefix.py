@@ -320,6 +320,7 @@ class CachedPrefixRunner(PlainRunner):
         # Attention's hooks are left out, as `CachedAttention` applies those edits.
         self.hooks = ActivationHooks(self.hooked.arch, program, lambda point, count: self.rows)
         with Changes() as changes:
+            self.hooked.keep_shards(changes, self.keeps_shards)
             self.hooks.attach(changes, attention=False)
             for index in range(len(self.layers)):
                 joining_here = [(point, part) for point, part in joining if point.layer == index]

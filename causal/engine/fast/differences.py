@@ -41,7 +41,7 @@ def _linear_layers(hooked: HookedModel) -> list[LargeLayer]:
 
 def baseline_bytes(hooked: HookedModel) -> int:
     """Returns the bytes of one token's float32 inputs and outputs, at all the linear layers."""
-    return 4 * sum(sum(layer.weight.shape) for layer in _linear_layers(hooked))
+    return 4 * sum(sum(layer.shape) for layer in _linear_layers(hooked))
 
 
 class _BaselineRows(NamedTuple):

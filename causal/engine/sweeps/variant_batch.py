@@ -36,10 +36,11 @@ from causal.engine.fast.differences import Differences
 from causal.engine.plain import PlainRunner, Variant, Within
 from causal.engine.sweeps.variants import Sweep, flattened
 from causal.hooks.architecture.hook_points import HookPoint
-from causal.hooks.edits import Edit, Freeze, Relay
+from causal.hooks.edits import Composite, Edit, Freeze, Relay
 from causal.hooks.interventions.actions import Action, Program, Recorder, Routes, Write
 from causal.hooks.interventions.compiler import RelayWrite
 from causal.hooks.interventions.resolver import SiteResolver
+from causal.hooks.interventions.shard_visits import RecorderForEdits
 from causal.hooks.interventions.site_readout import FINAL_STREAM
 from causal.hooks.lowlevel import weight_copies
 from causal.hooks.lowlevel.tensors import to_device
@@ -157,7 +158,7 @@ def recorders_for_freezing(
     """Returns a recorder for the baseline's activation at each point that these edits freeze."""
     freezes = (edit for edit in edits if isinstance(edit, Freeze))
     points = {point for edit in freezes for point in resolver.by_point(edit.sites)}
-    return {point: Recorder(resolver.region(point.site, point)) for point in points}
+    return {point: RecorderForEdits(resolver.region(point.site, point)) for point in points}
 
 
 def unembeds_in_slices(context: CallContext, sweep: Sweep) -> bool:
@@ -184,6 +185,7 @@ class VariantBatch(Batch):
         baseline: The baseline's metric, `[(target,) example]`.
         source: The metric on the sweep's source prompts, if it has any.
         noise: How far rounding the logits moves the metric, if they are in half precision.
+        runs_circuits: Whether the caller will run actions of its own on a circuit's edges.
     """
 
     # A subclass sets this if it needs logits over the whole vocabulary, whatever the metric.
@@ -198,11 +200,13 @@ class VariantBatch(Batch):
         strategy: Strategy,
         limits: Limits,
         differences: Differences | None = None,
+        runs_circuits: bool = False,
     ) -> None:
         super().__init__(context, seqs, len(sweep.prompts), metric, sweep.held)
         self.sweep = sweep
         self.limits = limits
         self.differences = differences
+        self.runs_circuits = runs_circuits
 
         # To narrow is to unembed only the few tokens that the metric scores.
         narrows = strategy != PLAIN and self.hooked.narrows and not self.reads_all_logits
@@ -261,7 +265,11 @@ class VariantBatch(Batch):
             for point in join_points
             if self.hooked.arch.locations[point].routed and strategy != PLAIN
         }
-        return _RUNNERS[strategy.runner](self.hooked, self.seqs, self.scorer, join_points)
+        # On a sharded model, a circuit needs whole tensors inside the blocks.
+        has_circuit = self.runs_circuits or any(isinstance(edit, Composite) for edit in cover)
+        keeps_shards = not has_circuit and self.hooked.may_keep_shards(Program(self.held))
+        runner = _RUNNERS[strategy.runner]
+        return runner(self.hooked, self.seqs, self.scorer, join_points, keeps_shards)
 
     def _run_baseline(self) -> Tensor:
         """Returns the baseline's outputs. The runner and the difference form keep parts of it."""

@@ -25,6 +25,7 @@ from causal.data.media import Medium
 from causal.data.sequences import TOWER
 from causal.hooks.kinds import KINDS
 from causal.hooks.lowlevel.operations import Operation
+from causal.hooks.lowlevel.sharding.parts import Part
 from causal.hooks.sites import Site, alias_of
 from causal.support.errors import CausalError, unknown
 
@@ -113,6 +114,8 @@ class Location:
         within: If the module serves two stacks, the owner of the stack that is meant.
         routed: Whether its `heads` are experts.
         heads_first: Whether the tensor is laid out head by head, and not token by token.
+        shard: On a model that is split between processes, the heads that this one has while a
+            pass keeps them apart, or the units if there is one head. `None` means all of them.
     """
 
     module: nn.Module
@@ -127,6 +130,7 @@ class Location:
     operation: Operation | None = None
     routed: bool = False
     heads_first: bool = False
+    shard: Part | None = None
 
 
 @dataclass(frozen=True)
@@ -245,6 +249,10 @@ def _no_tower(medium: Medium) -> None:
     """Stands for `Architecture.find_tower` where there is no model to look in."""
 
 
+def _never() -> bool:
+    return False
+
+
 @dataclass
 class Architecture:
     """A model's stacks of blocks, and the location of each of its hook points.
@@ -260,6 +268,7 @@ class Architecture:
         misnamed: For a point and one of its TransformerLens names, why that is another tensor.
         times: When each module starts and ends, on the clock of the locations. Another trace has
             another clock, as a pass in another dtype has other operations.
+        is_apart: Returns whether the current pass has only this process's `shard` at each point.
     """
 
     name: str
@@ -273,6 +282,7 @@ class Architecture:
     selects_keys: bool = False
     misnamed: dict[tuple[HookPoint, str], str] = field(default_factory=dict)
     times: dict[nn.Module, tuple[int, int]] = field(default_factory=dict, repr=False)
+    is_apart: Callable[[], bool] = _never
     _outline: Architecture | None = field(default=None, repr=False)
 
     def outline(self) -> Architecture:
@@ -287,7 +297,7 @@ class Architecture:
             return Stack(stack.name, blank, layers)
 
         locations = {
-            point: replace(location, module=blank, within=None, operation=None)
+            point: replace(location, module=blank, within=None, operation=None, shard=None)
             for point, location in self.locations.items()
         }
         self._outline = replace(
@@ -297,6 +307,7 @@ class Architecture:
             locations=Locations(locations),
             find_tower=_no_tower,
             times={},
+            is_apart=_never,
             _outline=None,
         )
         return self._outline
@@ -321,6 +332,14 @@ class Architecture:
         """Returns the block that a point is in."""
         assert isinstance(point.layer, int)
         return self._stack(point.stack).layers[point.layer]
+
+    def shard_at(self, point: HookPoint) -> Part | None:
+        """Returns what this process has of a point's tensor in the current pass, if not all."""
+        if not self.is_apart():
+            return None
+        # Nothing is known of an `unlisted` point's shard, so a pass that hooks one must be whole.
+        assert point in self.locations
+        return self.locations[point].shard
 
     def refuse(self, point: HookPoint, reason: str) -> None:
         """Takes a point away, and keeps the reason for a user who asks for it."""

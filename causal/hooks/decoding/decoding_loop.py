@@ -177,6 +177,7 @@ class DecodingLoop:
         hooked = self.hooked
         arguments = self.options.for_generate(hooked.encoder.tokenizer)
         with Changes() as changes, torch.no_grad():
+            hooked.keep_shards(changes, hooked.may_keep_shards(self.hooks.program))
             self.hooks.attach(changes)
             # Options that match earlier tokens, such as `no_repeat_ngram_size`, must skip padding.
             self.options.hide_padding(changes, hooked)

@@ -86,12 +86,15 @@ class Action:
         changes_the_run: Whether this action alone can make a run differ from the baseline run.
         is_input: Whether it stands for the model's input, which edits then act on.
         is_last: Whether it must see what all other actions make of the tensor.
+        suits_shards: Whether what it does to one head or neuron depends on no other. On a model
+            that is split between processes, each can then apply it to its own with no message.
     """
 
     point: HookPoint
     changes_the_run = True
     is_input = False
     is_last = False
+    suits_shards = False
 
     def apply(self, activation: Activation, row_indices: Ints) -> None:
         """Acts on these rows of the activation. Any others belong to other variants."""
@@ -314,6 +317,9 @@ class Recorder(Action):
             return torch.zeros(len(self.filled), *self.region.shape)
         return self._values
 
+    def move_to(self, device: torch.device) -> None:
+        self._values = self.values.to(device)
+
     @property
     def overwritten(self) -> bool:
         """Whether a borrowed tensor has been changed in place since it was recorded."""
@@ -462,6 +468,13 @@ class Program:
             raise StopForward(activation.values)
         return activation.values
 
+    @property
+    def writes(self) -> list[Write]:
+        """The actions that carry out edits, on every row or in any variant."""
+        actions = [action for at_point in self.shared.values() for action in at_point]
+        actions += [action for at_point in self.by_variant.values() for _, action in at_point]
+        return [action for action in actions if isinstance(action, Write)]
+
     def followed_by(self, last: Action, stop: HookPoint | None) -> Program:
         """Returns a copy with an action on every row that comes after all others at its point.
 
@@ -513,6 +526,10 @@ class Program:
     def concerns(self, point: HookPoint, rows: Rows) -> bool:
         """Returns whether `visit` could do anything."""
         return point == self.stop or bool(self._actions(point, rows))
+
+    def suits_shards(self, point: HookPoint, rows: Rows) -> bool:
+        """Returns whether every action that `visit` would apply `suits_shards`."""
+        return all(action.suits_shards for action in self._actions(point, rows))
 
     def heads_edited(self, point: HookPoint, rows: Rows) -> Ints | None:
         """Returns the only heads that `visit` needs, in order, or `None` if it may need all."""

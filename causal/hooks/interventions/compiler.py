@@ -37,8 +37,11 @@ from causal.hooks.edits import (
     Block,
     Edit,
     Freeze,
+    Mean,
     Noise,
+    Patch,
     Relay,
+    Resample,
     Set,
     Where,
     Zero,
@@ -111,6 +114,7 @@ class EditCompiler:
                 actions.append(Write(parts, changes_the_run=not isinstance(edit, Freeze)))
         for action in actions:
             action.edit = edit  # The warning of an edit that has no effect reads this.
+            action.suits_shards = _edits_units_apart(edit)
         return actions
 
     def reaches_experts(self, region: Region) -> Array:
@@ -311,6 +315,16 @@ class EditCompiler:
         Apply: _apply_part,
         Freeze: _freeze_part,
     }
+
+
+def _edits_units_apart(edit: Edit) -> bool:
+    """Returns whether each unit's new value depends on no other head or unit of any run."""
+    if type(edit) not in (Zero, Set, Add, Noise, Mean, Patch, Resample, Freeze, Block):
+        return False
+    if isinstance(edit, Patch) and edit.origin is not None:
+        return False
+    sites = [site for edited in edit.sites for site in (edited, *edited.without)]
+    return all(site.directions is None and site.features is None for site in sites)
 
 
 def _sizes_by_axis(value: Tensor, region: Region) -> dict[str, int]:

@@ -2,7 +2,7 @@
 
 Start with `changes.py`. Every hook, replaced method and altered setting goes through a `Changes`,
 which undoes it when the call ends, so the user gets the model back as it was. `tensors.py` has the
-small helpers that the whole package uses. The other files fall into five groups:
+small helpers that the whole package uses. The other files fall into six groups:
 
 - Ways to tensors that a forward hook cannot reach: `attention`, `experts`, `operations` and
   `kernel_calls`.
@@ -12,7 +12,7 @@ small helpers that the whole package uses. The other files fall into five groups
 - Quantisation. `quantised` recognises the layers, `dequantised` computes in their place, and
   `stand_in_search` confirms that the two agree. `quantised_formats`, `compressed` and `repacked`
   know the formats.
-- Guards against wrong numbers: `kernels`, `sharding`, `lost_writes`, `finite_differences` and
-  `deferred`.
+- `sharding`, which runs a model that is split between processes.
+- Guards against wrong numbers: `kernels`, `lost_writes`, `finite_differences` and `deferred`.
 - Digests of the weights: `weights_digest` within a process, and `weights_identity` for saved files.
 """

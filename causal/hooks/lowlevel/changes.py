@@ -16,7 +16,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, cast
 
 from torch import nn
 from torch.nn.modules import module as torch_module
@@ -182,7 +182,7 @@ class Changes(Guarded["Changes"]):
         for module in modules:
             for table_name in _HOOK_TABLES:
                 hooks = getattr(module, table_name)
-                our_hooks = [(key, hook) for key, hook in hooks.items() if isinstance(hook, Hook)]
+                our_hooks = [(key, hook) for key, hook in hooks.items() if not _is_foreign(hook)]
                 # The whole table is swapped for one with only our hooks, so transformers'
                 # collectors are hidden along with the user's.
                 if any(not _is_collector(hook) for hook in _foreign_hooks(hooks)):
@@ -304,9 +304,19 @@ def _is_collector(hook: AnyFunction) -> bool:
     return str(getattr(hook, "__module__", "")).startswith("transformers.")
 
 
+def is_parallel_code(function: object) -> bool:
+    """Returns whether a hook or a `forward` is there to run a model that is split over ranks."""
+    source = str(getattr(function, "__module__", ""))
+    return source.startswith(("torch.distributed.", "transformers.distributed."))
+
+
+def _is_foreign(hook: AnyFunction) -> bool:
+    """Returns whether the hook was added neither by a `Changes` nor by sharding the model."""
+    return not isinstance(hook, Hook) and not is_parallel_code(hook)
+
+
 def _foreign_hooks(hooks: HookTable) -> list[AnyFunction]:
-    """Returns the hooks that no `Changes` has added."""
-    return [hook for hook in hooks.values() if not isinstance(hook, Hook)]
+    return list(filter(_is_foreign, hooks.values()))
 
 
 def forward_name(module: nn.Module) -> str:
@@ -321,13 +331,15 @@ def forward_name(module: nn.Module) -> str:
 def patched_forward(module: nn.Module) -> AnyFunction | None:
     """Returns what the user has set as this one module's `forward`, if anything.
 
-    Our overrides and accelerate's wrapper do not count.
+    Our overrides, accelerate's wrapper and transformers' parallel code do not count.
     """
     forward = vars(module).get("forward", ABSENT)
     while isinstance(forward, Override):
         forward = forward.previous
     # accelerate marks the modules that it has wrapped with `_hf_hook`.
-    return None if forward is ABSENT or hasattr(module, "_hf_hook") else forward
+    if forward is ABSENT or hasattr(module, "_hf_hook") or is_parallel_code(forward):
+        return None
+    return cast("AnyFunction", forward)
 
 
 def forward_without_overrides(module: nn.Module) -> AnyFunction:

@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from causal.hooks.lowlevel.changes import Changes, forward_name
 from causal.hooks.lowlevel.products import of_usual_length
 from causal.hooks.lowlevel.quantised import stand_in_of
-from causal.hooks.lowlevel.tensors import to_device
+from causal.hooks.lowlevel.tensors import sharded_layer, to_device
 from causal.support.arrays import Ints
 
 # Takes `rows`, `chosen` and `weights`, and returns the weighted sum of the experts' outputs.
@@ -69,17 +69,36 @@ def shares_through_neurons(
     The neurons are `[row, choice, unit]` too. They are computed from the fused weights of
     transformers' `ExpertsInterface`. `architecture/experts.py` confirms that on each module.
     """
-    groups = choices_by_expert(chosen)
-    order = torch.cat([choices for _, choices in groups])
-
-    def project(name: str, inputs: Tensor) -> Tensor:
-        parts = [projected(module, expert, name, inputs[choices]) for expert, choices in groups]
-        return torch.cat(parts)[order.argsort()]  # The rows go back to their original order.
-
-    neurons = _neurons(module, project, rows.repeat_interleave(chosen.shape[1], 0))
+    sharded = sharded_layer(module)  # It stands in for experts that are split between processes.
+    by_choice = ChosenExperts(module, chosen) if sharded is None else sharded.chosen_experts(chosen)
+    neurons = by_choice.neurons(rows.repeat_interleave(chosen.shape[1], 0))
     neurons = edit(neurons.view(*chosen.shape, -1))
-    outputs = _output_of_neurons(module, project, neurons.flatten(0, 1))
+    outputs = by_choice.outputs(neurons.flatten(0, 1))
     return (outputs.view(*chosen.shape, -1) * weights[..., None]).to(rows.dtype)
+
+
+class ChosenExperts:
+    """Runs a module's experts in two steps, on a row for each entry of `chosen.flatten()`."""
+
+    def __init__(self, module: nn.Module, chosen: Tensor) -> None:
+        self.module = module
+        self._groups = choices_by_expert(chosen)
+        self._original_order = torch.cat([choices for _, choices in self._groups]).argsort()
+
+    def neurons(self, rows: Tensor) -> Tensor:
+        """Returns the neurons of each row's expert."""
+        return _neurons(self.module, self._project, rows)
+
+    def outputs(self, neurons: Tensor) -> Tensor:
+        """Returns the output of each row's expert, before the router's weight is applied."""
+        return _output_of_neurons(self.module, self._project, neurons)
+
+    def _project(self, name: str, inputs: Tensor) -> Tensor:
+        parts = [
+            projected(self.module, expert, name, inputs[choices])
+            for expert, choices in self._groups
+        ]
+        return torch.cat(parts)[self._original_order]
 
 
 def choices_by_expert(chosen: Tensor) -> list[tuple[int, Tensor]]:
@@ -94,7 +113,11 @@ def expert_weight(module: Any, name: str, expert: int) -> Tensor:
     stand_in = stand_in_of(module)
     if stand_in is not None:
         return cast("Tensor", stand_in.weight(name, expert).dequantised())
-    weight: Tensor = getattr(module, name).select(0, expert)
+    sharded = sharded_layer(module)
+    if sharded is None:
+        weight: Tensor = getattr(module, name).select(0, expert)
+    else:
+        weight = sharded.weight_of(name, expert)
     return weight.T if module.is_transposed else weight
 
 

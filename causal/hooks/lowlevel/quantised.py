@@ -106,6 +106,8 @@ def replace_forward(
 
 def plain_tensors(weight: Tensor) -> list[Tensor]:
     """Returns the ordinary tensors that a weight is stored in. torchao's are made of several."""
+    if hasattr(weight, "placements"):  # It is split between processes, and this one has a block.
+        return [weight.to_local()]  # type: ignore[attr-defined]
     if not hasattr(weight, "__tensor_flatten__"):
         return [weight]
     names, _ = weight.__tensor_flatten__()

@@ -10,6 +10,9 @@ from causal.hooks.lowlevel.changes import patched_forward
 from causal.hooks.lowlevel.quantised import stand_in_of
 from causal.support.arrays import Array
 
+# The attribute that holds the stand-in of a sharded module during a call.
+SHARDED_LAYER = "_causal_shards"
+
 
 class StopForward(Exception):
     """Ends a forward pass once everything wanted from it is in hand."""
@@ -113,8 +116,29 @@ def plain_weight(module: nn.Module | None) -> Tensor | None:
     return weight if type(module) is nn.Linear else weight.t()
 
 
+def sharded_layer(module: nn.Module) -> Any:
+    """Returns the stand-in of a module that is split between processes, or `None`.
+
+    It is a `sharding.layers.ShardedLayer`, and is there only during a call.
+    """
+    return vars(module).get(SHARDED_LAYER)
+
+
+def is_plainly_linear(module: nn.Module) -> bool:
+    """Returns whether `unpatched_weight` gives the layer's weight."""
+    if sharded_layer(module) is not None:
+        return hasattr(sharded_layer(module), "whole_weight")
+    return unpatched_weight(module) is not None
+
+
 def unpatched_weight(module: nn.Module) -> Tensor | None:
-    """Returns the `plain_weight`, or `None` if the user has replaced the layer's `forward`."""
+    """Returns the `plain_weight`, or `None` if the user has replaced the layer's `forward`.
+
+    The weight of a layer that is split between processes is gathered.
+    """
+    if hasattr(sharded_layer(module), "whole_weight"):
+        weight: Tensor = sharded_layer(module).whole_weight()
+        return weight
     return plain_weight(module) if patched_forward(module) is None else None
 
 
@@ -132,8 +156,8 @@ def affine(module: Any, width: int, like: Tensor) -> tuple[Tensor, Tensor]:
         return matrix, matrix.new_zeros(matrix.shape[1]) if bias is None else bias
     weight = unpatched_weight(module)
     # A `forward` on the instance is a wrapper of accelerate's or ours, as `unpatched_weight` has
-    # ruled out the user's.
-    if weight is not None and "forward" not in vars(module):
+    # ruled out the user's. A sharded layer's stand-in adds the bias as it is stored.
+    if weight is not None and ("forward" not in vars(module) or sharded_layer(module)):
         return weight.t(), weight.new_zeros(len(weight)) if module.bias is None else module.bias
     # The layer is of another kind, or its `forward` is wrapped, so the bias is measured.
     bias = module.forward(like.new_zeros(1, width))[0]

@@ -32,6 +32,7 @@ from torch import Tensor, nn
 from causal.hooks.architecture.hook_points import Architecture, HookPoint, Location
 from causal.hooks.interventions.actions import Program
 from causal.hooks.interventions.regions import Rows
+from causal.hooks.interventions.shard_visits import visit_shard
 from causal.hooks.lowlevel import experts
 from causal.hooks.lowlevel.attention import (
     Attention,
@@ -128,6 +129,14 @@ class ActivationHooks:
                 "forward, a fused kernel or layer drop."
             )
 
+    def visit(self, point: HookPoint, values: Tensor, rows: Rows) -> Tensor:
+        """Returns `[row, head, unit]` after the program, even if this process has only a shard."""
+        shard = self.arch.shard_at(point)
+        if shard is None:
+            return self.program.visit(point, values, rows)
+        axis = -2 if self.arch.locations[point].heads > 1 else -1
+        return visit_shard(self.program, point, values, rows, shard, axis)
+
     # Inputs and outputs of modules, and single operations
 
     def _attach_point(self, changes: Changes, point: HookPoint, location: Location) -> None:
@@ -155,12 +164,12 @@ class ActivationHooks:
         if location.heads_first:  # Experts that all run at once give `[expert, row, unit]`.
             values = tensor.reshape(location.heads, -1, location.width).transpose(0, 1)
         else:
-            values = tensor.reshape(-1, location.heads, location.width)
+            values = tensor.reshape(-1, *self._row_shape(point, location))
         # Some blocks multiply a module's output by `scale` before they add it to the stream.
         # Actions see what is added, and the edited tensor is divided again for the block.
         if location.scale != 1:
             values = values * location.scale
-        edited = self.program.visit(point, values, self.layout(point, len(values)))
+        edited = self.visit(point, values, self.layout(point, len(values)))
         if edited is values:
             return None
         if location.scale != 1:
@@ -172,6 +181,13 @@ class ActivationHooks:
                 edited = torch.where(values.any(-1, keepdim=True), edited, values)
             edited = edited.transpose(0, 1)
         return edited.reshape(tensor.shape)
+
+    def _row_shape(self, point: HookPoint, location: Location) -> tuple[int, int]:
+        """Returns how many heads and units each token has at a point, in this process."""
+        shard = self.arch.shard_at(point)
+        if shard is None:
+            return location.heads, location.width
+        return (len(shard), location.width) if location.heads > 1 else (1, len(shard))
 
     def _on_output(
         self, point: HookPoint, location: Location, module: nn.Module, args: object, output: object
@@ -208,9 +224,13 @@ class ActivationHooks:
             return None
         # `total` is `[row, d_model]`, and `head_values`, the layer's input, `[row, head, unit]`.
         total = output.reshape(-1, location.width)
-        head_values = args[0].reshape(len(total), location.heads, -1).to(total)
         rows = self.layout(point, len(total))
-        edited = with_edited_shares(self.program, point, location, rows, head_values, total)
+        shard = self.arch.shard_at(point._replace(kind="head"))
+        if shard is None:
+            head_values = args[0].reshape(len(total), location.heads, -1).to(total)
+        else:
+            head_values = args[0].reshape(len(total), len(shard), -1).to(total)
+        edited = with_edited_shares(self.program, point, location, rows, head_values, total, shard)
         return None if edited is total else edited.view(output.shape)
 
     # Mixtures of experts
@@ -316,7 +336,7 @@ class ActivationHooks:
         values = rearrange(tensor, "b h t u -> (b t) h u")
         if rows is None:
             rows = self.layout(point, len(values))
-        edited = self.program.visit(point, values, rows)
+        edited = self.visit(point, values, rows)
         if edited is values:
             return tensor
         return rearrange(edited, "(b t) h u -> b h t u", b=len(tensor))
@@ -380,12 +400,12 @@ class ActivationHooks:
             # Arithmetic on the mask's huge number would overflow, so actions see 0 there.
             unmasked = visible(scores)
             old_scores = scores.masked_fill(~unmasked, 0)
-            new_scores = self.program.visit(point, old_scores, replace(rows, scores=scores))
+            new_scores = self.visit(point, old_scores, replace(rows, scores=scores))
             if new_scores is not old_scores:
                 scores = torch.where(unmasked, new_scores, scores)
                 edited = scores.softmax(-1, dtype=weights.dtype)
         if points[-1].kind == "pattern":
-            edited = self.program.visit(points[-1], edited, replace(rows, scores=scores))
+            edited = self.visit(points[-1], edited, replace(rows, scores=scores))
         if edited is pattern:
             return weights
         return rearrange(edited, "(b q) h k -> b h q k", b=len(weights)).contiguous()

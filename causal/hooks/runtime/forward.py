@@ -44,7 +44,8 @@ from causal.hooks.architecture.config import (
 )
 from causal.hooks.architecture.encoder import make_encoder
 from causal.hooks.architecture.hook_points import Architecture, HookPoint, Layer
-from causal.hooks.interventions.actions import Action, Program
+from causal.hooks.edits import Composite
+from causal.hooks.interventions.actions import Action, AttentionAction, Program
 from causal.hooks.interventions.regions import Rows
 from causal.hooks.interventions.resolver import SiteResolver
 from causal.hooks.interventions.site_readout import FinalStream, Outputs, SiteReader, SiteReadout
@@ -53,7 +54,8 @@ from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.dequantised import QuantisedLayers
 from causal.hooks.lowlevel.float32 import HALVES, is_widening, without_widening
 from causal.hooks.lowlevel.quantised import one_sequence_at_a_time
-from causal.hooks.lowlevel.tensors import StopForward, at, first_tensor, to_device
+from causal.hooks.lowlevel.sharding.model import ShardedModel
+from causal.hooks.lowlevel.tensors import StopForward, at, first_tensor, sharded_layer, to_device
 from causal.hooks.runtime.activation_hooks import ActivationHooks
 from causal.hooks.runtime.inputs import layout, rows_of, stack_arguments
 from causal.hooks.runtime.known_products import KnownProducts
@@ -128,6 +130,7 @@ class ForwardRunner:
         batch_tokens: How many tokens `run` takes at a time.
         padding: The token to pad with, if it is not the model's padding token.
         known_products: The large layers' outputs for unedited rows, which whole passes share.
+        sharded: The stand-ins for its layers, if its weights are split between processes.
         ranks: The processes that run the model together, or `None` if this one runs it alone.
     """
 
@@ -145,6 +148,7 @@ class ForwardRunner:
         self.batch_tokens = 2048
         self.padding: int | None = None
         self.known_products = KnownProducts(hf)
+        self.sharded: ShardedModel | None = None
         self.ranks: Ranks | None = None
         self._weights_scanned = False
         self._large_layers: list[LargeLayer] | None = None
@@ -197,6 +201,26 @@ class ForwardRunner:
         """Notes that the first stack now runs just these rows, as a fast runner may make it."""
         _, rows_by_input = self._current_pass
         rows_by_input[0] = rows
+
+    def may_keep_shards(self, program: Program) -> bool:
+        """Returns whether a pass may leave each process with its own heads and neurons.
+
+        Only the hooks at sites can work on those. Anything else that looks inside a block, such as
+        a circuit or a method's own hook, needs the whole tensors.
+        """
+        if self.sharded is None or not self.sharded.may_keep_apart:
+            return False
+        has_only_sites = all(point in self.arch.locations for point in program.points)
+        has_circuit = any(
+            isinstance(action, AttentionAction) or isinstance(action.edit, Composite)
+            for action in program.writes
+        )
+        return has_only_sites and not has_circuit and not self.sharded.is_watched()
+
+    def keep_shards(self, changes: Changes, keeps: bool) -> None:
+        """Says whether passes leave each process with its own heads, while `changes` applies."""
+        if self.sharded is not None:
+            self.sharded.keep_apart(changes, keeps)
 
     # Probes, which are short passes on made-up tokens
 
@@ -323,6 +347,7 @@ class ForwardRunner:
         widths: Sequence[int] | None = None,
         around: Callable[[ActivationHooks], AbstractContextManager[object]] = nullcontext,
         since: HookPoint | None = None,
+        keeps_shards: bool | None = None,
     ) -> Tensor:
         """Makes one whole pass over `seqs[chosen]`, and returns the logits `[read, output]`.
 
@@ -336,10 +361,16 @@ class ForwardRunner:
             widths: The width to pad each input to, if not that of its longest sequence.
             around: Makes a context manager that is entered once the hooks are in place.
             since: The first point that the pass must reach. The caller may skip what is before it.
+            keeps_shards: What `may_keep_shards` said, if several passes must be alike in that.
         """
         if isinstance(outputs, SiteReadout):
             forward = partial(
-                self.forward, row_variants=row_variants, widths=widths, around=around, since=since
+                self.forward,
+                row_variants=row_variants,
+                widths=widths,
+                around=around,
+                since=since,
+                keeps_shards=keeps_shards,
             )
             return self._read_site(forward, seqs, chosen, program, where, outputs)
         inputs, rows = self.inputs(seqs, chosen, row_variants, widths)
@@ -351,7 +382,10 @@ class ForwardRunner:
         # lost. A location's `time` is its place in the order of execution.
         start_time = -np.inf if since is None else locations[since].time
         expected = [point for point in program.points if locations[point].time >= start_time]
+        if keeps_shards is None:
+            keeps_shards = around is nullcontext and self.may_keep_shards(program)
         with Changes() as changes:
+            self.keep_shards(changes, keeps_shards)
             if row_variants is None and self._may_share_rows(seqs):
                 # A model that may be padded computes the same for a prefix, whatever follows it.
                 by_prefix = self.arch.causal and self.may_pad
@@ -555,7 +589,11 @@ class ForwardRunner:
             if unembedding is not None and tokens is not None:
                 index = to_device(tokens, unembedding.weight.device)
                 bias = None if unembedding.bias is None else unembedding.bias[index]
-                narrow = partial(nn.functional.linear, weight=unembedding.weight[index], bias=bias)
+                sharded = sharded_layer(unembedding)
+                weight = (
+                    unembedding.weight[index] if sharded is None else sharded.rows_of_weight(index)
+                )
+                narrow = partial(nn.functional.linear, weight=weight, bias=bias)
                 changes.override(unembedding, narrow)
             logits = self.all_logits(inputs)
         if self.encoder.task == "classifier":

@@ -138,7 +138,8 @@ class ForwardEditor:
         modules = list(hf.modules())
         # The model runs as in the library's calls, without fused kernels or quantised arithmetic.
         set_kernels_aside(changes, modules)
-        self.hooked.dequantise(changes, modules)
+        self.hooked.install_stand_ins(changes, modules)
+        self.hooked.keep_shards(changes, not self.composites)
         # The program has no actions until `_compile`, but `attach` hooks the points that it lists.
         self.hooks.program.points = set(self.points)
         if any(arch.locations[point].side == "attention" for point in self.points):

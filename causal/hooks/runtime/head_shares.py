@@ -20,7 +20,9 @@ from causal.hooks.architecture.hook_points import HookPoint, Location
 from causal.hooks.interventions.actions import Program
 from causal.hooks.interventions.regions import Rows
 from causal.hooks.lowlevel.changes import forward_without_overrides
-from causal.hooks.lowlevel.tensors import to_device, unpatched_weight
+from causal.hooks.lowlevel.sharding.parts import Part, padded_block
+from causal.hooks.lowlevel.sharding.sums import shared, summed
+from causal.hooks.lowlevel.tensors import sharded_layer, to_device, unpatched_weight
 from causal.support.arrays import Ints
 
 _ROWS_AT_ONCE = 2048
@@ -31,9 +33,21 @@ def head_shares(location: Location, head_values: Tensor, heads: Ints | None = No
 
     `head_values` is the layer's input, `[row, head, unit]`.
     """
+    if (sharded := sharded_layer(location.module)) is not None:
+        # The layer is split between processes, each of which has a term of every share.
+        weight = padded_block(sharded.local.weight, [sharded.outputs, sharded.inputs])
+        terms = _shares_by_weight(location, weight, shared(head_values, sharded.groups), heads)
+        return summed(terms, sharded.groups)
     weight = unpatched_weight(location.module)  # Only an ordinary layer has one, `[out, in]`.
     if weight is None:
         return _shares_by_calling_layer(location, head_values, heads)
+    return _shares_by_weight(location, weight, head_values, heads)
+
+
+def _shares_by_weight(
+    location: Location, weight: Tensor, head_values: Tensor, heads: Ints | None
+) -> Tensor:
+    """Multiplies each head's values by its columns of the weight `[out, in]`."""
     head_weights = weight.t().unflatten(0, (location.heads, -1))
     if heads is not None:
         index = to_device(heads, head_values.device)
@@ -73,14 +87,18 @@ def with_edited_shares(
     rows: Rows,
     head_values: Tensor,
     output: Tensor,
+    shard: Part | None = None,
 ) -> Tensor:
     """Returns the layer's `output`, `[row, d_model]`, moved as far as edits move the shares.
 
-    If the program changes nothing, `output` itself is returned.
+    If the program changes nothing, `output` itself is returned. With a `shard`, `head_values` has
+    only those heads, and other processes have the rest.
     """
     program.visited.add(point)  # The pass has reached the point, even if no hook wants these rows.
     if not program.concerns(point, rows):
         return output
+    if shard is not None:
+        head_values = shard.gathered(head_values, 1)
     edited = output
     # The shares of all heads are large, so each variant's rows get just those that it edits.
     for start, stop in program.row_ranges(point, rows):
@@ -106,6 +124,9 @@ def with_edited_shares(
 
 def _bias(location: Location, head_values: Tensor) -> Tensor:
     """Returns the layer's output `[1, d_model]` for an input of zeros."""
+    if sharded_layer(location.module) is not None:
+        zeros = head_values.new_zeros(1, location.width)
+        return zeros if location.module.bias is None else zeros + location.module.bias
     zeros = head_values.new_zeros(1, head_values[0].numel())
     bias: Tensor = forward_without_overrides(location.module)(zeros)
     return bias

@@ -37,16 +37,29 @@ from causal.hooks.lowlevel.attention import route
 from causal.hooks.lowlevel.changes import Changes, has_user_hooks
 from causal.hooks.lowlevel.float32 import quick_half_products, without_widening
 from causal.hooks.lowlevel.quantised_formats import set_rounding_hooks_aside
+from causal.hooks.lowlevel.sharding.model import ShardedModel
+from causal.hooks.lowlevel.sharding.refusals import (
+    has_shards,
+    refuse_sharded,
+    refuse_unknown_sharding,
+)
 from causal.hooks.lowlevel.stand_in_search import examine_layers
 from causal.hooks.runtime.checks.backends import compare_backends
 from causal.hooks.runtime.checks.comparison import Comparison
 from causal.hooks.runtime.checks.media import examine_tower, media_rows
+from causal.hooks.runtime.checks.shards import (
+    ObservedPass,
+    confirm_stand_ins,
+    find_shards,
+    observe_parallel_code,
+)
 from causal.hooks.runtime.checks.shortcuts import compare_at_length, compare_shortcuts
 from causal.hooks.runtime.checks.sites import confirm_sites
 from causal.hooks.runtime.forward import Capabilities, ForwardRunner
 from causal.hooks.runtime.lock import lock_of
 from causal.support.errors import CausalError, attempt
 from causal.support.interrupts import guarded
+from causal.support.ranks import ALONE, Ranks
 
 if TYPE_CHECKING:
     from transformers import (
@@ -83,7 +96,13 @@ class HookedModel(ForwardRunner):
         self._examined_structure: list[object] = []
         self._examined_media: set[Medium] = set()
         self._weight_writes = 0
-        with self.borrowed():  # The first borrowing examines the model.
+        modules = list(hf.modules())
+        refuse_unknown_sharding(modules)
+        if has_shards(modules):
+            self.sharded = ShardedModel(hf)
+            self.ranks = Ranks(self.sharded.replica())
+        # The first borrowing examines the model.
+        with (self.ranks or ALONE).together(), self.borrowed():
             pass
 
     def current_encoder(self) -> Encoder:
@@ -139,13 +158,19 @@ class HookedModel(ForwardRunner):
         self.known_products.model_checked = False
         # A LoRA on a bare parameter needs this if the call computes in float32.
         widen_adapted_weights(changes, self.hf, modules)
+        if self.sharded is None:
+            refuse_sharded(modules)  # The model may have been sharded since it was loaded.
+        elif self.sharded.forget_replaced_weights():
+            self._examined_structure = []
         # This has a `Changes` to itself, so that `_examine` can undo it and start again. One that
         # is not `tracked` may outlive the `Changes` around it.
-        dequantising = Changes(tracked=False)
-        changes.on_close(dequantising.close)
-        self.dequantise(dequantising, modules)
+        standing_in = Changes(tracked=False)
+        changes.on_close(standing_in.close)
+        self.install_stand_ins(standing_in, modules)
         if structure(self.hf, modules) != self._examined_structure:
-            modules = self._examine(dequantising, modules)
+            modules = self._examine(standing_in, modules)
+        if self.sharded is not None:
+            self.sharded.refuse_user_code_on_shards()
         writes = _count_weight_writes(modules)
         if writes != self._weight_writes:
             # A branch that was all zeros may have hidden a fault from the self-checks. Their
@@ -160,23 +185,33 @@ class HookedModel(ForwardRunner):
         if self.capabilities.routes:  # Attention may go through our function, where it is hooked.
             route(changes, modules)
 
+    def install_stand_ins(self, changes: Changes, modules: list[nn.Module]) -> None:
+        """Makes our code compute the quantised and the sharded layers, until `changes` closes."""
+        if self.sharded is not None:
+            self.sharded.install(changes)
+        self.dequantise(changes, modules)
+
     def dequantise(self, changes: Changes, modules: list[nn.Module]) -> None:
         """Makes quantised layers compute with their dequantised weights until `changes` closes."""
         compressed.set_wrappers_aside(changes, modules)
         set_rounding_hooks_aside(changes, modules)
         self.quantised.install(changes)
 
-    def _examine(self, dequantising: Changes, modules: list[nn.Module]) -> list[nn.Module]:
+    def _examine(self, standing_in: Changes, modules: list[nn.Module]) -> list[nn.Module]:
         """Finds the quantised layers, hook points and capabilities anew.
 
         Returns the model's modules, which running it may have changed.
         """
         self._examined_structure = []
         self.known_products.clear()
-        dequantising.close()  # The quantised layers are examined with their own arithmetic.
+        standing_in.close()  # Quantised and sharded layers are examined with their own code.
+        parallel_pass = None
         with self.unhooked():
             self.quantised = examine_layers(modules, self.hf.dtype)
-        self.dequantise(dequantising, modules)
+            if self.sharded is not None:
+                parallel_pass = observe_parallel_code(self)
+                self.sharded.find_layers()
+        self.install_stand_ins(standing_in, modules)
 
         name = type(self.hf).__name__
         self.arch = Architecture(name)
@@ -185,7 +220,7 @@ class HookedModel(ForwardRunner):
         self._examined_media = set()
         # `quick_half_products` spares a CPU torch's slow emulation of half precision.
         with self.unhooked(), quick_half_products(self.hf):
-            error = attempt(self._discover_and_check)
+            error = attempt(lambda: self._discover_and_check(parallel_pass))
         if isinstance(error, CausalError):
             raise error
         if error is not None:
@@ -199,8 +234,11 @@ class HookedModel(ForwardRunner):
         self._examined_structure = structure(self.hf, modules)
         return modules
 
-    def _discover_and_check(self) -> None:
-        """Fills in `arch` and `capabilities`, by running the model on probe sequences."""
+    def _discover_and_check(self, parallel_pass: ObservedPass | None) -> None:
+        """Fills in `arch` and `capabilities`, by running the model on probe sequences.
+
+        If the model is sharded, `parallel_pass` is what its own parallel code made of a probe.
+        """
         # This sets `tolerance`, the error that rounding explains, unless the logits overflow. The
         # comparison holds the untouched model's logits on a probe.
         comparison = compare_backends(self)
@@ -208,6 +246,8 @@ class HookedModel(ForwardRunner):
         if not self.capabilities.tolerance:
             name = type(self.hf).__name__
             raise CausalError(f"{name}'s logits are not finite. Load it in bfloat16 or float32.")
+        if self.sharded is not None and parallel_pass is not None:
+            confirm_stand_ins(self, self.sharded, parallel_pass)
         with Changes() as changes:
             if self.capabilities.routes:
                 route(changes, list(self.hf.modules()))
@@ -219,6 +259,8 @@ class HookedModel(ForwardRunner):
             if self.encoder.medium is not None:
                 comparison = Comparison(self, self.probe_sequence(self.capabilities.length))
             compare_shortcuts(comparison)
+            if self.sharded is not None:
+                find_shards(self, self.sharded)
         self.encoder.causal = self.arch.causal
 
     def examine_media(self, medium: Medium) -> None:

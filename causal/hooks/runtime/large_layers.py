@@ -9,6 +9,7 @@ order of a forward pass.
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ from causal.hooks.lowlevel.changes import patched_forward
 from causal.hooks.lowlevel.experts import expert_weight
 from causal.hooks.lowlevel.float32 import without_widening
 from causal.hooks.lowlevel.quantised import is_quantised_experts
-from causal.hooks.lowlevel.tensors import plain_weight
+from causal.hooks.lowlevel.tensors import plain_weight, sharded_layer
 
 
 class LargeLayer(NamedTuple):
@@ -31,11 +32,14 @@ class LargeLayer(NamedTuple):
         end: The time at which the layer returns.
         weight: Its weight, `[out, in]`. For experts, it is the first expert's down projection.
         routed: Whether it is a module of experts.
+        shape: The weight's shape. If the layer is split between processes, `module` and `weight`
+            are this one's block, and the shape is the largest block's, so that all agree on sizes.
     """
 
     module: Any
     end: int
     weight: Tensor
+    shape: tuple[int, ...]
     routed: bool = False
 
 
@@ -44,7 +48,7 @@ def large_layers(arch: Architecture) -> list[LargeLayer]:
     with without_widening():
         # The weights are read in their stored dtype, even if the model now computes in float32.
         layers = [*_linear_layers(arch), *_expert_layers(arch)]
-        large = (layer for layer in layers if layer.weight.numel() >= products.SMALLEST)
+        large = (layer for layer in layers if math.prod(layer.shape) >= products.SMALLEST)
         return sorted(large, key=lambda layer: layer.end)
 
 
@@ -55,9 +59,13 @@ def _linear_layers(arch: Architecture) -> Iterator[LargeLayer]:
     for projection in projections:
         module = projection.module
         if calls[module] == 1 and _runs_original_code(module):
+            if (sharded := sharded_layer(module)) is not None:
+                block = sharded.local
+                shape = (sharded.outputs.longest, sharded.inputs.longest)
+                yield LargeLayer(block, projection.end, block.weight, shape)
             # A quantised or adapted layer has no plain weight.
-            if (weight := plain_weight(module)) is not None:
-                yield LargeLayer(module, projection.end, weight)
+            elif (weight := plain_weight(module)) is not None:
+                yield LargeLayer(module, projection.end, weight, weight.shape)
 
 
 def _expert_layers(arch: Architecture) -> Iterator[LargeLayer]:
@@ -66,12 +74,16 @@ def _expert_layers(arch: Architecture) -> Iterator[LargeLayer]:
         module = location.module
         # A module of experts has a `neuron` point only if its fused weights were confirmed.
         if point.kind == "neuron" and location.side == "experts" and _runs_original_code(module):
+            if (sharded := sharded_layer(module)) is not None:
+                if not len(sharded.experts):  # There are more processes than experts.
+                    continue
+                module = sharded.local
             # An adapter leaves no ordinary parameter under this name.
             has_plain_weight = type(module._parameters.get("down_proj")) is nn.Parameter
             if has_plain_weight and not is_quantised_experts(module):
                 weight = expert_weight(module, "down_proj", 0)
                 # The neurons are timed one step before the module returns.
-                yield LargeLayer(module, location.time + 1, weight, routed=True)
+                yield LargeLayer(module, location.time + 1, weight, weight.shape, routed=True)
 
 
 def _runs_original_code(module: nn.Module) -> bool:

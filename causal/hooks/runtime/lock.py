@@ -24,7 +24,6 @@ from torch import Tensor, nn
 from causal.hooks.edits import Edit
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.kernels import set_kernels_aside
-from causal.hooks.lowlevel.sharding import refuse_sharded
 from causal.hooks.lowlevel.torch_precision import ask_for_float32
 from causal.support.errors import warn
 from causal.support.interrupts import guarded
@@ -124,8 +123,6 @@ class ModelLock:
         """
         with Changes() as changes:
             if self.take_turn(changes):
-                # This raises if the weights are split between processes.
-                refuse_sharded(modules)
                 # Another thread that calls the model, or its encoder or decoder, directly must wait
                 # too. A hook with `others` acts in every thread but this one.
                 for module in modules:

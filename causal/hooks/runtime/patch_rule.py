@@ -79,7 +79,7 @@ def patch_part(compiler: EditCompiler, source: SourceRun, edit: Patch, region: R
 
 def _source_values(source: SourceRun, origin: Region, seq: Ints, position: Ints) -> Tensor:
     """Returns the source's activations in `origin` at these tokens, `[row, head, unit]`."""
-    values = source.values[origin.point]
+    values = source.values(origin.point)
     if origin.heads is None or origin.autoencoder is not None:
         return origin.pick(origin.encode(at(values, seq, position)))
     # The heads are selected with the tokens, so that the other heads are not copied.

@@ -29,6 +29,7 @@ from causal.hooks.edits import Patch
 from causal.hooks.interventions.actions import Recorder
 from causal.hooks.interventions.regions import Region
 from causal.hooks.interventions.resolver import SiteResolver
+from causal.hooks.interventions.shard_visits import RecorderForEdits
 from causal.hooks.interventions.site_readout import Outputs
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.protocols import Context
@@ -52,7 +53,6 @@ class SourceRun:
     Attributes:
         seqs: Each target, with its prompt replaced by its source's.
         points: The hook points that `run` is to record.
-        values: The recorded activations `[seq, position, head, unit]`, at the source's positions.
     """
 
     def __init__(
@@ -87,7 +87,7 @@ class SourceRun:
             for target, number in zip(targets, numbers, strict=True)
         ]
         self.points: set[HookPoint] = set()
-        self.values: dict[HookPoint, Tensor] = {}
+        self._recorders: dict[HookPoint, Recorder] = {}
         self._partners: dict[tuple[int, bool], Ints] = {}
         self._divergences: dict[bool, Ints] = {}
         self._reached: dict[HookPoint, Array] = {}
@@ -103,7 +103,7 @@ class SourceRun:
         answer: its first token if `only_first` is true, and each of its tokens if it is false.
         `outputs` may narrow them, such as to a few token ids.
         """
-        points = self.points - self.values.keys()
+        points = self.points - self._recorders.keys()
         if not points and only_first is None:
             return torch.empty(0)
         target_model = self.context.hooked
@@ -117,7 +117,8 @@ class SourceRun:
                 require_same_shape(target_model, self.hooked, point, self.seqs)
             logits = self._record(context, points, only_first, outputs if tokens is None else None)
         device = target_model.device
-        self.values = {point: values.to(device) for point, values in self.values.items()}
+        for point in points:
+            self._recorders[point].move_to(device)
         if tokens is not None:
             logits = logits[:, tokens]
         return logits.to(device)
@@ -131,18 +132,24 @@ class SourceRun:
         # Open `model.edit` blocks edit this run too, so the named parts of the prompt (*spans*)
         # that they act on must be there.
         run.require_spans()
-        recorders = [Recorder(run.resolver.region(point.site, point)) for point in points]
+        # The shards of another model need not be this one's, so its activations are kept whole.
+        recorder = RecorderForEdits if self.hooked is self.context.hooked else Recorder
+        recorders = [recorder(run.resolver.region(point.site, point)) for point in points]
         # `Reads` lists the positions whose logits predict the answer.
         reads = None if only_first is None else Reads(self.seqs, only_first)
         logits = run.execute(recorders, reads, outputs)
-        self.values |= {recorder.point: recorder.values for recorder in recorders}
+        self._recorders |= {recorder.point: recorder for recorder in recorders}
         return logits
+
+    def values(self, point: HookPoint) -> Tensor:
+        """Returns what was recorded, `[seq, position, head, unit]`, at the source's positions."""
+        return self._recorders[point].values
 
     def reached(self, point: HookPoint) -> Array:
         """Returns `[seq, position, expert]`: which tokens were sent to which experts."""
         if point not in self._reached:
             # An expert's tensor is all zero at a token that was not sent to it.
-            self._reached[point] = self.values[point].any(-1).cpu().numpy()
+            self._reached[point] = self.values(point).any(-1).cpu().numpy()
         return self._reached[point]
 
     def partner(self, input_index: int, seq: Ints, positions: Ints, fill: bool = False) -> Ints:

@@ -37,7 +37,7 @@ from causal.hooks.interventions.batch_actions import Transform
 from causal.hooks.lowlevel.changes import Changes, patched_forward
 from causal.hooks.lowlevel.finite_differences import Trial, compare, first_fault, moved, random_step
 from causal.hooks.lowlevel.float32 import HALVES, in_float32, is_widening, keeping_weights_narrow
-from causal.hooks.lowlevel.tensors import first_tensor, plain_weight, swap_first
+from causal.hooks.lowlevel.tensors import first_tensor, is_plainly_linear, swap_first
 from causal.hooks.runtime.forward import ForwardRunner
 from causal.support.errors import CausalError, attempt
 
@@ -116,7 +116,7 @@ def _unusual_linear_layers(hooked: ForwardRunner) -> Iterator[tuple[str, nn.Modu
         if not isinstance(getattr(module, "in_features", None), int):
             continue
         # An ordinary weight and an unchanged `forward` mean torch's own code.
-        if plain_weight(module) is not None and patched_forward(module) is None:
+        if is_plainly_linear(module):
             continue
         if module in projections or _format_of(module) not in formats:
             formats.add(_format_of(module))

@@ -33,7 +33,7 @@ from causal.hooks.interventions.batch_actions import Capture
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.float32 import HALVES, without_widening
 from causal.hooks.lowlevel.quantised import without_outliers
-from causal.hooks.lowlevel.tensors import first_tensor, unpatched_weight
+from causal.hooks.lowlevel.tensors import first_tensor, is_plainly_linear
 from causal.hooks.runtime.checks.comparison import (
     Comparison,
     allowed_error,
@@ -111,7 +111,7 @@ def _compare_unembedding_shortcuts(comparison: Comparison) -> None:
         return
     capabilities.trims = True  # This turns the shortcut on for its trial.
     capabilities.trims = comparison.agrees(comparison.hooked_logits)
-    is_plain = type(unembedding) is nn.Linear and unpatched_weight(unembedding) is not None
+    is_plain = isinstance(unembedding, nn.Linear) and is_plainly_linear(unembedding)
     # Cutting the weight down bypasses the layer's code, and with it accelerate's offloading hook.
     if capabilities.trims and is_plain and not hasattr(unembedding, "_hf_hook"):
         vocabulary = comparison.expected.shape[1]

@@ -27,7 +27,7 @@ from causal.hooks.interventions.batch_actions import Capture, Transform
 from causal.hooks.interventions.regions import Rows
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.lost_writes import why_writes_are_lost
-from causal.hooks.lowlevel.tensors import first_tensor, swap_first, unpatched_weight
+from causal.hooks.lowlevel.tensors import first_tensor, is_plainly_linear, swap_first
 from causal.hooks.runtime.activation_hooks import ActivationHooks
 from causal.hooks.runtime.checks.comparison import Comparison, most_exact
 from causal.hooks.runtime.forward import ForwardRunner
@@ -366,7 +366,7 @@ def _confirm_head_shares(
         heads = arch.locations.get(point._replace(kind="head"))
         if heads is None:
             arch.refuse(point, arch.why_missing(point._replace(kind="head")))
-        elif unpatched_weight(projection.module) is None:  # An ordinary layer is surely linear.
+        elif not is_plainly_linear(projection.module):  # An ordinary layer is surely linear.
             head_values = torch.randn(2, heads.heads, heads.width, generator=generator)
             head_values = head_values.to(hooked.device, hooked.dtype)
             # `attempt` returns any exception, which fails the test too.
