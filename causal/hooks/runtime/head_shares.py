@@ -35,8 +35,8 @@ def head_shares(location: Location, head_values: Tensor, heads: Ints | None = No
     """
     if (sharded := sharded_layer(location.module)) is not None:
         # The layer is split between processes, each of which has a term of every share.
-        weight = padded_block(sharded.local.weight, [sharded.outputs, sharded.inputs])
-        terms = _shares_by_weight(location, weight, shared(head_values, sharded.groups), heads)
+        padded = padded_block(sharded.local.weight, [sharded.outputs, sharded.inputs])
+        terms = _shares_by_weight(location, padded, shared(head_values, sharded.groups), heads)
         return summed(terms, sharded.groups)
     weight = unpatched_weight(location.module)  # Only an ordinary layer has one, `[out, in]`.
     if weight is None:
@@ -124,9 +124,9 @@ def with_edited_shares(
 
 def _bias(location: Location, head_values: Tensor) -> Tensor:
     """Returns the layer's output `[1, d_model]` for an input of zeros."""
-    if sharded_layer(location.module) is not None:
-        zeros = head_values.new_zeros(1, location.width)
-        return zeros if location.module.bias is None else zeros + location.module.bias
+    if (sharded := sharded_layer(location.module)) is not None:
+        no_output = head_values.new_zeros(1, location.width)
+        return no_output if sharded.module.bias is None else no_output + sharded.module.bias
     zeros = head_values.new_zeros(1, head_values[0].numel())
     bias: Tensor = forward_without_overrides(location.module)(zeros)
     return bias
