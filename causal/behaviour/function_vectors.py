@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from causal.behaviour.few_shot import Examples, FewShot, as_examples
+from causal.engine.lockstep import in_lockstep
 from causal.engine.options import Resources, takes_running_options
 from causal.engine.sweeps.measure import baseline_of, measure
 from causal.engine.sweeps.variants import Listed, Sweep
@@ -65,6 +66,7 @@ class FunctionVector(Effects, kind="function_vector"):
             layer = self.info["depth"] // 3
         return Add(Site("resid_post", layer, position=-1), self.vector)
 
+    @in_lockstep
     @documented
     @takes_running_options
     def evaluate(

@@ -23,6 +23,7 @@ from causal.data.prompts import Prompts
 from causal.data.sequences import TokenSequence
 from causal.data.tokenising.encoding import Encoder
 from causal.support.errors import CausalError, attempt
+from causal.support.ranks import current_ranks
 
 Tokens: TypeAlias = tuple[int, ...]
 # The user's function from a step to a wrong version: a text, or ids if there is no tokenizer.
@@ -170,6 +171,7 @@ class StepCutter:
     def _apply_corruption(self, corrupt: Corrupt, step: Tokens) -> Tokens:
         """Hands the step to the user's function, and returns the tokens of its result."""
         new_step = corrupt(self.decode(step) if self.encoder.tokenizer else list(step))
+        new_step = current_ranks().first(new_step)  # The function may ask a service, or a clock.
         if not isinstance(new_step, str | list | tuple):
             raise CausalError(f"corrupt returned {new_step!r:.60}. Return the step's new text.")
         return self.encode(new_step if isinstance(new_step, str) else tuple(new_step))

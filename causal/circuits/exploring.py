@@ -40,12 +40,14 @@ from causal.circuits.showing import links_to_draw, recorded_faithfulness, sign_l
 from causal.circuits.validation import CircuitTest
 from causal.data.prompts import Pairs, Prompts, PromptsLike, as_prompts
 from causal.engine.call import Call
+from causal.engine.lockstep import in_lockstep
 from causal.hooks.architecture.hook_points import HookPoint
 from causal.hooks.sites import Site
 from causal.metrics import MetricLike
 from causal.model import Model, start_call
 from causal.patching.ablations import To
 from causal.support.errors import CausalError
+from causal.support.ranks import current_ranks
 
 if TYPE_CHECKING:
     from causal.plots.explorer import Page
@@ -83,6 +85,7 @@ class ExplorerInputs:
     progress: bool | None
 
 
+@in_lockstep
 def explorer_page(
     selection: Selection, info: Info, setting: Setting, inputs: ExplorerInputs | None
 ) -> Page:
@@ -121,6 +124,8 @@ def explorer_page(
         if any(argument is not None for argument in (inputs.metric, inputs.to, inputs.over)):
             raise
         return Page(data | {"unmeasured": str(error)})
+    if not current_ranks().is_alone:  # A click reaches one rank, which cannot run the model alone.
+        return Page(data)
     # The second argument is what a live page calls when a node is switched off.
     return Page(data, partial(_measure_without, test, sizes))
 

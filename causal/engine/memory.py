@@ -1,9 +1,16 @@
-"""How much memory this process may still take, on the host or on a device."""
+"""How much memory this process may still take, on the host or on a device.
+
+Ranks must cut the same batches. So during a distributed call, every rank gets the figures that they
+agreed on when the call began.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import suppress
+import socket
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,8 +44,45 @@ _CGROUP_VERSIONS = (
 np.empty(31 << 20, np.uint8)
 
 
+class FreeMemory(NamedTuple):
+    """The bytes that one rank finds free on its host and on the model's device, and their names."""
+
+    host: str
+    on_host: int
+    device: str
+    on_device: int
+
+    @classmethod
+    def here(cls, device: torch.device) -> FreeMemory:
+        host = socket.gethostname()
+        name = str(device)
+        if device.type == "cuda":  # Each rank may see its own card under the number 0.
+            name = str(torch.cuda.get_device_properties(device).uuid)
+        return cls(host, free_memory(), f"{host} {name}", free_on(device))
+
+
+# These are the bytes for each rank on a host and on a device, during a distributed call.
+_agreed: ContextVar[tuple[int, int] | None] = ContextVar("agreed_memory", default=None)
+
+
+@contextmanager
+def sharing_memory(ranks: Sequence[FreeMemory]) -> Iterator[None]:
+    """Counts as free what the worst-off rank has, if ranks share a host or a device equally."""
+    ranks_on_host = Counter(rank.host for rank in ranks)
+    ranks_on_device = Counter(rank.device for rank in ranks)
+    on_host = min(rank.on_host // ranks_on_host[rank.host] for rank in ranks)
+    on_device = min(rank.on_device // ranks_on_device[rank.device] for rank in ranks)
+    token = _agreed.set((on_host, on_device))
+    try:
+        yield
+    finally:
+        _agreed.reset(token)
+
+
 def free_memory() -> int:
     """Returns the fewest bytes that the machine, a container or Slurm job, and `ulimit` leave."""
+    if agreed := _agreed.get():
+        return agreed[0]
     rooms = [psutil.virtual_memory().available, *_room_in_cgroups(), *_room_under_ulimit()]
     return max(0, min(rooms))
 
@@ -49,6 +93,8 @@ def free_on(device: torch.device) -> int:
     torch keeps the memory of freed tensors for reuse. The driver counts that as taken, and we count
     it as free, or each call would get less than the one before it.
     """
+    if device.type != "cpu" and (agreed := _agreed.get()):
+        return agreed[1]
     if device.type == "mps":
         return max(0, torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
     if device.type not in ("cuda", "xpu"):

@@ -1,14 +1,15 @@
 """`@verb`: what every public function that runs the model has in common.
 
 The decorator lists the running options in the function's signature and docstring, records the call
-in its result for `rerun`, and returns the estimate of a dry run. The engine is many frames below
-the verb, so it reaches the verb by an exception (`DryRun`) or a context variable (interruptions).
+in its result for `rerun`, keeps ranks in step, and returns the estimate of a dry run. The engine
+is many frames below the verb, so it reaches the verb by an exception (`DryRun`) or a context
+variable (interruptions).
 """
 
 import functools
 import inspect
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
 from contextvars import ContextVar, copy_context
 from dataclasses import replace
@@ -16,7 +17,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 
-from causal.engine.loaded_model import ModelHandle
+from causal.engine.lockstep import in_lockstep
 from causal.engine.options import Estimate, takes_running_options
 from causal.hooks.lowlevel.torch_precision import true_float32
 from causal.results.provenance.record import FUNCTIONS, name_of, record
@@ -78,18 +79,17 @@ def recorded(function: Callable[P, R]) -> Callable[P, R]:
     """
     signature = inspect.signature(function)
 
+    @in_lockstep
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> R:
         if _is_recording.get():
             return function(*args, **kwargs)
-        args = tuple(map(_list_if_iterator, args))
-        kwargs = {name: _list_if_iterator(value) for name, value in kwargs.items()}
         start = time.perf_counter()
         # The call has a context of its own, so that no interrupt can leave the flag set.
         context = copy_context()
         context.run(_is_recording.set, True)
         with true_float32():
-            result = context.run(_in_step, function, *args, **kwargs)
+            result = context.run(function, *args, **kwargs)
         if isinstance(result, Repeatable):  # It is a result that has `rerun`.
             record(result, function, signature.bind(*args, **kwargs), time.perf_counter() - start)
         return result
@@ -97,17 +97,3 @@ def recorded(function: Callable[P, R]) -> Callable[P, R]:
     # `rerun` finds the function in this table, by the name that a record holds.
     FUNCTIONS[name_of(function)] = run
     return cast("Callable[P, R]", run)
-
-
-def _in_step(function: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
-    """Calls the function, together with the other ranks if it is given a model that they share."""
-    for argument in (*args, *kwargs.values()):
-        if isinstance(argument, ModelHandle) and argument._hooked.ranks is not None:
-            with argument._hooked.ranks.together():
-                return function(*args, **kwargs)
-    return function(*args, **kwargs)
-
-
-def _list_if_iterator(argument: object) -> object:
-    """Reads an iterator into a list, as the call would use it up and leave nothing to record."""
-    return list(argument) if isinstance(argument, Iterator) else argument

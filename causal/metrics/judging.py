@@ -16,6 +16,7 @@ from causal.data.prompts import Prompts
 from causal.hooks.lowlevel.float32 import without_widening
 from causal.support.arrays import Array
 from causal.support.errors import CausalError, attempt
+from causal.support.ranks import current_ranks
 
 # A judge gets texts and their examples' columns of `data`, and gives a score for each text. On a
 # model with no tokenizer, each text is a list of token ids.
@@ -43,9 +44,15 @@ def name_of(judge: Judge) -> str:
 def judged(judge: Judge, texts: list[object], prompts: Prompts, examples: Iterable[int]) -> Array:
     """Returns the judge's score of each text, with NaN for one that it cannot score.
 
+    A judge need not give the same scores twice, so all ranks take those of the first.
+
     Args:
         examples: For each text, the number of the prompt that it continues.
     """
+    return current_ranks().first(_scores(judge, texts, prompts, examples))
+
+
+def _scores(judge: Judge, texts: list[object], prompts: Prompts, examples: Iterable[int]) -> Array:
     with without_widening():  # A model that the judge runs keeps its own precision.
         returned: Any = judge(texts, Columns(prompts.data, list(examples)))
     if isinstance(returned, Tensor):
@@ -73,7 +80,7 @@ def try_judge(judge: Judge, prompts: Prompts, has_tokenizer: bool) -> None:
     texts: list[object] = (
         [" Yes.", " No, it is not.", " 12"] if has_tokenizer else [[3], [4, 5], [6]]
     )
-    outcome = attempt(lambda: judged(judge, texts, prompts, [0] * len(texts)))
+    outcome = attempt(lambda: _scores(judge, texts, prompts, [0] * len(texts)))
     # Any other error may come from these very texts, so it is ignored.
     if isinstance(outcome, CausalError):
         raise outcome

@@ -33,6 +33,7 @@ from causal.hooks.lowlevel.tensors import at, at_least_float32, to_device, wides
 from causal.metrics.definitions import FORMULAS, Metric, divergence
 from causal.support.arrays import Ints
 from causal.support.errors import CausalError
+from causal.support.ranks import current_ranks
 
 # These metrics need to know which token of which answer a term belongs to.
 _BY_TOKEN = ("logit", "log_odds", "foil_odds", "loss")
@@ -168,6 +169,7 @@ class Scorer:
                 f"The metric {self.metric.name} has no gradient, which this method needs. Use a "
                 "smooth one, or a method that patches or removes exactly."
             )
+        current_ranks().witness(f"The metric {self.metric.name}", values)
         return values.to(logits)
 
     def combine(self, terms: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ from causal.data.prompts import PromptsLike, as_chat, as_prompts
 from causal.data.tokenising.encoding import Encoder
 from causal.engine.call import Call
 from causal.engine.loaded_model import LoadedModel, ModelHandle
+from causal.engine.lockstep import in_lockstep, same_edits
 from causal.engine.model_view import size_of
 from causal.engine.options import (
     GenerateOptions,
@@ -327,6 +328,7 @@ class Model(ModelHandle):
         check_count("k", k)
         return promoted_tokens(self._hooked, vector, k)
 
+    @in_lockstep
     @documented
     @takes_running_options
     def generate(
@@ -404,7 +406,8 @@ class Model(ModelHandle):
             >>> with model.edit(Zero(Site("head", 9, head=9))):
             ...     logits = model.hf(**model.tokenizer("Hello", return_tensors="pt")).logits
         """
-        with editing(self._hooked, as_edits(edits)):
+        all_edits = as_edits(edits)
+        with same_edits(self, all_edits), editing(self._hooked, all_edits):
             yield
 
     @guarded

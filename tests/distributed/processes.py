@@ -51,12 +51,16 @@ class Processes:
             self.pipes.append(ours)
             self.processes.append(process)
 
-    def run(self, function, *args, seconds=120):
-        """Returns what a module's function returns on each rank. Return arrays, not tensors."""
+    def start(self, function, *args):
+        """Starts a module's function on each rank, and does not wait for it."""
         if not self.processes:
             self._start()
         for pipe in self.pipes:
             pipe.send((function, args))
+
+    def run(self, function, *args, seconds=120):
+        """Returns what a module's function returns on each rank. Return arrays, not tensors."""
+        self.start(function, *args)
         results = {}
         deadline = time.monotonic() + seconds
         try:

@@ -38,7 +38,8 @@ from causal.hooks.lowlevel.tensors import at, to_device
 from causal.hooks.runtime.checks.comparison import in_float32_if_able
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.results.provenance.json_types import Info
-from causal.support.errors import CausalError, attempt
+from causal.support.errors import CausalError
+from causal.support.ranks import attempt_together
 
 # The four sequences of the pass that confirms a layout. The first two have the clean tokens, with
 # all edges kept or all ablated. The last two are not edited, and give the expected logits.
@@ -141,7 +142,9 @@ def _confirm(hooked: HookedModel, layout: EdgeLayout) -> None:
     # `attempt` returns an exception instead of raising it, and any exception means a refusal.
     # `residual_error` has the callback run a pass with every edge cut, and returns how far the
     # heads and MLPs of that sequence are from their ablated outputs.
-    sender_error = attempt(lambda: rerouting.residual_error(run_and_compare_logits, _ALL_ABLATED))
+    sender_error = attempt_together(
+        lambda: rerouting.residual_error(run_and_compare_logits, _ALL_ABLATED)
+    )
     if not isinstance(sender_error, Exception):
         # An error that is NaN fails this comparison too.
         if np.max([sender_error, *logit_errors]) <= allowed_error(hooked):

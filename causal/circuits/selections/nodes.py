@@ -28,6 +28,7 @@ from causal.circuits.setting import Setting, require_known
 from causal.data.prompts import Pairs
 from causal.engine.call import Call
 from causal.engine.fingerprint import fingerprint, require_same_model
+from causal.engine.lockstep import in_lockstep
 from causal.hooks.sites import Site
 from causal.model import Model, require_model
 from causal.support.arrays import Array, Ints
@@ -56,6 +57,7 @@ class Origin:
     setting: Setting
     relp: bool
 
+    @in_lockstep
     def edge_scores(self, all_nodes: NodeSet, chosen: Ints) -> Array:
         """Returns `[receiver, sender]` among the chosen nodes. The last receiver is the logits."""
         # The call runs under the setting's `model.edit` blocks, and without the scores' checkpoint.

@@ -79,7 +79,7 @@ _PROBE_LENGTH = 3
 _weight_digests = WeakKeyDictionary[HookedModel, tuple[object, str]]()
 
 
-class _SchemaDigester(Digester):
+class SchemaDigester(Digester):
     """Digests this library's own values by their stored names and fields."""
 
     def parts(self, value: object) -> Iterable[object]:
@@ -120,7 +120,7 @@ def digest(value: object) -> str:
     """Returns a digest of any value, which is the same in any process."""
     with without_widening():
         # In here, half-precision tensors are read as they are, and not as float32.
-        return _SchemaDigester()(value)
+        return SchemaDigester()(value)
 
 
 def model_record(hooked: HookedModel) -> dict[str, object]:

@@ -21,6 +21,7 @@ from causal.engine.checkpoints.folder import Checkpoint, Record
 from causal.engine.jobs.job import Job, Tally
 from causal.engine.jobs.tasks import Task, tasks_for_replicas
 from causal.support.ranks import Ranks
+from causal.support.ranks.generators import draw_apart, generator_states, set_generator_states
 
 SHORTEST_ROUND_SECONDS = 2.0
 _LONGEST_ROUND_SECONDS = 30.0
@@ -52,6 +53,7 @@ def run_on_replicas(
         job.prepare()
     tasks = tasks_for_replicas(tallies, ranks.n_replicas)[ranks.replica_index]
     own_records = _run_tasks([tally.job for tally in tallies], tasks, call.may_pad)
+    draw_apart(ranks.replica_index)
     with closing(own_records):
         for records in _rounds(ranks, own_records):
             if checkpoint is not None:
@@ -59,6 +61,7 @@ def run_on_replicas(
                     checkpoint.add(record)
                 checkpoint.flush()
             yield from records
+    set_generator_states(ranks.first(generator_states()))
     for job in unfinished_jobs:
         _agree_on_batch_size(ranks, job)
 

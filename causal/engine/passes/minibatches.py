@@ -1,7 +1,7 @@
 """`Minibatches`: batches that are run many times, as in training and search.
 
-A *group* is the sequences of one example. Inside `halving()`, running out of memory ends the block
-quietly, and halves the size of a batch.
+A *group* is the sequences of one example. If a function runs out of memory in `try_once`, the size
+of a batch is halved, and the result is `None`.
 """
 
 import copy
@@ -14,6 +14,7 @@ from causal.data.batches import BatchSize, by_example, cut_into_batches, in_batc
 from causal.data.sequences import StackInput, TokenSequence, examples_of
 from causal.hooks.interventions.positions import NEVER
 from causal.support.arrays import Ints
+from causal.support.ranks import Ranks, current_ranks
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -64,6 +65,11 @@ class Minibatches(BatchSize, Generic[T]):
         self._kept.clear()
         self._room = 0
 
+    @property
+    def ranks(self) -> Ranks:
+        """Every replica runs all these batches, and what is learned depends on how they are cut."""
+        return current_ranks()
+
     def halve(self) -> bool:
         self.clear()
         return super().halve()
@@ -90,11 +96,15 @@ class Minibatches(BatchSize, Generic[T]):
 
     def sample(self, n: int, seed: int) -> list[T]:
         """Returns at most `n` different prepared batches, in the order that training takes them."""
+
+        def prepare_sample() -> list[T]:
+            batches = self.cut()
+            order = shuffled(len(batches), seed, len(batches))
+            return [self.prepared(batches[index]) for index in order[:n]]
+
         while True:  # If memory runs out, the batches are cut again at half the size.
-            with self.halving():
-                batches = self.cut()
-                order = shuffled(len(batches), seed, len(batches))
-                return [self.prepared(batches[index]) for index in order[:n]]
+            if (sample := self.try_once(prepare_sample)) is not None:
+                return sample
 
     def map(self, function: Callable[[T], R]) -> list[R]:
         """Returns the function's value on each prepared batch."""

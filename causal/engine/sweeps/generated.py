@@ -139,8 +139,6 @@ class _ScoreTable:
         texts = _detokenised(self.job, record)[present]  # [pair of step and example, sample]
         prompts = self.job.sweep.prompts
         scores = judged(self.metric.judge, [*texts.flat], prompts, examples.repeat(self.metric.n))
-        # A judge may be random, or another service, and every rank must get the same scores.
-        scores = self.job.call.ranks.first(scores)
         self.scores[steps, examples] = statistics.mean(scores.reshape(texts.shape))
 
         # An edit changed a text if any two runs of one example differ. The source does not count.

@@ -189,15 +189,19 @@ def _measure_errors(job: SweepJob, exact_call: Call, sample: CellSample) -> None
         return
     with job.call.borrowed():
         _ = job.strategy  # It has to be chosen in the call's own precision.
-    with exact_call.borrowed():
+
+    def compare_in_cached_batch() -> bool:
         batch = job.cached_exact_batch()
         if batch is not None:
-            # If memory runs out, `halving` swallows the error, and smaller batches are made below.
-            with job.size.halving(), job.running(exact_call, job.size):
+            with job.running(exact_call, job.size):
                 sample.compare_with(batch)
-                return
-        del batch  # The cached batch is freed, to make room for the new ones.
-        job.call.cache.last_batch.clear()
+        return batch is not None
+
+    with exact_call.borrowed():
+        # If memory runs out, `try_once` gives `None`, and smaller batches are made below.
+        if job.size.try_once(compare_in_cached_batch):
+            return
+        job.call.cache.last_batch.clear()  # This frees the cached batch, for the new ones.
         _compare_in_new_batches(job, exact_call, sample)
 
 

@@ -41,7 +41,7 @@ from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.prepared_run import CallContext
 from causal.metrics import Metric
 from causal.support.arrays import Array
-from causal.support.errors import attempt
+from causal.support.ranks import attempt_together, current_ranks
 
 # A difference of up to so many times what the embeddings' last bit causes is put down to rounding.
 _ROUNDING_MARGIN = 20
@@ -221,13 +221,21 @@ class _Trial:
     _plain_values: dict[tuple[int, ...], Array] = field(default_factory=dict)
 
     def fault(self, variants: Sequence[int], strategy: Strategy, copies: int = 1) -> str:
-        """Says how a strategy differs from the plain runner on these variants, or returns `""`."""
+        """Says how a strategy differs from the plain runner on these variants, or returns `""`.
+
+        A fault that any rank of the replica finds holds for all of them.
+        """
+        with current_ranks().within_replica() as ranks:
+            faults = ranks.gather(self._fault_here(variants, strategy, copies))
+        return next(filter(None, faults), "")
+
+    def _fault_here(self, variants: Sequence[int], strategy: Strategy, copies: int) -> str:
         key = tuple(variants)
         if key not in self._plain_values:
             self._plain_values[key] = self._values(variants, PLAIN)
         expected = self._plain_values[key]
-        # `attempt` returns an error instead of raising it.
-        outcome = attempt(lambda: self._values(variants, strategy, copies))
+        # `attempt_together` returns an error instead of raising it.
+        outcome = attempt_together(lambda: self._values(variants, strategy, copies))
         if isinstance(outcome, Exception):
             return f"its code raised {type(outcome).__name__}: {outcome}"
         difference = self.precision.difference(outcome, expected)

@@ -6,11 +6,13 @@ checkpoint is one record, which holds the whole `TrainingState` and is replaced 
 
 from __future__ import annotations
 
+import copy
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -27,6 +29,7 @@ from causal.results.provenance.json_types import Json
 from causal.support.arrays import Array
 from causal.support.errors import CausalError
 from causal.support.progress import progress_bar
+from causal.support.ranks import Ranks, current_ranks
 
 T = TypeVar("T")
 # The numbers that a step reports, such as its loss. Each step's are a row of the history.
@@ -67,6 +70,40 @@ class TrainingState:
     multipliers: Sequence[Multiplier] = ()
     schedule: torch.optim.lr_scheduler.LRScheduler | None = None
 
+    def _values(self) -> dict[str, Any]:
+        return {
+            "tensors": [tensor.detach() for tensor in self.tensors],
+            "optimiser": self.optimiser.state_dict(),
+            "generator": self.generator.get_state(),
+            "multipliers": [multiplier.value for multiplier in self.multipliers],
+            "schedule": None if self.schedule is None else self.schedule.state_dict(),
+        }
+
+    def _take_on(self, values: Mapping[str, Any]) -> None:
+        for tensor, value in zip(self.tensors, values["tensors"], strict=True):
+            tensor.data.copy_(value)
+        for multiplier, value in zip(self.multipliers, values["multipliers"], strict=True):
+            multiplier.value = value
+        self.optimiser.load_state_dict(values["optimiser"])
+        self.generator.set_state(values["generator"])
+        if self.schedule is not None:
+            self.schedule.load_state_dict(values["schedule"])
+
+    @contextmanager
+    def all_or_none(self, ranks: Ranks) -> Iterator[None]:
+        """Undoes the block's step on every rank, unless all of them finish it."""
+        if ranks.is_alone:
+            yield
+            return
+        before = copy.deepcopy(self._values())
+        try:
+            with ranks.together():
+                yield
+        except BaseException:
+            self._take_on(before)
+            self.optimiser.zero_grad()
+            raise
+
     def to_record(self, history: list[Figures]) -> Record:
         """Returns the state and history as JSON, in which each tensor is the name of an array."""
         arrays: dict[str, Array] = {}
@@ -76,15 +113,7 @@ class TrainingState:
             arrays[name] = tensor.detach().cpu().numpy()
             return {"array": name}
 
-        state = {
-            "tensors": list(self.tensors),
-            "optimiser": self.optimiser.state_dict(),
-            "generator": self.generator.get_state(),
-            "multipliers": [multiplier.value for multiplier in self.multipliers],
-            "schedule": None if self.schedule is None else self.schedule.state_dict(),
-            "history": history,
-        }
-        text = json.dumps(state, default=store_as_array)
+        text = json.dumps(self._values() | {"history": history}, default=store_as_array)
         return {"state": np.frombuffer(text.encode(), np.uint8)} | arrays
 
     def restore(self, record: Record) -> list[Figures]:
@@ -97,14 +126,7 @@ class TrainingState:
             return {int(key) if key.isdigit() else key: value for key, value in stored.items()}
 
         state = json.loads(record["state"].tobytes(), object_hook=revive)
-        for tensor, value in zip(self.tensors, state["tensors"], strict=True):
-            tensor.data.copy_(value)
-        for multiplier, value in zip(self.multipliers, state["multipliers"], strict=True):
-            multiplier.value = value
-        self.optimiser.load_state_dict(state["optimiser"])
-        self.generator.set_state(state["generator"])
-        if self.schedule is not None:
-            self.schedule.load_state_dict(state["schedule"])
+        self._take_on(state)
         return list(state["history"])
 
 
@@ -131,32 +153,40 @@ def train(
     checkpoint = open_checkpoint(call, identity)
     saved = next(checkpoint.records(), None) if checkpoint else None
     history = [] if saved is None else state.restore(saved)
+    ranks = current_ranks()
 
     def take_step(seqs: Sequence[TokenSequence]) -> None:
         number = len(history)
-        figures = {"step": number, **step(number, batches.prepared(seqs))}
-        if not all(map(math.isfinite, figures.values())):
-            raise CausalError(f"Training is not finite: {figures}. Load the model in float32.")
+        with state.all_or_none(ranks):
+            figures = {"step": number, **step(number, batches.prepared(seqs))}
+            if not all(map(math.isfinite, figures.values())):
+                raise CausalError(f"Training is not finite: {figures}. Load the model in float32.")
         history.append(figures)
         # A write is due every few seconds. Each has the same name, and so replaces the last.
         if checkpoint is not None and (checkpoint.due or len(history) == steps):
             checkpoint.write([state.to_record(history)], "training")
 
+    def take_steps() -> None:
+        batch_seqs = batches.cut()
+        # The order has `skip + steps` batch numbers, shuffled anew in each epoch.
+        order = shuffled(len(batch_seqs), seed, skip + steps)
+        for index in order[skip + len(history) :]:
+            take_step(batch_seqs[index])
+            bar.update()
+
     try:
         with progress_bar(steps, call.options.progress, "training", "step", len(history)) as bar:
             while len(history) < steps:
                 # If memory runs out, the batches are cut again at half the size.
-                with batches.halving():
-                    batch_seqs = batches.cut()
-                    # The order has `skip + steps` batch numbers, shuffled anew in each epoch.
-                    order = shuffled(len(batch_seqs), seed, skip + steps)
-                    for index in order[skip + len(history) :]:
-                        take_step(batch_seqs[index])
-                        bar.update()
+                batches.try_once(take_steps)
     except KeyboardInterrupt:
         if not history:
             raise
+        if not ranks.is_alone:  # Some ranks may have prepared one batch more than others.
+            batches.clear()
         note_interruption(f"Training was interrupted after {len(history)} of {steps} steps.")
+    if not ranks.is_alone:  # A GPU's backward pass need not give every rank the same last bits.
+        history = state.restore(ranks.first(state.to_record(history)))
     return pd.DataFrame(history)
 
 

@@ -27,7 +27,7 @@ from causal.hooks.runtime.checks.comparison import in_float32_if_able, scramble
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.sites import Site
 from causal.support.arrays import Array
-from causal.support.errors import attempt
+from causal.support.ranks import attempt_together
 
 _TRIAL_LENGTH = 9
 _TRIAL_STEPS = 4
@@ -53,12 +53,12 @@ def possible_sharing(hooked: HookedModel, options: DecodingOptions, seq: TokenSe
 
 def _most_sharing_that_agrees(hooked: HookedModel) -> Sharing:
     """Returns the most sharing with which the trial gives the same results as without any."""
-    expected = attempt(partial(_trial, hooked, Sharing()))
+    expected = attempt_together(partial(_trial, hooked, Sharing()))
     if isinstance(expected, Exception):
         return Sharing()
     tolerance = 5 * torch.finfo(hooked.dtype).eps ** 0.5
     for sharing in (Sharing(rows=True, prompt=True), Sharing(rows=True, prompt=False)):
-        actual = attempt(partial(_trial, hooked, sharing))
+        actual = attempt_together(partial(_trial, hooked, sharing))
         if isinstance(actual, Exception) or actual.shape != expected.shape:
             continue
         if np.allclose(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True):

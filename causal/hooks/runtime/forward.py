@@ -292,7 +292,7 @@ class ForwardRunner:
         """Calls `run` with the indices of each batch of `seqs`, and chains what it returns."""
         longest = max(sum(seq.lengths) for seq in seqs)
         # Each sequence is a group of its own, so the batches may be cut anywhere.
-        size = BatchSize(min(self.batch_tokens, longest * len(seqs)))
+        size = BatchSize(min(self.batch_tokens, longest * len(seqs)), self.ranks)
         return in_batches([[seq] for seq in seqs], size, self.may_pad, run)
 
     def run(

@@ -28,7 +28,8 @@ from causal.hooks.runtime import batched_options
 from causal.hooks.runtime.checks.comparison import allowed_error, most_exact
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.inputs import media_arguments
-from causal.support.errors import CausalError, attempt, check_choice
+from causal.support.errors import CausalError, check_choice
+from causal.support.ranks import attempt_together
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig
@@ -78,6 +79,10 @@ class GenerationOptions:
         self.arguments["return_dict_in_generate"] = False
         merged = _stated_settings(config) | self.arguments
         self.settings = {name: value for name, value in merged.items() if value is not None}
+        if hooked.ranks is not None and "max_time" in self.settings:
+            raise CausalError(
+                "With max_time, each rank would stop by its own clock. Use max_new_tokens."
+            )
 
     @property
     def _in_force(self) -> set[str]:
@@ -236,7 +241,7 @@ def _generates_as_alone(hooked: HookedModel, pad: int, padding: int) -> bool:
         prompt = probe_tokens(hooked.encoder, length)[padding:]
         # The trial runs without the user's hooks, and in float32 if it can. An error fails it.
         with hooked.unhooked(), most_exact(hooked):
-            error = attempt(
+            error = attempt_together(
                 lambda: relative_error(
                     logits_of_last_prompt([neighbour, prompt]), logits_of_last_prompt([prompt])
                 )

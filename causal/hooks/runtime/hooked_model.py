@@ -16,6 +16,7 @@ the user's hooks aside. `attempt` returns the error that a function raises, in p
 
 from __future__ import annotations
 
+import copy
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -173,17 +174,20 @@ class HookedModel(ForwardRunner):
             self.sharded.refuse_user_code_on_shards()
         writes = _count_weight_writes(modules)
         if writes != self._weight_writes:
-            # A branch that was all zeros may have hidden a fault from the self-checks. Their
-            # findings include the batch sizes that run right, and how far rounding moves results.
-            self.verified = {}
-            self.capabilities.batch_rows = {}
-            self.capabilities.rounding = {}
+            # A branch that was all zeros may have hidden a fault from the self-checks.
+            self.forget_findings()
             self._weight_writes = writes
         self.user_hooks = has_user_hooks(modules)
         # `ForwardRunner` lists the large linear layers anew, as weights may have been replaced.
         self._large_layers = None
         if self.capabilities.routes:  # Attention may go through our function, where it is hooked.
             route(changes, modules)
+
+    def forget_findings(self) -> None:
+        """Forgets the self-checks' verdicts, the batch sizes that run right, and noise floors."""
+        self.verified = {}
+        self.capabilities.batch_rows = {}
+        self.capabilities.rounding = {}
 
     def install_stand_ins(self, changes: Changes, modules: list[nn.Module]) -> None:
         """Makes our code compute the quantised and the sharded layers, until `changes` closes."""
@@ -297,8 +301,13 @@ class HookedModel(ForwardRunner):
         A model may compute otherwise past a size in its config, such as a sliding window.
         """
         if not self.capabilities.covers(length):
-            with self.borrowed(), self.unhooked():
-                compare_at_length(self, length)
+            before = copy.copy(self.capabilities)
+            try:
+                with (self.ranks or ALONE).within_replica(), self.borrowed(), self.unhooked():
+                    compare_at_length(self, length)
+            except BaseException:  # One rank may have finished the checks, and another not.
+                vars(self.capabilities).update(vars(before))
+                raise
 
 
 def _count_weight_writes(modules: list[nn.Module]) -> int:

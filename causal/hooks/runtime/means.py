@@ -143,7 +143,9 @@ class MeanActivations:
         if not points or not self.rows:
             return
         if ranks.n_replicas == 1:
-            sums = self._sum_prompts(range(len(self.seqs)), points)
+            # The means are kept, so either every rank gets them or none does.
+            with (self.hooked.ranks or ranks).within_replica():
+                sums = self._sum_prompts(range(len(self.seqs)), points)
         else:
             sums = self._sum_on_replicas(ranks, points)
         n_tokens = self.groups.n_tokens[list(self.rows)]  # The keys are in the order of the rows.

@@ -34,8 +34,9 @@ from causal.hooks.lowlevel.torch_precision import without_autocast
 from causal.hooks.runtime.checks.modules import inner_step
 from causal.hooks.runtime.forward import ForwardRunner
 from causal.support.arrays import Ints
-from causal.support.errors import CausalError, attempt
+from causal.support.errors import CausalError
 from causal.support.interrupts import guarded
+from causal.support.ranks import attempt_together
 
 _SHORTEST_PROBE = 12
 _LONGEST_PROBE_AT_LOAD = 68
@@ -112,7 +113,7 @@ class Comparison:
 
         A run that raises does not agree. `tokens` are the outputs that it returns.
         """
-        error = attempt(lambda: relative_error(run(), self.expected[:, tokens]))
+        error = attempt_together(lambda: relative_error(run(), self.expected[:, tokens]))
         return isinstance(error, float) and error <= times * allowed_error(self.hooked)
 
     def measure_slack(self) -> float:
@@ -224,7 +225,7 @@ def repeat_in_float32(in_half: Comparison) -> Comparison | None:
         return None
     hooked.verified["float32"] = None
     with in_float32(hooked.hf):
-        widened = attempt(lambda: Comparison(hooked, in_half.seq))
+        widened = attempt_together(lambda: Comparison(hooked, in_half.seq))
         # A custom kernel may not take float32, or may round it where no widening can reach, which
         # `inner_step` detects.
         if isinstance(widened, Exception) or inner_step(hooked):
