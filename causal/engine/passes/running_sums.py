@@ -78,14 +78,17 @@ class RunningSums:
         self.examples = set().union(*ranks.gather(self.examples))
         # A replica that has had no batch does not know the sums' shapes and dtypes.
         layouts = ranks.gather([(total.shape, total.dtype) for total in self.sums])
+        layout = next(filter(None, layouts))
+        everyone = torch.distributed.group.WORLD
+        assert everyone is not None
         # Of the backends, only gloo adds up tensors on the host, and it knows no MPS device.
         device = "cpu" if torch.distributed.get_backend() == "gloo" else self._device
-        for number, (shape, dtype) in enumerate(max(layouts, key=len)):
+        for number, (shape, dtype) in enumerate(layout):
             if number == len(self.sums):
                 self.sums.append(torch.zeros(shape, dtype=dtype))
             total = self.sums[number].to(device).contiguous()
             if ranks.rank != ranks.replica[0]:  # The replica's first rank holds the same sum.
                 total.zero_()
-            add_up(total, torch.distributed.group.WORLD)
+            add_up(total, everyone)
             self.sums[number] = total
         self._is_merged = True

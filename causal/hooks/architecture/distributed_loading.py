@@ -22,7 +22,7 @@ from causal.support.errors import CausalError
 _LONGEST_WAIT = timedelta(hours=2)
 
 
-class _ReplicatedConfig(DistributedConfig):  # type: ignore[misc]
+class _ReplicatedConfig(DistributedConfig):
     """A config whose replicas are wrapped in FSDP only if `fsdp_size` asks for it.
 
     transformers takes replicas to be for training, and wraps them so as to average their gradients.
