@@ -79,7 +79,8 @@ def steer(
         n: Samples of each prompt. More than one needs `do_sample=True`.
         edits: Held in every run, and in the model that counts as unsteered.
         engine: `"plain"` shares no work between the strengths.
-        **generate_options: As for `Model.sample`, but greedy unless they say otherwise.
+        **generate_options: As for `Model.sample`, but greedy unless they say otherwise. With
+            `compile=True`, one compiled step serves all strengths and directions.
 
     Returns:
         The `text`, `score` and `kl` by direction, strength and example, and their `summary`.

@@ -163,7 +163,8 @@ def generated(judge: Judge, *, n: int = 1, seed: int = 0, **generate_options: An
         judge: `(texts, data) -> [n]`: a number for each text, or NaN or `None` for none. It is
             first tried on three stand-in texts.
         n: The samples whose scores are averaged. More than one needs `do_sample=True`.
-        **generate_options: As for `Model.sample`, but greedy unless they say otherwise.
+        **generate_options: As for `Model.sample`, but greedy unless they say otherwise. They
+            include `compile=True`.
 
     Returns:
         What `metric=` takes.

@@ -345,6 +345,7 @@ class Model(ModelHandle):
             edits: Applied at every step.
             **generate_options: Go to the model's own `generate`. `skip_special_tokens=False` keeps
                 special tokens in the text, such as the markers of channels and of thinking.
+                `compile=True` decodes with a static cache and `torch.compile`.
 
         Returns:
             A text for each; without a tokenizer, a list of ids.
@@ -382,7 +383,8 @@ class Model(ModelHandle):
             **generate_options: Those of the model's own `generate` that pick one token at a time,
                 such as `temperature`, `top_p` and `stop_strings`. By default 20 tokens are
                 sampled, with the model's own settings; `do_sample=False` is greedy.
-                `skip_special_tokens=False` keeps special tokens in the text.
+                `skip_special_tokens=False` keeps special tokens in the text, and `compile=True`
+                decodes with a static cache and `torch.compile`.
 
         Returns:
             The `text`, `logprobs`, `out[site]`, and `as_prompts()` for other verbs.

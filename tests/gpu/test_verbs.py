@@ -5,13 +5,14 @@ import functools
 import numpy as np
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
 import causal
 from causal.hooks.decoding.token_choice import hashed_noise
 from causal.hooks.lowlevel import products
 from tests.conftest import close, numbers
 from tests.engine.test_devices import CALLS
-from tests.families import build
+from tests.families import WIDTH, build, tokens
 from tests.gpu import DEVICE, ON_A_DEVICE
 
 pytestmark = ON_A_DEVICE
@@ -42,6 +43,27 @@ def test_the_models_own_code_gives_the_cpus_numbers(name):
     family, verb = CALLS[name]
     got, expected = (numbers(verb(model)) for model in models(family, "float32"))
     close(got, expected, 0.02)
+
+
+@pytest.mark.filterwarnings("error:Decoding runs eagerly")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_compiled_decoding_gives_the_eager_texts_from_one_graph(dtype, monkeypatch):
+    monkeypatch.setattr(products, "SMALLEST", 0)
+    model, _ = models("llama", dtype)
+    prompts = [tokens(6), tokens(4, 1), tokens(9, 2)]
+    vector = torch.randn(WIDTH, generator=torch.Generator().manual_seed(0))
+    site = causal.Site("resid_pre", 1, position="generated")
+    counters.clear()
+    for strength in range(9):
+        edits = [causal.Add(site, strength * vector), causal.Zero(site.replace(unit=strength))]
+        got, expected = (
+            model.sample(prompts, edits, eos_token_id=None, compile=way) for way in (True, False)
+        )
+        assert got.text == expected.text
+        close(got.logprobs, expected.logprobs, 2e-3)
+    assert counters["stats"]["unique_graphs"] == 1
+    if model.hf.device.type == "cuda":
+        assert not counters["inductor"]["cudagraph_skips"]
 
 
 def test_the_device_draws_the_noise_that_the_host_would():

@@ -72,7 +72,9 @@ class DecodingJob(Job):
         decoder = Decoder(
             call.context, self.seqs, len(sweep.prompts), options, sweep.held, lenient=False
         )
-        decoder.compile(flattened(sweep.variants.cover))
+        cover_actions = decoder.compile(flattened(sweep.variants.cover))
+        if options.compile and call.options.executor is not None:
+            decoder.can_compile([cover_actions])  # A worker's warning might not reach the user.
         self.source_seqs: list[TokenSequence] = []
         if sweep.source is not None:
             self.steps += 1
@@ -203,6 +205,8 @@ class DecodingJob(Job):
         seqs = self.seqs[: max(1, self.size.tokens // self._longest_prompt)]
         steps = np.unique(np.linspace(0, self.baseline_step, _VARIANTS_TOGETHER).astype(np.int64))
         _ = self.strategy  # The self-check is paid only once, so it is not timed.
+        if self.options.compile:  # Nor is compiling.
+            list(self.run(seqs, steps))
         start = time.perf_counter()
         list(self.run(seqs, steps))
         seconds_per_text = (time.perf_counter() - start) / (len(steps) * len(seqs))

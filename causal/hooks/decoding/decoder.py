@@ -133,7 +133,7 @@ class Decoder:
                 )
             size = BatchSize(1)
         sharing = Sharing()  # By default, equal rows share no work.
-        compiles = options.compile and self._can_compile(variants)
+        compiles = options.compile and self.can_compile(variants)
         if shares and not compiles and not _has_circuit(self.held):
             sharing = possible_sharing(hooked, options, self.seqs[0])
         shape = (len(variants), len(self.seqs), options.n)
@@ -164,7 +164,7 @@ class Decoder:
             list(in_batches(groups, size, may_pad, partial(decode_batch, rows)))
         return decoded
 
-    def _can_compile(self, variants: Sequence[Sequence[Action]]) -> bool:
+    def can_compile(self, variants: Sequence[Sequence[Action]]) -> bool:
         """Returns whether the model and the edits allow compiled steps, and warns if not."""
         prompt_lengths = np.array([seq.lengths[-1] for seq in self.seqs])
         first_rows = Rows(np.arange(len(self.seqs)), prompt_lengths)

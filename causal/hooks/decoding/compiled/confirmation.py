@@ -1,7 +1,8 @@
 """Finds or compiles a step for a batch, and confirms it on the live model before it is used.
 
 A new step must give what the model's own code gives with an edit in every buffer, so that the graph
-has lost none. New or kept, it must then repeat the batch's first, eager step.
+has lost none, and must keep to any sliding windows. New or kept, it must then repeat the batch's
+first, eager step.
 """
 
 from __future__ import annotations
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 
 _DISAGREES = "the compiled step does not give the logits of the eager one"
 _LONGEST_QUOTE = 200
+# A cached value of this size moves the logits if it gets any attention.
+_LOUD_VALUE = 100.0
 
 
 class StepRequest(NamedTuple):
@@ -92,7 +95,6 @@ def in_brief(error: BaseException) -> str:
 
 def _circumstances(hooked: HookedModel, request: StepRequest) -> list[object]:
     """Returns all that decides a graph, besides the model and the step's shape."""
-    device = hooked.device.type
     tensors = {name for name, value in request.inputs.items() if isinstance(value, Tensor)}
     return [
         tensors | {"attention_mask"},
@@ -100,7 +102,6 @@ def _circumstances(hooked: HookedModel, request: StepRequest) -> list[object]:
         request.config.to_dict(),
         hooked.dtype,
         routes(hooked.hf),
-        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
         torch.is_inference_mode_enabled(),
     ]
 
@@ -123,4 +124,25 @@ def _new_step(
         step.start(request.past, request.inputs)
         expected = step.compile(hooked, request.settings, request.config)
     step.start(request.past, request.inputs)
-    return step if agree(hooked, step.run(), expected) else _DISAGREES
+    if not agree(hooked, step.run(), expected):
+        return _DISAGREES
+    if not _masks_outside_windows(step, request):
+        return "the model's sliding window is in its cache alone, and not in its attention mask"
+    return step
+
+
+def _masks_outside_windows(step: StaticStep, request: StepRequest) -> bool:
+    """Returns whether the last column ignores the values that an eager cache would have dropped."""
+    n_columns = step.shape.columns
+    n_dropped = [max(0, n_columns - (window or n_columns)) for window in request.past.windows]
+    if not any(n_dropped):
+        return True
+
+    def last_logits(dropped_value: float) -> Tensor:
+        step.start(request.past, request.inputs)
+        for layer, count in zip(step.cache.layers, n_dropped, strict=True):
+            layer.values[:, :, :count] = dropped_value
+            layer.cumulative_length.fill_(n_columns - 1)
+        return step.run()
+
+    return torch.equal(last_logits(0), last_logits(_LOUD_VALUE))

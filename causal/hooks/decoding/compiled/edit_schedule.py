@@ -82,9 +82,10 @@ class EditSchedule:
         self._erasures = _erasures(writes, first_rows)
         self._buffers: list[EditBuffers] = []
         self._steps_ahead = range(0)
-        # For each buffer that changes between steps: its rows in use, and their values by step.
-        self._targets: list[Tensor] = []
-        self._tables: list[Tensor] = []
+        # These are the buffers' rows in use, and their values by step. Tensors of one dtype are
+        # listed together, as a GPU copies those in one go.
+        self._targets: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+        self._tables: dict[torch.dtype, list[Tensor]] = defaultdict(list)
 
     def room_at(self, point: HookPoint) -> Room:
         """Returns the room that the edits at a hook point need."""
@@ -112,7 +113,8 @@ class EditSchedule:
         if step not in self._steps_ahead:
             self._prepare_from(step)
         index = step - self._steps_ahead.start
-        torch._foreach_copy_(self._targets, [table[index] for table in self._tables])
+        for dtype, targets in self._targets.items():
+            torch._foreach_copy_(targets, [table[index] for table in self._tables[dtype]])
 
     def note_fired(self, step: int, live: Array | None) -> None:
         """Marks the shared edits that acted in a step, on a text that had not ended."""
@@ -135,21 +137,23 @@ class EditSchedule:
 
     def _prepare_from(self, step: int) -> None:
         """Computes the buffers' contents for this step and some of the next."""
-        n_rows = len(self.first_rows)
         numbers_per_step = sum(buffer.offset.numel() for buffer in self._buffers)
         count = min(_MOST_STEPS_AHEAD, _MOST_NUMBERS_AHEAD // numbers_per_step, self.n_steps - step)
         self._steps_ahead = range(step, step + max(count, 1))
         rows = self._rows_in(self._steps_ahead)
-        self._targets = []
-        self._tables = []
+        self._targets.clear()
+        self._tables.clear()
         for buffer in self._buffers:
             zeros = buffer.offset.new_zeros(len(rows), *buffer.offset.shape[1:])
-            offsets = self._program.visit(buffer.point, zeros, rows)
-            self._targets.append(buffer.offset[:n_rows])
-            self._tables.append(offsets.unflatten(0, (-1, n_rows)))
+            self._add_table(buffer.offset, self._program.visit(buffer.point, zeros, rows))
             for stage, erased in self._erased(buffer.point, zeros, rows).items():
-                self._targets.append(buffer.erased[stage, :n_rows])
-                self._tables.append(erased.unflatten(0, (-1, n_rows)))
+                self._add_table(buffer.erased[stage], erased)
+
+    def _add_table(self, target: Tensor, values: Tensor) -> None:
+        """Notes the values that a buffer's tensor takes, one step's rows after another's."""
+        n_rows = len(self.first_rows)
+        self._targets[target.dtype].append(target[:n_rows])
+        self._tables[target.dtype].append(values.unflatten(0, (-1, n_rows)))
 
     def _erased(self, point: HookPoint, zeros: Tensor, rows: Rows) -> dict[int, Tensor]:
         """Returns, for each stage that is in use, the mask of where it acts in these rows."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from causal.hooks.architecture.hook_points import Architecture, HookPoint
@@ -41,6 +42,8 @@ def model_obstacle(hooked: HookedModel) -> str | None:
         return (
             "the model has hooks or a replaced forward of yours, which a compiled step would skip"
         )
+    if torch.is_autocast_enabled(hooked.device.type):
+        return "autocast is on, whose mixed dtypes a static cache cannot hold"
     if not hooked.arch.causal:
         return f"{hooked.arch.name} is not a single causal decoder"
     if not getattr(hf, "_can_compile_fullgraph", False):
@@ -97,7 +100,8 @@ def step_obstacle(inputs: Mapping[str, Any]) -> str | None:
             width = cache.get_seq_length() + 1 if name == "attention_mask" else 1
             is_usual = value.shape == (n_rows, width)
         else:
-            is_usual = value is cache or isinstance(value, bool | int | None)
+            # `generate` hands on the tokenizer of its stop strings, which the model ignores.
+            is_usual = value is cache or isinstance(value, bool | int | None) or name == "tokenizer"
         if not is_usual:
             return f"the model's steps take {name} in a form that has no fixed buffer"
     return None

@@ -57,16 +57,19 @@ class StepShape(NamedTuple):
 class Past(NamedTuple):
     """Each layer's keys and values, `[row, head, column, unit]`, as an eager cache once held them.
 
-    A layer with a sliding window holds only the latest of the `n_columns`.
+    A layer with one of the sliding `windows` holds only the latest of the `n_columns`.
     """
 
     layers: list[tuple[Tensor, Tensor]]
     n_columns: int
+    windows: list[int | None]
 
     @classmethod
     def of(cls, cache: DynamicCache) -> Past:
         # This cache grows by replacing its tensors, so they need no copying.
-        return cls([(layer.keys, layer.values) for layer in cache.layers], cache.get_seq_length())
+        layers = [(layer.keys, layer.values) for layer in cache.layers]
+        windows = [layer.sliding_window if layer.is_sliding else None for layer in cache.layers]
+        return cls(layers, cache.get_seq_length(), windows)
 
 
 class StaticStep:
@@ -174,7 +177,9 @@ class StaticStep:
             logits.append(self._run_model(hooked, settings))
             return logits[0]
 
-        record = make_fx(run_model)()
+        # A module that the user has compiled then runs its own code, as in the rest of the call.
+        with torch._dynamo.config.patch(error_on_nested_fx_trace=False):
+            record = make_fx(run_model)()
         options = config.to_dict() | {"fullgraph": True, "dynamic": False}
         if options["backend"] != "inductor" or options["options"]:
             options["mode"] = None
@@ -186,8 +191,8 @@ class StaticStep:
     def run(self) -> Tensor:
         """Runs the graph, and returns the logits `[row, 1, token]`."""
         assert self._graph is not None
-        # Mixed precision and autocast are part of the record, and must not be applied twice.
-        with Changes() as changes, torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+        # Mixed precision is part of the record, and must not be applied twice.
+        with Changes() as changes, torch._C.DisableTorchFunction():
             allow_compiled_code(changes)
             torch.compiler.cudagraph_mark_step_begin()
             return self._graph().clone()  # A CUDA graph overwrites its output in the next step.

@@ -178,7 +178,7 @@ def _rooms(
     arch: Architecture, schedule: EditSchedule, edited: set[HookPoint]
 ) -> dict[HookPoint, Room]:
     """Returns the buffers to make. An edited kind of site gets the same in all its layers."""
-    rooms = {}
+    rooms: dict[HookPoint, Room] = {}
     for kind in {point.kind for point in edited}:
         points = [point for point in edited if point.kind == kind]
         needs = [schedule.room_at(point) for point in points]
