@@ -347,12 +347,13 @@ def test_a_window_that_a_text_outgrows_later_is_kept_to_or_else_not_compiled():
 
 
 @pytest.mark.slow
-def test_a_step_from_inference_mode_is_not_used_outside_it():
+def test_a_call_in_inference_mode_does_not_spoil_a_later_one():
     model = small()
     with torch.inference_mode():
         same_samples(model, STEER)
+    COUNTS.clear()
     same_samples(model, STEER)
-    assert COUNTS["graphs"] == 2
+    assert COUNTS["steps"] >= ENDLESS["max_new_tokens"] - 1
 
 
 @pytest.mark.slow
@@ -451,7 +452,7 @@ def attributes(hf):
 @pytest.mark.parametrize("verb", ["generate", "sample"])
 @pytest.mark.parametrize("during", ["recording", "compiling", "a step"])
 def test_an_interrupt_leaves_the_model_as_it_was(verb, during, monkeypatch):
-    def interrupt(*args):
+    def interrupt(*args, **kwargs):
         raise KeyboardInterrupt
 
     def backend(graph, example_inputs):

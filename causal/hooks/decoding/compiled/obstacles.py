@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from causal.hooks.architecture.hook_points import Architecture, HookPoint
 from causal.hooks.decoding.compiled.edit_schedule import BUFFERED_EDITS, actions_of, acts_in_steps
+from causal.hooks.decoding.compiled.static_step import cache_name
 from causal.hooks.interventions.actions import Action, Program, Write
 from causal.hooks.interventions.regions import Rows
 from causal.hooks.lowlevel.compressed import is_offloaded
@@ -84,7 +85,7 @@ def step_obstacle(inputs: Mapping[str, Any]) -> str | None:
     """Returns why a step with these arguments cannot run on a static cache, or `None`."""
     from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-    cache = inputs.get("past_key_values")
+    cache = inputs.get(cache_name())
     if cache is None or not inputs.get("use_cache", True):
         return "the model runs without a cache of keys and values"
     if type(cache) is not DynamicCache or cache.offloading:

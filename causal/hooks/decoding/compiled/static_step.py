@@ -37,6 +37,13 @@ if TYPE_CHECKING:
 _LEAST_FILLED = 1 / 4
 
 
+def cache_name() -> str:
+    """Returns the name of a model's argument for its cache, which transformers has changed."""
+    from transformers.generation.utils import ALL_CACHE_NAMES
+
+    return str(ALL_CACHE_NAMES[0])
+
+
 class StepShape(NamedTuple):
     """The size of a step, and the hook points at which it has buffers for edits."""
 
@@ -157,7 +164,7 @@ class StaticStep:
             hooks.attach(changes)
             # The whole product is one operation of the graph, as it keeps buffers of its own.
             changes.override(products, _product_operator(), "multiply")
-            output = hooked.hf.forward(**self.tensors, **settings, past_key_values=self.cache)
+            output = hooked.hf.forward(**self.tensors, **settings, **{cache_name(): self.cache})
         hooks.require_visits(program.points)
         logits: Tensor = output.logits
         return logits
@@ -180,12 +187,9 @@ class StaticStep:
         # A module that the user has compiled then runs its own code, as in the rest of the call.
         with torch._dynamo.config.patch(error_on_nested_fx_trace=False):
             record = make_fx(run_model)()
-        options = config.to_dict() | {"fullgraph": True, "dynamic": False}
-        if options["backend"] != "inductor" or options["options"]:
-            options["mode"] = None
         # Each record's `forward` is a new function, so torch's limit on recompiling one function is
         # never reached.
-        self._graph = torch.compile(record.forward, **options)
+        self._graph = torch.compile(record.forward, **_arguments_of_compile(config))
         return logits[0]
 
     def run(self) -> Tensor:
@@ -196,6 +200,18 @@ class StaticStep:
             allow_compiled_code(changes)
             torch.compiler.cudagraph_mark_step_begin()
             return self._graph().clone()  # A CUDA graph overwrites its output in the next step.
+
+
+def _arguments_of_compile(config: CompileConfig) -> dict[str, Any]:
+    """Returns the keywords of `torch.compile`: those of transformers, for one fixed graph."""
+    options = config.options
+    if config.backend == "inductor":
+        # Otherwise fused kernels skip the roundings of half precision that the eager step makes.
+        as_eager = {"emulate_precision_casts": True}
+        options = (
+            torch._inductor.list_mode_options(config.mode or "default") | as_eager | (options or {})
+        )
+    return {"backend": config.backend, "options": options, "fullgraph": True, "dynamic": False}
 
 
 def _run_experts_at_fixed_shapes(changes: Changes, hooked: HookedModel) -> None:

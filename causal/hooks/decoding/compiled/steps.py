@@ -20,7 +20,7 @@ from causal.hooks.decoding.compiled import obstacles
 from causal.hooks.decoding.compiled.confirmation import StepRequest, agree, confirmed_step, in_brief
 from causal.hooks.decoding.compiled.edit_buffers import Room
 from causal.hooks.decoding.compiled.edit_schedule import EditSchedule, actions_of
-from causal.hooks.decoding.compiled.static_step import Past, StaticStep, StepShape
+from causal.hooks.decoding.compiled.static_step import Past, StaticStep, StepShape, cache_name
 from causal.hooks.interventions.actions import Write
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.runtime.activation_hooks import ActivationHooks
@@ -82,8 +82,8 @@ class CompiledSteps:
         if reason is not None:
             obstacles.warn_of_eager_decoding(reason)
             return hf(**inputs)
-        self._cache = inputs["past_key_values"]
-        past = Past.of(inputs["past_key_values"])
+        self._cache = inputs[cache_name()]
+        past = Past.of(inputs[cache_name()])
         output = hf(**inputs)
         is_last = past.n_columns + 1 >= self.n_columns
         # Logits with a NaN can confirm nothing, and are for the caller to deal with.
@@ -137,7 +137,7 @@ class CompiledSteps:
         assert self._compiled is not None
         step, schedule = self._compiled
         n_rows, width = inputs["input_ids"].shape
-        if width != 1 or inputs.get("past_key_values") is not self._cache:
+        if width != 1 or inputs.get(cache_name()) is not self._cache:
             raise CausalError(
                 f"{self.hooked.arch.name} starts a new cache in the middle of a text, which a "
                 "compiled step cannot follow. Drop compile=True."
@@ -148,7 +148,7 @@ class CompiledSteps:
         logits = step.run()[:n_rows]
         schedule.note_fired(number, self.live)
         # The eager cache is only handed on, as `generate` expects one. It is not filled further.
-        return CausalLMOutputWithPast(logits=logits, past_key_values=self._cache)
+        return CausalLMOutputWithPast(logits=logits, **{cache_name(): self._cache})
 
 
 @guarded
