@@ -31,7 +31,7 @@ def model_obstacle(hooked: HookedModel) -> str | None:
     hf = hooked.hf
     weights = list(hf.parameters())
     weight_classes = {type(weight).__name__ for weight in weights}
-    if "DTensor" in weight_classes:
+    if hooked.sharded is not None:
         return "the model is sharded between processes"
     if hooked.quantised.stand_ins or hooked.quantised.rounding:
         return "the model is quantised"
