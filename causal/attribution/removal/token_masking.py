@@ -33,6 +33,7 @@ from causal.hooks.lowlevel.tensors import to_device
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.support.arrays import Array, Ints
 from causal.support.errors import CausalError
+from causal.support.ranks import agreed
 
 # Logits that differ by no more than this relative error count as the same.
 _SAME_LOGITS = 1e-5
@@ -68,7 +69,7 @@ def only_attention_mixes(hooked: HookedModel, length: int) -> bool:
     outgrown_windows = sum(window < length for window in hooked.capabilities.windows)
     key = ("only attention mixes", outgrown_windows)
     if key not in hooked.verified or hooked.user_hooks:
-        hooked.verified[key] = _ignores_hidden_tokens(hooked, patterns, length)
+        hooked.verified[key] = agreed(_ignores_hidden_tokens(hooked, patterns, length))
     return bool(hooked.verified[key])
 
 

@@ -41,7 +41,7 @@ from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.prepared_run import CallContext
 from causal.metrics import Metric
 from causal.support.arrays import Array
-from causal.support.ranks import attempt_together, current_ranks
+from causal.support.ranks import agreed, attempt_together, current_ranks
 
 # A difference of up to so many times what the embeddings' last bit causes is put down to rounding.
 _ROUNDING_MARGIN = 20
@@ -221,15 +221,7 @@ class _Trial:
     _plain_values: dict[tuple[int, ...], Array] = field(default_factory=dict)
 
     def fault(self, variants: Sequence[int], strategy: Strategy, copies: int = 1) -> str:
-        """Says how a strategy differs from the plain runner on these variants, or returns `""`.
-
-        A fault that any rank of the replica finds holds for all of them.
-        """
-        with current_ranks().within_replica() as ranks:
-            faults = ranks.gather(self._fault_here(variants, strategy, copies))
-        return next(filter(None, faults), "")
-
-    def _fault_here(self, variants: Sequence[int], strategy: Strategy, copies: int) -> str:
+        """Says how a strategy differs from the plain runner on these variants, or returns `""`."""
         key = tuple(variants)
         if key not in self._plain_values:
             self._plain_values[key] = self._values(variants, PLAIN)
@@ -238,11 +230,15 @@ class _Trial:
         outcome = attempt_together(lambda: self._values(variants, strategy, copies))
         if isinstance(outcome, Exception):
             return f"its code raised {type(outcome).__name__}: {outcome}"
-        difference = self.precision.difference(outcome, expected)
+        # The largest difference that any rank of the replica finds holds for all of them.
+        replica = current_ranks().of_replica()
+        differences = replica.gather(self.precision.difference(outcome, expected))
+        difference = max(filter(None, differences), default=None)
         if difference is None:
             return ""
         if self.precision.is_fine:
-            if difference <= _ROUNDING_MARGIN * self._change_by_rounding(variants, expected):
+            allowance = _ROUNDING_MARGIN * self._change_by_rounding(variants, expected)
+            if agreed(difference <= allowance):
                 return ""
         return f"a trial differed from the plain engine by {difference:.2g}"
 

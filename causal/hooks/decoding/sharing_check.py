@@ -27,7 +27,7 @@ from causal.hooks.runtime.checks.comparison import in_float32_if_able, scramble
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.sites import Site
 from causal.support.arrays import Array
-from causal.support.ranks import attempt_together
+from causal.support.ranks import agreed, attempt_together
 
 _TRIAL_LENGTH = 9
 _TRIAL_STEPS = 4
@@ -61,7 +61,7 @@ def _most_sharing_that_agrees(hooked: HookedModel) -> Sharing:
         actual = attempt_together(partial(_trial, hooked, sharing))
         if isinstance(actual, Exception) or actual.shape != expected.shape:
             continue
-        if np.allclose(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True):
+        if agreed(np.allclose(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)):
             return sharing
     return Sharing()
 

@@ -29,7 +29,7 @@ from causal.hooks.runtime.checks.comparison import allowed_error, most_exact
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.inputs import media_arguments
 from causal.support.errors import CausalError, check_choice
-from causal.support.ranks import attempt_together
+from causal.support.ranks import agreed, attempt_together
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig
@@ -246,7 +246,8 @@ def _generates_as_alone(hooked: HookedModel, pad: int, padding: int) -> bool:
                     logits_of_last_prompt([neighbour, prompt]), logits_of_last_prompt([prompt])
                 )
             )
-            hooked.verified[key] = isinstance(error, float) and error <= allowed_error(hooked)
+            is_close = isinstance(error, float) and error <= allowed_error(hooked)
+            hooked.verified[key] = agreed(is_close)
     return bool(hooked.verified[key])
 
 

@@ -19,6 +19,6 @@ If a rank dies or freezes, or those steps do not finish, the watcher ends the jo
 """
 
 from causal.support.ranks.ledger import add_up, gather_into
-from causal.support.ranks.team import ALONE, Ranks, attempt_together, current_ranks
+from causal.support.ranks.team import ALONE, Ranks, agreed, attempt_together, current_ranks
 
-__all__ = ["ALONE", "Ranks", "add_up", "attempt_together", "current_ranks", "gather_into"]
+__all__ = ["ALONE", "Ranks", "add_up", "agreed", "attempt_together", "current_ranks", "gather_into"]

@@ -225,3 +225,8 @@ def enclosing_ranks() -> Ranks | None:
 def attempt_together(run: Callable[[], T]) -> T | Exception:
     """Works as `attempt` does for code that runs the model: one rank's error is its replica's."""
     return attempt(lambda: current_ranks().of_replica().run_together(run))
+
+
+def agreed(verdict: T) -> T:
+    """Returns the verdict of the replica's first rank, as a GPU may round another's differently."""
+    return current_ranks().of_replica().first(verdict)

@@ -29,7 +29,8 @@ from causal.hooks.runtime.checks.comparison import (
 )
 from causal.hooks.runtime.checks.modules import confirm_kernels, inner_step
 from causal.hooks.runtime.forward import ForwardRunner
-from causal.support.errors import CausalError, attempt
+from causal.support.errors import CausalError
+from causal.support.ranks import attempt_together
 
 # A setting with such a name may be a length past which attention works in another way.
 _WINDOW_NAME = re.compile("window|top_?k|chunk|block_size|floor|local_|budget")
@@ -97,7 +98,7 @@ def _confirm_repeatable(comparison: Comparison) -> None:
     # Sums in a varying order explain this much in half precision, but not in float32.
     if error > _ORDER_OF_SUMS and hooked.dtype in HALVES and can_widen(hooked.hf):
         with in_float32(hooked.hf):
-            widened = attempt(lambda: Comparison(hooked, comparison.seq))
+            widened = attempt_together(lambda: Comparison(hooked, comparison.seq))
             if isinstance(widened, Comparison):
                 _confirm_repeatable(widened)
 

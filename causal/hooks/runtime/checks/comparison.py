@@ -36,7 +36,7 @@ from causal.hooks.runtime.forward import ForwardRunner
 from causal.support.arrays import Ints
 from causal.support.errors import CausalError
 from causal.support.interrupts import guarded
-from causal.support.ranks import attempt_together
+from causal.support.ranks import agreed, attempt_together
 
 _SHORTEST_PROBE = 12
 _LONGEST_PROBE_AT_LOAD = 68
@@ -114,7 +114,7 @@ class Comparison:
         A run that raises does not agree. `tokens` are the outputs that it returns.
         """
         error = attempt_together(lambda: relative_error(run(), self.expected[:, tokens]))
-        return isinstance(error, float) and error <= times * allowed_error(self.hooked)
+        return agreed(isinstance(error, float) and error <= times * allowed_error(self.hooked))
 
     def measure_slack(self) -> float:
         """Returns the error to allow, from how far the embeddings' last bit moves the logits."""

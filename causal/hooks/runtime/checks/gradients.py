@@ -40,6 +40,7 @@ from causal.hooks.lowlevel.float32 import HALVES, in_float32, is_widening, keepi
 from causal.hooks.lowlevel.tensors import first_tensor, is_plainly_linear, swap_first
 from causal.hooks.runtime.forward import ForwardRunner
 from causal.support.errors import CausalError, attempt
+from causal.support.ranks import agreed, attempt_together
 
 # A part that is in doubt is tried again, in another round. These are the rounds' steps, as shares
 # of a token's norm. Large ones get past the rounding of inputs.
@@ -156,8 +157,8 @@ def _try_linear_layer(
 def _fault_in(rounds: Iterator[dict[str, Trial]], part: str) -> str | None:
     """Describes the first wrong gradient in the rounds, or the error that they raise, if any."""
     # `first_fault` names a part that disagrees in two rounds before it agrees in one. The rounds
-    # run lazily, so their errors arise here, and `attempt` returns them.
-    fault = attempt(lambda: first_fault(rounds))
+    # run lazily, so their errors arise here, and `attempt_together` returns them.
+    fault = attempt_together(lambda: agreed(first_fault(rounds)))
     if isinstance(fault, CausalError):
         raise fault
     if isinstance(fault, Exception):

@@ -41,6 +41,7 @@ from causal.hooks.runtime.activation_hooks import ActivationHooks
 from causal.hooks.runtime.checks.comparison import allowed_error, most_exact
 from causal.hooks.runtime.forward import ForwardRunner
 from causal.support.errors import CausalError, attempt
+from causal.support.ranks import attempt_together
 
 # Sums over ranks round in another order, so this many times the usual error is allowed.
 _SLACK = 3
@@ -140,7 +141,7 @@ def find_shards(hooked: ForwardRunner, sharded: ShardedModel) -> None:
 
     sharded.may_keep_apart = True  # This turns it on for its trial.
     with most_exact(hooked):
-        has_failed = attempt(is_confirmed) is not True
+        has_failed = attempt_together(is_confirmed) is not True
     n_failed = summed(torch.tensor(int(has_failed), device=hooked.device), [group])
     sharded.may_keep_apart = not n_failed
 

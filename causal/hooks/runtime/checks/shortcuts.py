@@ -42,7 +42,8 @@ from causal.hooks.runtime.checks.comparison import (
     rounds_inside,
 )
 from causal.hooks.runtime.forward import ForwardRunner
-from causal.support.errors import CausalError, attempt
+from causal.support.errors import CausalError
+from causal.support.ranks import attempt_together
 
 # Batches of one shape round alike, so this error is allowed between them in any precision.
 _SAME_SHAPE_ERROR = 2e-3
@@ -196,7 +197,7 @@ def _ignores_padding(hooked: ForwardRunner, seq: TokenSequence) -> bool:
         return False
     if hooked.dtype != hooked.hf.dtype:  # A half-precision model is now computing in float32.
         with without_widening():  # A mask may overflow in half precision, which a call can ask for.
-            in_half = attempt(lambda: shorter.hooked_logits([seq]))
+            in_half = attempt_together(lambda: shorter.hooked_logits([seq]))
         if isinstance(in_half, Exception) or in_half.isnan().any():
             return False
     if _finds_last_token_by_pad_id(hooked):
