@@ -29,10 +29,9 @@ from causal.hooks.lowlevel.products import cpu_has_bfloat16
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.results.provenance.repeatable import Repeatable
 from causal.support.errors import CausalError, attempt
-from causal.support.ranks import ALONE, Ranks
+from causal.support.ranks import ALONE, Ranks, enclosing_ranks
 from causal.support.ranks.failures import named
 from causal.support.ranks.generators import States, drawing_as, generator_states
-from causal.support.ranks.team import enclosing_ranks
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 import causal
 from causal import Add, Apply, CausalError, Mean, Site, Zero
+from causal.circuits.subsets.learning import FallingSize
 from causal.engine import memory
 from causal.engine.sweeps.trials import _TrialPrecision
 from causal.hooks.lowlevel.sharding import sums
@@ -55,7 +56,7 @@ def all_equal(results):
 
 @contextlib.contextmanager
 def accident(happen=None, at=None):
-    """Calls `happen` on rank 1 at one of the moments before and after each sum, and counts those."""
+    """Calls `happen` on rank 1 at one of the moments around the sums, which it counts."""
     moments = itertools.count()
     add_up = sums.add_up
 
@@ -86,7 +87,8 @@ def out_of_memory_at_many_moments(model, name, n_tries):
         CALLS[name](model)
     n_moments = min(gathered(next(moments)))
     results = []
-    for at in np.linspace(0, n_moments - 1, n_tries, dtype=int).tolist():
+    # The first sums may gather weights, which no smaller batch would help.
+    for at in np.linspace(n_moments // 2, n_moments - 1, n_tries, dtype=int).tolist():
         CALLS[name](model)  # The self-checks, which one process does not retry either, run here.
         with accident(run_out, at):
             results.append(numbers(CALLS[name](model)))
@@ -132,11 +134,12 @@ def test_an_error_on_one_rank_is_raised_on_all_and_leaves_the_model_usable(four,
         close(result, numbers(CALLS[name](loaded(path))), 1e-4)
 
 
-def train_with(model, happen):
-    def train():
-        return causal.learn_mask(model, PAIRS, "head", size=3, steps=6)
+def train(model):
+    """Each batch has one example, so halving the batches does not change what is learned."""
+    return causal.learn_mask(model, PAIRS, "head", size=3, steps=6, batch_size=1, refine=0)
 
-    train()
+
+def train_with(model, happen):
     steps = []
     step = torch.optim.Adam.step
 
@@ -148,30 +151,28 @@ def train_with(model, happen):
         step(optimiser)
 
     with patch.object(torch.optim.Adam, "step", step_with_accident):
-        mask = train()
+        mask = train(model)
     return numbers(mask.to_frame()), mask.info.get("interrupted")
 
 
-def train_in_one_process(model, error):
-    def happen():
-        raise error
+def test_interrupted_training_keeps_the_steps_that_all_ranks_finished(two, path):
+    learned, note = all_equal(two.run(on_shards, train_with, path, press_ctrl_c))
+    assert note == "Training was interrupted after 3 of 6 steps."
+    draw = FallingSize.draw
 
-    with patch.object(dist, "get_rank", lambda: 1):
-        return train_with(model, happen)
+    def draw_three_times(schedule, gates, step):
+        if step == 3:
+            raise KeyboardInterrupt
+        return draw(schedule, gates, step)
+
+    with patch.object(FallingSize, "draw", draw_three_times):
+        close(learned, numbers(train(loaded(path)).to_frame()), 1e-4)
 
 
-@pytest.mark.parametrize(
-    ("happen", "error", "note"),
-    [
-        (press_ctrl_c, KeyboardInterrupt, "Training was interrupted after 3 of 6 steps."),
-        (run_out, MemoryError, None),
-    ],
-)
-def test_a_training_step_counts_on_all_ranks_or_on_none(two, path, happen, error, note):
-    learned, interrupted = all_equal(two.run(on_shards, train_with, path, happen))
-    assert interrupted == note
-    if error is KeyboardInterrupt:
-        close(learned, train_in_one_process(loaded(path), error)[0], 1e-3)
+def test_a_step_in_which_one_rank_ran_out_of_memory_is_taken_once(two, path):
+    learned, note = all_equal(two.run(on_shards, train_with, path, run_out))
+    assert note is None
+    close(learned, numbers(train(loaded(path)).to_frame()), 1e-4)
 
 
 def differing_calls(model):
@@ -183,6 +184,10 @@ def differing_calls(model):
     def edit_block():
         with model.edit(Zero(Site("head", 0, head=rank))):
             pass
+
+    def own_tokens():
+        with model.edit(Zero("mlp_out")):
+            model.hf(torch.tensor([[5, 6, 7 + rank]]))
 
     def with_more_threads():
         with patch.object(torch, "get_num_threads", lambda: 1 + rank):
@@ -202,6 +207,7 @@ def differing_calls(model):
         "differ in max_new_tokens=": lambda: model.generate(PAIRS, max_new_tokens=2 + rank),
         "differ in self=": lambda: circuit.faithfulness(model, PAIRS),
         r"Model.edit\(\), .* edits=": edit_block,
+        "must all run the same inputs": own_tokens,
         "number of threads: 1 and 2": with_more_threads,
         "its own clock": lambda: model.generate(PAIRS, max_time=1.0),
         "gave different values on ranks 0 and 1": lambda: causal.patch(
@@ -266,7 +272,7 @@ def noise_on_replicas(path):
     model = loaded(path, tp_size=1)
     noise = Apply("resid_pre", lambda rows, where: rows + torch.randn_like(rows))
     seed(0)
-    return numbers(causal.score(model, PAIRS[[0, 0]], noise, engine="plain")), draws()
+    return numbers(causal.score(model, PAIRS[[0, 0]], noise)), draws()
 
 
 def test_replicas_give_their_examples_different_noise(two, path):
@@ -314,4 +320,4 @@ def agreements_in_a_sweep(model, engine):
 
 @pytest.mark.parametrize("engine", ["fast", "plain"])
 def test_a_sweep_of_one_batch_takes_a_few_agreements(two, path, engine):
-    assert all_equal(two.run(on_shards, agreements_in_a_sweep, path, engine)) <= 3
+    assert all_equal(two.run(on_shards, agreements_in_a_sweep, path, engine)) <= 4

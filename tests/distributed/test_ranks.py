@@ -14,7 +14,7 @@ from causal.data.batches import BatchSize, in_batches
 from causal.engine.memory import FreeMemory, free_memory, free_on, sharing_memory
 from causal.engine.passes.minibatches import placeholders
 from causal.support.errors import attempt
-from causal.support.ranks import Ranks, add_up, attempt_together, gather_into, watcher
+from causal.support.ranks import Ranks, add_up, attempt_together, watcher
 from causal.support.ranks.ledger import LEDGER
 from tests.distributed.processes import Processes
 
@@ -73,7 +73,7 @@ def fail_at_every_point():
             assert attempt(lambda: summed(1, group)) == 2
             with ranks.within_replica():
                 point(1)
-                gather_into(torch.empty(4, dtype=torch.int8), torch.ones(2).char(), group)
+                add_up(torch.ones(2, 5, dtype=torch.bfloat16), group)
                 point(2)
             point(3)
             ranks.gather("x" * 50_000)

@@ -95,3 +95,28 @@ def test_the_command_line_prints_and_writes_once(path, tmp_path, size):
 def test_an_error_is_printed_once(tmp_path, arguments, message):
     finished = run(f"torchrun --nproc-per-node 2 -m causal.cli {arguments}", tmp_path)
     assert finished.returncode == 1 and finished.stderr.count(message) == 1, finished.stderr
+
+
+KILLED = """
+import os, signal
+import causal
+
+model = causal.load({path!r}, distributed_config={{"tp_size": 2}})
+
+
+def metric(logits, data):
+    if os.environ["RANK"] == "1":
+        os.kill(os.getpid(), signal.SIGKILL)
+    return logits[:, 0]
+
+
+causal.patch(model, causal.tasks.ioi(2), "head", metric=metric).save("heads.nc")
+"""
+
+
+def test_a_killed_rank_ends_the_job(path, tmp_path):
+    (tmp_path / "study.py").write_text(KILLED.format(path=path))
+    finished = run("torchrun --nproc-per-node 2 study.py", tmp_path)
+    assert finished.returncode == 1  # It would be 124 after a timeout.
+    assert re.search(r"rank +: 1 .*\n +exitcode +: -9", finished.stderr)
+    assert not (tmp_path / "heads.nc").exists()

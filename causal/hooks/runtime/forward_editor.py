@@ -24,6 +24,7 @@ from __future__ import annotations
 
 import inspect
 import threading
+import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -47,6 +48,7 @@ from causal.hooks.lowlevel.attention import route
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.kernels import set_kernels_aside
 from causal.hooks.lowlevel.tensors import first_tensor
+from causal.hooks.lowlevel.weights_digest import bytes_of
 from causal.hooks.runtime.activation_hooks import ActivationHooks
 from causal.hooks.runtime.harness import called_by_harness, require_fit_for_harness
 from causal.hooks.runtime.hooked_model import HookedModel
@@ -56,6 +58,7 @@ from causal.hooks.runtime.prepared_run import CallContext, PreparedRun, require_
 from causal.support.arrays import Ints
 from causal.support.errors import CausalError, warn
 from causal.support.progress import report
+from causal.support.ranks import enclosing_ranks
 
 
 class _StackBatch(NamedTuple):
@@ -165,6 +168,22 @@ class ForwardEditor:
     def _is_last_stack(self, input_index: int) -> bool:
         return input_index == len(self.hooked.arch.stacks) - 1
 
+    def _require_same_inputs(self, *inputs: object) -> None:
+        """Refuses a pass of the user's in which the ranks that share the model run other tokens."""
+        # A call of the library has compared its prompts already.
+        if self.hooked.ranks is None or enclosing_ranks() is not None:
+            return
+        checksum = 0
+        for tensor in inputs:
+            if isinstance(tensor, Tensor):
+                for piece in (str(tensor.shape).encode(), *bytes_of(tensor.detach())):
+                    checksum = zlib.crc32(piece, checksum)
+        if len(set(self.hooked.ranks.of_replica().gather(checksum))) > 1:
+            raise CausalError(
+                "Inside model.edit, the ranks that share a model must all run the same inputs, "
+                "under FSDP too. Give every rank the whole batch."
+            )
+
     # Generation
 
     def generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -178,6 +197,7 @@ class ForwardEditor:
                 "Inside model.edit, generate needs input_ids to count positions from."
             )
         mask = kwargs.get("attention_mask")
+        self._require_same_inputs(ids, mask)
         if self.hooked.encoder.medium is not None:
             # Here `ids` is really the image or the sound, whose patches have no padding.
             ids = self._patch_ids(ids)
@@ -337,6 +357,8 @@ class ForwardEditor:
                 raise CausalError(
                     "inputs_embeds skips the embedding, so its edit would do nothing."
                 )
+        if self.prompts is None or not self.prompts.generating:
+            self._require_same_inputs(ids, arguments.get("attention_mask"))
         trains = stack.training and torch.is_grad_enabled()
         if trains and self.hooked.hf.is_activation_checkpointing:
             raise CausalError(

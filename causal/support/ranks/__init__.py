@@ -18,7 +18,22 @@ If a rank dies or freezes, or those steps do not finish, the watcher ends the jo
 `generators.py` gives all ranks the same random numbers.
 """
 
-from causal.support.ranks.ledger import add_up, gather_into
-from causal.support.ranks.team import ALONE, Ranks, agreed, attempt_together, current_ranks
+from causal.support.ranks.ledger import add_up
+from causal.support.ranks.team import (
+    ALONE,
+    Ranks,
+    agreed,
+    attempt_together,
+    current_ranks,
+    enclosing_ranks,
+)
 
-__all__ = ["ALONE", "Ranks", "add_up", "agreed", "attempt_together", "current_ranks", "gather_into"]
+__all__ = [
+    "ALONE",
+    "Ranks",
+    "add_up",
+    "agreed",
+    "attempt_together",
+    "current_ranks",
+    "enclosing_ranks",
+]

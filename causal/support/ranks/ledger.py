@@ -75,6 +75,7 @@ class Ledger:
         accounts: By the name of the group, which is the same on all its ranks.
         blocks: The open blocks, outermost first.
         is_interrupted: Whether a Ctrl-C has come that is yet to be raised.
+        is_waiting: Whether this rank is inside a collective.
         is_cut_off: Whether a collective has just failed, as it does when a rank has gone.
     """
 
@@ -83,6 +84,7 @@ class Ledger:
         self.accounts: dict[str, Account] = {}
         self.blocks: list[Block] = []
         self.is_interrupted = False
+        self.is_waiting = False
         self.is_cut_off = False
         self._total = 0
 
@@ -124,13 +126,15 @@ class Ledger:
     def finish(self, work: Work) -> None:
         """Waits for a collective. On a GPU it is only the device that waits."""
         try:
+            self.is_waiting = True
             work.wait()
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 self.is_cut_off = True
                 time.sleep(_SECONDS_TO_FIND_THE_LOST)
-                self.is_cut_off = False
             raise
+        finally:
+            self.is_waiting = self.is_cut_off = False
 
     def catch_up(self, others: Iterable[dict[str, Account]]) -> None:
         """Issues a dummy for each collective that other ranks have issued, and this one has not."""
@@ -164,10 +168,4 @@ LEDGER = Ledger()
 def add_up(tensor: Tensor, group: ProcessGroup) -> None:
     """Replaces a contiguous tensor by its sum over the ranks of the group."""
     LEDGER.finish(LEDGER.start(tensor, group))
-    LEDGER.check()
-
-
-def gather_into(output: Tensor, tensor: Tensor, group: ProcessGroup) -> None:
-    """Fills a contiguous `output` with the tensor of each rank of the group, one after another."""
-    LEDGER.finish(LEDGER.start(tensor, group, output))
     LEDGER.check()

@@ -111,7 +111,7 @@ class Watcher:
     @property
     def _needs_the_others(self) -> bool:
         """Whether a call is under way. Outside one, other ranks may simply have finished."""
-        return bool(LEDGER.blocks or LEDGER.is_cut_off or self.waiting_in or self.unsettled)
+        return bool(LEDGER.blocks or LEDGER.is_waiting or self.unsettled)
 
     def _look_for_failures(self) -> None:
         for block in list(LEDGER.blocks):
