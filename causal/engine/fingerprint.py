@@ -1,6 +1,7 @@
 """A few of a model's weights, by which circuits and masks know the model that they belong to.
 
 Unlike a checkpoint's digest, a fingerprint still matches after a change of dtype or device.
+Every rank of a sharded model must take it together.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import numpy as np
 from torch import nn
 
 from causal.hooks.lowlevel.repacked import as_loaded
+from causal.hooks.lowlevel.sharding.unsharded import whole_rows
 from causal.hooks.lowlevel.weights_identity import stored_weights
 from causal.support.errors import CausalError
 
@@ -33,7 +35,7 @@ def _sample_of_weights(module: nn.Module) -> dict[str, object]:
     values: list[float] = []
     # A pass may have reordered a 4-bit weight in memory, and `as_loaded` undoes that.
     for matrix in map(as_loaded, matrices[::stride]):
-        middle_row = matrix[len(matrix) // 2].flatten()
+        middle_row = whole_rows(matrix, [len(matrix) // 2]).flatten()
         values += middle_row[:_VALUES_PER_MATRIX].float().tolist()
     return {"dtype": str(matrices[0].dtype), "values": values}
 

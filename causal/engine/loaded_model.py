@@ -9,9 +9,8 @@ import torch
 
 from causal.hooks.architecture.loading import load_by_name
 from causal.hooks.architecture.revisions import loaded_revisions
-from causal.hooks.lowlevel.weights_identity import weights_identity
 from causal.hooks.runtime.hooked_model import HookedModel
-from causal.hooks.runtime.model_identity import ModelIdentity
+from causal.hooks.runtime.model_identity import ModelIdentity, digest_of_weights
 from causal.support.errors import CausalError
 from causal.support.ranks import Ranks
 
@@ -71,14 +70,8 @@ class LoadedModel(HookedModel):
         # A sharded model has found its ranks already.
         if self.ranks is not None or not is_connected or distributed.get_world_size() == 1:
             return
-        ranks = Ranks([distributed.get_rank()])
-        with ranks.together():
-            if len(set(ranks.gather(weights_identity(self.hf)))) > 1:
-                raise CausalError(
-                    "The ranks hold different weights, so they are not replicas of one model. Load "
-                    "the same weights on each, and seed any that are random."
-                )
-        self.ranks = ranks
+        self.ranks = Ranks([distributed.get_rank()])
+        digest_of_weights(self)  # This refuses ranks that hold different weights.
 
     def require_fit_for_executor(self) -> None:
         """Refuses to send a distributed model's work to an executor."""

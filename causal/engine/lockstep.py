@@ -27,6 +27,7 @@ from causal.hooks.lowlevel.changes import user_hooks
 from causal.hooks.lowlevel.float32 import without_widening
 from causal.hooks.lowlevel.products import cpu_has_bfloat16
 from causal.hooks.runtime.hooked_model import HookedModel
+from causal.hooks.runtime.model_identity import digest_of_weights, has_new_weights
 from causal.results.provenance.repeatable import Repeatable
 from causal.support.errors import CausalError, attempt
 from causal.support.ranks import ALONE, Ranks, enclosing_ranks
@@ -37,6 +38,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 # Ranks may differ in these arguments, which leave the numbers alone.
 _FREE_ARGUMENTS = ("progress",)
+# Only the first rank writes to these folders, so the others need only agree that there is one.
+_FOLDERS = ("checkpoint", "path")
 # The ranks compare or share what these functions return, so what they hold need not be the same.
 _CHECKED_BY_VALUE = ("metric", "judge")
 # A model is looked for so deep in an argument, as in a list of edits whose `Patch` names one.
@@ -73,12 +76,14 @@ class _Introduction(NamedTuple):
 
     Attributes:
         digests: By the words for it, a digest of each thing that the user gave the call.
+        has_new_weights: Whether its part of the weights has changed since ranks compared theirs.
     """
 
     digests: dict[str, str]
     machine: dict[str, object]
     memory: FreeMemory
     generators: States
+    has_new_weights: bool
 
 
 @contextmanager
@@ -101,7 +106,11 @@ def same_call(name: str, arguments: Mapping[str, object]) -> Iterator[None]:
 
     device = hooked.device
     own = _Introduction(
-        _digests(arguments, hooked), _machine(device), FreeMemory.here(device), generator_states()
+        _digests(arguments, hooked),
+        _machine(device),
+        FreeMemory.here(device),
+        generator_states(),
+        any(map(has_new_weights, models)),
     )
 
     def forget() -> None:
@@ -111,6 +120,9 @@ def same_call(name: str, arguments: Mapping[str, object]) -> Iterator[None]:
 
     with ranks.call(f"{name}()", own, forget) as everyone:
         _require_same_call(name, everyone)
+        if any(rank.has_new_weights for rank in everyone):
+            for model in models:
+                digest_of_weights(model)  # This refuses ranks whose weights no longer agree.
         with sharing_memory([rank.memory for rank in everyone]), drawing_as(everyone[0].generators):
             yield
 
@@ -183,7 +195,7 @@ class _CallDigester(SchemaDigester):
 
     def parts(self, value: object) -> Iterable[object]:
         if hasattr(value, "data_vars") and isinstance(value, Mapping):  # It is xarray's dataset.
-            return [(name, array.to_numpy()) for name, array in value.items()]
+            return _parts_of_dataset(value)
         if callable(value) and not self._reads_functions:
             return [getattr(value, "__name__", type(value).__name__)]
         return super().parts(value)
@@ -199,6 +211,15 @@ class _CallDigester(SchemaDigester):
         return [type(value).__name__, {name: vars(value)[name] for name in sorted(names)}]
 
 
+def _parts_of_dataset(dataset: Any) -> list[object]:
+    """Returns a dataset's values, or for a store of `collect` what identifies them."""
+    if "identity" not in dataset.attrs:
+        return [(name, array.to_numpy()) for name, array in dataset.items()]
+    # A store may be far larger than memory. Its labels tell which part of it has been selected.
+    labels = [(name, array.to_numpy()) for name, array in sorted(dataset.coords.items())]
+    return [dataset.attrs["identity"], sorted(dataset.data_vars), labels]
+
+
 def _digests(arguments: Mapping[str, object], hooked: HookedModel) -> dict[str, str]:
     """Returns digests of the arguments, and of the state that the user has put the model in."""
 
@@ -208,6 +229,9 @@ def _digests(arguments: Mapping[str, object], hooked: HookedModel) -> dict[str, 
             outcome = attempt(lambda: _CallDigester(reads_functions)(value))
         return outcome if isinstance(outcome, str) else _CallDigester(False)(type(value))
 
+    arguments = {
+        name: value is None if name in _FOLDERS else value for name, value in arguments.items()
+    }
     digests = {
         f"{name}=": digest(value, reads_functions=name not in _CHECKED_BY_VALUE)
         for name, value in arguments.items()

@@ -28,6 +28,8 @@ import numpy as np
 from PIL import Image
 from torch import Tensor, nn
 
+from causal.hooks.lowlevel.sharding import whole
+from causal.hooks.lowlevel.sharding.unsharded import unsharded_attributes
 from causal.hooks.lowlevel.weights_digest import bytes_of
 
 _LIBRARIES = ("torch", "numpy", "scipy", "pandas", "transformers", "causal")
@@ -62,7 +64,7 @@ class Digester:
         """Yields a tensor's own bytes, or for any other value the digests of its parts."""
         if isinstance(value, Tensor):
             yield f"{value.dtype}{value.shape}".encode()
-            yield from bytes_of(value.detach().to_dense())
+            yield from bytes_of(whole(value).detach().to_dense())
         else:
             yield "\0".join(map(self, self.parts(value))).encode(errors="surrogatepass")
 
@@ -93,7 +95,8 @@ class Digester:
         """Returns the parts of one torch module, without its weights and children."""
         forward = type(module).forward
         members = members_used(module, forward) | self.class_attributes(type(module))
-        settings = {name: value for name, value in vars(module).items() if name not in MODULE_STATE}
+        attributes = unsharded_attributes(module)
+        settings = {name: value for name, value in attributes.items() if name not in MODULE_STATE}
         return forward, members, settings
 
     def parts_of_code(self, value: object) -> list[object]:
@@ -183,6 +186,9 @@ def attributes_of(value: object) -> dict[str, object] | str:
         attributes |= {name: getattr(value, name, None) for name, _ in slots}
     else:
         attributes = {name: item for name, item in attributes.items() if not name.startswith("_")}
+        # A model's config has this entry only if the model was loaded for several processes.
+        if attributes.get("distributed_config") is not None:
+            del attributes["distributed_config"]
     # An address in a default repr would differ from one process to the next.
     return attributes or repr(value).partition(" at 0x")[0]
 

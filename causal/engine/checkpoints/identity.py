@@ -2,7 +2,7 @@
 
 The names and fields below, with each edit's, are the stored schema. A field that is empty is left
 out, so adding one keeps old checkpoints; renaming a class changes nothing. Any other change needs
-a new `folder.VERSION`.
+a new `folder.VERSION`. Nothing here depends on how a model is sharded between processes.
 
 A model is *borrowed* while a call has it locked and in eval mode, as it must be to be run.
 """
@@ -35,10 +35,13 @@ from causal.hooks.interventions.site_readout import SiteReadout
 from causal.hooks.lowlevel.changes import backward_hooks, patched_forward, user_hooks
 from causal.hooks.lowlevel.float32 import without_widening
 from causal.hooks.lowlevel.repacked import repacking_note, repacking_of
+from causal.hooks.lowlevel.sharding.parts import unsharded_class
+from causal.hooks.lowlevel.sharding.unsharded import unsharded_attributes
 from causal.hooks.lowlevel.weights_digest import weights_digest
 from causal.hooks.lowlevel.weights_identity import weights_of
 from causal.hooks.runtime.checks.comparison import Comparison
 from causal.hooks.runtime.hooked_model import HookedModel
+from causal.hooks.runtime.model_identity import digest_of_weights, ranks_of
 from causal.hooks.sites import Cell, Site, SpanToken
 
 if TYPE_CHECKING:
@@ -133,9 +136,11 @@ def model_record(hooked: HookedModel) -> dict[str, object]:
         comparison = Comparison(hooked, hooked.probe_sequence(_PROBE_LENGTH))
         logits = comparison.expected.float().cpu().flatten()
     stride = max(1, len(logits) // _RECORDED_LOGITS)
-    _root, *classes = [(path, type(module).__name__) for path, module in hf.named_modules()]
+    _root, *classes = [
+        (path, unsharded_class(module).__name__) for path, module in hf.named_modules()
+    ]
     return {
-        "weights": _digest_of_weights(hooked),
+        "weights": _stored_digest(hooked),
         "settings": {name: digest(values)[:12] for name, values in _settings(hf).items()},
         "logits": logits[::stride].nan_to_num(neginf=0).tolist(),
         # This is the relative error in the logits that the model's rounding can explain.
@@ -148,17 +153,23 @@ def model_record(hooked: HookedModel) -> dict[str, object]:
     }
 
 
-def _digest_of_weights(hooked: HookedModel) -> str:
+def _stored_digest(hooked: HookedModel) -> str:
     """Returns the digest of the weights that is stored.
 
     It takes seconds, so it is taken again only when a far quicker digest shows a change.
     """
+    quick: object = None
+    if hooked.ranks is not None:
+        quick = digest_of_weights(hooked)
     # Off the CPU the quick digest may miss a last bit, and workers must agree to the bit.
-    on_the_cpu = all(weight.is_cpu for weight in hooked.hf.parameters())
-    quick = weights_digest(hooked.hf) if on_the_cpu else None
+    elif all(weight.is_cpu for weight in hooked.hf.parameters()):
+        quick = weights_digest(hooked.hf)
     last_quick, stored = _weight_digests.get(hooked, (None, ""))
-    if quick is None or quick != last_quick:
-        stored = digest([digest(tensor) for _, tensor in weights_of(hooked.hf)])
+    # Sharded weights are gathered one at a time, by all ranks or by none.
+    ranks = ranks_of(hooked)
+    if any(ranks.gather(quick is None or quick != last_quick)):
+        digests = [digest(tensor) for _, tensor in weights_of(hooked.hf, gathered=True)]
+        stored = ranks.first(digest(digests))
         _weight_digests[hooked] = (quick, stored)
     return stored
 
@@ -235,7 +246,8 @@ def _settings(hf: PreTrainedModel) -> dict[str, list[tuple[str, object]]]:
     gather("config", hf.config.to_dict(), with_private=False)
     for path, module in hf.named_modules():
         # `MODULE_STATE` names the attributes that every torch module has.
-        flags = {name: value for name, value in vars(module).items() if name not in MODULE_STATE}
+        attributes = unsharded_attributes(module)
+        flags = {name: value for name, value in attributes.items() if name not in MODULE_STATE}
         # The private attributes of a whole model are transformers' bookkeeping.
         is_whole_model = hasattr(type(module), "base_model")
         gather(path, flags | module._buffers, with_private=not is_whole_model)

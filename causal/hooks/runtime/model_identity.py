@@ -1,6 +1,7 @@
 """Describes a model for the record that a result keeps of how it was made.
 
 A *digest* is a hash of the weights, and a *revision* is the commit on the hub that they come from.
+Of a distributed model, every *rank* must make the identity, and ask for its full record, together.
 """
 
 from __future__ import annotations
@@ -15,12 +16,46 @@ from causal.hooks.lowlevel.changes import Changes, has_user_hooks
 from causal.hooks.lowlevel.float32 import without_widening
 from causal.hooks.lowlevel.kernels import set_kernels_aside
 from causal.hooks.lowlevel.repacked import repacking_of
-from causal.hooks.lowlevel.weights_identity import weights_identity
+from causal.hooks.lowlevel.weights_identity import (
+    has_changed_since_gathered,
+    weights_identity,
+    whole_identity,
+)
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.lock import EditStack
+from causal.support.ranks import ALONE, Ranks
+from causal.support.ranks.team import enclosing_ranks
 
 # These settings of a generation config have no part in how a token is sampled.
 _NOT_FOR_SAMPLING = re.compile("_.*|.*_token_id|use_cache|output_.*|return_.*")
+# These fields of transformers' `DistributedConfig` say how one copy of the model is split.
+_WAYS_OF_SPLITTING = ("tp_size", "ep_size", "fsdp_size")
+
+
+def ranks_of(hooked: HookedModel) -> Ranks:
+    """Returns the ranks that are at this point together: within a call, perhaps one replica."""
+    return ALONE if hooked.ranks is None else enclosing_ranks() or hooked.ranks
+
+
+def digest_of_weights(hooked: HookedModel, seconds: float = math.inf) -> str:
+    """Returns the model's `weights_identity`, which is the same however the model is sharded."""
+    own_digest = _digest_of_own_weights(hooked, seconds)
+    return own_digest if hooked.ranks is None else whole_identity(hooked.hf, ranks_of(hooked))
+
+
+def has_new_weights(hooked: HookedModel) -> bool:
+    """Returns whether this rank's weights seem changed since their digest. It asks no other."""
+    _digest_of_own_weights(hooked, seconds=0)
+    return has_changed_since_gathered(hooked.hf)
+
+
+def _digest_of_own_weights(hooked: HookedModel, seconds: float) -> str:
+    if hooked.sharded is not None:
+        # What FSDP2 has kept from the user's own last pass would look like a change of weights.
+        hooked.sharded.reshard()
+    # The `hint` is a quicker digest, taken when layers' outputs were last reused. A change in it
+    # shows that the weights must be read again.
+    return weights_identity(hooked.hf, seconds, hint=hooked.known_products.weights_seen)
 
 
 class ModelIdentity:
@@ -33,11 +68,13 @@ class ModelIdentity:
 
     def __init__(self, hooked: HookedModel, loaded: dict[str, Any] | None = None) -> None:
         self.hooked = hooked
-        self.loaded = loaded or {}
+        self.loaded = ranks_of(hooked).first(loaded or {})
         self._loaded_shapes = self._shapes_and_dtypes()
         self._revision_by_digest: dict[str, dict[str, str | None]] = {}
         if revision := self.loaded.get("revision"):
-            self._revision_by_digest[weights_identity(hooked.hf)] = {"revision": revision}
+            self._revision_by_digest[digest_of_weights(hooked)] = {"revision": revision}
+        elif hooked.ranks is not None:
+            digest_of_weights(hooked)  # This refuses ranks with different weights, before any work.
 
     @property
     def name(self) -> str:
@@ -76,9 +113,19 @@ class ModelIdentity:
             "revision": None,
             "adapter": adapter,
             "dtype": str(hf.dtype).removeprefix("torch."),
-        }
+        } | self._distribution()
         # `loaded` adds where the adapter came from. Its revision is overridden by the `None` above.
         return record if adapter is None else self.loaded | record
+
+    def _distribution(self) -> dict[str, object]:
+        """Returns the record's entry on how the model is split, or none for an ordinary model."""
+        ranks = self.hooked.ranks
+        if ranks is None:
+            return {}
+        config = getattr(self.hooked.hf.config, "distributed_config", None)
+        sizes = {way: getattr(config, way, None) or 1 for way in _WAYS_OF_SPLITTING}
+        counts = {"ranks": len(ranks.members), "replicas": ranks.n_replicas}
+        return {"distributed": counts | {way: size for way, size in sizes.items() if size > 1}}
 
     def full_record(self, seconds: float = math.inf) -> dict[str, object]:
         """Returns `brief_record` with the revision, the weights' digest, and any user's hooks.
@@ -89,9 +136,7 @@ class ModelIdentity:
         # The weights are read in their stored dtype, and `changes` undoes what is set aside below.
         with Changes() as changes, without_widening():
             hooked.lock.take_turn(changes)  # No other thread's call may change the model meanwhile.
-            # The `hint` is a quicker digest, taken when layers' outputs were last reused. A change
-            # in it shows that the weights must be read again.
-            digest = weights_identity(hooked.hf, seconds, hint=hooked.known_products.weights_seen)
+            digest = digest_of_weights(hooked, seconds)
             # The hooks of kernels and quantisers are set aside, so as not to count as the user's.
             modules = list(hooked.hf.modules())
             set_kernels_aside(changes, modules)
@@ -112,7 +157,7 @@ class ModelIdentity:
         if self.loaded.get("revision") and self._shapes_and_dtypes() == self._loaded_shapes:
             return {"revision": None, "changed_from": self.loaded["revision"]}
         # This searches the hub's local cache for a commit with these weights.
-        return {"revision": matching_revision(self.hooked.hf)}
+        return {"revision": matching_revision(self.hooked.hf, ranks_of(self.hooked))}
 
     def _shapes_and_dtypes(self) -> list[object]:
         return [(weight.shape, weight.dtype) for weight in self.hooked.hf.parameters()]

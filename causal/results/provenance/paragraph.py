@@ -88,6 +88,8 @@ def _describe_model(info: Mapping[str, Json]) -> Iterator[str]:
         yield f"The active adapter was {info['adapter']!r}{source}."
     if info.get("precision") == "mixed":
         yield "Activations were computed as in float32."
+    if distribution := info.get("distributed"):
+        yield from _describe_distribution(**distribution)
     if settings := info.get("generation_config"):
         listed = ", ".join(f"{name}={value}" for name, value in settings.items())
         yield f"Where the call set no other, generation took the model's own {listed}."
@@ -96,6 +98,16 @@ def _describe_model(info: Mapping[str, Json]) -> Iterator[str]:
     if versions := info.get("versions"):
         packages = [f"{package} {version}" for package, version in versions.items()]
         yield f"We used {_join_with_and(packages)}."
+
+
+def _describe_distribution(ranks: int, replicas: int, **sizes: int) -> Iterator[str]:
+    """Yields sentences on how the model and the examples were split between processes."""
+    if ranks > replicas:
+        ways = [f"{wording.PARALLELISM[way]} of degree {size}" for way, size in sizes.items()]
+        how = f", by {_join_with_and(ways)}" if ways else ""
+        yield f"The model's weights were split between {ranks // replicas} processes{how}."
+    if replicas > 1:
+        yield f"The examples were split between {replicas} replicas of the model."
 
 
 def _describe_call(info: Mapping[str, Json]) -> Iterator[str]:

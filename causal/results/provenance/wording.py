@@ -144,6 +144,12 @@ METRICS = {
     "prob_share": "p(answer) / (p(answer) + p(foil))",
     "foil_odds": "p(foil) / p(answer), each a geometric mean over its tokens",
 }
+# The ways of splitting a model, by their fields in transformers' `DistributedConfig`.
+PARALLELISM = {
+    "tp_size": "tensor parallelism",
+    "ep_size": "expert parallelism",
+    "fsdp_size": "FSDP",
+}
 
 
 def plural(noun: str, count: int) -> str:

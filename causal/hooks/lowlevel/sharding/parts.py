@@ -219,16 +219,18 @@ def holders_of(weight: DTensor) -> frozenset[int]:
     return frozenset(mesh.mesh[block].flatten().tolist())
 
 
+def unsharded_class(module: torch.nn.Module) -> type:
+    """Returns the module's own class, from which FSDP derives another when it shards the module."""
+    classes = type(module).__mro__
+    return next(cls for cls in classes if not cls.__module__.startswith("torch.distributed"))
+
+
 def local_copy(module: torch.nn.Module) -> Any:
     """Returns an ordinary module that does what this one does, with this rank's blocks as weights.
 
     It shares their memory, and has none of the module's hooks or replaced methods.
     """
-    # FSDP gives a module a class of its own, which is derived from the original.
-    cls = next(
-        cls for cls in type(module).__mro__ if not cls.__module__.startswith("torch.distributed")
-    )
-    copied: Any = object.__new__(cls)
+    copied: Any = object.__new__(unsharded_class(module))
     vars(copied).update(vars(module), **vars(torch.nn.Module()))
     vars(copied).pop("forward", None)
     copied.training = False
