@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import causal
-from causal import Prompts
+from causal import CausalError, Prompts
 from causal.hooks.lowlevel.attention import configs_of
 from tests.conftest import close
-from tests.families import build, pairs_for, tiny, tokens
+from tests.families import build, pairs_for, random_pairs, tiny, tokens
 from tests.toys import WEIGHTS, linear
 
 IDS = tokens(6)
@@ -133,3 +133,11 @@ def test_lrp_around_the_fused_kernel_equals_lrp_through_each_step(family, fixed_
         model, prompts = causal.load(hf), pairs_for(family)
         found.append(causal.attribute(model, prompts, "lrp", fixed_attention=fixed_attention))
     close(found[0].scores, found[1].scores)
+
+
+@pytest.mark.parametrize("experts", ["eager", "grouped_mm", "batched_mm"])
+def test_deeplift_refuses_experts_that_the_baseline_is_not_routed_to(experts):
+    hf = build("mixtral")
+    hf.set_experts_implementation(experts)
+    with pytest.raises(CausalError, match="another route"):
+        causal.attribute(causal.load(hf), random_pairs([5, 4]).clean, "deeplift")

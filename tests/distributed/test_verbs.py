@@ -1,17 +1,94 @@
-"""Every verb gives one process's numbers on a model that is split between ranks."""
+"""Every verb of the device tests gives one process's numbers on a model that ranks share."""
 
+import functools
 import warnings
 
+import numpy as np
 import pytest
 
-from tests.conftest import numbers
-from tests.distributed.models import loaded
-from tests.engine.test_devices import CALLS
+import causal
+from causal import Site, concepts
+from tests.conftest import close, numbers
+from tests.distributed.models import loaded, save
+from tests.engine.test_devices import IDS, LABELS, LAST, OTHERS, VERBS
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::causal.CausalWarning")]
+pytestmark = pytest.mark.slow
 
 
-def results(name, path, sizes):
-    _, verb = CALLS[name]
+def collected(model, folder):
+    store = causal.collect(model, IDS, LAST, folder)
+    return [store["resid_post"].values, concepts.direction(model, store, LAST, LABELS).directions]
+
+
+# Its neurons and their weights belong to an expert.
+FOR_EXPERTS = {
+    "weights": lambda m: [
+        *(m.weights(name, fold=True) for name in ("k", "o", "unembed")),
+        *(m.weights(name, expert=3) for name in ("in", "gate", "out")),
+    ],
+    "top_examples": lambda m: concepts.top_examples(m, IDS, Site("neuron", 1, expert=2, unit=7), 3),
+    **{name: verb for name, (family, verb) in OTHERS.items() if family == "mixtral"},
+}
+REFUSED_WITH_EXPERTS = ("attribute, deeplift", "attribute, cd")
+LAYOUTS = {
+    "llama-tp2": ("llama", {"tp_size": 2}),
+    "llama-tp4": ("llama", {"tp_size": 4}),
+    "qwen3-tp2": ("qwen3", {"tp_size": 2}),
+    "qwen3-tp4": ("qwen3", {"tp_size": 4}),
+    "mixtral-tp2": ("mixtral", {"tp_size": 2}),
+    "mixtral-ep4": ("mixtral", {"tp_size": 4, "ep_size": 4}),
+    "llama-fsdp2": ("llama", {"fsdp_size": 2}),
+}
+# CI has time for only some verbs on these.
+MORE_LAYOUTS = {
+    "mixtral-ep2": ("mixtral", {"tp_size": 2, "ep_size": 2}),
+    "mixtral-fsdp2-tp2": ("mixtral", {"fsdp_size": 2, "tp_size": 2}),
+    "qwen3-fsdp4": ("qwen3", {"fsdp_size": 4}),
+}
+SOME_VERBS = ("run", "gradient", "weights", "sweep", "sample", "edit", "audit", "patch, experts")
+
+
+def verbs_for(family):
+    return VERBS | FOR_EXPERTS if family == "mixtral" else VERBS
+
+
+def cases():
+    for layout, (family, _) in (LAYOUTS | MORE_LAYOUTS).items():
+        for name in verbs_for(family):
+            marks = () if layout in LAYOUTS or name in SOME_VERBS else pytest.mark.full
+            yield pytest.param(layout, name, marks=marks)
+
+
+def outcome(family, name, path, scratch, sizes):
+    """Returns the verb's numbers, or the words of its refusal."""
+    verb = (
+        functools.partial(collected, folder=scratch)
+        if name == "collect"
+        else verbs_for(family)[name]
+    )
     with warnings.catch_warnings(action="ignore"):
-        return numbers(verb(loaded(path, **sizes)))
+        try:
+            return numbers(verb(loaded(path, **sizes)))
+        except causal.CausalError as error:
+            return str(error)
+
+
+@functools.cache
+def in_one_process(family, name, folder):
+    return outcome(family, name, save(family, folder), folder / f"{family}-store", {})
+
+
+@pytest.mark.parametrize(("layout", "name"), cases())
+def test_a_verb_gives_the_numbers_of_one_process(layout, name, folder, tmp_path, two, four):
+    family, sizes = (LAYOUTS | MORE_LAYOUTS)[layout]
+    ranks = two if sizes.get("tp_size", 1) * sizes.get("fsdp_size", 1) == 2 else four
+    expected = in_one_process(family, name, folder)
+    first, *others = ranks.run(outcome, family, name, save(family, folder), tmp_path / "s", sizes)
+    if family == "mixtral" and name in REFUSED_WITH_EXPERTS:
+        assert all(isinstance(got, str) for got in (expected, first, *others))
+        return
+    assert not isinstance(first, str), first
+    assert expected.size
+    close(first, expected, 1e-4)
+    for other in others:
+        np.testing.assert_array_equal(other, first)

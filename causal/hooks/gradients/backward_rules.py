@@ -365,6 +365,9 @@ class Rescale(TorchFunctionMode):
         if name in PRODUCTS and len(live) == 2:
             return self._product(func, *live)
         result = func(*args, **kwargs)
+        # A router's choices decide which rows the later steps get, and in which order.
+        if name == "topk" and not torch.equal(self._at_baseline(result.indices), result.indices):
+            raise _another_route()
         if name == "baddbmm" and len(live) == 2:
             # This is `constant + alpha * a @ b`, and only the product has a gradient.
             alpha = kwargs.get("alpha", 1)
@@ -381,10 +384,7 @@ class Rescale(TorchFunctionMode):
             self.baseline_inputs.append(x.detach().clone())
             return self.baseline_inputs[-1]
         if not self.baseline_inputs or self.baseline_inputs[0].shape != x.shape:
-            raise CausalError(
-                "The model takes another route for the baseline, as a mixture of experts does, so "
-                "DeepLift cannot pair the two passes. Use 'integrated_gradients'."
-            )
+            raise _another_route()
         return self.baseline_inputs.popleft()
 
     def _elementwise(self, function: Elementwise, x: Tensor) -> Tensor:
@@ -432,3 +432,10 @@ class Rescale(TorchFunctionMode):
         variance = self._elementwise(torch.square, norm.centred).mean(-1, keepdim=True) + norm.eps
         scale = self._elementwise(torch.rsqrt, variance)
         return self._product(torch.mul, norm.centred, scale) * norm.gain
+
+
+def _another_route() -> CausalError:
+    return CausalError(
+        "The model takes another route for the baseline, as a mixture of experts does, so "
+        "DeepLift cannot pair the two passes. Use 'integrated_gradients'."
+    )
