@@ -124,7 +124,7 @@ def mixing_heads(path, sizes):
             # The source's shards are fetched by whichever variant first needs them.
             for ordered in (variants[:-1], variants[-2::-1], variants[-1:]):
                 results.append(causal.sweep(model, PAIRS, dict(enumerate(ordered)), engine=engine))
-        results.append(model.run(PAIRS, patched, record=Site("head", 0))["head"])
+        results.append(model.run(PAIRS, patched, record="head")["head"])
     return numbers(results)
 
 
@@ -219,7 +219,7 @@ def leaves_the_model(path, sizes):
     # The model has changed, and every rank has only its block of the change.
     with torch.no_grad():
         hf.model.layers[1].self_attn.o_proj.weight.zero_()
-    assert not model.run(IDS, record=Site("attn_out", 1))["attn_out"].any()
+    assert not model.run(IDS, record="attn_out")["attn_out"][:, 1].any()
 
     with model.edit(Zero(Site("head", 0, head=7))), pytest.raises(CausalError, match="no gradient"):
         hf(IDS).logits.sum().backward()

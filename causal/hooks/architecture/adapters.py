@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from causal.hooks.architecture.traced_block import multiplier
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.float32 import HALVES, is_widening, without_widening
+from causal.hooks.lowlevel.sharding import is_sharded, whole
 from causal.support.errors import CausalError
 from causal.support.extras import imported
 
@@ -136,9 +137,10 @@ def embedding_weight(table: nn.Module, device: torch.device, scaled: bool) -> Te
     It is also included if the weight is quantised or offloaded, as it cannot be measured then.
     """
     base_table = next(module for module in table.modules() if isinstance(module, nn.Embedding))
-    weight_is_readable = type(base_table.weight) is nn.Parameter and not base_table.weight.is_meta
+    weight = base_table.weight
+    weight_is_readable = is_sharded(weight) or (type(weight) is nn.Parameter and not weight.is_meta)
     if table is base_table and weight_is_readable and not scaled:
-        return base_table.weight
+        return whole(weight)  # This gathers one that is split between processes.
     ids = torch.arange(base_table.num_embeddings, device=device)
     rows: Tensor = table(ids)
     if scaled or not weight_is_readable:
@@ -146,7 +148,7 @@ def embedding_weight(table: nn.Module, device: torch.device, scaled: bool) -> Te
     # Calling the table has merged the adapter, but has also applied the number. `multiplier` fits
     # that number to a few rows, so that it can be divided out, or gives `None` if no number fits.
     sample = slice(16)
-    scale = multiplier(base_table(ids[sample]), base_table.weight[sample])
+    scale = multiplier(base_table(ids[sample]), whole(weight)[sample])
     return rows / (scale or 1)
 
 

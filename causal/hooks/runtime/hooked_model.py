@@ -86,6 +86,7 @@ class HookedModel(ForwardRunner):
         load_processor: Callable[[], ProcessorMixin | BaseImageProcessor | None] = lambda: None,
         guard: Callable[[], None] | None = None,
     ) -> None:
+        refuse_unknown_sharding(list(hf.modules()))
         # A compressed checkpoint would otherwise unpack itself in the middle of the first pass.
         compressed.decompress(hf)
         processing = Processing(load_processor, media_tokens(hf.config), self._media_rows)
@@ -97,9 +98,7 @@ class HookedModel(ForwardRunner):
         self._examined_structure: list[object] = []
         self._examined_media: set[Medium] = set()
         self._weight_writes = 0
-        modules = list(hf.modules())
-        refuse_unknown_sharding(modules)
-        if has_shards(modules):
+        if has_shards(list(hf.modules())):
             self.sharded = ShardedModel(hf)
             self.ranks = Ranks(self.sharded.replica())
         # The first borrowing examines the model.
