@@ -109,17 +109,22 @@ def sweep_of_shards(path, sizes):
 
 
 @pytest.mark.parametrize(
-    ("family", "size"), [("llama", "tp_size"), ("neox", "tp_size"), ("llama", "fsdp_size")]
+    ("family", "sizes"),
+    [
+        ("neox", {"tp_size": 2}),  # It has no plan for FSDP.
+        ("mixtral", {"tp_size": 2, "ep_size": 2}),
+        ("llama", {"fsdp_size": 2}),
+    ],
 )
-def test_spare_ranks_become_replicas_of_a_sharded_model(four, folder, family, size):
+def test_spare_ranks_become_replicas_of_a_sharded_model(four, folder, family, sizes):
     path = save(family, folder)
     expected, all_cells, _ = sweep_of_shards(path, {})
-    results = four.run(quietly, sweep_of_shards, path, {size: 2})
+    results = four.run(quietly, sweep_of_shards, path, sizes)
     effects, cells, are_wrapped = zip(*results, strict=True)
     agree(effects, expected)
     assert cells[0] == cells[1] and cells[2] == cells[3] and cells[0] and cells[2]
     assert sorted(cells[0] + cells[2]) == sorted(all_cells)
-    assert set(are_wrapped) == {size == "fsdp_size"}
+    assert set(are_wrapped) == {"fsdp_size" in sizes}
 
 
 def half_precision_sweep():

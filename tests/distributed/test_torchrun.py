@@ -82,6 +82,14 @@ def test_the_command_line_prints_and_writes_once(path, tmp_path, size):
     assert finished.stdout.count("Wrote heads.nc") == finished.stdout.count("layer  head") == 1
 
 
+@pytest.mark.full
+def test_the_command_line_writes_one_explorer(path, tmp_path):
+    options = f"--model {path} --task ioi --n 8 --refine 5 --html circuit.html"
+    finished = run(f"torchrun --nproc-per-node 2 -m causal.cli circuit {options}", tmp_path)
+    assert finished.returncode == 0, finished.stderr
+    assert finished.stdout.count("Wrote circuit.html") == 1 and (tmp_path / "circuit.html").exists()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
