@@ -21,6 +21,7 @@ pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="The scripts are for Linux."),
 ]
 GUIDE = (ROOT / "docs/guides/devices.md").read_text("utf-8")
+N_PAIRS = 4
 # These stand in for Slurm on one machine.
 SLURM = """
 srun() { shift; "$@"; }
@@ -39,7 +40,7 @@ def path(folder):
 def from_guide(language, path):
     """The guide's block of code, for a tiny model on two ranks."""
     (code,) = re.findall(rf"(?s)```{language}\n(.*?)```", GUIDE)
-    code = code.replace("meta-llama/Llama-3.1-70B", path).replace("ioi(256)", "ioi(4)")
+    code = code.replace("256", str(N_PAIRS)).replace("meta-llama/Llama-3.1-70B", path)
     return re.sub(r"(node |tp.size[ =])8", r"\g<1>2", code)
 
 
@@ -61,8 +62,8 @@ def run(script, cwd):
     return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
 
 
-def saved_sweep_is_right(folder, path, n_pairs):
-    expected = causal.patch(causal.load(path), causal.tasks.ioi(n_pairs), "head")
+def saved_sweep_is_right(folder, path):
+    expected = causal.patch(causal.load(path), causal.tasks.ioi(N_PAIRS), "head")
     close(numbers(causal.load_result(folder / "heads.nc")), numbers(expected))
 
 
@@ -70,7 +71,7 @@ def test_the_slurm_script_runs_the_program(path, tmp_path):
     (tmp_path / "study.py").write_text(from_guide("py", path))
     finished = run(SLURM + from_guide("bash", path), tmp_path)
     assert finished.returncode == 0, finished.stderr
-    saved_sweep_is_right(tmp_path, path, 4)
+    saved_sweep_is_right(tmp_path, path)
     assert list(tmp_path.glob("heads-checkpoint/*.npz"))
 
 
@@ -78,14 +79,14 @@ def test_the_slurm_script_runs_the_program(path, tmp_path):
 def test_the_command_line_prints_and_writes_once(path, tmp_path, size):
     finished = run(from_guide("sh", path).replace("--tp-size 2", size), tmp_path)
     assert finished.returncode == 0, finished.stderr
-    saved_sweep_is_right(tmp_path, path, 8)
+    saved_sweep_is_right(tmp_path, path)
     assert finished.stdout.count("Wrote heads.nc") == finished.stdout.count("layer  head") == 1
 
 
 @pytest.mark.full
 def test_the_command_line_writes_one_explorer(path, tmp_path):
     options = f"--model {path} --task ioi --n 8 --refine 5 --html circuit.html"
-    finished = run(f"torchrun --nproc-per-node 2 -m causal.cli circuit {options}", tmp_path)
+    finished = run(f"torchrun --nproc-per-node 2 -m -- causal.cli circuit {options}", tmp_path)
     assert finished.returncode == 0, finished.stderr
     assert finished.stdout.count("Wrote circuit.html") == 1 and (tmp_path / "circuit.html").exists()
 
@@ -101,7 +102,7 @@ def test_the_command_line_writes_one_explorer(path, tmp_path):
     ],
 )
 def test_an_error_is_printed_once(tmp_path, arguments, message):
-    finished = run(f"torchrun --nproc-per-node 2 -m causal.cli {arguments}", tmp_path)
+    finished = run(f"torchrun --nproc-per-node 2 -m -- causal.cli {arguments}", tmp_path)
     assert finished.returncode == 1 and finished.stderr.count(message) == 1, finished.stderr
 
 
