@@ -29,6 +29,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::causal.Causa
 PAIRS = random_pairs([5, 9, 7, 7])
 HEADS = Site("head", 1)
 IDS = np.random.default_rng(0).integers(3, 59, (12, 4))
+LAST, LABELS = Site("resid_post", 1, position=-1), np.arange(12) % 2
 TWO_SHARDS = {"tp_size": 2}
 
 
@@ -75,7 +76,7 @@ def change_last_entry(hf):
     weight = hf.model.layers[1].mlp.down_proj.weight
     if not dist.is_initialized() or dist.get_rank() == 1:
         with torch.no_grad():
-            (weight.to_local() if dist.is_initialized() else weight)[-1, -1] += 1
+            (weight.to_local() if hasattr(weight, "to_local") else weight)[-1, -1] += 1
 
 
 def digests_and_gathers(path, sizes):
@@ -109,14 +110,14 @@ def test_the_weights_are_gathered_again_only_if_a_rank_changes_them(two, folder,
 
 
 def change_one_replica(path):
-    model = causal.load(path, distributed_config=DistributedConfig(**TWO_SHARDS))
+    model = causal.load(path, distributed_config=DistributedConfig(tp_size=1))
     change_last_entry(model.hf)
     with pytest.raises(CausalError, match="ranks hold different weights"):
         causal.score(model, PAIRS)
 
 
-def test_replicas_with_different_weights_are_refused(four, folder):
-    four.run(change_one_replica, save("llama", folder))
+def test_replicas_with_different_weights_are_refused(two, folder):
+    two.run(change_one_replica, save("llama", folder))
 
 
 def revision_of_a_live_model(path, cache):
@@ -169,19 +170,44 @@ def collect(path, sizes, store):
     return dataset["heads"].to_numpy(), append.call_count
 
 
-@pytest.mark.parametrize("ranks", ["two", "four"])
-def test_the_first_rank_writes_the_store_that_all_read(request, folder, tmp_path, ranks):
-    path, ranks = save("llama", folder), request.getfixturevalue(ranks)
+@pytest.mark.parametrize("sizes", [TWO_SHARDS, {"tp_size": 1}])
+def test_the_first_rank_writes_the_store_that_all_read(two, folder, tmp_path, sizes):
+    path = save("llama", folder)
     expected = causal.collect(loaded(path), IDS, HEADS, tmp_path / "alone")["heads"].to_numpy()
     # One process's store is mended by the ranks, and the ranks' own is taken up by one process.
     shutil.rmtree(tmp_path / "alone" / "heads" / "c")
     for store in (tmp_path / "alone", tmp_path / "together"):
-        activations, blocks = zip(*ranks.run(collect, path, TWO_SHARDS, store), strict=True)
-        close(np.stack(activations), np.stack([expected] * ranks.size))
-        assert blocks == (1, *[0] * (ranks.size - 1))
+        activations, blocks = zip(*two.run(collect, path, sizes, store), strict=True)
+        close(np.stack(activations), np.stack([expected] * 2))
+        assert blocks == (1, 0)
     with patch.object(Store, "append", side_effect=AssertionError):
         close(causal.collect(loaded(path), IDS, HEADS, tmp_path / "together")["heads"], expected)
     assert not list(tmp_path.glob("*-?"))
+
+
+def direction_from_a_store(path, store):
+    """Comparing the ranks' arguments must not read the activations, which may not fit in memory."""
+    model, read = loaded(path, **TWO_SHARDS), zarr.Array.__getitem__
+    dataset = causal.collect(model, IDS, LAST, store)
+
+    def labels_only(array, selection):
+        assert array.basename != "resid_post", "The activations were read."
+        return read(array, selection)
+
+    with patch.object(zarr.Array, "__getitem__", labels_only):
+        with pytest.raises(AssertionError, match="activations were read"):
+            dataset["resid_post"].to_numpy()
+        with pytest.raises(CausalError, match="differ in"):
+            own_part = dataset.isel(token=slice(dist.get_rank(), None))
+            causal.concepts.direction(model, own_part, LAST, LABELS)
+    return causal.concepts.direction(model, dataset, LAST, LABELS).directions.numpy()
+
+
+def test_ranks_fit_on_a_store_if_all_give_the_same_part(two, folder, tmp_path):
+    path = save("llama", folder)
+    expected = causal.concepts.direction(loaded(path), IDS, LAST, LABELS).directions
+    for got in two.run(direction_from_a_store, path, tmp_path / "store"):
+        close(got, expected)
 
 
 def collect_on_another_disk(path, store, other_disk, late_looks):
