@@ -49,7 +49,7 @@ from causal.support.arrays import Array, Ints
 
 # Values stay on the device this long, as fetching them makes the host wait for it.
 _SECONDS_BETWEEN_FETCHES = 0.5
-_PASSES_BETWEEN_FETCHES = 4
+_PASSES_BETWEEN_FETCHES = 16
 # The rows that a sweep changes are estimated from so many of its variants.
 _SAMPLED_VARIANTS = 16
 # A dry run times so many variants, on a batch of at most so many tokens.
