@@ -22,5 +22,7 @@ Three things may surprise a reader who is used to running hooks in a loop:
 - No fast runner is trusted. Each is first compared with the plain one, on the model at hand
   (`sweeps/self_check.py`).
 
+On a distributed model every rank makes the same call, and `lockstep.py` first confirms that.
+
 Start reading at `measure`, in `sweeps/measure.py`.
 """

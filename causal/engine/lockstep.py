@@ -9,26 +9,16 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from importlib.metadata import version
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-import torch
-from torch import Tensor
-
-from causal.engine.call import BareCall, Call
-from causal.engine.checkpoints.identity import SchemaDigester
+from causal.engine.call import Call
+from causal.engine.call_digests import digests_of_call, machine_of
 from causal.engine.loaded_model import ModelHandle
 from causal.engine.memory import FreeMemory, sharing_memory
-from causal.hooks.lowlevel.changes import user_hooks
-from causal.hooks.lowlevel.float32 import without_widening
-from causal.hooks.lowlevel.products import cpu_has_bfloat16
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.model_identity import digest_of_weights, has_new_weights
-from causal.results.provenance.repeatable import Repeatable
 from causal.support.errors import CausalError, attempt
 from causal.support.ranks import ALONE, Ranks, enclosing_ranks
 from causal.support.ranks.failures import named
@@ -36,15 +26,8 @@ from causal.support.ranks.generators import States, drawing_as, generator_states
 
 P = ParamSpec("P")
 R = TypeVar("R")
-# Ranks may differ in these arguments, which leave the numbers alone.
-_FREE_ARGUMENTS = ("progress",)
-# Only the first rank writes to these folders, so the others need only agree that there is one.
-_FOLDERS = ("checkpoint", "path")
-# The ranks compare or share what these functions return, so what they hold need not be the same.
-_CHECKED_BY_VALUE = ("metric", "judge")
 # A model is looked for so deep in an argument, as in a list of edits whose `Patch` names one.
 _DEEPEST_MODEL = 4
-_NUMBERED_DEVICE = re.compile(r"(cuda|xpu):\d+")
 
 
 def in_lockstep(function: Callable[P, R]) -> Callable[P, R]:
@@ -79,7 +62,7 @@ class _Introduction(NamedTuple):
         has_new_weights: Whether its part of the weights has changed since ranks compared theirs.
     """
 
-    digests: dict[str, str]
+    digests: dict[str, str | None]
     machine: dict[str, object]
     memory: FreeMemory
     generators: States
@@ -106,8 +89,8 @@ def same_call(name: str, arguments: Mapping[str, object]) -> Iterator[None]:
 
     device = hooked.device
     own = _Introduction(
-        _digests(arguments, hooked),
-        _machine(device),
+        digests_of_call(arguments, hooked),
+        machine_of(device),
         FreeMemory.here(device),
         generator_states(),
         any(map(has_new_weights, models)),
@@ -168,119 +151,21 @@ def _require_same_layout(of_models: Sequence[Ranks], running: Ranks) -> None:
         )
 
 
-class _CallDigester(SchemaDigester):
-    """Digests an argument without running a model, and without what is natural to each rank.
-
-    Args:
-        reads_functions: Whether a function counts with the values that it uses, or just by name.
-    """
-
-    def __init__(self, reads_functions: bool) -> None:
-        super().__init__()
-        self._reads_functions = reads_functions
-
-    def __call__(self, value: object) -> str:
-        if isinstance(value, torch.device):
-            return value.type
-        if isinstance(value, str) and (device := _NUMBERED_DEVICE.fullmatch(value)):
-            return device[1]
-        if isinstance(value, Tensor) and hasattr(value, "device_mesh"):  # It is a shard.
-            return str(value.shape)
-        if isinstance(value, ModelHandle):
-            hooked = value._hooked
-            return f"{hooked.identity.name} {hooked.hf.dtype} {len(hooked.arch.locations)}"
-        if isinstance(value, HookedModel | BareCall) or hasattr(type(value), "base_model"):
-            return type(value).__name__
-        return super().__call__(value)
-
-    def parts(self, value: object) -> Iterable[object]:
-        if hasattr(value, "data_vars") and isinstance(value, Mapping):  # It is xarray's dataset.
-            return _parts_of_dataset(value)
-        if callable(value) and not self._reads_functions:
-            return [getattr(value, "__name__", type(value).__name__)]
-        return super().parts(value)
-
-    def parts_of_instance(self, value: Any) -> list[object]:
-        if not type(value).__module__.startswith("causal.") or not hasattr(value, "__dict__"):
-            return super().parts_of_instance(value)
-        # A result's `info` has the time that it took. Cached properties and other private
-        # attributes may have been filled by a figure that one rank drew.
-        names = vars(value).keys() - {"info"} - set(dir(type(value)))
-        if not isinstance(value, Repeatable):
-            names = {name for name in names if not name.startswith("_")}
-        return [type(value).__name__, {name: vars(value)[name] for name in sorted(names)}]
-
-
-def _parts_of_dataset(dataset: Any) -> list[object]:
-    """Returns a dataset's values, or for a store of `collect` what identifies them."""
-    if "identity" not in dataset.attrs:
-        return [(name, array.to_numpy()) for name, array in dataset.items()]
-    # A store may be far larger than memory. Its labels tell which part of it has been selected.
-    labels = [(name, array.to_numpy()) for name, array in sorted(dataset.coords.items())]
-    return [dataset.attrs["identity"], sorted(dataset.data_vars), labels]
-
-
-def _digests(arguments: Mapping[str, object], hooked: HookedModel) -> dict[str, str]:
-    """Returns digests of the arguments, and of the state that the user has put the model in."""
-
-    def digest(value: object, reads_functions: bool = True) -> str:
-        # What cannot be read must not raise here, where the other ranks would not hear of it.
-        with without_widening():
-            outcome = attempt(lambda: _CallDigester(reads_functions)(value))
-        return outcome if isinstance(outcome, str) else _CallDigester(False)(type(value))
-
-    arguments = {
-        name: value is None if name in _FOLDERS else value for name, value in arguments.items()
-    }
-    digests = {
-        f"{name}=": digest(value, reads_functions=name not in _CHECKED_BY_VALUE)
-        for name, value in arguments.items()
-        if name not in _FREE_ARGUMENTS and not name.endswith("options")
-    }
-    device_type = hooked.device.type
-    autocast = torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type)
-    hooks = [hook for module in hooked.hf.modules() for hook in user_hooks(module) if hook]
-    return digests | {
-        "the open model.edit blocks": digest(hooked.lock.edit_stack),
-        "the hooks on the model": digest(hooks, reads_functions=False),
-        "torch's gradient mode or autocast": str((torch.is_grad_enabled(), autocast)),
-    }
-
-
-def _machine(device: torch.device) -> dict[str, object]:
-    """Returns what decides the kernels that are chosen, and the last bits of their results.
-
-    Ranks that round differently would choose different tokens or experts, and reach different
-    verdicts in the self-checks.
-    """
-    machine: dict[str, object] = {"versions": _versions()}
-    for variable in ("CAUSAL_HALF_PRODUCTS", "CAUSAL_PACK"):
-        machine[variable] = os.environ.get(variable)
-    if device.type == "cuda":
-        return machine | {"device": torch.cuda.get_device_name(device)}
-    if device.type != "cpu":
-        return machine | {"device": device.type}
-    instructions = torch.backends.cpu.get_cpu_capability()
-    instructions += " bfloat16" if cpu_has_bfloat16() else ""
-    instructions += " AMX" if torch.cpu._is_amx_tile_supported() else ""
-    return machine | {"device": instructions, "number of threads": torch.get_num_threads()}
-
-
-@functools.cache
-def _versions() -> str:
-    return ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "numpy"))
-
-
 def _require_same_call(name: str, everyone: Sequence[_Introduction]) -> None:
     """Raises unless every rank's arguments and machine are the first's. The list is by rank."""
     first = everyone[0]
     for what in dict.fromkeys(what for rank in everyone for what in rank.digests):
         expected = first.digests.get(what)
+        if what in first.digests and expected is None:
+            raise CausalError(
+                f"In {name}(), the ranks cannot compare {what} to confirm that they make the same "
+                "call. Let it hold only plain values, tensors and functions."
+            )
         if others := [n for n, rank in enumerate(everyone) if rank.digests.get(what) != expected]:
             raise CausalError(
                 f"In {name}(), {named(others)} and rank 0 differ in {what}. The ranks run one "
                 "model together, so all must make the same call. Seed whatever is random, sort "
-                "sets, and let no function that is passed use the rank."
+                "sets, and let no function use a variable that differs by rank, such as a log."
             )
     for what, ours in first.machine.items():
         for number, rank in enumerate(everyone):

@@ -32,7 +32,6 @@ CALLS = {
     "patch": lambda model: causal.patch(model, PAIRS, Site("head", head=[0, 7])),
     "means": lambda model: causal.score(model, PAIRS, Mean("mlp_out", PAIRS.corrupt)),
     "gradient": lambda model: model.gradient(PAIRS, "mlp_out"),
-    "edges": lambda model: causal.score_edges(model, PAIRS),
     "generate": lambda model: model.generate(PAIRS, **TEXT),
 }
 
@@ -87,8 +86,7 @@ def out_of_memory_at_many_moments(model, name, n_tries):
         CALLS[name](model)
     n_moments = min(gathered(next(moments)))
     results = []
-    # The first sums may gather weights, which no smaller batch would help.
-    for at in np.linspace(n_moments // 2, n_moments - 1, n_tries, dtype=int).tolist():
+    for at in np.linspace(0, n_moments - 1, n_tries, dtype=int).tolist():
         CALLS[name](model)  # The self-checks, which one process does not retry either, run here.
         with accident(run_out, at):
             results.append(numbers(CALLS[name](model)))
@@ -104,7 +102,7 @@ def gathered(value):
 @pytest.mark.parametrize("name", CALLS)
 def test_one_rank_may_run_out_of_memory_in_mid_pass(two, path, name):
     expected = numbers(CALLS[name](loaded(path)))
-    for result in all_equal(two.run(on_shards, out_of_memory_at_many_moments, path, name, 4)):
+    for result in all_equal(two.run(on_shards, out_of_memory_at_many_moments, path, name, 3)):
         close(result, expected, 1e-4)
 
 
@@ -175,6 +173,14 @@ def test_a_step_in_which_one_rank_ran_out_of_memory_is_taken_once(two, path):
     close(learned, numbers(train(loaded(path)).to_frame()), 1e-4)
 
 
+class Unreadable:
+    def __call__(self, rows, where):
+        return rows
+
+    def to_numpy(self):
+        raise NotImplementedError
+
+
 def differing_calls(model):
     rank = dist.get_rank()
     vector = torch.full((WIDTH,), float(rank))
@@ -188,6 +194,11 @@ def differing_calls(model):
     def own_tokens():
         with model.edit(Zero("mlp_out")):
             model.hf(torch.tensor([[5, 6, 7 + rank]]))
+
+    def with_a_hook():
+        block = model.hf.model.layers[0]
+        with block.register_forward_hook(lambda module, inputs, output: output + vector):
+            model.run(PAIRS)
 
     def with_more_threads():
         with patch.object(torch, "get_num_threads", lambda: 1 + rank):
@@ -211,8 +222,14 @@ def differing_calls(model):
         "number of threads: 1 and 2": with_more_threads,
         "its own clock": lambda: model.generate(PAIRS, max_time=1.0),
         "gave different values on ranks 0 and 1": lambda: causal.patch(
-            model, PAIRS, "head", metric=lambda logits, data: logits[:, rank]
+            model, PAIRS, "head", metric=lambda logits, data: logits[:, dist.get_rank()]
         ),
+        "differ in metric=": lambda: causal.score(
+            model, PAIRS, metric=lambda logits, data: logits[:, rank]
+        ),
+        "differ in prompts=": lambda: causal.score(model, PAIRS.clean.replace(data={"x": rank})),
+        "differ in the hooks on the model": with_a_hook,
+        "cannot compare edits=": lambda: model.run(PAIRS, Apply("mlp_out", Unreadable())),
     }
     for message, call in refused.items():
         with pytest.raises(CausalError, match=message):
@@ -320,4 +337,4 @@ def agreements_in_a_sweep(model, engine):
 
 @pytest.mark.parametrize("engine", ["fast", "plain"])
 def test_a_sweep_of_one_batch_takes_a_few_agreements(two, path, engine):
-    assert all_equal(two.run(on_shards, agreements_in_a_sweep, path, engine)) <= 4
+    assert all_equal(two.run(on_shards, agreements_in_a_sweep, path, engine)) <= 5

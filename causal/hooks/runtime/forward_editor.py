@@ -176,7 +176,8 @@ class ForwardEditor:
         checksum = 0
         for tensor in inputs:
             if isinstance(tensor, Tensor):
-                for piece in (str(tensor.shape).encode(), *bytes_of(tensor.detach())):
+                checksum = zlib.crc32(str(tensor.shape).encode(), checksum)
+                for piece in bytes_of(tensor):
                     checksum = zlib.crc32(piece, checksum)
         if len(set(self.hooked.ranks.of_replica().gather(checksum))) > 1:
             raise CausalError(

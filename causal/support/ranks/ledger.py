@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -151,7 +151,7 @@ class Ledger:
         zeros: dict[Collective, Tensor] = {}
         started = []
         for (name, _), (_, collective) in sorted(missing.items(), key=lambda item: item[1][0]):
-            group = dist.distributed_c10d._resolve_process_group(name)
+            group = dist.distributed_c10d._resolve_process_group(cast("Any", name))
             kind, numel, dtype, device_type = collective
             if collective not in zeros:
                 zeros[collective] = torch.zeros(numel, dtype=dtype, device=device_type)

@@ -56,7 +56,7 @@ class Watcher:
 
     def __init__(self, store: Store) -> None:
         # With a connection of its own, the thread is not held up by torch's use of the store.
-        self.store = store.clone()
+        self.store: Store = store.clone()  # type: ignore[attr-defined]
         self.rank = dist.get_rank()
         self.waiting_in: tuple[str, float] | None = None
         self.unsettled: tuple[str, float] | None = None
