@@ -279,6 +279,7 @@ class Circuit(Shown, Ranked["Circuit"]):
         An edge's key is its receiver, and its `input` is q, k or v. An edge to keys or values that
         heads share goes to the first of them in the circuit, and its `heads` lists them all.
         """
+        self._selection.find_edges()
         return self._selection.diagram().as_networkx()
 
     def as_edit(
@@ -416,7 +417,7 @@ class Circuit(Shown, Ranked["Circuit"]):
     def to_graphml(self, path: PathLike) -> None:
         """Exports `graph` for Gephi, Cytoscape and the like."""
         with atomic(path) as temporary:
-            nx.write_graphml(self.graph, temporary)
+            nx.write_graphml(self._selection.diagram().as_networkx(), temporary)
 
     # Showing it. `Shown` calls the private methods, for `plot`, `repr` and `methods`.
 

@@ -140,7 +140,7 @@ def save_alone(path, folder):
     """Each rank saves other things, so a save that waited for the other rank would hang."""
     model = loaded(path, **TWO_SHARDS)
     effects = causal.patch(model, PAIRS, HEADS)
-    run = model.run(PAIRS, record=HEADS)
+    run = model.run(PAIRS, record="all")
     circuit = causal.score_edges(model, PAIRS).top(5)
     if dist.get_rank() == 0:
         effects.save(folder / "heads.nc")
@@ -160,6 +160,27 @@ def test_any_rank_saves_on_its_own(two, folder, tmp_path):
     }
     expected = causal.patch(loaded(path), PAIRS, HEADS)
     close(causal.load_result(tmp_path / "heads.nc").edited, expected.edited)
+
+
+def save_nodes_alone(path, folder):
+    circuit = causal.score_nodes(loaded(path, **TWO_SHARDS), PAIRS, "head").top(3)
+    if dist.get_rank() == 0:
+        writers = {"json": circuit.save, "svg": circuit.plot, "graphml": circuit.to_graphml}
+        for suffix, write in writers.items():
+            with pytest.warns(CausalWarning, match="first read circuit.edges on every rank"):
+                write(folder / f"nodes.{suffix}")
+    edges = circuit.edges
+    if dist.get_rank() == 0:
+        circuit.save(folder / "with edges.json")
+    return edges
+
+
+def test_saving_a_circuit_of_nodes_never_runs_the_model(two, folder, tmp_path):
+    path = save("llama", folder)
+    expected = causal.score_nodes(loaded(path), PAIRS, "head").top(3)
+    assert two.run(save_nodes_alone, path, tmp_path) == [expected.edges] * 2
+    assert causal.load_result(tmp_path / "nodes.json").nodes == expected.nodes
+    assert causal.load_result(tmp_path / "with edges.json").edges == expected.edges
 
 
 def collect(path, sizes, store):

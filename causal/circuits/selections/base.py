@@ -153,6 +153,9 @@ class Selection(ABC):
     def node_names(self) -> list[str]:
         """Returns what `Circuit.nodes` gives."""
 
+    def find_edges(self) -> None:  # noqa: B027 (A selection of edges has them already.)
+        """Computes its edges if they are not yet known. All ranks must call it together."""
+
     @abstractmethod
     def edge_names(self) -> list[tuple[str, str]]:
         """Returns what `Circuit.edges` gives."""

@@ -32,7 +32,8 @@ from causal.engine.lockstep import in_lockstep
 from causal.hooks.sites import Site
 from causal.model import Model, require_model
 from causal.support.arrays import Array, Ints
-from causal.support.errors import CausalError
+from causal.support.errors import CausalError, warn
+from causal.support.ranks import current_ranks
 
 # Edges are computed among at most this many nodes, and a diagram shows no more.
 MOST_NODES = 1000
@@ -180,10 +181,26 @@ class NodeSelection(Selection):
         sites = [self.all_parts.site_of(node) for node in self.ranked()]
         return [site for site in sites if site is not None]
 
-    def scored_edges(self) -> list[ScoredEdge] | None:
-        """Returns the edges among its nodes, or `None` if they cannot be computed."""
-        if self.known_edges is None and self.origin is not None and len(self) <= MOST_NODES:
+    def find_edges(self) -> None:
+        if self.origin is not None and self._lacks_edges():
             self.known_edges = self._compute_edges(self.origin)
+
+    def _lacks_edges(self) -> bool:
+        return self.known_edges is None and len(self) <= MOST_NODES
+
+    def scored_edges(self) -> list[ScoredEdge] | None:
+        """Returns the edges for a file or a figure, or `None` if they cannot be computed.
+
+        One rank may save or draw by itself, and then it cannot run a distributed model.
+        """
+        is_distributed = self.origin is not None and self.origin.call.hooked.ranks is not None
+        if not is_distributed or not current_ranks().is_alone:
+            self.find_edges()
+        elif self._lacks_edges():
+            warn(
+                "The edges among this circuit's nodes are left out, as it takes all ranks to "
+                "compute them. To include them, first read circuit.edges on every rank."
+            )
         return self.known_edges
 
     def _compute_edges(self, origin: Origin) -> list[ScoredEdge]:
@@ -199,7 +216,8 @@ class NodeSelection(Selection):
         return sorted(edges, key=lambda edge: -abs(edge.score))
 
     def edge_names(self) -> list[tuple[str, str]]:
-        edges = self.scored_edges()
+        self.find_edges()
+        edges = self.known_edges
         if edges is None:
             raise CausalError(
                 f"Edges are found among at most {MOST_NODES:,} nodes, on the pairs of one "
