@@ -84,9 +84,10 @@ def train(path, sizes, checkpoint, killed_at=None):
     ):
         checkpoint = checkpoint and own(checkpoint)
         mask = causal.learn_mask(model, PAIRS, "head", size=3, steps=STEPS, checkpoint=checkpoint)
-    return mask.to_frame().select_dtypes("number").to_numpy(float), STEPS - (
-        restored[0] if restored else 0
-    )
+    # The table is ranked by score, and two scores may tie.
+    table = mask.to_frame().sort_values(["layer", "head"]).select_dtypes("number")
+    steps_restored = restored[0] if restored else 0
+    return table.to_numpy(float), STEPS - steps_restored
 
 
 def examples_in(checkpoint):
