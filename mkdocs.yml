@@ -63,6 +63,7 @@ nav:
       - reference/models.md
       - reference/quantised.md
       - reference/kernels.md
+      - reference/sharding.md
       - reference/families.md
       - reference/deployments.md
       - reference/cli.md
