@@ -38,9 +38,12 @@ def hook_loop(model, pairs):
     metric = logit_diff_of(model, pairs)
     tokenize = partial(model.tokenizer, padding=True, padding_side="left", return_tensors="pt")
     clean, corrupt = (tokenize(list(side.text)) for side in (pairs.clean, pairs.corrupt))
-    run = partial(model.hf, logits_to_keep=1, use_cache=False)
     projections = [layer.self_attn.o_proj for layer in model.hf.model.layers]
     cache = {}
+
+    def last_logits(inputs):
+        stream = model.hf.model(**inputs, use_cache=False).last_hidden_state
+        return model.hf.lm_head(stream[:, -1].contiguous()).float()
 
     def keep(module, args):
         cache[module] = args[0]
@@ -52,14 +55,14 @@ def hook_loop(model, pairs):
             args[0][..., units] = cache[module][..., units]
 
     handles = [module.register_forward_pre_hook(keep) for module in projections]
-    run(**clean)
+    last_logits(clean)
     for handle in handles:
         handle.remove()
     values = []
     for module in projections:
         for head in range(0, CONFIG.num_attention_heads, HEADS_PER_TIMED):
             with module.register_forward_pre_hook(partial(patch, head)):
-                values.append(metric(run(**corrupt).logits[:, -1].float()))
+                values.append(metric(last_logits(corrupt)))
     return torch.stack(values).view(len(projections), -1).numpy()
 
 
