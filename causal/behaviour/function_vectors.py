@@ -25,6 +25,7 @@ from causal.engine.options import Resources, takes_running_options
 from causal.engine.sweeps.measure import baseline_of, measure
 from causal.engine.sweeps.variants import Listed, Sweep
 from causal.hooks.edits import Add
+from causal.hooks.lowlevel.torch_modes import restores_torch_modes
 from causal.hooks.sites import Site
 from causal.model import Model, start_call
 from causal.results.effects import Effects, long_form
@@ -66,6 +67,7 @@ class FunctionVector(Effects, kind="function_vector"):
             layer = self.info["depth"] // 3
         return Add(Site("resid_post", layer, position=-1), self.vector)
 
+    @restores_torch_modes
     @in_lockstep
     @documented
     @takes_running_options

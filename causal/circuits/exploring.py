@@ -42,6 +42,7 @@ from causal.data.prompts import Pairs, Prompts, PromptsLike, as_prompts
 from causal.engine.call import Call
 from causal.engine.lockstep import in_lockstep
 from causal.hooks.architecture.hook_points import HookPoint
+from causal.hooks.lowlevel.torch_modes import restores_torch_modes
 from causal.hooks.sites import Site
 from causal.metrics import MetricLike
 from causal.model import Model, start_call
@@ -85,6 +86,7 @@ class ExplorerInputs:
     progress: bool | None
 
 
+@restores_torch_modes
 @in_lockstep
 def explorer_page(
     selection: Selection, info: Info, setting: Setting, inputs: ExplorerInputs | None

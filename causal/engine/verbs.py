@@ -19,6 +19,7 @@ import torch
 
 from causal.engine.lockstep import in_lockstep
 from causal.engine.options import Estimate, takes_running_options
+from causal.hooks.lowlevel.torch_modes import restores_torch_modes
 from causal.hooks.lowlevel.torch_precision import true_float32
 from causal.results.provenance.record import FUNCTIONS, name_of, record
 from causal.results.provenance.repeatable import Repeatable
@@ -79,6 +80,7 @@ def recorded(function: Callable[P, R]) -> Callable[P, R]:
     """
     signature = inspect.signature(function)
 
+    @restores_torch_modes
     @in_lockstep
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> R:

@@ -37,6 +37,7 @@ from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.kernels import set_kernels_aside
 from causal.hooks.lowlevel.sharding.refusals import refuse_sharded
 from causal.hooks.lowlevel.tensors import first_tensor, swap_first
+from causal.hooks.lowlevel.torch_modes import restores_torch_modes
 from causal.hooks.runtime.lock import lock_of
 from causal.hooks.sites import Site, SiteLike, as_sites, one_site
 from causal.support.errors import CausalError, unknown
@@ -103,6 +104,7 @@ class HookManager:
             self._add_hooks(changes, self._with_sources_read(as_edits(edits)), sites, values)
             return ModuleRun(self.module(*args, **kwargs), values)
 
+    @restores_torch_modes
     def decompose(self, site: Site, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """Contextual decomposition: the part of the output that stems from the site, and the rest.
 
@@ -143,6 +145,7 @@ class HookManager:
         require_sum(decomposed, _leading_tensor(plain_output))
         return parts(decomposed)  # These are the two halves of the batch.
 
+    @restores_torch_modes
     def _with_sources_read(self, edits: Sequence[Edit]) -> list[Edit]:
         """Returns the edits, with each `Patch` and `Mean` turned into the values that it sets."""
         replaced: list[Edit] = []

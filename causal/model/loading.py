@@ -14,6 +14,7 @@ from causal.hooks import transformerlens
 from causal.hooks.architecture import adapters
 from causal.hooks.architecture.loading import processor_of
 from causal.hooks.lowlevel.sharding.refusals import refuse_unknown_sharding
+from causal.hooks.lowlevel.torch_modes import restores_torch_modes
 from causal.model.model import Model
 from causal.support.docstrings import documented
 from causal.support.errors import CausalError
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from transformers.distributed import DistributedConfig
 
 
+@restores_torch_modes
 @documented
 def load(
     source: PathLike | nn.Module | Model,

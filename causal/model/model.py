@@ -39,6 +39,7 @@ from causal.engine.verbs import recorded, verb
 from causal.hooks import transformerlens
 from causal.hooks.architecture import adapters
 from causal.hooks.edits import EditsLike, as_edits
+from causal.hooks.lowlevel.torch_modes import restores_torch_modes
 from causal.hooks.runtime.edit_context import editing
 from causal.hooks.runtime.model_identity import ModelIdentity
 from causal.hooks.sites import Site, SiteLike, as_sites
@@ -328,6 +329,7 @@ class Model(ModelHandle):
         check_count("k", k)
         return promoted_tokens(self._hooked, vector, k)
 
+    @restores_torch_modes
     @in_lockstep
     @documented
     @takes_running_options

@@ -29,6 +29,7 @@ from causal.data.prompts import Pairs
 from causal.engine.call import Call
 from causal.engine.fingerprint import fingerprint, require_same_model
 from causal.engine.lockstep import in_lockstep
+from causal.hooks.lowlevel.torch_modes import restores_torch_modes
 from causal.hooks.sites import Site
 from causal.model import Model, require_model
 from causal.support.arrays import Array, Ints
@@ -58,6 +59,7 @@ class Origin:
     setting: Setting
     relp: bool
 
+    @restores_torch_modes
     @in_lockstep
     def edge_scores(self, all_nodes: NodeSet, chosen: Ints) -> Array:
         """Returns `[receiver, sender]` among the chosen nodes. The last receiver is the logits."""

@@ -1,8 +1,9 @@
 """Machinery over torch and transformers that knows nothing of sites.
 
 Start with `changes.py`. Every hook, replaced method and altered setting goes through a `Changes`,
-which undoes it when the call ends, so the user gets the model back as it was. `tensors.py` has the
-small helpers that the whole package uses. The other files fall into six groups:
+which undoes it when the call ends, so the user gets the model back as it was. `torch_modes.py` does
+the same for the gradient mode. `tensors.py` has the small helpers that the whole package uses. The
+other files fall into six groups:
 
 - Ways to tensors that a forward hook cannot reach: `attention`, `experts`, `operations` and
   `kernel_calls`.

@@ -24,6 +24,7 @@ from torch import Tensor, nn
 from causal.hooks.edits import Edit
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.kernels import set_kernels_aside
+from causal.hooks.lowlevel.torch_modes import restore_torch_modes_on_close
 from causal.hooks.lowlevel.torch_precision import ask_for_float32
 from causal.support.errors import warn
 from causal.support.interrupts import guarded
@@ -129,7 +130,7 @@ class ModelLock:
                     # Only transformers' whole models, such as an encoder, have a `base_model`.
                     if module is modules[0] or hasattr(type(module), "base_model"):
                         changes.before(module, self._wait_for_turn, first=True, others=True)
-                _restore_torch_modes_on_close(changes)
+                restore_torch_modes_on_close(changes)
                 _freeze(changes, modules)
                 set_kernels_aside(changes, modules)
                 ask_for_float32(changes, modules)
@@ -144,19 +145,6 @@ _locks: WeakKeyDictionary[nn.Module, ModelLock] = WeakKeyDictionary()
 def lock_of(module: nn.Module) -> ModelLock:
     """Returns the module's lock, which is made on first use."""
     return _locks.setdefault(module, ModelLock())
-
-
-def _restore_torch_modes_on_close(changes: Changes) -> None:
-    """Restores the gradient and function modes, as an interrupt can cut torch's cleanup short."""
-    depth = torch._C._len_torch_function_stack()
-    grad_enabled = torch.is_grad_enabled()
-
-    def restore() -> None:
-        while torch._C._len_torch_function_stack() > depth:
-            torch._C._pop_torch_function_stack()
-        torch.set_grad_enabled(grad_enabled)
-
-    changes.on_close(restore)
 
 
 def _freeze(changes: Changes, modules: list[nn.Module]) -> None:

@@ -13,6 +13,7 @@ import pandas as pd
 from torch import nn
 
 from causal.data.prompts import HasEncoder
+from causal.hooks.lowlevel.torch_modes import restores_torch_modes
 from causal.hooks.manager import HookManager
 from causal.results.provenance.json_types import Info, Json
 from causal.results.provenance.models import identity_of
@@ -36,6 +37,7 @@ class Repeatable:
         """The result's `info`, which is empty for an object that has none."""
         return getattr(self, "info", {})
 
+    @restores_torch_modes
     def rerun(
         self,
         model: HasEncoder | HookManager | nn.Module,

@@ -3,7 +3,9 @@
 import random
 import sys
 import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ import torch
 import causal
 from causal import Site, Zero
 from causal.engine.verbs import recorded
+from causal.hooks import HookManager
 from tests.conftest import close, state
 from tests.families import build, random_pairs, tokens
 
@@ -141,6 +144,45 @@ def test_an_interrupt_on_any_line_leaves_nothing_behind(name, tries=200):
         assert state(hf) == before and torch.is_grad_enabled(), at
     with ThreadPoolExecutor(1) as pool:
         close(pool.submit(model.run, IDS).result(60).logits, logits[:, -1])
+
+
+def edited_module(model):
+    hooks = HookManager(torch.nn.Sequential(torch.nn.Linear(2, 2)))
+    with hooks.edit(causal.Mean(Site("module", path="0"), torch.eye(2))):
+        pass
+
+
+OTHER_CALLS = {
+    "load": lambda model: causal.load(model.hf),
+    "sample": lambda model: model.sample(IDS, EDITS, max_new_tokens=2),
+    "rerun": lambda model: causal.patch(model, PAIRS[0], Site("head", 1)).rerun(model),
+    "module": edited_module,
+}
+
+
+@pytest.mark.parametrize("name", CALLS | OTHER_CALLS)
+def test_gradients_are_back_on_if_an_interrupt_skips_torchs_cleanup(name, monkeypatch):
+    model, leave = causal.load(build("llama", num_hidden_layers=2)), torch.no_grad.__exit__
+    interrupted_at = set()
+
+    def interrupt_once(block, *error):
+        """Interrupts at each place in the library that would turn gradients on again."""
+        place = tuple((frame.f_code, line) for frame, line in traceback.walk_stack(None))
+        in_library = any(code.co_filename.startswith(causal.__path__[0]) for code, _ in place)
+        if block.prev and in_library and place not in interrupted_at:
+            interrupted_at.add(place)
+            raise KeyboardInterrupt
+        leave(block, *error)
+
+    monkeypatch.setattr(torch.no_grad, "__exit__", interrupt_once)
+    n_places = None
+    while n_places != len(interrupted_at):
+        n_places = len(interrupted_at)
+        with torch.enable_grad():  # A failure then leaves the other tests alone.
+            with suppress(KeyboardInterrupt):
+                (CALLS | OTHER_CALLS)[name](model)
+            assert torch.is_grad_enabled()
+    assert n_places or name == "edit"  # The user's own forward pass keeps its gradients.
 
 
 def test_an_interrupt_does_not_stop_later_calls_from_being_recorded(monkeypatch):
