@@ -357,6 +357,20 @@ def test_a_call_in_inference_mode_does_not_spoil_a_later_one():
 
 
 @pytest.mark.slow
+def test_weights_from_inference_mode_compile_once_and_are_followed():
+    with torch.inference_mode():
+        hf = build("llama", num_hidden_layers=2)
+    model = compiling(hf)
+    same_samples(model, STEER)
+    same_samples(model, STEER)
+    assert COUNTS["graphs"] == 1
+    with torch.inference_mode():  # This is too slight for a comparison of logits to show.
+        hf.lm_head.weight.data = hf.lm_head.weight * (1 + 1e-7)
+    same_samples(model, STEER)
+    assert COUNTS["graphs"] == 2
+
+
+@pytest.mark.slow
 def test_a_model_that_the_user_has_compiled_is_edited():
     hf = build("llama", num_hidden_layers=2)
     for module in (hf, hf.model.layers[1]):
@@ -377,8 +391,10 @@ def test_a_model_that_the_user_has_compiled_is_edited():
         (Zero(Site("v", 1, position=0)), "kind 'v'"),
         (Zero(Site("pattern", 1, key=0)), "kind 'pattern'"),
         (Zero(Site("head_out", 1, head=0)), "kind 'head_out'"),
+        # No first step has this position, so repeating one would not show a wrong edit.
+        (Zero(STREAM.replace(position=10, without=ALONG)), "leaves out directions"),
     ],
-    ids=["noise", "apply", "v", "pattern", "head_out"],
+    ids=["noise", "apply", "v", "pattern", "head_out", "all but directions"],
 )
 def test_another_edit_runs_eagerly_and_says_so(same, edit, cause):
     with pytest.warns(CausalWarning, match=f"runs eagerly.*{cause}"):

@@ -30,6 +30,25 @@ class _Kept(NamedTuple):
     outcome: StaticStep | str
 
 
+class _HeldTensor:
+    """A tensor that a graph may read. It equals any other that reads the same memory alike.
+
+    Weights that were made in inference mode are replaced by new views of them in every call.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _HeldTensor):
+            return False
+        return self.tensor is other.tensor or self._memory() == other._memory()
+
+    def _memory(self) -> object:
+        tensor = self.tensor
+        return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
 class KeptSteps:
     """The steps of one model as it is now, with the most recently used last.
 
@@ -82,7 +101,7 @@ def _tensors_and_tables(model: nn.Module) -> Iterator[object]:
             module._parameters.values(), module._buffers.values(), vars(module).values()
         ):
             if isinstance(value, Tensor):
-                yield id(value)
+                yield _HeldTensor(value)
             elif type(value) in (list, tuple, dict) and value:
                 items = value.values() if isinstance(value, dict) else value
                 if all(isinstance(item, _SCALARS) for item in items):

@@ -68,6 +68,10 @@ def why_unbuffered(arch: Architecture, action: Action) -> str | None:
         return f"{edit} acts on new tokens, where only Zero, Add, Set and Mean are compiled"
     if any(part.region.autoencoder is not None for part in action.parts):
         return f"{edit} edits an autoencoder's features"
+    # The buffers' masks can leave out tokens, heads and units, but not a part of each vector.
+    holes = [hole for part in action.parts for hole in part.region.kept]
+    if any(hole.subspace is not None for hole in holes):
+        return f"{edit} leaves out directions, which a compiled step cannot do"
     if not has_one_row_per_text(arch, action.point):
         return f"{edit} is at a site of the kind {action.point.site_kind!r}, which is not compiled"
     return None
