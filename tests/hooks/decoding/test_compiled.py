@@ -329,6 +329,17 @@ def test_a_change_that_only_the_logits_show_compiles_again(monkeypatch):
     assert COUNTS["graphs"] == 2
 
 
+def test_a_batch_that_rounds_otherwise_costs_no_other_its_compiled_step():
+    model = small()
+    # Eagerly these round the stream away. In a buffer they cancel.
+    there_and_back = [Add(NEW, 1e7 * VECTOR), Add(NEW, -1e7 * VECTOR)]
+    for _ in range(2):
+        with pytest.warns(CausalWarning, match="does not give the logits of the eager"):
+            same_samples(model, there_and_back)
+        same_samples(model, STEER)
+    assert COUNTS["graphs"] == 1
+
+
 def test_a_graph_that_loses_an_edit_is_not_used():
     def deaf(graph, example_inputs):
         """Takes the edits' offsets, `[row, 1, unit]`, for zeros."""

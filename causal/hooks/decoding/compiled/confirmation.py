@@ -8,6 +8,7 @@ first, eager step.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -63,10 +64,12 @@ def confirmed_step(
     """
     kept = kept_steps(hooked)
     circumstances = _circumstances(hooked, request)
-    found = kept.find(circumstances, request.shape)
-    if isinstance(found, str) or (found is not None and repeats_first_step(found)):
-        return found
-    if found is not None:
+    step = kept.find(circumstances, request.shape)
+    if isinstance(step, str) or (step is not None and repeats_first_step(step)):
+        return step
+    if step is not None:
+        if _agrees_with_model(hooked, hooks, request, step, step.run_model):
+            return _DISAGREES  # This batch is the cause, so the step is kept for others.
         kept.clear()  # The model has changed in a way that only its logits show.
     kept.make_room()
     try:
@@ -76,10 +79,8 @@ def confirmed_step(
             kept.clear()  # The batch is tried again in halves, which need the room.
             raise
         step = f"the model's step cannot be made one graph ({in_brief(error)})"
-    if not isinstance(step, str) and not repeats_first_step(step):
-        step = _DISAGREES
     kept.keep(circumstances, request.shape, step)
-    return step
+    return step if isinstance(step, str) or repeats_first_step(step) else _DISAGREES
 
 
 def agree(hooked: HookedModel, logits: Tensor, expected: Tensor) -> bool:
@@ -111,6 +112,25 @@ def _new_step(
 ) -> StaticStep | str:
     """Compiles a step, and tries it with made-up edits in all its buffers."""
     step = StaticStep(hooked, request.shape, request.past, request.inputs)
+    record = partial(step.compile, config=request.config)
+    if not _agrees_with_model(hooked, hooks, request, step, record):
+        return _DISAGREES
+    if not _masks_outside_windows(step, request):
+        return "the model's sliding window is in its cache alone, and not in its attention mask"
+    return step
+
+
+def _agrees_with_model(
+    hooked: HookedModel,
+    hooks: ActivationHooks,
+    request: StepRequest,
+    step: StaticStep,
+    run_model: Callable[[HookedModel, Mapping[str, object]], Tensor],
+) -> bool:
+    """Returns whether the graph gives the logits of the model's own code, under made-up edits.
+
+    `run_model` runs that code on the step's tensors. For a new step, it also makes the graph.
+    """
     for buffer in step.buffers.values():
         buffer.make_up_edits()
     with Changes() as changes:
@@ -122,13 +142,9 @@ def _new_step(
         if was_routed:
             route(changes, list(hooked.hf.modules()))
         step.start(request.past, request.inputs)
-        expected = step.compile(hooked, request.settings, request.config)
+        expected = run_model(hooked, request.settings)
     step.start(request.past, request.inputs)
-    if not agree(hooked, step.run(), expected):
-        return _DISAGREES
-    if not _masks_outside_windows(step, request):
-        return "the model's sliding window is in its cache alone, and not in its attention mask"
-    return step
+    return agree(hooked, step.run(), expected)
 
 
 def _masks_outside_windows(step: StaticStep, request: StepRequest) -> bool:

@@ -69,6 +69,8 @@ class EditBuffers(Action):
     def make_up_edits(self) -> None:
         """Fills every tensor with edits that move the logits, to try a new graph with."""
         n_units = self.offset.shape[-1]
+        for tensor in self.tensors:
+            tensor.zero_()
         for stage, erased in enumerate(self.erased):
             erased[..., stage % _ERASE_EVERY :: _ERASE_EVERY] = True
         self.offset.copy_(torch.linspace(-_MADE_UP_OFFSET, _MADE_UP_OFFSET, n_units))

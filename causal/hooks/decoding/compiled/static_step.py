@@ -150,7 +150,7 @@ class StaticStep:
                 n_rows, width = source.shape
                 target[:n_rows, :width] = source
 
-    def _run_model(self, hooked: HookedModel, settings: Mapping[str, object]) -> Tensor:
+    def run_model(self, hooked: HookedModel, settings: Mapping[str, object]) -> Tensor:
         """Runs the model's own code on the step's tensors, and returns `[row, 1, token]`.
 
         `settings` are the model's arguments that are no tensors, without its cache.
@@ -180,13 +180,13 @@ class StaticStep:
 
         logits = []
 
-        def run_model() -> Tensor:
-            logits.append(self._run_model(hooked, settings))
+        def recorded() -> Tensor:
+            logits.append(self.run_model(hooked, settings))
             return logits[0]
 
         # A module that the user has compiled then runs its own code, as in the rest of the call.
         with torch._dynamo.config.patch(error_on_nested_fx_trace=False):
-            record = make_fx(run_model)()
+            record = make_fx(recorded)()
         # Each record's `forward` is a new function, so torch's limit on recompiling one function is
         # never reached.
         self._graph = torch.compile(record.forward, **_arguments_of_compile(config))
