@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -67,7 +68,10 @@ def load(
             options["distributed_config"] = distributed_config
         # The origin is kept with the model, so that another process can load the same one.
         origin = Origin(os.fspath(source), from_pretrained_options | options)
-        return Model(LoadedModel.from_origin(origin, tokenizer))
+        # Sharded weights that were made in inference mode could never be run with gradients.
+        leaves_mode = distributed_config is not None and torch.is_inference_mode_enabled()
+        with torch.inference_mode(False) if leaves_mode else nullcontext():
+            return Model(LoadedModel.from_origin(origin, tokenizer))
     if device is not None or dtype is not None or from_pretrained_options:
         raise CausalError(
             "A live model is borrowed, not moved or converted. Call its .to(...) first, and "

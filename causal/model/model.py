@@ -413,6 +413,7 @@ class Model(ModelHandle):
         all_edits = as_edits(edits)
         with same_edits(self, all_edits), editing(self._hooked, all_edits):
             yield
+            self._hooked.require_current_copies()
 
     @guarded
     def _single_call(self, label: str, **options: object) -> Iterator[Call]:

@@ -230,6 +230,60 @@ def test_the_model_runs_and_trains_as_before(sizes, two, folder):
     two.run(leaves_the_model, save("llama", folder), sizes)
 
 
+def calling_a_split_layer(path, sizes):
+    with torch.inference_mode():  # A whole script is often run in it.
+        options = {"distributed_config": sizes} if sizes else {}
+        model = causal.load(path, **options)
+    queries = model.hf.model.layers[1].self_attn.q_proj
+    edit = Apply(Site("resid_post", 0), lambda rows, _: rows + queries(rows).mean(-1, keepdim=True))
+    with model.edit(edit), torch.inference_mode():
+        by_hand = model.hf(IDS).logits
+    return numbers([by_hand, causal.sweep(model, PAIRS, {"queries": edit})])
+
+
+def test_a_function_gets_whole_tensors_from_the_layers_that_it_calls(two, folder):
+    path = save("llama", folder)
+    for got in two.run(calling_a_split_layer, path, TP):
+        close(got, calling_a_split_layer(path, {}))
+
+
+def writing_to_gathered_weights(path):
+    model = causal.load(path, distributed_config={"fsdp_size": 2})
+    hf, edit = model.hf, Zero(Site("head", 0, head=7))
+    norm = hf.model.norm
+    # The attribute is a copy of the weight, and only the first rank holds its first entry.
+    writes = (lambda: norm.weight.data[0].add_(1), lambda: next(norm.parameters()).data.add_(1))
+    for write in writes:
+        for use in (lambda: hf(IDS), lambda: model.run(IDS)):
+            with pytest.raises(CausalError, match="was changed"), model.edit(edit):
+                write()
+                use()
+                pytest.fail("The model ran.")
+        with pytest.raises(CausalError, match="was changed"), model.edit(edit):
+            write()
+
+    hf.requires_grad_(False)
+    norm.requires_grad_(True)
+    with model.edit(edit), pytest.raises(CausalError, match="no gradient"):
+        hf(IDS).logits.sum().backward()
+
+
+def test_a_write_or_a_gradient_that_a_gathered_weight_would_lose_is_refused(two, folder):
+    two.run(writing_to_gathered_weights, save("llama", folder))
+
+
+def base_under_fsdp(path):
+    import peft
+
+    hf = peft.get_peft_model(fresh(path, fsdp_size=2), peft.LoraConfig(target_modules=["q_proj"]))
+    return _refusal(causal.load(hf).without_adapter)
+
+
+def test_an_adapter_cannot_be_left_out_under_fsdp(two, folder):
+    for message in two.run(base_under_fsdp, save("llama", folder)):
+        assert "base model by name" in message
+
+
 def _refusal(function):
     with pytest.raises(CausalError) as error:
         function()

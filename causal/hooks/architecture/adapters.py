@@ -15,6 +15,7 @@ from causal.hooks.architecture.traced_block import multiplier
 from causal.hooks.lowlevel.changes import Changes
 from causal.hooks.lowlevel.float32 import HALVES, is_widening, without_widening
 from causal.hooks.lowlevel.sharding import is_sharded, whole
+from causal.hooks.lowlevel.sharding.refusals import is_fsdp2
 from causal.support.errors import CausalError
 from causal.support.extras import imported
 
@@ -195,6 +196,11 @@ def without_adapter(hf: PreTrainedModel) -> PreTrainedModel:
         raise CausalError(
             "This adapter is merged into the base model, or has changed its weights or layers. "
             "Unmerge it, or load the base model by name."
+        )
+    if any(map(is_fsdp2, hf.modules())):
+        raise CausalError(
+            "FSDP's modules cannot be copied, so the adapter cannot be left out. Load the base "
+            "model by name, or use tp_size in place of fsdp_size."
         )
     # `deepcopy` takes whatever is in its memo to be copied already.
     base = copy.deepcopy(hf, memo={id(shared): shared for shared in _storage_of(hf)})

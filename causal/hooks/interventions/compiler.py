@@ -51,6 +51,7 @@ from causal.hooks.interventions.layer_rows import check_directions, check_rows_f
 from causal.hooks.interventions.positions import NEVER, first_where
 from causal.hooks.interventions.regions import Region, Rows, Subspace
 from causal.hooks.interventions.resolver import SiteResolver, axes
+from causal.hooks.lowlevel.sharding.model import with_whole_tensors
 from causal.hooks.lowlevel.tensors import at, cast_like, to_device
 from causal.support.arrays import Array, Ints
 from causal.support.errors import CausalError, warn
@@ -271,7 +272,8 @@ class EditCompiler:
                 example=to_device(self.numbers[rows.seq], old.device),
                 position=to_device(rows.position, old.device),
             )
-            new = edit.function(argument, where)
+            with with_whole_tensors():  # The function may call a layer of a sharded model.
+                new = edit.function(argument, where)
             if not isinstance(new, Tensor) or new.shape != argument.shape:
                 returned = list(new.shape) if isinstance(new, Tensor) else type(new).__name__
                 raise CausalError(

@@ -169,10 +169,11 @@ class ForwardEditor:
         return input_index == len(self.hooked.arch.stacks) - 1
 
     def _require_same_inputs(self, *inputs: object) -> None:
-        """Refuses a pass of the user's in which the ranks that share the model run other tokens."""
+        """Refuses a pass of the user's whose tokens differ by rank, or whose weights are stale."""
         # A call of the library has compared its prompts already.
         if self.hooked.ranks is None or enclosing_ranks() is not None:
             return
+        self.hooked.require_current_copies()
         checksum = 0
         for tensor in inputs:
             if isinstance(tensor, Tensor):

@@ -158,6 +158,7 @@ class HookedModel(ForwardRunner):
         self.known_products.model_checked = False
         # A LoRA on a bare parameter needs this if the call computes in float32.
         widen_adapted_weights(changes, self.hf, modules)
+        self.require_current_copies()
         if self.sharded is None:
             refuse_sharded(modules)  # The model may have been sharded since it was loaded.
         elif self.sharded.forget_replaced_weights():
@@ -193,6 +194,11 @@ class HookedModel(ForwardRunner):
         if self.sharded is not None:
             self.sharded.install(changes)
         self.dequantise(changes, modules)
+
+    def require_current_copies(self) -> None:
+        """Refuses a change to a sharded weight that an open `model.edit` block has copied."""
+        if self.sharded is not None:
+            self.sharded.require_current_copies()
 
     def dequantise(self, changes: Changes, modules: list[nn.Module]) -> None:
         """Makes quantised layers compute with their dequantised weights until `changes` closes."""

@@ -14,7 +14,7 @@ The stand-ins can treat the tensors between two layers in two ways:
 
 `parts` says what a rank holds, `sums` has the communication, `layers` and `experts` have the
 stand-ins, and `model` installs them. `hooks/runtime/checks/shards.py` confirms both ways on the
-model at hand, and `hooks/runtime/shard_visits.py` applies edits to a tensor that is apart.
+model at hand, and `hooks/interventions/shard_visits.py` applies edits to a tensor that is apart.
 `unsharded` lets a model's identity be the same however the model is split.
 """
 

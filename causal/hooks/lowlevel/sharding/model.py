@@ -12,6 +12,8 @@ its own heads and neurons. Whatever is done through a `Changes` is undone when i
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -33,13 +35,17 @@ from causal.hooks.lowlevel.quantised import replace_forward
 from causal.hooks.lowlevel.sharding.experts import ShardedExperts
 from causal.hooks.lowlevel.sharding.layers import ShardedEmbedding, ShardedLayer, ShardedLinear
 from causal.hooks.lowlevel.sharding.parts import (
+    block_of,
+    groups_of,
     holders_of,
     is_sharded,
     local,
+    parts_of,
     splitting_dimensions,
     wholes,
 )
 from causal.hooks.lowlevel.sharding.refusals import is_fsdp2
+from causal.hooks.lowlevel.sharding.sums import Groups, summed
 from causal.hooks.lowlevel.tensors import SHARDED_LAYER
 from causal.support.errors import CausalError
 
@@ -47,6 +53,22 @@ from causal.support.errors import CausalError
 # so many bytes, or this share of the model if that is more.
 _MOST_GATHERED_BYTES = 1 << 28
 _MOST_GATHERED_SHARE = 0.05
+_NO_GRADIENT = (
+    "Inside model.edit, a sharded model's weights get no gradient. Freeze them with "
+    "requires_grad_(False), or train outside the block."
+)
+
+_needs_whole_tensors = ContextVar("needs_whole_tensors", default=False)
+
+
+@contextmanager
+def with_whole_tensors() -> Iterator[None]:
+    """Makes the stand-ins take and return whole tensors, even in a pass that keeps them apart."""
+    token = _needs_whole_tensors.set(True)
+    try:
+        yield
+    finally:
+        _needs_whole_tensors.reset(token)
 
 
 class ShardedModel:
@@ -156,9 +178,31 @@ class ShardedModel:
                 replace_forward(changes, module, MethodType(type(module).forward, module))
         gathered = list(self._gathered_weights())
         values = wholes([weight for _, _, weight in gathered])
-        for (module, name, _), value in zip(gathered, values, strict=True):
+        for (module, name, weight), value in zip(gathered, values, strict=True):
+            copy = nn.Parameter(value, requires_grad=weight.requires_grad)
+            if copy.requires_grad:
+                copy.register_hook(partial(_refuse_to_train, weight))
             # An attribute hides the parameter of its name, which `parameters()` still lists.
-            changes.set(module, name, nn.Parameter(value, requires_grad=False))
+            changes.set(module, name, copy)
+
+    def require_current_copies(self) -> None:
+        """Raises on every rank if a gathered weight and its installed copy no longer agree.
+
+        Inside `model.edit` the user can write to either, and the other would not follow.
+        """
+        differences: dict[Groups, list[Tensor]] = {}
+        for module, name, weight in self._gathered_weights():
+            copy = vars(module).get(name)
+            if copy is not None and (groups := groups_of(parts_of(weight))):
+                block = local(weight)
+                differs = (block_of(copy.detach(), weight) != block) & ~block.isnan()
+                differences.setdefault(groups, []).append(differs.sum())
+        counts = [summed(torch.stack(found).sum(), groups) for groups, found in differences.items()]
+        if any(counts):
+            raise CausalError(
+                "A sharded norm, bias or router was changed inside model.edit, which works on "
+                "copies of those. Change the weights before or after the block."
+            )
 
     def keep_apart(self, changes: Changes, apart: bool = True) -> None:
         """Says whether passes keep their tensors apart, for as long as `changes` applies."""
@@ -166,7 +210,9 @@ class ShardedModel:
 
     def is_apart(self) -> bool:
         """Returns whether the current pass leaves each rank with its own heads and neurons."""
-        return self._apart_during is not None and self._apart_during.applies()
+        if self._apart_during is None or _needs_whole_tensors.get():
+            return False
+        return self._apart_during.applies()
 
     def is_watched(self) -> bool:
         """Returns whether a method has put code of its own where it would get a shard.
@@ -236,7 +282,10 @@ class _NoTraining(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> None:
-        raise CausalError(
-            "Inside model.edit, a sharded model's weights get no gradient. Freeze them with "
-            "requires_grad_(False), or train outside the block."
-        )
+        raise CausalError(_NO_GRADIENT)
+
+
+def _refuse_to_train(weight: Tensor, gradient: Tensor) -> None:
+    """Is called with the gradient of a gathered weight's copy, which the weight would not get."""
+    if weight.requires_grad:
+        raise CausalError(_NO_GRADIENT)
