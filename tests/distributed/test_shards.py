@@ -247,6 +247,19 @@ def test_a_function_gets_whole_tensors_from_the_layers_that_it_calls(two, folder
         close(got, calling_a_split_layer(path, {}))
 
 
+def sampling_by_hand(path, sizes):
+    model = loaded(path, **sizes)
+    with model.edit(Zero(Site("head", 0, head=7))):
+        torch.manual_seed(dist.get_rank() if sizes else 0)
+        return numbers(model.hf.generate(IDS, do_sample=True, max_new_tokens=5))
+
+
+def test_ranks_sample_alike_though_they_were_seeded_inside_the_block(two, folder):
+    path = save("llama", folder)
+    for got in two.run(sampling_by_hand, path, TP):
+        close(got, sampling_by_hand(path, {}))
+
+
 def writing_to_gathered_weights(path):
     model = causal.load(path, distributed_config={"fsdp_size": 2})
     hf, edit = model.hf, Zero(Site("head", 0, head=7))

@@ -27,7 +27,7 @@ import threading
 import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -59,6 +59,7 @@ from causal.support.arrays import Ints
 from causal.support.errors import CausalError, warn
 from causal.support.progress import report
 from causal.support.ranks import enclosing_ranks
+from causal.support.ranks.generators import drawing_as, generator_states
 
 
 class _StackBatch(NamedTuple):
@@ -186,6 +187,12 @@ class ForwardEditor:
                 "under FSDP too. Give every rank the whole batch."
             )
 
+    def _sampling_alike(self) -> AbstractContextManager[None]:
+        """Gives the ranks that share the model the first one's random numbers to sample with."""
+        if self.hooked.ranks is None or enclosing_ranks() is not None:
+            return nullcontext()
+        return drawing_as(self.hooked.ranks.of_replica().first(generator_states()))
+
     # Generation
 
     def generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -208,7 +215,8 @@ class ForwardEditor:
         try:
             if any(point.stack in TOWERS for point in self.points):
                 self._compile(0, ids.shape[1])  # The tower may run before the first step.
-            output = generate(*args, **kwargs)
+            with self._sampling_alike():
+                output = generate(*args, **kwargs)
         finally:
             self.prompts = None
             deferred.settle()
