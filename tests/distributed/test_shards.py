@@ -288,6 +288,7 @@ def test_a_write_or_a_gradient_that_a_gathered_weight_would_lose_is_refused(two,
 def base_under_fsdp(path):
     import peft
 
+    torch.manual_seed(0)
     hf = peft.get_peft_model(fresh(path, fsdp_size=2), peft.LoraConfig(target_modules=["q_proj"]))
     return _refusal(causal.load(hf).without_adapter)
 
