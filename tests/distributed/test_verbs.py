@@ -30,8 +30,8 @@ FOR_EXPERTS = {
     **{name: verb for name, (family, verb) in OTHERS.items() if family == "mixtral"},
 }
 REFUSED_WITH_EXPERTS = ("attribute, deeplift", "attribute, cd")
-# A solve and Adam's first steps magnify float32's rounding to 1e-4 and more, in one process too.
-IN_FLOAT64 = ("influence, exact", "adversarial_attention")
+# A solve and Adam's first steps magnify float32's rounding here, to 5e-4 and 1.2e-4.
+IN_FLOAT64 = [("qwen3", "influence, exact"), ("llama", "adversarial_attention")]
 LAYOUTS = {
     "llama-tp2": ("llama", {"tp_size": 2}),
     "llama-tp4": ("llama", {"tp_size": 4}),
@@ -71,7 +71,9 @@ def outcome(family, name, path, scratch, sizes):
     with warnings.catch_warnings(action="ignore"):
         try:
             return numbers(
-                verb(loaded(path, "float64" if name in IN_FLOAT64 else "float32", **sizes))
+                verb(
+                    loaded(path, "float64" if (family, name) in IN_FLOAT64 else "float32", **sizes)
+                )
             )
         except causal.CausalError as error:
             return str(error)
@@ -89,13 +91,8 @@ def test_a_verb_gives_the_numbers_of_one_process(layout, name, folder, tmp_path,
     expected = in_one_process(family, name, folder)
     first, *others = ranks.run(outcome, family, name, save(family, folder), tmp_path / "s", sizes)
     if family == "mixtral" and name in REFUSED_WITH_EXPERTS:
-        assert isinstance(expected, str)
-        if isinstance(first, str):
-            assert all(isinstance(other, str) for other in others)
-            return
-        # A rank with one expert does not sort its rows, so the rules can follow it, as here.
-        unsorted = causal.load(save(family, folder), experts_implementation="batched_mm")
-        expected = numbers(VERBS[name](unsorted))
+        assert all(isinstance(got, str) for got in (expected, first, *others))
+        return
     assert not isinstance(first, str), first
     assert expected.size
     close(first, expected, 1e-4)

@@ -112,11 +112,14 @@ class _Decomposition(TorchFunctionMode):
         self, func: TorchFunction, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs = kwargs or {}
+        name = operation_name(func)
+        if name in ("sort", "argsort"):
+            # A token's two parts could swap places, and would still add up to the output.
+            raise _cannot_follow("it sorts its rows")
         live = live_arguments(args, kwargs)
         if not live:
             return func(*args, **kwargs)
         refuse_fused(func)  # Fused attention would hide its softmax and its products.
-        name = operation_name(func)
         # This is the same call with its first argument left open.
         function = of_first_argument(func, args, kwargs)
         x = live[0]
