@@ -107,15 +107,17 @@ class _Decomposition(TorchFunctionMode):
     def __init__(self, fixed_attention: bool) -> None:
         super().__init__()
         self.fixed_attention = fixed_attention
+        self.has_routed = False
 
     def __torch_function__(
         self, func: TorchFunction, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs = kwargs or {}
         name = operation_name(func)
-        if name in ("sort", "argsort"):
+        self.has_routed |= name == "topk"
+        if self.has_routed and name in ("sort", "argsort"):
             # A token's two parts could swap places, and would still add up to the output.
-            raise _cannot_follow("it sorts its rows")
+            raise _cannot_follow("it sorts its rows by expert")
         live = live_arguments(args, kwargs)
         if not live:
             return func(*args, **kwargs)

@@ -1,7 +1,7 @@
 """Hands back torch's gradient mode and its stack of function modes, however a call ends.
 
 An interrupt can land between the end of a `with torch.no_grad()` block and its cleanup. Gradients
-would then stay off in the user's session.
+would then stay off for the rest of the user's program.
 """
 
 from __future__ import annotations
