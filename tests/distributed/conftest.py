@@ -8,13 +8,14 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("models")
 
 
-@pytest.fixture(scope="session")
+# The ranks take gigabytes, which later tests on real models need.
+@pytest.fixture(scope="package")
 def two():
     with Processes(2) as processes:
         yield processes
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def four():
     with Processes(4) as processes:
         yield processes

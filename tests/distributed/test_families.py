@@ -52,7 +52,7 @@ def outcomes(path, sizes):
     return found
 
 
-@pytest.mark.parametrize(("family", "sizes"), cases())
+@pytest.mark.parametrize(("family", "sizes"), list(cases()))
 def test_a_family_is_right_or_refused(family, sizes, two, tmp_path):
     try:
         build(family).save_pretrained(tmp_path)

@@ -20,6 +20,12 @@ def collected(model, folder):
     return [store["resid_post"].values, concepts.direction(model, store, LAST, LABELS).directions]
 
 
+def nearest(model):
+    """Prompts with one first token would tie exactly, and rounding would choose their order."""
+    _, distinct = np.unique(IDS[:, 0], return_index=True)
+    return concepts.nearest(model, IDS[distinct], Site("resid_post", 1), IDS[3], 3)
+
+
 # Its neurons and their weights belong to an expert.
 FOR_EXPERTS = {
     "weights": lambda m: [
@@ -39,25 +45,29 @@ LAYOUTS = {
     "qwen3-tp4": ("qwen3", {"tp_size": 4}),
     "mixtral-tp2": ("mixtral", {"tp_size": 2}),
     "mixtral-ep4": ("mixtral", {"tp_size": 4, "ep_size": 4}),
-    "llama-fsdp2": ("llama", {"fsdp_size": 2}),
 }
 # CI has time for only some verbs on these.
 MORE_LAYOUTS = {
+    "llama-fsdp2": ("llama", {"fsdp_size": 2}),
     "mixtral-ep2": ("mixtral", {"tp_size": 2, "ep_size": 2}),
     "mixtral-fsdp2-tp2": ("mixtral", {"fsdp_size": 2, "tp_size": 2}),
     "qwen3-fsdp4": ("qwen3", {"fsdp_size": 4}),
 }
-SOME_VERBS = ("run", "gradient", "weights", "sweep", "sample", "edit", "audit", "patch, experts")
+SOME_VERBS = ("run", "gradient", "weights", "sweep", "sample", "edit", "patch, experts")
+# These make thousands of passes, which take too long where four ranks share two cores.
+SEARCHES = ("find_circuit", "find_circuit, acdc", "find_circuit, mask")
 
 
 def verbs_for(family):
-    return VERBS | FOR_EXPERTS if family == "mixtral" else VERBS
+    return VERBS | {"nearest": nearest} | (FOR_EXPERTS if family == "mixtral" else {})
 
 
 def cases():
-    for layout, (family, _) in (LAYOUTS | MORE_LAYOUTS).items():
+    for layout, (family, sizes) in (LAYOUTS | MORE_LAYOUTS).items():
         for name in verbs_for(family):
-            marks = () if layout in LAYOUTS or name in SOME_VERBS else pytest.mark.full
+            is_long = name in SEARCHES and sizes.get("tp_size") == 4
+            in_ci = (layout in LAYOUTS and not is_long) or name in SOME_VERBS
+            marks = () if in_ci else pytest.mark.full
             yield pytest.param(layout, name, marks=marks)
 
 
@@ -84,7 +94,7 @@ def in_one_process(family, name, folder):
     return outcome(family, name, save(family, folder), folder / f"{family}-store", {})
 
 
-@pytest.mark.parametrize(("layout", "name"), cases())
+@pytest.mark.parametrize(("layout", "name"), list(cases()))
 def test_a_verb_gives_the_numbers_of_one_process(layout, name, folder, tmp_path, two, four):
     family, sizes = (LAYOUTS | MORE_LAYOUTS)[layout]
     ranks = two if sizes.get("tp_size", 1) * sizes.get("fsdp_size", 1) == 2 else four
