@@ -13,8 +13,11 @@ test: $(READY)
 	$(BIN)/pytest -n 2 -m "not slow and not full"
 
 # Paper studies, real models, other processes, notebooks, the manual and installs.
+# Ranks and the compiler run apart from the real models, as together they would need over 20 GB.
+WITH_PROCESSES := tests/distributed tests/hooks/decoding
 test-slow: $(READY)
-	$(BIN)/pytest -n 2 -m "slow and not full"
+	$(BIN)/pytest -n 2 -m "slow and not full" $(WITH_PROCESSES)
+	$(BIN)/pytest -n 2 -m "slow and not full" $(WITH_PROCESSES:%=--ignore=%)
 
 # Whole data sets, whole notebooks and long training, which CI has no time for.
 test-full: $(READY)
