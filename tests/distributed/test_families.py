@@ -55,7 +55,10 @@ def outcomes(path, sizes):
 @pytest.mark.parametrize(("family", "sizes"), list(cases()))
 def test_a_family_is_right_or_refused(family, sizes, two, tmp_path):
     try:
-        build(family).save_pretrained(tmp_path)
+        hf = build(family)
+        # On loading Youtu, transformers zeroes the padding token's row, but only if it is whole.
+        hf.get_input_embeddings().weight.data[0] = 0
+        hf.save_pretrained(tmp_path)
         expected = outcomes(str(tmp_path), {})
     except Exception as error:
         pytest.skip(f"Its tiny model does not survive saving: {error!r:.100}")
