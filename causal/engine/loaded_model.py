@@ -9,6 +9,7 @@ import torch
 
 from causal.hooks.architecture.loading import load_by_name
 from causal.hooks.architecture.revisions import loaded_revisions
+from causal.hooks.lowlevel.sharding.refusals import in_distributed_job
 from causal.hooks.runtime.hooked_model import HookedModel
 from causal.hooks.runtime.model_identity import ModelIdentity, digest_of_weights
 from causal.support.errors import CausalError
@@ -65,12 +66,11 @@ class LoadedModel(HookedModel):
 
     def join_replicas(self) -> None:
         """Makes a whole model one of the job's replicas, if this process is connected to others."""
-        distributed = torch.distributed
-        is_connected = distributed.is_available() and distributed.is_initialized()
-        # A sharded model has found its ranks already.
-        if self.ranks is not None or not is_connected or distributed.get_world_size() == 1:
+        if self.ranks is not None:  # A sharded model has found its ranks already.
             return
-        self.ranks = Ranks([distributed.get_rank()])
+        if not in_distributed_job() or torch.distributed.get_world_size() == 1:
+            return
+        self.ranks = Ranks([torch.distributed.get_rank()])
         digest_of_weights(self)  # This refuses ranks that hold different weights.
 
     def require_fit_for_executor(self) -> None:

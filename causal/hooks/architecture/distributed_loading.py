@@ -16,6 +16,7 @@ from datetime import timedelta
 import torch
 from transformers.distributed import DistributedConfig
 
+from causal.hooks.lowlevel.sharding.refusals import in_distributed_job
 from causal.support.errors import CausalError
 
 # One rank may read a large model's weights far later than another, which waits so long for it.
@@ -114,7 +115,7 @@ def _as_config(requested: object) -> DistributedConfig:
 
 def _rank_count() -> int:
     """Returns the number of processes in this job, which is 1 outside `torchrun`."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if in_distributed_job():
         return torch.distributed.get_world_size()
     return int(os.environ.get("WORLD_SIZE", "1"))
 

@@ -226,10 +226,8 @@ class ActivationHooks:
         total = output.reshape(-1, location.width)
         rows = self.layout(point, len(total))
         shard = self.arch.shard_at(point._replace(kind="head"))
-        if shard is None:
-            head_values = args[0].reshape(len(total), location.heads, -1).to(total)
-        else:
-            head_values = args[0].reshape(len(total), len(shard), -1).to(total)
+        n_heads = location.heads if shard is None else len(shard)
+        head_values = args[0].reshape(len(total), n_heads, -1).to(total)
         edited = with_edited_shares(self.program, point, location, rows, head_values, total, shard)
         return None if edited is total else edited.view(output.shape)
 

@@ -3,7 +3,7 @@
 Each process is a *rank*. Tensor parallelism, expert parallelism and FSDP2 all leave a weight as a
 `DTensor`, which says which block of it each rank holds. That is all that is used here. During a
 call, each layer with such a weight gets a *stand-in* that multiplies by the rank's own block and
-adds up the results of all ranks. No weight of a large layer is ever moved.
+adds up the results of all ranks. A pass moves no weight of a large layer.
 
 The stand-ins can treat the tensors between two layers in two ways:
 

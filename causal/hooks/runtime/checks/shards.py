@@ -99,9 +99,9 @@ def confirm_stand_ins(hooked: ForwardRunner, sharded: ShardedModel, parallel: Ob
     error = relative_error(whole.logits, parallel.logits)
     if not error <= _SLACK * hooked.capabilities.tolerance:
         raise CausalError(
-            f"{hooked.arch.name} gives other logits as it is sharded than its weights add up to "
-            f"(by {error:.2%}), so no result could be trusted. Load it with its default tp_plan "
-            "and without fsdp_mixed_precision, or with device_map='auto'."
+            f"When it is sharded, {hooked.arch.name} gives other logits than the whole model "
+            f"would (by {error:.2%}), so no result could be trusted. Load it with its default "
+            "tp_plan and without fsdp_mixed_precision, or with device_map='auto'."
         )
     sharded.narrowed = {
         module for module, sizes in parallel.sizes.items() if sizes != whole.sizes.get(module)
