@@ -5,6 +5,7 @@ Nothing here is local to a thread, as autograd issues a GPU's collectives from t
 
 from __future__ import annotations
 
+import json
 import threading
 import time
 from collections import deque
@@ -50,6 +51,26 @@ class Account:
     count: int = 0
     checksum: int = 0
     recent: deque[tuple[int, Collective]] = field(default_factory=lambda: deque(maxlen=_REMEMBERED))
+
+
+def accounts_to_json(accounts: dict[str, Account]) -> str:
+    """Returns the accounts as text for the job's store. A dtype is written as its name."""
+    fields = {
+        name: vars(account) | {"recent": list(account.recent)} for name, account in accounts.items()
+    }
+    return json.dumps(fields, default=lambda dtype: str(dtype).removeprefix("torch."))
+
+
+def accounts_from_json(text: bytes) -> dict[str, Account]:
+    """Returns the accounts that another rank has posted."""
+    accounts = {}
+    for name, fields in json.loads(text).items():
+        account = Account(tuple(fields["members"]), fields["count"], fields["checksum"])
+        for number, (kind, numel, dtype, device_type) in fields["recent"]:
+            collective = Collective(kind, numel, getattr(torch, dtype), device_type)
+            account.recent.append((number, collective))
+        accounts[name] = account
+    return accounts
 
 
 @dataclass(eq=False)

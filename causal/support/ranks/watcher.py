@@ -7,8 +7,8 @@ issued in each group. That shows who is alive, who is being waited for, and who 
 from __future__ import annotations
 
 import atexit
+import json
 import os
-import pickle
 import sys
 import threading
 import time
@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn
 import torch.distributed as dist
 
 from causal.support.ranks.failures import named
-from causal.support.ranks.ledger import LEDGER, Block
+from causal.support.ranks.ledger import LEDGER, Block, accounts_to_json
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -38,7 +38,7 @@ class _Heartbeat(NamedTuple):
 
     number: int
     counts: dict[str, int]
-    members: dict[str, tuple[int, ...]]
+    members: dict[str, list[int]]
 
     def is_ahead_of(self, other: _Heartbeat, other_rank: int) -> bool:
         """Whether this rank has issued a collective that the other is yet to join."""
@@ -70,7 +70,7 @@ class Watcher:
         # Silence is counted in this rank's own beats, so that a whole job may be suspended.
         self._missed_beats = dict.fromkeys(self._others, 0)
         for rank, heartbeat in self._others.items():  # The key is set unless it exists.
-            self.store.compare_set(f"heartbeat/{rank}", "", pickle.dumps(heartbeat).hex())
+            self.store.compare_set(f"heartbeat/{rank}", "", json.dumps(heartbeat))
         self._is_stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="causal-ranks", daemon=True)
         self._thread.start()
@@ -91,8 +91,8 @@ class Watcher:
                 return False
             block.has_failed = True
             self.unsettled = (cause, time.monotonic())
-            ledger = pickle.dumps(LEDGER.accounts)
-        self.store.set(f"ledger/{block.name}/{self.rank}", ledger.hex())
+            ledger = accounts_to_json(LEDGER.accounts)
+        self.store.set(f"ledger/{block.name}/{self.rank}", ledger)
         return True
 
     def _watch(self) -> None:
@@ -124,13 +124,13 @@ class Watcher:
         self._n_beats += 1
         with LEDGER.lock:
             counts = {name: account.count for name, account in LEDGER.accounts.items()}
-            members = {name: account.members for name, account in LEDGER.accounts.items()}
+            members = {name: list(account.members) for name, account in LEDGER.accounts.items()}
             unsettled = self.unsettled
         own = _Heartbeat(self._n_beats, counts, members)
-        self.store.set(f"heartbeat/{self.rank}", pickle.dumps(own).hex())
+        self.store.set(f"heartbeat/{self.rank}", json.dumps(own))
         stored = self.store.multi_get([f"heartbeat/{rank}" for rank in self._others])
         for rank, text in zip(self._others, stored, strict=True):
-            heartbeat = pickle.loads(bytes.fromhex(text.decode()))
+            heartbeat = _Heartbeat(*json.loads(text))
             is_new = heartbeat.number != self._others[rank].number
             self._missed_beats[rank] = 0 if is_new else self._missed_beats[rank] + 1
             self._others[rank] = heartbeat

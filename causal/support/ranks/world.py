@@ -24,7 +24,7 @@ from torch import Tensor
 
 from causal.support.errors import CausalError, is_out_of_memory
 from causal.support.ranks.failures import Failure, PeerFailed, agreed_error, named
-from causal.support.ranks.ledger import LEDGER, Block
+from causal.support.ranks.ledger import LEDGER, Account, Block, accounts_from_json
 from causal.support.ranks.watcher import Watcher
 
 if TYPE_CHECKING:
@@ -190,14 +190,14 @@ class World:
             self._store.set(f"failure/{block.name}", cause.encode(errors="replace").decode())
         return failure
 
-    def _ledgers_of(self, block: Block) -> list[Any]:
+    def _ledgers_of(self, block: Block) -> list[dict[str, Account]]:
         """Waits until every member has stopped issuing collectives, and returns their ledgers."""
         keys = [f"ledger/{block.name}/{rank}" for rank in block.members]
         while not self._store.check(keys):
             if any(outer.has_failed for outer in LEDGER.blocks if outer is not block):
                 raise PeerFailed
             time.sleep(_SECONDS_BETWEEN_POLLS)
-        return [pickle.loads(bytes.fromhex(text.decode())) for text in self._store.multi_get(keys)]
+        return [accounts_from_json(text) for text in self._store.multi_get(keys)]
 
 
 @contextmanager
